@@ -1,0 +1,1 @@
+"""What every family shares: errors, input, formulas, parameters and the JAX runtime."""

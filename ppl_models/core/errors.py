@@ -1,0 +1,52 @@
+"""The library's exception and warning, and the wording that they share."""
+
+import difflib
+import os
+import warnings
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+class DataError(ValueError):
+    """Input that the library refuses. The message names the place and the remedy."""
+
+
+class FitWarning(UserWarning):
+    """A result that should not be trusted as it stands."""
+
+
+def warn(message: str) -> None:
+    """Raise a `FitWarning` at the user's own line."""
+    warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE,))
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Quote names for a message, cutting a long list short."""
+    quoted = [repr(plain(name)) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more
+
+
+def plain(value: object) -> object:
+    """A NumPy scalar as the Python value that a message should show."""
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def require_known(kind: str, name: object, known: Collection[object]) -> None:
+    """Refuse a name that is not among ``known``, suggesting the closest one."""
+    if name in known:
+        return
+    spellings = {str(option).strip().lower(): option for option in known}
+    close = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    hint = f" Did you mean {spellings[close[0]]!r}?" if close else ""
+    raise DataError(f"Unknown {kind} {name!r}.{hint} Choose from {listed(known, 30)}.")
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least ``least``."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,144 @@
+"""Regression coefficients: standardised inside, reported per unit of the user's columns."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Bool, Float
+
+from ppl_models.core.formulas import Design
+from ppl_models.core.parameters import priors
+from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
+from ppl_models.core.runtime import namespace, static
+
+WEAK_SCALE = 2.5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Coefficients(Parameter):
+    """Multinomial-logit coefficients ``[..., term, outcome]``.
+
+    Adding a constant to a term's coefficients changes no probability, so each term either is zero
+    at the ``reference`` outcome or sums to zero over its ``balanced`` outcomes. The weak prior is
+    normal on the standardised coordinates; a user's prior applies to the reported values.
+    """
+
+    center: Float[np.ndarray, "term 1"]
+    scale: Float[np.ndarray, "term 1"]
+    reference: Bool[np.ndarray, "*row term outcome"]
+    balanced: Bool[np.ndarray, "*row term outcome"]
+    mirror: Float[np.ndarray, "*row term outcome"]
+    prior: dist.Distribution | None
+    weak: bool = static()
+
+    @classmethod
+    def build(
+        cls,
+        name: str,
+        prior: priors.Prior,
+        fixed: np.ndarray,
+        design: Design,
+        *,
+        allowed: Bool[np.ndarray, "*row outcome"],
+        reference: Bool[np.ndarray, "*row outcome"] | None = None,
+    ) -> "Coefficients":
+        """Coefficients of outcomes that are not ``allowed`` are held at zero."""
+        open_to = np.broadcast_to(allowed[..., None, :], fixed.shape)
+        if reference is None:
+            pinned = np.zeros(fixed.shape, bool)
+            balanced = open_to & (np.isnan(fixed) | ~open_to).all(-1, keepdims=True)
+        else:
+            pinned = reference[..., None, :] & (np.isnan(fixed) | (fixed == 0))
+            balanced = np.zeros(fixed.shape, bool)
+        alone = balanced & (balanced.sum(-1, keepdims=True) == 1)
+        fixed = np.where(pinned | ~open_to | alone, 0, fixed)
+        mirror, moving = mirror_for(balanced)
+        movable = np.where(balanced, moving, np.isnan(fixed)).reshape(
+            -1, fixed.shape[-2] * fixed.shape[-1]
+        )
+        if prior == "weak":
+            chosen = priors.normal(0.0, WEAK_SCALE)
+        else:
+            chosen = None if prior == "flat" else priors.entry_by_entry(name, prior, fixed.shape)
+        center, scale = design.center[:, None], design.scale[:, None]
+        return cls(
+            fixed,
+            movable,
+            np.flatnonzero(movable),
+            center,
+            scale,
+            pinned,
+            balanced,
+            mirror,
+            chosen,
+            prior == "weak",
+        )
+
+    def _intercept_shift(self, value: Numbers) -> Numbers:
+        """What centring the covariates adds to the intercept."""
+        first = np.arange(self.shape[-2])[:, None] == 0
+        return first * (self.center * value).sum(-2, keepdims=True)
+
+    def standardised(self, value: Numbers) -> Numbers:
+        """The coefficients of the standardised design matrix."""
+        return value * self.scale + self._intercept_shift(value)
+
+    def reported(self, standardised: Numbers) -> Numbers:
+        """The inverse of `standardised`."""
+        value = standardised / self.scale
+        return value - self._intercept_shift(value)
+
+    def identified(self, value: Numbers) -> Numbers:
+        """Coefficients with any reference outcome, re-expressed with this parameter's."""
+        return centre(value - (value * self.reference).sum(-1, keepdims=True), self.balanced)
+
+    def from_grid(self, grid: Numbers) -> Numbers:
+        xp = namespace(grid, self.fixed)
+        value = xp.where(
+            self.varies, reflect(self._as_value(grid), self.mirror) / self.scale, self.fixed
+        )
+        return xp.where(self.varies, value - self._intercept_shift(value), self.fixed)
+
+    def to_grid(self, value: Numbers) -> Numbers:
+        return (
+            self._as_grid(reflect(self.identified(self.standardised(value)), self.mirror))
+            * self.movable
+        )
+
+    def pack(self, value: Numbers) -> Numbers:
+        # A quarter of a logit is about the change in probability, and so comparable with other scales.
+        return self.standardised(value) / 4
+
+    def unpack(self, packed: Numbers) -> Numbers:
+        return self.from_grid(self.to_grid(self.reported(4 * packed)))
+
+    @property
+    def is_flat(self) -> bool:
+        return self.prior is None
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        if self.prior is None:
+            return 0.0
+        if self.weak:
+            return jnp.where(self.movable, self.prior.log_prob(self.to_grid(value)), 0).sum()
+        if isinstance(self.prior, priors.Ridge):
+            return self.prior.log_prob(self.standardised(value)).sum()
+        return jnp.where(self.varies, self.prior.log_prob(value), 0).sum()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if self.prior is None or self.weak:
+            return self.constrain(WEAK_SCALE * jax.random.normal(key, (self.size,)))
+        if isinstance(self.prior, priors.Ridge):
+            return self.unpack(self.prior.sample(key, self.shape) / 4)
+        value = centre(priors.draw(self.prior, key, self.shape), self.balanced)
+        return jnp.where(self.varies, value, self.fixed)
+
+    def describe(self) -> str:
+        text = priors.describe_distribution("flat" if self.prior is None else self.prior)
+        return f"{text} per sd of each covariate" if self.weak else text
+
+    def at_boundary(self, value: np.ndarray) -> np.ndarray:
+        return self.varies & (np.abs(self.standardised(value)) > 15) & (not self.weak)

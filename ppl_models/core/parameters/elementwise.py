@@ -1,0 +1,159 @@
+"""Parameters whose entries each lie in an interval: locations, scales, rates."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Float
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import priors
+from ppl_models.core.parameters.base import Numbers, Parameter
+from ppl_models.core.runtime import namespace, static
+
+# The closest that a value comes to a bound, in units of its spread.
+_MARGIN = 1e-14
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Elementwise(Parameter):
+    """``origin + unit * link(coordinate)``, where the link is the identity, exp or the logistic.
+
+    ``domain`` is the range in which the likelihood is defined. Free entries keep to the part of it
+    that the prior supports.
+    """
+
+    origin: Float[np.ndarray, "*shape"]
+    unit: Float[np.ndarray, "*shape"]
+    prior: dist.Distribution | None
+    link: str = static()
+    domain: tuple[float, float] = static()
+
+    @classmethod
+    def build(
+        cls,
+        name: str,
+        prior: priors.Prior,
+        fixed: np.ndarray,
+        weak: dist.Distribution,
+        *,
+        center: Numbers = 0.0,
+        spread: Numbers = 1.0,
+        domain: tuple[float, float] = (-np.inf, np.inf),
+        floor: Numbers = -np.inf,
+    ) -> "Elementwise":
+        """``center`` and ``spread`` are typical of the data; free entries stay above ``floor``."""
+        chosen = (
+            None
+            if prior == "flat"
+            else weak
+            if prior == "weak"
+            else priors.entry_by_entry(name, prior, fixed.shape)
+        )
+        support = getattr(chosen, "support", None)
+        lower = np.maximum(
+            np.asarray(getattr(support, "lower_bound", -np.inf), float),
+            np.maximum(domain[0], floor),
+        )
+        upper = np.minimum(np.asarray(getattr(support, "upper_bound", np.inf), float), domain[1])
+        if (lower >= upper).any():
+            raise DataError(f"The prior of {name!r} gives no weight to its range, {domain}.")
+        link, origin, unit = {
+            (False, False): ("identity", center, spread),
+            (True, False): ("exp", lower, spread),
+            (False, True): ("exp", upper, -spread),
+            (True, True): ("logistic", lower, upper - lower),
+        }[bool(np.isfinite(lower).all()), bool(np.isfinite(upper).all())]
+        movable = np.isnan(fixed).reshape(len(fixed) if fixed.ndim else 1, -1)
+        origin, unit = (np.full(fixed.shape, part, float) for part in (origin, unit))
+        parameter = cls(fixed, movable, np.flatnonzero(movable), origin, unit, chosen, link, domain)
+        if flaw := parameter.flaw(fixed):
+            raise DataError(f"fixed[{name!r}] {flaw}.")
+        return parameter
+
+    def _linked(self, grid: Numbers) -> Numbers:
+        xp, coordinates = namespace(grid, self.fixed), self._as_value(grid)
+        if self.link == "identity":
+            return coordinates
+        return xp.exp(coordinates if self.link == "exp" else -xp.logaddexp(0, -coordinates))
+
+    def from_grid(self, grid: Numbers) -> Numbers:
+        xp = namespace(grid, self.fixed)
+        return xp.where(self.varies, self.origin + self.unit * self._linked(grid), self.fixed)
+
+    def to_grid(self, value: Numbers) -> Numbers:
+        xp = namespace(value, self.fixed)
+        coordinates = (value - self.origin) / self.unit
+        if self.link == "exp":
+            coordinates = xp.log(xp.maximum(coordinates, _MARGIN))
+        elif self.link == "logistic":
+            coordinates = xp.log(
+                xp.maximum(coordinates, _MARGIN) / xp.maximum(1 - coordinates, _MARGIN)
+            )
+        return self._as_grid(xp.where(self.varies, coordinates, 0))
+
+    def log_jacobian(self, grid: Numbers) -> Numbers:
+        terms = self._as_grid(jnp.log(jnp.abs(self.unit))) + jnp.zeros_like(grid)
+        if self.link == "exp":
+            terms += grid
+        elif self.link == "logistic":
+            terms -= jnp.logaddexp(0, grid) + jnp.logaddexp(0, -grid)
+        return jnp.where(self.movable, terms, 0).sum((-2, -1))
+
+    @property
+    def is_flat(self) -> bool:
+        return self.prior is None
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        if self.prior is None:
+            return 0.0
+        inside = jnp.where(self.varies, value, self.origin + self.unit / 2)
+        return jnp.where(self.varies, self.prior.log_prob(inside), 0).sum()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if self.prior is None:
+            return self.constrain(jax.random.normal(key, (self.size,)))
+        # A prior may reach outside the domain, as a Normal on a scale does: take the first inside.
+        draws = priors.draw(self.prior, key, (64, *self.shape))
+        position = (draws - self.origin) / self.unit
+        inside = ((position > 0) | (self.link == "identity")) & (
+            (position < 1) | (self.link != "logistic")
+        )
+        first = jnp.take_along_axis(draws, inside.argmax(0)[None], 0)[0]
+        return self.unpack(self.pack(first))
+
+    def describe(self) -> str:
+        return priors.describe_distribution("flat" if self.prior is None else self.prior)
+
+    def flaw(self, value: np.ndarray) -> str | None:
+        lower, upper = self.domain
+        outside = (value <= lower) | (value >= upper)
+        if (lower, upper) == (0, 1):
+            outside = (value < 0) | (value > 1)
+        return (
+            f"must lie between {lower:g} and {upper:g}, but has {value[outside][0]:g}"
+            if outside.any()
+            else None
+        )
+
+    def _at_floor(self, value: np.ndarray) -> np.ndarray:
+        return (
+            self.varies
+            & (self.link == "exp")
+            & (np.abs(value - self.origin) < 0.1 * np.abs(self.origin))
+        )
+
+    def at_boundary(self, value: np.ndarray) -> np.ndarray:
+        far = self.varies & (self.link != "identity") & (np.abs(self.pack(value)) > 18)
+        return far | (self._at_floor(value) & (self.domain[0] == 0))
+
+    def collapsed(self, value: np.ndarray) -> bool:
+        return bool(
+            (self._at_floor(value) & (self.domain[0] == 0) & (value < self.unit / 100)).any()
+        )
+
+    def inward(self, value: np.ndarray) -> np.ndarray:
+        return value if self.link == "identity" else self.unpack(self.pack(value).clip(-20, 20))

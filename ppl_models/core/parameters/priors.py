@@ -1,0 +1,124 @@
+"""Prior distributions of the library's own, and checks and descriptions of any prior."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from ppl_models.core.codec import arguments, storable
+from ppl_models.core.errors import DataError
+
+type Prior = Literal["weak", "flat"] | dist.Distribution
+
+
+class ShiftedGamma(dist.Distribution):
+    """``floor`` plus a Gamma of shape 2.
+
+    Its density falls to zero at the floor, so a scale cannot collapse, yet is nearly flat beside
+    any likelihood, so states far narrower than the data as a whole are not widened.
+    """
+
+    pytree_data_fields = ("floor", "scale")
+
+    def __init__(self, floor: Any, scale: Any) -> None:
+        self.floor, self.scale = floor, scale
+        super().__init__(np.broadcast_shapes(np.shape(floor), np.shape(scale)), validate_args=False)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return constraints.greater_than(self.floor)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        waits = jax.random.exponential(key, (2, *sample_shape, *self.batch_shape))
+        return self.floor + self.scale * waits.sum(0)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        excess = (value - self.floor) / self.scale
+        return jnp.log(excess / self.scale) - excess
+
+
+@storable("ridge")
+class Ridge(dist.Distribution):
+    """Independent normals on standardised logit coefficients, measured from the last state's."""
+
+    pytree_data_fields = ("scale",)
+    support = constraints.real
+
+    def __init__(self, scale: Any) -> None:
+        self.scale = scale
+        super().__init__(validate_args=False)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        return (self.scale * jax.random.normal(key, sample_shape)).at[..., -1].set(0)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        return normal(0.0, self.scale).log_prob(value[..., :-1] - value[..., -1:])
+
+
+def normal(loc: Any, scale: Any) -> dist.Normal:
+    """A normal that is not validated, since validating on the host compiles small programs."""
+    return dist.Normal(loc, scale, validate_args=False)
+
+
+def require_shape(name: str, prior: Any, shape: tuple[int, ...]) -> None:
+    """Refuse a prior that does not broadcast to the parameter."""
+    given = prior.shape()
+    if len(given) > len(shape) or any(
+        a not in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)
+    ):
+        raise DataError(
+            f"The prior of {name!r} has shape {given}, but the parameter has shape {shape}."
+        )
+
+
+def entry_by_entry(
+    name: str, prior: dist.Distribution, shape: tuple[int, ...]
+) -> dist.Distribution:
+    """``prior`` as independent continuous distributions, one per entry."""
+    while isinstance(prior, dist.Independent):
+        prior = prior.base_dist
+    require_shape(name, prior, shape)
+    if prior.event_shape or prior.is_discrete:
+        raise DataError(
+            f"The prior of {name!r} must be continuous and apply entry by entry, as a Normal or a "
+            "Gamma does. No ordering is needed: labels are aligned after sampling."
+        )
+    return prior
+
+
+def draw(prior: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Independent draws in ``shape``, to which the prior broadcasts."""
+    return prior.expand(shape).sample(key)
+
+
+def describe(name: str, **values: Any) -> str:
+    """``Normal(loc=0, scale=2.5)``, with arrays of equal entries shown once."""
+
+    def show(value: Any) -> str:
+        if isinstance(value, dist.Distribution):
+            return describe_distribution(value)
+        array = np.asarray(value)
+        if array.dtype.kind not in "fiu":
+            return type(value).__name__
+        array = array.flat[0] if array.size and (array == array.flat[0]).all() else array
+        text = np.array2string(
+            np.asarray(array, float),
+            threshold=12,
+            separator=", ",
+            formatter={"all": "{:.4g}".format},
+        )
+        return " ".join(text.split())
+
+    return f"{name}({', '.join(f'{key}={show(value)}' for key, value in values.items())})"
+
+
+def describe_distribution(prior: Any) -> str:
+    if isinstance(prior, str):
+        return prior
+    try:
+        return describe(type(prior).__name__, **arguments(prior))
+    except AttributeError:
+        return type(prior).__name__

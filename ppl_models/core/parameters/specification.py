@@ -1,0 +1,106 @@
+"""What a user says about parameters (priors, fixed entries, known values), checked against labels."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+
+from ppl_models.core.errors import DataError, listed, require_known
+from ppl_models.core.parameters.priors import Prior
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The named axes of every parameter, and the labels along each axis."""
+
+    dims: Mapping[str, tuple[str, ...]]
+    coords: Mapping[str, tuple[Hashable, ...]]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(len(self.coords[dim]) for dim in self.dims[name])
+
+    def entries(self, name: str, chosen: np.ndarray) -> list[str]:
+        """Names such as ``transition[0, 1]`` for the ``chosen`` entries, as ArviZ writes them."""
+        labels = [self.coords[dim] for dim in self.dims[name]]
+        cells = (
+            ", ".join(str(axis[i]) for axis, i in zip(labels, cell, strict=True))
+            for cell in np.argwhere(chosen)
+        )
+        return [f"{name}[{cell}]" if labels else name for cell in cells]
+
+    def array(self, name: str, given: Any) -> np.ndarray:
+        """A user's value for a parameter. Labelled input is matched by label, never by position."""
+        dims, shape = self.dims[name], self.shape(name)
+        if hasattr(given, "dims") and set(given.dims) == set(dims):
+            given = given.transpose(*dims)
+        try:
+            value = np.array(given, np.float64)
+            value = np.full(shape, value) if value.ndim == 0 else value
+        except (TypeError, ValueError):
+            raise DataError(f"{name!r} must be an array of numbers of shape {shape}.") from None
+        if value.shape != shape:
+            axes = "; ".join(f"{dim}: {listed(self.coords[dim])}" for dim in dims)
+            raise DataError(f"{name!r} has shape {value.shape}, but needs shape {shape} ({axes}).")
+        for axis, found in enumerate(axis_labels(given)):
+            wanted = self.coords[dims[axis]]
+            if found is not None and set(found) == set(wanted):
+                value = np.take(value, [found.index(label) for label in wanted], axis)
+            elif found is not None and not _by_position(found, wanted):
+                raise DataError(
+                    f"{name!r} is labelled {listed(found)} along {dims[axis]!r}, but needs {listed(wanted)}."
+                )
+        return value
+
+
+def _by_position(found: tuple[Hashable, ...], wanted: tuple[Hashable, ...]) -> bool:
+    """Whether one side has only pandas' default numbers, so that labels cannot be matched."""
+    positions = tuple(range(len(found)))
+    names = all(isinstance(label, str) and not label.isdigit() for label in found)
+    return found == positions or (wanted == positions and names)
+
+
+def axis_labels(given: Any) -> list[tuple[Hashable, ...] | None]:
+    """The labels along each axis of a pandas or xarray object; nothing for plain arrays."""
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return [tuple(axis) for axis in given.axes]
+    return [
+        tuple(given.indexes[dim]) if dim in given.indexes else None
+        for dim in getattr(given, "dims", ())
+    ]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A model's ``priors=`` and ``fixed=``, read parameter by parameter."""
+
+    priors: str | Mapping[str, Prior]
+    fixed: Mapping[str, Any]
+    layout: Layout
+
+    def prior(self, name: str) -> Prior:
+        return self.priors if isinstance(self.priors, str) else self.priors.get(name, "weak")
+
+    def held(self, name: str) -> np.ndarray:
+        """The parameter's fixed entries, with NaN for the free ones."""
+        value = self.layout.array(name, self.fixed.get(name, np.nan))
+        if np.isinf(value).any():
+            raise DataError(f"fixed[{name!r}] must be finite, with NaN for the free entries.")
+        return value
+
+
+def check_priors(priors: Any, names: list[str]) -> None:
+    """Refuse a ``priors=`` argument that names no parameter or holds no distribution."""
+    if not isinstance(priors, Mapping):
+        require_known(
+            "priors", priors if isinstance(priors, str) else type(priors).__name__, ("weak", "flat")
+        )
+        return
+    for name, prior in priors.items():
+        require_known("parameter", name, names)
+        if not isinstance(prior, dist.Distribution) and prior not in ("weak", "flat"):
+            raise DataError(
+                f"The prior of {name!r} must be a NumPyro distribution, 'weak' or 'flat'."
+            )

@@ -1,0 +1,22 @@
+"""Progress bars for terminals and notebooks."""
+
+import sys
+import warnings
+from typing import Any
+
+
+def progress_bar(show: bool | None, description: str, total: int | None = None) -> Any:
+    """A tqdm bar. With ``show=None`` it appears, after a second, where somebody is watching."""
+    with warnings.catch_warnings():
+        # Without ipywidgets tqdm draws a text bar, which is fine, and warns about it.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from tqdm.auto import tqdm
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=description,
+        total=total,
+        disable=not (watched if show is None else show),
+        delay=1 if show is None else 0,
+        leave=bool(show),
+    )

@@ -1,0 +1,107 @@
+"""How the library runs JAX: in float64, with a compile cache, leaving the caller's settings alone."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import platformdirs
+
+# The kernels are short loops over lanes: they gain from the widest vectors, and nothing from the
+# LLVM passes above level 1, which take a third of the compile time.
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_enable_fast_min_max": True,
+    "xla_backend_optimization_level": 1,
+}
+
+
+class _Cache:
+    """Points JAX's process-wide persistent cache at the user's cache folder while any call runs."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.previous: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.users += 1
+            if self.users == 1 and jax.config.values["jax_compilation_cache_dir"] is None:
+                ours = {
+                    "jax_compilation_cache_dir": platformdirs.user_cache_dir("ppl_models"),
+                    "jax_persistent_cache_min_compile_time_secs": 0.03,
+                }
+                self.previous = {name: jax.config.values[name] for name in ours}
+                for name, value in ours.items():
+                    jax.config.update(name, value)
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            while self.users == 0 and self.previous:
+                jax.config.update(*self.previous.popitem())
+
+
+_CACHE = _Cache()
+
+
+@contextmanager
+def scope() -> Iterator[None]:
+    """The settings under which all numerical work runs; also usable as a decorator."""
+    with jax.enable_x64(True), _CACHE:
+        yield
+
+
+def compiled[Out](function: Callable[..., Out]) -> Callable[..., Out]:
+    """Compile an outermost function, whose first argument is static, and return NumPy from it.
+
+    The static argument says what to compute: a module-level function or a hashable record. Data
+    comes in through the other arguments, so that new data of the same shape compiles nothing.
+    """
+
+    @functools.cache
+    def jitted() -> Callable[..., Out]:
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        return jax.jit(function, static_argnums=0, compiler_options=options)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Out:
+        with scope():
+            return jax.tree.map(np.asarray, jitted()(*args))
+
+    return call
+
+
+def on_device[Tree](tree: Tree) -> Tree:
+    """Copy arrays to the device once, for data that many compiled calls read."""
+    with scope():
+        return jax.device_put(tree)
+
+
+def random_key(seed: Any) -> jax.Array:
+    """A key of the generator that compiles fastest."""
+    return jax.random.key(seed, impl="philox2x32")
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy for host arrays, so that small one-off sums compile nothing; otherwise JAX."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def static(**options: Any) -> Any:
+    """Declare a field of a registered dataclass that is part of the compiled program."""
+    return field(metadata={"static": True}, **options)
+
+
+def bucket(size: int, smallest: int = 16) -> int:
+    """The padded size for ``size`` items: few sizes while they are cheap, then powers of two."""
+    padded = smallest
+    while padded < size:
+        padded *= 4 if padded < 16384 else 2
+    return padded
