@@ -1,0 +1,1 @@
+"""The engines. They know `protocol.Problem`, and no family."""

@@ -1,0 +1,176 @@
+"""Undo label switching: permute the labels that the priors and fixed entries treat alike."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_models.core.mapping import over_draws
+from ppl_models.core.parameters import Parameter, Values, log_prior
+
+# Up to this many labels every permutation is examined, which also finds cyclic symmetries.
+_FEW = 6
+_PASSES = 5
+
+
+def _log_prior(values: Values, parameters: Mapping[str, Parameter]) -> Array:
+    return log_prior(parameters, values) + 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Permutations:
+    """One set of ``n_labels`` exchangeable labels, which runs along the given ``axes``.
+
+    ``sort_keys`` gives ``[key, label]`` numbers by which to order the labels, the first key
+    deciding. ``custom`` names the parameters whose priors may tell labels apart, and ``names``
+    are the labels as users see them.
+    """
+
+    parameters: Mapping[str, Parameter]
+    axes: Mapping[str, tuple[int, ...]]
+    n_labels: int
+    sort_keys: Callable[[Values], Float[np.ndarray, "key label"]]
+    custom: tuple[str, ...] = ()
+    names: tuple[Hashable, ...] = ()
+
+    def permute(self, draws: Values, orders: Int[np.ndarray, "draw label"]) -> Values:
+        """Label ``j`` of each result is label ``orders[draw, j]`` of that draw."""
+        permuted = dict(draws)
+        for name in self.axes.keys() & draws.keys():
+            for axis in self.axes[name]:
+                shape = [
+                    len(orders),
+                    *(self.n_labels if i == axis else 1 for i in range(draws[name].ndim - 1)),
+                ]
+                permuted[name] = np.take_along_axis(permuted[name], orders.reshape(shape), axis + 1)
+        return permuted
+
+    def reorder(self, values: Values, order: Int[np.ndarray, " label"]) -> Values:
+        permuted = self.permute({name: value[None] for name, value in values.items()}, order[None])
+        return {name: value[0] for name, value in permuted.items()}
+
+    def _are_symmetries(self, orders: Int[np.ndarray, "order label"]) -> np.ndarray:
+        def permuted(values: Values, orders: np.ndarray) -> Values:
+            return self.permute({name: value[None] for name, value in values.items()}, orders)
+
+        fixed = {
+            name: self.parameters[name].fixed
+            for name in self.axes
+            if not self.parameters[name].varies.all()
+        }
+        kept = np.ones(len(orders), bool)
+        for i in range(0, len(orders) if fixed else 0, 64):
+            for name, moved in permuted(fixed, orders[i : i + 64]).items():
+                same = np.isclose(moved, fixed[name], rtol=1e-12, atol=0, equal_nan=True)
+                kept[i : i + 64] &= same.reshape(len(same), -1).all(1)
+        custom = {
+            name: self.parameters[name]
+            for name in self.custom
+            if name in self.axes and self.parameters[name].size
+        }
+        if custom and kept.sum() > 1:
+            rng = np.random.default_rng(0)
+            probe = {name: p.constrain(rng.standard_normal(p.size)) for name, p in custom.items()}
+            scores = over_draws(_log_prior, permuted(probe, orders[kept]), custom)
+            kept[kept] = np.isclose(scores, scores[0], rtol=1e-12, atol=1e-10)
+        return kept
+
+    @functools.cached_property
+    def _allowed(self) -> Int[np.ndarray, "order label"]:
+        """Every symmetry, the identity first; for few labels only."""
+        orders = np.array(list(itertools.permutations(range(self.n_labels))))
+        return orders[self._are_symmetries(orders)]
+
+    def swaps(self) -> Int[np.ndarray, "pair label"]:
+        """The identity, then every exchange of two labels."""
+        pairs = [(0, 0), *itertools.combinations(range(self.n_labels), 2)]
+        orders = np.tile(np.arange(self.n_labels), (len(pairs), 1))
+        for order, (i, j) in zip(orders, pairs, strict=True):
+            order[[i, j]] = j, i
+        return orders
+
+    @functools.cached_property
+    def classes(self) -> Int[np.ndarray, " label"]:
+        """For each label, the lowest one with which it can be exchanged."""
+        if not self.custom and all(self.parameters[name].varies.all() for name in self.axes):
+            return np.zeros(self.n_labels, int)
+        orders = self.swaps()
+        return orders[self._are_symmetries(orders)].min(0)
+
+    def _match(self, cost: Float[np.ndarray, "draw place label"]) -> Int[np.ndarray, "draw place"]:
+        """The cheapest allowed way to give each place a label."""
+        if self.n_labels <= _FEW:
+            return self._allowed[
+                sum(cost[:, place, labels] for place, labels in enumerate(self._allowed.T)).argmin(
+                    1
+                )
+            ]
+        from scipy.optimize import linear_sum_assignment
+
+        cost = np.where(self.classes[:, None] == self.classes, cost, np.inf)
+        return np.array([linear_sum_assignment(matrix)[1] for matrix in cost])
+
+    def _pack(self, values: Values) -> Values:
+        return {
+            name: self.parameters[name].pack(values[name])
+            for name in self.axes
+            if self.parameters[name].size
+        }
+
+    def features(self, draws: Values) -> Float[np.ndarray, "draw label feature"]:
+        """Scale-free numbers that describe each label, whatever the order of the others."""
+        parts = [np.zeros((len(next(iter(draws.values()))), self.n_labels, 1))]
+        for name, packed in self._pack(draws).items():
+            axes = self.axes[name]
+            packed = np.moveaxis(packed, [axis + 1 for axis in axes], range(1, len(axes) + 1))
+            views = (
+                [packed]
+                if len(axes) == 1
+                else [np.einsum("dkk...->dk...", packed), packed.mean(1), packed.mean(2)]
+            )
+            parts += [view.reshape(len(view), self.n_labels, -1) for view in views]
+        return np.concatenate(parts, -1)
+
+    @staticmethod
+    def _cost(
+        features: np.ndarray, means: np.ndarray, precisions: np.ndarray
+    ) -> Float[np.ndarray, "draw place label"]:
+        return (features**2 @ precisions.T - 2 * features @ (means * precisions).T).swapaxes(1, 2)
+
+    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
+        """Match to the pivot, then repeatedly to the mean and spread of the matched draws."""
+        features = self.features(draws)
+        means = self.features({name: value[None] for name, value in pivot.items()})[0]
+        middle = means.mean(0)
+        features, means = features - middle, means - middle
+        orders = self._match(self._cost(features, means, np.ones_like(means)))
+        for _ in range(_PASSES if len(features) >= 20 else 0):
+            matched = np.take_along_axis(features, orders[..., None], 1)
+            variances = matched.var(0)
+            # One label's feature that barely varies must not outweigh all the others.
+            variances += 0.1 * variances.mean(0) + 1e-12
+            before, orders = (
+                orders,
+                self._match(self._cost(features, matched.mean(0), 1 / variances)),
+            )
+            if (orders == before).all():
+                break
+        return self.permute(draws, orders), (orders != np.arange(self.n_labels)).any(1)
+
+    def canonical(self, values: Values) -> Values:
+        # Rounding lets a later key decide between labels that tie on an earlier one.
+        ranks = np.argsort(np.lexsort(np.round(self.sort_keys(values), 3)[::-1]))
+        return self.reorder(
+            values, self._match(-np.outer(1.1 ** np.arange(self.n_labels), ranks)[None])[0]
+        )
+
+    def distance(self, a: Values, b: Values) -> float:
+        matched, _ = self.align({name: value[None] for name, value in a.items()}, b)
+        return max(
+            float(np.abs(p.pack(matched[name][0]) - p.pack(b[name])).max())
+            for name, p in self.parameters.items()
+        )

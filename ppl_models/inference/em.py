@@ -1,0 +1,180 @@
+"""EM from one start, accelerated by SQUAREM with a monotone safeguard.
+
+An iteration is one pass over the data. They come in threes: two plain updates, then a trial of the
+point extrapolated from them, which is kept only if it scores at least as well.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.runtime import compiled
+from ppl_models.core.workers import Pacer
+from ppl_models.inference.protocol import EMStep, Mode, Update
+
+CHUNK = 128
+_FIRST, _SECOND, _TRIAL = 0, 1, 2
+
+
+class Controls(NamedTuple):
+    """Stop when the gain still to come is estimated below ``tol * max(1, |objective|)``."""
+
+    tol: Any
+    accelerate: Any = True
+    newton_steps: Any = 3
+
+
+class State(NamedTuple):
+    """``best`` is the latest accepted point, ``upcoming`` the next to be scored."""
+
+    upcoming: Values
+    best: Values
+    plain: Values
+    objective: Any
+    log_likelihood: Any
+    phase: Any
+    stretch: Any
+    stretch_limit: Any
+    slowness: Any
+    last_gain: Any
+    last_cycle: Any
+    converged: Any
+    failed: Any
+
+
+def init(values: Values) -> State:
+    values = {name: np.asarray(value, np.float64) for name, value in values.items()}
+    lowest, one, no = np.float64(-np.inf), np.float64(1), np.False_
+    return State(
+        values,
+        values,
+        values,
+        lowest,
+        lowest,
+        np.int64(_FIRST),
+        one,
+        4 * one,
+        one,
+        lowest,
+        lowest,
+        no,
+        no,
+    )
+
+
+def advance(
+    state: State, update: Update, parameters: Mapping[str, Parameter], controls: Controls
+) -> State:
+    """Take in the score and the update of ``state.upcoming``, and choose the next point."""
+
+    def choose(condition: Array, a: Values, b: Values) -> Values:
+        return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+    second, trial = state.phase == _SECOND, state.phase == _TRIAL
+    size = jnp.maximum(1, jnp.abs(update.objective))
+    rounding = 2e-14 * size + 1e-12
+    gain = update.objective - state.objective
+    finite = jnp.isfinite(update.objective)
+    accepted = finite & (~trial | (state.stretch == 1) | (gain >= 0))
+    objective = jnp.where(
+        accepted & ~((gain < 0) & (gain > -rounding)), update.objective, state.objective
+    )
+
+    x0, x1, x2 = (
+        {name: p.pack(v[name]) for name, p in parameters.items()}
+        for v in (state.best, state.upcoming, update.values)
+    )
+    step = jax.tree.map(jnp.subtract, x1, x0)
+    bend = jax.tree.map(lambda a, b, c: a - 2 * b + c, x0, x1, x2)
+    lengths = [sum(jnp.sum(part**2) for part in tree.values()) for tree in (step, bend)]
+    # For a linear rate of convergence r, this ratio is 1 / (1 - r).
+    ratio = jnp.clip(jnp.sqrt(lengths[0] / (lengths[1] + 1e-300)), 1, 1e4)
+    stretch = jnp.where(controls.accelerate, jnp.minimum(ratio, state.stretch_limit), 1)
+    leap = {
+        name: p.unpack(x0[name] + 2 * stretch * step[name] + stretch**2 * bend[name])
+        for name, p in parameters.items()
+    }
+
+    slowness = jnp.maximum(ratio, 0.7 * state.slowness)
+    shrinking = (gain <= state.last_gain) & (gain * slowness <= controls.tol * size)
+    settled = (shrinking | (gain <= rounding)) & (
+        objective - state.last_cycle <= jnp.maximum(10 * controls.tol * size, rounding)
+    )
+    limit = jnp.where(
+        accepted,
+        jnp.maximum(state.stretch_limit, 4 * state.stretch),
+        jnp.maximum(state.stretch / 2, 2),
+    )
+    return State(
+        upcoming=choose(second & (stretch > 1), leap, choose(accepted, update.values, state.plain)),
+        best=choose(accepted, state.upcoming, state.best),
+        plain=update.values,
+        objective=objective,
+        log_likelihood=jnp.where(accepted, update.log_likelihood, state.log_likelihood),
+        phase=(state.phase + 1) % 3,
+        stretch=stretch,
+        stretch_limit=jnp.where(trial, limit, state.stretch_limit),
+        slowness=jnp.where(second, slowness, state.slowness),
+        last_gain=jnp.where(second, gain, state.last_gain),
+        last_cycle=jnp.where(second, objective, state.last_cycle),
+        converged=second & finite & settled & (controls.tol > 0),
+        failed=~finite & ~(trial & (state.stretch > 1)),
+    )
+
+
+@compiled
+def _iterate(
+    em_step: EMStep, state: State, data: Any, controls: Controls, n: Array
+) -> tuple[Array, State, Array]:
+    type Loop = tuple[Array, State, Array]
+
+    def iteration(loop: Loop) -> Loop:
+        done, state, scores = loop
+        state = advance(
+            state, em_step(state.upcoming, data, controls.newton_steps), data.parameters, controls
+        )
+        return (
+            done + 1,
+            state,
+            scores.at[done].set(jnp.stack([state.objective, state.log_likelihood])),
+        )
+
+    return lax.while_loop(
+        lambda loop: (loop[0] < n) & ~loop[1].converged & ~loop[1].failed,
+        iteration,
+        (jnp.asarray(0), state, jnp.zeros((CHUNK, 2))),
+    )
+
+
+class Climb:
+    """One start's progress, which can be carried on in stages."""
+
+    def __init__(
+        self, em_step: EMStep, data: Any, start: Values, controls: Controls, pacer: Pacer
+    ) -> None:
+        self._em_step, self._data, self._pacer = em_step, data, pacer
+        self._controls = Controls(
+            np.float64(controls.tol), np.bool_(controls.accelerate), np.int64(controls.newton_steps)
+        )
+        self._state = init(start)
+        self._scores = np.zeros((0, 2))
+
+    def run_to(self, n_iter: int, bar: Any) -> Mode:
+        """Carry on until ``n_iter`` updates have been made and scored, or convergence."""
+        while len(self._scores) <= n_iter and not (self._state.converged or self._state.failed):
+            _, (done, self._state, scores) = self._pacer.run(
+                lambda n: _iterate(
+                    self._em_step, self._state, self._data, self._controls, np.int64(n)
+                ),
+                n_iter + 1 - len(self._scores),
+            )
+            self._scores = np.concatenate([self._scores, scores[:done]])
+            bar.update(int(done))
+        return Mode(
+            self._state.best, self._scores[:, 0], self._scores[:, 1], bool(self._state.converged)
+        )

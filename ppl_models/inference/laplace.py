@@ -1,0 +1,129 @@
+"""Gaussian approximations at the modes of the unconstrained posterior.
+
+They include the Jacobian. Without it a probability estimated near zero has almost no curvature on
+the logit scale, and draws from that Gaussian are far too wide.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_models.core.errors import DataError, listed
+from ppl_models.core.parameters import Values
+from ppl_models.inference import quasi_newton
+from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
+from ppl_models.inference.em import Controls
+from ppl_models.inference.protocol import Problem
+from ppl_models.inference.search import like, search
+
+CHAINS, DRAWS = 4, 1000
+# A mode with at least this share of the best one's mass is comparable to it.
+COMPARABLE = 0.05
+_MOST_MODES = 6
+
+
+class Peak(NamedTuple):
+    gaussian: Gaussian
+    log_mass: float
+
+
+def peak_near(problem: Problem, values: Values) -> Peak:
+    target = problem.target
+    inward = {name: p.inward(values[name]) for name, p in problem.parameters.items()}
+    summit = quasi_newton.climb(
+        target, target.unconstrain(values | inward), jacobian=True, gain=0.05, max_iter=500
+    )
+    gaussian, point = summit.gaussian, summit.path[-1]
+    if summit.converged and gaussian.usable:
+        # What is left is too little to change the curvature, so one Newton step finishes the climb.
+        gaussian = gaussian._replace(center=gaussian.position(gaussian.pull_back(point.gradient)))
+    return Peak(gaussian, point.value + gaussian.log_volume)
+
+
+def find_peaks(
+    problem: Problem,
+    rng: np.random.Generator,
+    n_starts: int | None,
+    init: Any,
+    progress: bool | None,
+) -> tuple[list[Peak], Values, list[np.ndarray]]:
+    """The distinct peaks of comparable mass, heaviest first; the labels' pivot; and the climbs."""
+    found = search(
+        problem, rng, n_starts=n_starts, init=init, controls=Controls(1e-8), progress=progress
+    )
+    target, peaks = problem.target, list[Peak]()
+    candidates = (peak_near(problem, mode.values) for mode in found.modes[:_MOST_MODES])
+    for peak in sorted(candidates, key=lambda peak: -peak.log_mass):
+        if peaks and peak.log_mass < peaks[0].log_mass + np.log(COMPARABLE):
+            break
+        values = target.constrain(peak.gaussian.center)
+        apart = (
+            other.gaussian.whiten(
+                target.unconstrain(like(problem, values, target.constrain(other.gaussian.center)))
+            )
+            for other in peaks
+        )
+        if all(np.linalg.norm(offset) > 2 for offset in apart):
+            peaks.append(peak)
+    heaviest = target.constrain(peaks[0].gaussian.center)
+    # The highest mode sets the order of the labels, as it does for the point engines.
+    return peaks, like(problem, heaviest, found.modes[0].values), found.climbs
+
+
+def require_proper(problem: Problem, purpose: str) -> None:
+    flat = [name for name, p in problem.parameters.items() if p.size and p.is_flat]
+    if flat:
+        raise DataError(
+            f"{purpose} needs proper priors, but those of {listed(flat)} are flat. "
+            "Use priors='weak', or method='em' for maximum likelihood."
+        )
+
+
+def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Values, np.ndarray]:
+    """``[chain, draw, size]`` positions as aligned values, and which draws were relabelled."""
+    draws, moved = problem.labels.align(problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot)
+    return {
+        name: value.reshape(z.shape[:2] + value.shape[1:]) for name, value in draws.items()
+    }, moved.reshape(z.shape[:2])
+
+
+def mean_of(draws: Values) -> Values:
+    """The mean of each entry, which for a fixed entry is exactly its value."""
+    return {name: value[0, 0] + (value - value[0, 0]).mean((0, 1)) for name, value in draws.items()}
+
+
+class Approximation(NamedTuple):
+    """Laplace draws, and the entries that have no standard error for want of curvature."""
+
+    draws: Values
+    undetermined: Values
+
+
+def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> Approximation:
+    """Directions without curvature are held at the estimate."""
+    target = problem.target
+    if target.size > DENSE_LIMIT:
+        raise DataError(
+            f"Laplace intervals are limited to {DENSE_LIMIT} parameters, and this model has "
+            f"{target.size}. Use method='svi' or 'nuts'; .params still holds the estimate."
+        )
+    gaussian = peak_near(problem, values).gaussian
+    offsets = gaussian.position(rng.standard_normal((CHAINS, DRAWS, target.size))) - gaussian.center
+    flat = np.linalg.qr(gaussian.flat.T).Q.T
+    draws, _ = aligned_draws(problem, gaussian.center + offsets - offsets @ flat.T @ flat, values)
+
+    probes = target.constrain(
+        gaussian.center
+        + np.vstack(
+            [
+                np.zeros(target.size),
+                target.widest**0.5 * flat if np.isfinite(target.widest) else flat,
+            ]
+        )
+    )
+    undetermined = {
+        name: np.abs(probe - probe[0]).max(0)
+        > np.maximum(draws[name].std((0, 1)), 1e-9 * (1 + np.abs(probe[0])))
+        for name, probe in probes.items()
+    }
+    return Approximation(draws, undetermined)

@@ -1,0 +1,167 @@
+"""The ``nuts`` engine: chains from every mode that matters, a brief warm-up, and aligned draws."""
+
+from typing import Any
+
+import numpy as np
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.progress import progress_bar
+from ppl_models.core.workers import in_background, in_parallel
+from ppl_models.inference import laplace, metric
+from ppl_models.inference.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
+from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
+from ppl_models.inference.protocol import Outcome, Problem, Report
+
+_BRIEF = 100
+_FULL = 700
+# The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
+_ACCEPT = (0.8, 0.9, 0.98)
+
+
+class _Sampler:
+    """The chains, moved in step so that those in one mode can share what they learn of it."""
+
+    def __init__(self, chains: list[Chain], homes: list[int], bar: Any) -> None:
+        self.chains, self.bar, self.n_iter = chains, bar, 0
+        self.groups = [[i for i, home in enumerate(homes) if home == mode] for mode in set(homes)]
+
+    def run(self, n: int, target_accept: float | None) -> list[Segment]:
+        self.n_iter += n
+        self.bar.set_description(
+            "Sampling" if target_accept is None else "Warming up", refresh=False
+        )
+        return in_parallel(lambda chain: chain.run(n, target_accept, self.bar), self.chains)
+
+    def extend(self, n: int) -> None:
+        self.bar.total += n * len(self.chains)
+
+    def disagrees(self, segments: list[Segment]) -> bool:
+        return any(metric.disagrees([segments[i] for i in group]) for group in self.groups)
+
+    def reframe(self, segments: list[Segment]) -> None:
+        for group in self.groups:
+            frame = metric.refined(self.chains[group[0]].frame, [segments[i] for i in group])
+            for i in group:
+                self.chains[i].reframe(frame)
+
+    def adapt(self, segments: list[Segment], n: int, target_accept: float) -> None:
+        """Spend ``n`` iterations on growing windows for the metric, and a last for the step size."""
+        windows = [n // 7, n // 4, 2 * n // 5] if n >= 200 else []
+        self.reframe([Segment(*(part[len(part) // 3 :] for part in s)) for s in segments])
+        for window in windows:
+            self.reframe(self.run(window, min(target_accept, _ACCEPT[0])))
+        self.run(n - sum(windows), target_accept)
+
+
+def fit_nuts(
+    problem: Problem,
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    chains: int = laplace.CHAINS,
+    draws: int = laplace.DRAWS,
+    warmup: int | None = None,
+    target_accept: float | None = None,
+    max_tree_depth: int = 10,
+    n_starts: int | None = None,
+    init: Any = None,
+) -> Outcome:
+    """Unless ``warmup`` is given, it grows by itself when the curvature at the mode misleads."""
+    laplace.require_proper(problem, "NUTS")
+    for name, value, least in (
+        ("chains", chains, 1),
+        ("draws", draws, 4),
+        ("warmup", warmup or 0, 0),
+        ("max_tree_depth", max_tree_depth, 1),
+    ):
+        require_count(name, value, least)
+    if max_tree_depth > MAX_TREE_DEPTH or not (target_accept is None or 0 < target_accept < 1):
+        raise DataError(
+            f"target_accept must lie between 0 and 1, and max_tree_depth be at most {MAX_TREE_DEPTH}."
+        )
+    target = problem.target
+    compiling = in_background(lambda: precompile(target))
+    peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
+    homes = _homes([peak.log_mass for peak in peaks], chains)
+    started = [Chain(target, peaks[home].gaussian, rng, max_tree_depth) for home in homes]
+    compiling.result()
+
+    def sample() -> tuple[list[Segment], Any, np.ndarray]:
+        segments = sampler.run(draws, None)
+        z = np.stack(
+            [chain.frame.position(s.w) for chain, s in zip(started, segments, strict=True)]
+        )
+        return segments, *laplace.aligned_draws(problem, z, pivot)
+
+    first = _BRIEF if warmup is None else warmup if warmup < 2 * _BRIEF else _BRIEF
+    with progress_bar(
+        progress, "Warming up", chains * ((first if warmup is None else warmup) + draws)
+    ) as bar:
+        sampler, accept = _Sampler(started, homes, bar), target_accept or _ACCEPT[0]
+        segments = sampler.run(first, accept) if first else []
+        rest = _FULL if warmup is None else warmup - first
+        if rest and (
+            not all(peaks[home].gaussian.usable for home in homes) or sampler.disagrees(segments)
+        ):
+            accept = target_accept or _ACCEPT[1]
+            sampler.extend(rest if warmup is None else 0)
+            sampler.adapt(segments, rest, accept)
+        elif rest and warmup is not None:
+            sampler.run(rest, accept)
+
+        segments, values, moved = sample()
+        mixed = mixing(values)
+        diverged = any(s.stat("diverging").any() for s in segments)
+        stuck = (
+            mixed.r_hat > 1.05
+            and draws >= 500
+            and len(peaks) == 1
+            and sampler.n_iter == _BRIEF + draws
+        )
+        if warmup is None and draws >= 30 and (stuck or (diverged and target_accept is None)):
+            accept = target_accept or _ACCEPT[2 if diverged else 1]
+            sampler.extend(150 + draws)
+            sampler.adapt(segments, 150, accept)
+            segments, values, moved = sample()
+            mixed = mixing(values)
+
+    kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
+    stats = {
+        name: np.stack([s.stat(name) for s in segments]).astype(kinds.get(name, float))
+        for name in STATS
+    }
+    converged = (
+        mixed.r_hat < R_HAT_LIMIT
+        and mixed.ess >= ESS_PER_CHAIN * chains
+        and not stats["diverging"].any()
+        and len(peaks) <= chains
+    )
+    report = Report(
+        "nuts",
+        bool(converged),
+        sampler.n_iter,
+        stats["lp"].mean(0),
+        options={
+            "chains": chains,
+            "draws": draws,
+            "warmup": sampler.n_iter - draws,
+            "target_accept": accept,
+            "max_tree_depth": max_tree_depth,
+        },
+        climbs=climbs,
+        mode_scores=tuple(peak.log_mass for peak in peaks),
+        chain_modes=tuple(homes),
+        sample_stats=stats,
+        # A chain that is relabelled throughout merely started in another arrangement.
+        relabelled=float(np.minimum(moved.mean(1), 1 - moved.mean(1)).mean()),
+    )
+    return Outcome(laplace.mean_of(values), values, report)
+
+
+def _homes(log_masses: list[float], n_chains: int) -> list[int]:
+    """The mode in which each chain starts: one in each, and the rest in proportion to mass."""
+    masses = np.exp(np.array(log_masses) - log_masses[0])
+    homes = list(range(min(len(masses), n_chains)))
+    while len(homes) < n_chains:
+        homes.append(int(np.argmax(masses / (np.bincount(homes) + 0.5))))
+    return sorted(homes)

@@ -1,0 +1,123 @@
+"""The point engines, ``em`` and ``map``. Both maximise likelihood times prior."""
+
+from typing import Any
+
+import numpy as np
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.progress import progress_bar
+from ppl_models.inference import quasi_newton
+from ppl_models.inference.em import Controls
+from ppl_models.inference.protocol import Mode, Outcome, Problem, Report
+from ppl_models.inference.search import MAX_ITER, TOL, Search, search
+
+# EM hands a basin to the quasi-Newton climb at this tolerance.
+_BASIN_TOL = 1e-6
+
+
+def fit_em(
+    problem: Problem,
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    n_starts: int | None = None,
+    max_iter: int = MAX_ITER,
+    tol: float = TOL,
+    init: Any = None,
+    accelerate: bool | None = None,
+    newton_steps: int = 3,
+) -> Outcome:
+    """With ``tol=0`` the iterates are by default those of textbook EM, without acceleration."""
+    if problem.em_step is None:
+        raise DataError(
+            "EM needs one of the library's models. Use method='map' for your own program."
+        )
+    _check(max_iter, tol)
+    require_count("newton_steps", newton_steps)
+    controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps)
+    found = search(
+        problem,
+        rng,
+        n_starts=n_starts,
+        init=init,
+        controls=controls,
+        max_iter=max_iter,
+        progress=progress,
+    )
+    return _outcome("em", found, max_iter, tol)
+
+
+def fit_map(
+    problem: Problem,
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    n_starts: int | None = None,
+    max_iter: int = MAX_ITER,
+    tol: float = TOL,
+    init: Any = None,
+) -> Outcome:
+    """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
+    _check(max_iter, tol)
+    target = problem.target
+    if init is None or (n_starts or 1) > 1:
+        found = search(
+            problem,
+            rng,
+            n_starts=n_starts,
+            init=init,
+            controls=Controls(_BASIN_TOL),
+            progress=progress,
+        )
+        starts = [
+            mode.values for mode in found.modes if mode.objective > found.modes[0].objective - 3
+        ]
+    else:
+        found, starts = Search([], []), [problem.read_values(init, rng)]
+
+    modes: list[Mode] = []
+    with progress_bar(progress, "MAP") as bar:
+        for start in starts:
+            z = target.unconstrain(start)
+            value = target.evaluate(z, jacobian=False).value
+            if not np.isfinite(value):
+                raise DataError(
+                    "The data is impossible at the starting values. Check init= and fixed=."
+                )
+            gain = tol * max(1, abs(value))
+            modes.append(
+                quasi_newton.climb(
+                    target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar
+                ).as_mode(target)
+            )
+    modes.sort(key=lambda mode: -mode.objective)
+    modes = [
+        mode
+        for i, mode in enumerate(modes)
+        if all(problem.labels.distance(mode.values, other.values) > 0.03 for other in modes[:i])
+    ]
+    if init is None:
+        modes[0] = modes[0]._replace(values=problem.labels.canonical(modes[0].values))
+    return _outcome("map", Search(modes, found.climbs), max_iter, tol)
+
+
+def _check(max_iter: int, tol: float) -> None:
+    require_count("max_iter", max_iter)
+    if not tol >= 0:
+        raise DataError(f"tol must be zero or more, not {tol!r}.")
+
+
+def _outcome(method: str, found: Search, max_iter: int, tol: float) -> Outcome:
+    best = found.modes[0]
+    history = best.objectives[1:] if len(best.objectives) > 1 else best.objectives
+    report = Report(
+        method,
+        best.converged,
+        len(history),
+        history,
+        options={"max_iter": max_iter, "tol": tol},
+        log_likelihoods=best.log_likelihoods,
+        climbs=found.climbs,
+        mode_scores=tuple(mode.objective for mode in found.modes),
+    )
+    return Outcome(best.values, None, report)

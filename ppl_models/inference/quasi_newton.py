@@ -1,0 +1,108 @@
+"""L-BFGS on a program's log density, preconditioned and checked by its curvature."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_models.core.parameters import Values
+from ppl_models.core.workers import check_stop
+from ppl_models.inference.curvature import Gaussian, gaussian_at
+from ppl_models.inference.protocol import Mode
+from ppl_models.inference.target import Point, Target
+
+# Iterations after which the curvature is measured again.
+_RESTART = 200
+
+
+class Summit(NamedTuple):
+    """``gaussian`` is centred where the climb ended; ``path`` starts before its first iteration."""
+
+    gaussian: Gaussian
+    path: list[Point]
+    converged: bool
+
+    def as_mode(self, target: Target) -> Mode:
+        objectives, log_likelihoods = np.array([point[:2] for point in self.path]).T
+        return Mode(
+            target.constrain(self.gaussian.center), objectives, log_likelihoods, self.converged
+        )
+
+
+def _lbfgs(
+    target: Target,
+    frame: Gaussian,
+    path: list[Point],
+    jacobian: bool,
+    max_iter: int,
+    gain: float,
+    bar: Any,
+) -> np.ndarray:
+    """Climb from ``frame.center``, extending ``path`` by at least one iteration; return the end."""
+    from scipy.optimize import minimize
+
+    first, end, length = path[-1].value, frame.center, len(path)
+    latest = (end, path[-1])
+
+    def loss(w: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal latest
+        check_stop()
+        z = frame.position(w)
+        point = target.evaluate(z, jacobian=jacobian)
+        latest = z, point
+        # The line search can step back from a large number, but not from infinity.
+        return min(first - point.value, 1e3 + 10 * abs(first)), -frame.pull_back(point.gradient)
+
+    def record(_: np.ndarray) -> None:
+        nonlocal end
+        if latest[1].value >= path[-1].value:
+            end = latest[0]
+        path.append(max(latest[1], path[-1], key=lambda point: point.value))
+        if bar is not None:
+            bar.update()
+
+    options = {"maxiter": max_iter, "maxcor": 30, "ftol": 0, "gtol": np.sqrt(gain / len(end))}
+    minimize(
+        loss, np.zeros(len(end)), jac=True, method="L-BFGS-B", callback=record, options=options
+    )
+    if len(path) == length:
+        path.append(path[-1])
+    return end
+
+
+def climb(
+    target: Target, z: np.ndarray, *, jacobian: bool, gain: float, max_iter: int, bar: Any = None
+) -> Summit:
+    """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter`` iterations."""
+    path = [target.evaluate(z, jacobian=jacobian)]
+    gaussian, stalled = gaussian_at(target, z, jacobian=jacobian), False
+    while True:
+        promised = (gaussian.pull_back(path[-1].gradient) ** 2).sum() / 2
+        # A climb that rounding error stops is converged if little was left to gain.
+        converged = gain > 0 and bool(promised < gain or (stalled and promised < 1e-3))
+        if converged or len(path) > max_iter or (stalled and gain > 0):
+            return Summit(gaussian, path, converged)
+        before = path[-1].value
+        z = _lbfgs(
+            target,
+            gaussian,
+            path,
+            jacobian,
+            min(_RESTART, max_iter + 1 - len(path)),
+            gain / 10,
+            bar,
+        )
+        stalled = path[-1].value <= before
+        gaussian = (
+            gaussian._replace(center=z) if stalled else gaussian_at(target, z, jacobian=jacobian)
+        )
+
+
+def explore(target: Target, start: Values, max_iter: int, bar: Any) -> Mode:
+    """Climb from a start that may be far from any mode, where curvature is no guide."""
+    z = target.unconstrain(start)
+    path = [target.evaluate(z, jacobian=True)]
+    if not np.isfinite(path[0].value):
+        return Summit(Gaussian.unit(z), path, False).as_mode(target)
+    z = _lbfgs(target, Gaussian.unit(z), path, True, min(_RESTART, max_iter), 1e-6, bar)
+    summit = climb(target, z, jacobian=True, gain=1e-6, max_iter=max_iter, bar=bar)
+    return summit._replace(path=path + summit.path[1:]).as_mode(target)

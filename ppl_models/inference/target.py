@@ -1,0 +1,126 @@
+"""A NumPyro program as a log density over one unconstrained vector."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from numpyro import handlers
+from numpyro.distributions.transforms import biject_to
+
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.runtime import compiled, on_device
+
+
+class Density(NamedTuple):
+    """``program(data)`` and the unconstrained shapes of its latent sites, in the vector's order."""
+
+    program: Callable[[Any], Any]
+    sites: tuple[tuple[str, tuple[int, ...]], ...]
+
+    def split(self, z: Any) -> Values:
+        ends = np.cumsum([0, *(math.prod(shape) for _, shape in self.sites)])
+        return {
+            name: z[..., start:end].reshape(z.shape[:-1] + shape)
+            for (name, shape), start, end in zip(self.sites, ends, ends[1:], strict=False)
+        }
+
+    def trace(self, z: Float[Array, " size"], data: Any) -> tuple[dict[str, Any], Array]:
+        """The program's sites at ``z``, and the log Jacobian of constraining them."""
+        parts, log_jacobians = self.split(z), []
+
+        def constrain(site: dict[str, Any]) -> Array | None:
+            if site["type"] != "sample" or site["name"] not in parts:
+                return None
+            transform = biject_to(site["fn"].support)
+            value = transform(parts[site["name"]])
+            log_jacobians.append(
+                jnp.sum(transform.log_abs_det_jacobian(parts[site["name"]], value))
+            )
+            return value
+
+        program = handlers.substitute(self.program, substitute_fn=constrain)
+        return handlers.trace(program).get_trace(data), sum(log_jacobians, jnp.zeros(()))
+
+    def terms(self, z: Float[Array, " size"], data: Any, jacobian: Any) -> tuple[Array, Array]:
+        """The log density, with the Jacobian weighted by 0 or 1, and the log-likelihood in it."""
+        sites, log_jacobian = self.trace(z, data)
+        totals = {True: jnp.zeros(()), False: jnp.zeros(())}
+        for site in sites.values():
+            if site["type"] == "sample":
+                totals[site["is_observed"]] += site_log_prob(site).sum()
+        return totals[True] + totals[False] + jacobian * log_jacobian, totals[True]
+
+    def log_density(self, z: Float[Array, " size"], data: Any) -> Array:
+        """The log posterior density of ``z``, up to a constant."""
+        return self.terms(z, data, 1)[0]
+
+
+def site_log_prob(site: dict[str, Any]) -> Array:
+    return site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
+
+
+class Point(NamedTuple):
+    value: float
+    log_likelihood: float
+    gradient: Float[np.ndarray, " size"]
+
+
+@compiled
+def _evaluate(
+    density: Density, z: Array, data: Any, jacobian: Array
+) -> tuple[tuple[Array, Array], Array]:
+    return jax.value_and_grad(density.terms, has_aux=True)(z, data, jacobian)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A density with its data, and the maps between the vector and the parameters' values.
+
+    ``widest`` is the largest posterior sd of a coordinate that can still be called an estimate.
+    """
+
+    density: Density
+    data: Any
+    constrain: Callable[[Float[np.ndarray, "*draw size"]], Values]
+    unconstrain: Callable[[Values], Float[np.ndarray, " size"]]
+    widest: float
+
+    @classmethod
+    def of_parameters(
+        cls, program: Callable[[Any], Any], data: Any, parameters: Mapping[str, Parameter]
+    ) -> "Target":
+        """For a program whose latent sites come from `sample_sites`; its maps compile nothing."""
+        density = Density(
+            program, tuple((name, (p.size,)) for name, p in parameters.items() if p.size)
+        )
+
+        def constrain(z: np.ndarray) -> Values:
+            parts = density.split(z)
+            return {
+                name: p.constrain(parts.get(name, z[..., :0])) for name, p in parameters.items()
+            }
+
+        def unconstrain(values: Values) -> np.ndarray:
+            return np.concatenate(
+                [p.unconstrain(values[name]) for name, p in parameters.items()], -1
+            )
+
+        return cls(density, on_device(data), constrain, unconstrain, widest=30.0)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.density.sites)
+
+    def evaluate(self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: Any = None) -> Point:
+        """The log density and its gradient; minus infinity wherever either is not finite."""
+        data = self.data if data is None else data
+        (value, log_likelihood), gradient = _evaluate(self.density, z, data, np.float64(jacobian))
+        if np.isfinite(value) and np.isfinite(gradient).all():
+            return Point(float(value), float(log_likelihood), gradient)
+        return Point(-np.inf, -np.inf, np.zeros_like(z))

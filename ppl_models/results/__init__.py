@@ -1,0 +1,1 @@
+"""Fits, and what any fit offers: ArviZ groups, diagnostics, cross-validation, storage."""

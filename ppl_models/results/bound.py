@@ -1,0 +1,199 @@
+"""A model bound to data: what a `Fit` needs of one, and the part that all families share."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+from jax import Array
+from numpyro import handlers
+
+from ppl_models.core.errors import DataError, listed, require_known
+from ppl_models.core.mapping import over_draws
+from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.inference.alignment import Permutations
+from ppl_models.inference.protocol import Problem
+from ppl_models.inference.target import Target, site_log_prob
+from ppl_models.results.checks import Checks
+
+
+class Subject(Problem, Protocol):
+    """A `Problem` that can also be reported on."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def n_parameters(self) -> int: ...
+
+    @property
+    def n_observations(self) -> int: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two problems exactly when their likelihoods are of the same observations."""
+
+    def log_likelihoods(self, draws: Values) -> np.ndarray: ...
+
+    def log_priors(self, draws: Values) -> Values: ...
+
+    def checks(self, unit: str | None = None) -> Checks: ...
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(
+        b"".join(
+            np.nan_to_num(np.asarray(part, float) + 0.0, nan=np.inf).tobytes() for part in parts
+        )
+    ).hexdigest()
+
+
+def _log_likelihood(values: Values, program: Callable[[Any], Any], data: Any) -> Array:
+    sites = handlers.trace(handlers.substitute(program, values)).get_trace(data).values()
+    return sum(
+        site_log_prob(site).sum()
+        for site in sites
+        if site["type"] == "sample" and site["is_observed"]
+    )  # type: ignore[return-value]
+
+
+def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
+    return {name: p.log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
+
+
+class BoundModel:
+    """The base of each family's bound model, a storable dataclass with ``model`` and ``source``.
+
+    ``source`` is the training data, or None for known parameters. A family supplies the members
+    that are declared or left unimplemented here, and the rest of `Subject`.
+    """
+
+    model: Any
+    source: Any
+    layout: Layout
+    parameters: Mapping[str, Parameter]
+    labels: Any
+    prepared: Any
+    program: ClassVar[Any]
+    label_noun: ClassVar[str]
+
+    def on(self, data: Any) -> Self:
+        """The same parameters and encoding, bound to other data."""
+        raise NotImplementedError
+
+    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+        raise NotImplementedError
+
+    def occupancy(self, values: Values) -> np.ndarray:
+        """The expected number of observations that each label accounts for."""
+        raise NotImplementedError
+
+    def entropy(self, values: Values) -> float:
+        """Of the discrete variables given the data, for ICL."""
+        raise NotImplementedError
+
+    def engine_data(self) -> Any:
+        """`prepared`, or a form of it that is faster for the points that engines visit."""
+        return self.prepared
+
+    @property
+    def training_data(self) -> Any:
+        if self.source is None:
+            raise DataError(
+                "These parameters were given, not fitted, so there is no training data. Pass some data."
+            )
+        return self.source
+
+    @property
+    def title(self) -> str:
+        return self.model.title
+
+    @cached_property
+    def target(self) -> Target:
+        return Target.of_parameters(self.program, self.engine_data(), self.parameters)
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(p.size for p in self.parameters.values())
+
+    def log_likelihoods(self, draws: Values) -> np.ndarray:
+        return over_draws(_log_likelihood, draws, self.prepared, static=(self.program,))
+
+    def log_priors(self, draws: Values) -> Values:
+        return over_draws(_log_priors, draws, dict(self.parameters))
+
+    def nearest(self, values: Values) -> Values:
+        return {name: p.nearest(values[name]) for name, p in self.parameters.items()}
+
+    def read_known(self, given: Mapping[str, Any]) -> Values:
+        """Users' values for some parameters, checked and in the parameters' own order of labels."""
+        values = {}
+        for name, value in given.items():
+            require_known("parameter", name, self.parameters)
+            values[name] = self.layout.array(name, value)
+            flaw = (
+                self.parameters[name].flaw(values[name])
+                if np.isfinite(values[name]).all()
+                else "must be finite"
+            )
+            if flaw:
+                raise DataError(f"{name!r} {flaw}.")
+        return values
+
+    def complete_known(self, given: Mapping[str, Any]) -> Values:
+        """Values for every parameter: given, or wholly fixed by the model."""
+        values = self.read_known(given)
+        missing = [name for name, p in self.parameters.items() if p.size and name not in values]
+        if missing:
+            raise DataError(f"with_params also needs {listed(missing)}.")
+        for name in values.keys() & self.model.fixed.keys():
+            held = self.layout.array(name, self.model.fixed[name])
+            if (np.abs(values[name] - held) > 1e-9 * (1 + np.abs(held))).any():
+                raise DataError(f"{name!r} disagrees with the entries that the model holds fixed.")
+        return {name: values.get(name, p.fixed) for name, p in self.parameters.items()}
+
+    def read_values(self, given: Any, rng: np.random.Generator) -> Values:
+        given = getattr(given, "params", given)
+        if not isinstance(given, Mapping):
+            raise DataError("init must be a fit, or map parameter names to starting values.")
+        values = self.read_known(given)
+        return self.nearest(
+            values if len(values) == len(self.parameters) else self.starts(rng, 1)[0] | values
+        )
+
+    def _sharing_parameters(self, other: Self) -> Self:
+        vars(other).update(layout=self.layout, parameters=self.parameters)
+        return other
+
+    def _permutations(
+        self, dims: Sequence[str], sort_keys: Callable[[Values], np.ndarray]
+    ) -> Permutations:
+        """The symmetry that permutes one set of labels, which runs along all of ``dims``."""
+        axes = {
+            name: tuple(i for i, dim in enumerate(own) if dim in dims)
+            for name, own in self.layout.dims.items()
+        }
+        priors = self.model.priors
+        custom = (
+            ()
+            if isinstance(priors, str)
+            else tuple(name for name, prior in priors.items() if not isinstance(prior, str))
+        )
+        return Permutations(
+            self.parameters,
+            {name: own for name, own in axes.items() if own},
+            len(self.layout.coords[dims[0]]),
+            sort_keys,
+            custom,
+            tuple(self.layout.coords[dims[0]]),
+        )
+
+    def _choose_unit[Chosen](
+        self, unit: str, kinds: Mapping[str, Callable[[Any], Chosen]]
+    ) -> Chosen:
+        require_known("unit", unit, kinds)
+        return kinds[unit](self)

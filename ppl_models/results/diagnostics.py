@@ -1,0 +1,197 @@
+"""The checks behind `Fit.diagnose`: of the engine's run, and of the estimate itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppl_models.core.errors import listed
+from ppl_models.core.parameters import Values
+from ppl_models.core.progress import progress_bar
+from ppl_models.core.workers import Pacer
+from ppl_models.inference import em
+from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
+from ppl_models.inference.laplace import COMPARABLE
+from ppl_models.inference.protocol import Report
+from ppl_models.inference.svi import K_HAT_LIMIT
+from ppl_models.results.bound import BoundModel, Subject
+from ppl_models.results.findings import Finding
+
+
+def of_run(
+    problem: Subject, values: Values, draws: Values | None, report: Report
+) -> Iterator[Finding]:
+    """The checks that are cheap enough to make on every fit."""
+    if report.method == "nuts" and draws is not None:
+        yield from _of_chains(draws, report)
+    elif not report.converged:
+        capped = report.n_iter >= report.options["max_iter"]
+        yield Finding(
+            "not_converged",
+            True,
+            f"{report.method.upper()} {'reached its cap of' if capped else 'could go no further after'} {report.n_iter} iterations without converging.",
+            "Raise max_iter, and leave tol above zero."
+            if capped
+            else "Try another seed, or stronger priors.",
+        )
+    if report.pareto_k is not None and not report.pareto_k <= K_HAT_LIMIT:
+        yield Finding(
+            "pareto_k",
+            True,
+            f"The guide fits the posterior poorly: Pareto k-hat is {report.pareto_k:.2f}, above {K_HAT_LIMIT}.",
+            "Use method='nuts'"
+            + ("." if report.options["guide"] == "full_rank" else ", or guide='full_rank'."),
+        )
+    gaps = [report.mode_scores[0] - score for score in report.mode_scores[1:]]
+    gaps = [gap for gap in gaps if gap < -np.log(COMPARABLE)]
+    if gaps and report.method != "nuts":
+        yield Finding(
+            "modes",
+            report.method == "svi",
+            f"There are {len(gaps) + 1} distinct modes of comparable {'height' if draws is None else 'mass'}, "
+            f"the second only {abs(gaps[0]):.2g} lower on the log scale, and this fit describes one of them.",
+            "Use method='nuts' to see each, or let priors= or fixed= choose between them.",
+        )
+    collapsed = [name for name, p in problem.parameters.items() if p.collapsed(values[name])]
+    if collapsed:
+        yield Finding(
+            "collapsed",
+            True,
+            f"{listed(collapsed)} has shrunk to its floor on tied values, so the likelihood is inflated.",
+            "Fit a smaller model, or treat the repeated value as missing or as a category.",
+        )
+
+
+def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
+    mixed, stats, options = mixing(draws), report.sample_stats, report.options
+    chains, total = options["chains"], stats["diverging"].size
+    if len(report.mode_scores) > 1:
+        masses = np.exp(np.array(report.mode_scores) - report.mode_scores[0])
+        homes = np.array(report.chain_modes)
+        shares = "; ".join(
+            f"mode {i + 1}: about {mass / masses.sum():.0%} of the mass, chains {np.flatnonzero(homes == i).tolist()}"
+            for i, mass in enumerate(masses)
+        )
+        apart = mixed.r_hat >= R_HAT_LIMIT or len(masses) > chains
+        yield Finding(
+            "modes",
+            apart,
+            f"The posterior has {len(masses)} distinct modes that are not relabellings of each other ({shares}), and the chains {'do not mix well' if apart else 'move freely'} between them.",
+            "Summarise each mode's chains alone, or let priors= or fixed= choose one."
+            if apart
+            else "Look at the marginal densities before quoting means.",
+        )
+    if not mixed.r_hat < R_HAT_LIMIT:
+        yield Finding(
+            "r_hat",
+            True,
+            f"The chains disagree: R-hat is {mixed.r_hat:.3f} for {mixed.r_hat_of!r}, and should be under {R_HAT_LIMIT}.",
+            "Take more draws; if that does not help, fit a smaller model or use stronger priors.",
+        )
+    if mixed.ess < ESS_PER_CHAIN * chains:
+        yield Finding(
+            "ess",
+            True,
+            f"The effective sample size is {mixed.ess:.0f} for {mixed.ess_of!r}, under {ESS_PER_CHAIN} per chain.",
+            "Take more draws.",
+        )
+    if divergences := int(stats["diverging"].sum()):
+        yield Finding(
+            "divergences",
+            True,
+            f"{divergences} of {total} transitions diverged, so part of the posterior may be missed.",
+            "Use target_accept=0.99, or stronger priors.",
+        )
+    fraction = float(((np.diff(stats["energy"]) ** 2).mean(1) / stats["energy"].var(1)).min())
+    if fraction < 0.3:
+        yield Finding(
+            "energy",
+            True,
+            f"The chains explore the energy slowly: E-BFMI is {fraction:.2f}, under 0.3.",
+            "Use stronger priors on scales, or reparameterise the model.",
+        )
+    if (deep := (stats["tree_depth"] >= options["max_tree_depth"]).mean()) > 0.05:
+        yield Finding(
+            "tree_depth",
+            False,
+            f"{deep:.0%} of transitions reached the maximum tree depth, which wastes time.",
+            "Raise max_tree_depth, or look for parameters that the data cannot tell apart.",
+        )
+
+
+def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Finding]:
+    """Notes on what was estimated. Some need a few passes over the data."""
+    if report.relabelled > 0:
+        yield Finding(
+            "label_switching",
+            False,
+            f"Labels switched in {report.relabelled:.1%} of the draws, and were put back in order.",
+            "Nothing needs doing, but such labels are hard to tell apart: read them with care.",
+        )
+    edge = [
+        entry
+        for name, p in problem.parameters.items()
+        for entry in problem.layout.entries(name, p.at_boundary(values[name]))
+    ]
+    if edge:
+        yield Finding(
+            "boundary",
+            False,
+            f"{listed(edge, 6)} {'is' if len(edge) == 1 else 'are'} on the boundary of the parameter space, where standard errors mislead.",
+            "Use priors='weak', or hold such entries with fixed=.",
+        )
+    if isinstance(problem, BoundModel) and problem.labels.n_labels > 1:
+        yield from _of_labels(problem, values)
+
+
+def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
+    noun, labels, counts = problem.label_noun, problem.labels, problem.occupancy(values)
+    empty = counts < min(max(2, 0.005 * counts.sum()), 5, 0.3 * counts.mean())
+    for label in np.flatnonzero(empty):
+        yield Finding(
+            "empty",
+            False,
+            f"{noun.capitalize()} {labels.names[label]!r} is empty: it accounts for {counts[label]:.1f} of {counts.sum():.0f} observations.",
+            f"Fit fewer {noun}s.",
+        )
+    features = labels.features({name: value[None] for name, value in values.items()})[0]
+    distances = np.linalg.norm(features[:, None] - features, axis=-1)
+    distances[
+        np.eye(len(counts), dtype=bool) | (labels.classes[:, None] != labels.classes) | empty
+    ] = np.inf
+    pairs = {
+        (min(i, j), max(i, j))
+        for i, j in enumerate(distances.argmin(1).tolist())
+        if np.isfinite(distances[i, j]) and not empty[i]
+    }
+    subject: Subject = problem  # type: ignore[assignment]
+    price = subject.n_parameters / labels.n_labels * np.log(max(subject.n_observations, 2)) / 2
+    full = _log_likelihood_after_em(subject, values) if pairs else 0
+    for i, j in sorted(pairs):
+        # EM keeps two identical labels identical, so this fits the model with one label fewer.
+        order = np.arange(labels.n_labels)
+        order[[i, j]] = j, i
+        swapped = labels.reorder(values, order)
+        merged = {
+            name: p.unpack((p.pack(values[name]) + p.pack(swapped[name])) / 2)
+            for name, p in problem.parameters.items()
+        }
+        loss = full - _log_likelihood_after_em(subject, merged)
+        if loss < price:
+            yield Finding(
+                "duplicate",
+                False,
+                f"{noun.capitalize()}s {labels.names[i]!r} and {labels.names[j]!r} are near duplicates, so one could be left empty: merging them costs only {max(loss, 0):.1f} in log-likelihood.",
+                f"Fit fewer {noun}s, or compare sizes with ppl.select.",
+            )
+
+
+def _log_likelihood_after_em(problem: Subject, values: Values) -> float:
+    assert problem.em_step is not None
+    climb = em.Climb(
+        problem.em_step,
+        problem.target.data,
+        values,
+        em.Controls(1e-7, accelerate=False),
+        Pacer(em.CHUNK),
+    )
+    return float(climb.run_to(20, progress_bar(False, "")).log_likelihoods[-1])

@@ -1,0 +1,63 @@
+"""Models and fits as text and as HTML, from one description."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl_models.core.parameters import Layout, Values
+from ppl_models.results.findings import as_html
+
+_MOST_ENTRIES = 40
+
+
+class Card(NamedTuple):
+    """A heading, any warnings, and titled tables of (name, text) pairs."""
+
+    heading: str
+    warnings: Sequence[str]
+    sections: dict[str, dict[str, str]]
+
+    def text(self) -> str:
+        lines = [self.heading, *(f"Do not trust this fit: {warning}" for warning in self.warnings)]
+        for title, pairs in self.sections.items():
+            width = max(map(len, pairs), default=0)
+            lines += [title, *(f"  {name:<{width}}  {text}" for name, text in pairs.items())]
+        return "\n".join(lines)
+
+    def html(self) -> str:
+        parts = [f"<p><strong>{as_html(self.heading)}</strong></p>"]
+        parts += [
+            f'<p style="color:#c0392b"><strong>Do not trust this fit:</strong> {as_html(warning)}</p>'
+            for warning in self.warnings
+        ]
+        for title, pairs in self.sections.items():
+            cells = "".join(
+                f'<tr><th style="text-align:left">{as_html(name)}</th><td style="text-align:left">{as_html(text)}</td></tr>'
+                for name, text in pairs.items()
+            )
+            parts.append(
+                f'<table><caption style="text-align:left">{as_html(title)}</caption>{cells}</table>'
+            )
+        return f"<div>{''.join(parts)}</div>"
+
+
+def estimates(values: Values, layout: Layout) -> dict[str, str]:
+    """One line per row of each small parameter, and only the shape of a large one."""
+    lines = {}
+    for name, dims in layout.dims.items():
+        value, labels = np.asarray(values[name]), [layout.coords[dim] for dim in dims]
+        if value.size > _MOST_ENTRIES:
+            lines[name] = " x ".join(
+                f"{size} {dim}" for dim, size in zip(dims, value.shape, strict=True)
+            )
+        elif not dims:
+            lines[name] = f"{value:.4g}"
+        else:
+            for index in np.ndindex(value.shape[:-1]):
+                row = ", ".join(str(axis[i]) for axis, i in zip(labels, index, strict=False))
+                lines[f"{name}[{row}]" if row else name] = "   ".join(
+                    f"{label}: {entry:.4g}"
+                    for label, entry in zip(labels[-1], value[index], strict=True)
+                )
+    return lines

@@ -1,0 +1,190 @@
+"""Parameters, draws and data as labelled xarray objects, in the groups that ArviZ expects."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from ppl_models.core.parameters import Layout, Values
+from ppl_models.core.workers import check_stop
+from ppl_models.results.bound import Subject
+from ppl_models.results.checks import Checks, Variable
+
+SAMPLE_DIMS = ("chain", "draw")
+_CHUNK_ENTRIES = 2**22
+
+
+def node_name(name: str) -> str:
+    """A DataTree reads a slash as a path, and a variable cannot be named after a dimension."""
+    return (
+        f"{name}_"
+        if name in (*SAMPLE_DIMS, "row", "step", "sequence")
+        else name.replace("/", "_per_")
+    )
+
+
+def _coordinate(labels: tuple[Hashable, ...]) -> np.ndarray:
+    index = pd.Index(labels, tupleize_cols=False)
+    return np.array(labels) if index.inferred_type == "string" else index.to_numpy()
+
+
+def dataset(
+    values: Values, layout: Layout, lead: tuple[str, ...] = (), rename: Callable[[str], str] = str
+) -> xr.Dataset:
+    used = dict.fromkeys(dim for name in values for dim in layout.dims[name])
+    coords = {rename(dim): _coordinate(layout.coords[dim]) for dim in used}
+    variables = {
+        rename(name): ((*lead, *map(rename, layout.dims[name])), values[name])
+        for name in layout.dims
+        if name in values
+    }
+    return _numbered(xr.Dataset(variables, coords))
+
+
+def _numbered(group: xr.Dataset) -> xr.Dataset:
+    return group.assign_coords(
+        {dim: np.arange(group.sizes[dim]) for dim in SAMPLE_DIMS if dim in group.sizes}
+    )
+
+
+def pooled(draws: Values) -> Values:
+    """``[chain, draw, ...]`` as ``[draw, ...]``."""
+    return {name: value.reshape(-1, *value.shape[2:]) for name, value in draws.items()}
+
+
+class _OnDemand(BackendArray):
+    """A ``[chain, draw, ...]`` array whose draws are computed when they are read."""
+
+    def __init__(
+        self, compute: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], dtype: Any
+    ) -> None:
+        self.compute, self.shape, self.dtype = compute, shape, np.dtype(dtype)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        )
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        def select(array: np.ndarray, keys: tuple[Any, ...], first_axis: int) -> np.ndarray:
+            for axis, part in reversed(list(enumerate(keys, first_axis))):
+                array = array[(slice(None),) * axis + (part,)]
+            return array
+
+        wanted = select(
+            np.arange(self.shape[0] * self.shape[1]).reshape(self.shape[:2]), key[:2], 0
+        )
+        shape = select(np.empty((0, *self.shape[2:])), key[2:], 1).shape[1:]
+        result = np.empty((wanted.size, *shape), self.dtype)
+        step = max(1, _CHUNK_ENTRIES // int(np.prod(self.shape[2:])))
+        for start in range(0, wanted.size, step):
+            check_stop()
+            result[start : start + step] = select(
+                self.compute(np.ravel(wanted)[start : start + step]), key[2:], 1
+            )
+        return result.reshape(np.shape(wanted) + shape)
+
+    def __deepcopy__(self, memo: Any) -> "_OnDemand":
+        return self
+
+    def __reduce__(self) -> Any:
+        return indexing.NumpyIndexingAdapter, (self._read((slice(None),) * len(self.shape)),)
+
+
+def _observed(variables: Mapping[str, Variable]) -> xr.Dataset:
+    return xr.Dataset(
+        {
+            node_name(name): xr.DataArray(v.values, v.coords, list(v.coords))
+            for name, v in variables.items()
+        }
+    )
+
+
+def _on_demand(
+    variables: Mapping[str, Variable],
+    draws: Values,
+    compute: Callable[[Values, np.ndarray], Values],
+    seed: int,
+    dtype: Any = None,
+) -> xr.Dataset:
+    """``compute(some draws, their seeds)`` for all draws, shaped like ``variables``."""
+    lead, flat = next(iter(draws.values())).shape[:2], pooled(draws)
+    seeds = np.random.default_rng(seed).integers(2**31, size=lead[0] * lead[1])
+
+    def array(name: str, like: Variable) -> xr.DataArray:
+        def some(chosen: np.ndarray) -> np.ndarray:
+            return compute({key: value[chosen] for key, value in flat.items()}, seeds[chosen])[name]
+
+        lazy = indexing.LazilyIndexedArray(
+            _OnDemand(some, lead + like.values.shape, dtype or like.values.dtype)
+        )
+        return xr.DataArray(
+            xr.Variable((*SAMPLE_DIMS, *like.coords), indexing.MemoryCachedArray(lazy)), like.coords
+        )
+
+    return _numbered(
+        xr.Dataset({node_name(name): array(name, like) for name, like in variables.items()})
+    )
+
+
+def _parameter_groups(problem: Subject, draws: Values, group: str) -> dict[str, xr.Dataset]:
+    constant = {name: p.fixed for name, p in problem.parameters.items() if not p.size}
+    groups = {
+        group: dataset(
+            {n: v for n, v in draws.items() if n not in constant},
+            problem.layout,
+            SAMPLE_DIMS,
+            node_name,
+        )
+    }
+    return groups | (
+        {"constant_data": dataset(constant, problem.layout, (), node_name)} if constant else {}
+    )
+
+
+def stored_groups(problem: Subject, draws: Values, sample_stats: Values) -> dict[str, xr.Dataset]:
+    groups = _parameter_groups(problem, draws, "posterior")
+    if sample_stats:
+        groups["sample_stats"] = _numbered(
+            xr.Dataset({name: (SAMPLE_DIMS, value) for name, value in sample_stats.items()})
+        )
+    return groups
+
+
+def posterior_tree(
+    problem: Subject, checks: Checks, draws: Values, sample_stats: Values, attrs: dict[str, str]
+) -> xr.DataTree:
+    """Everything that ArviZ's summaries, LOO, LOO-PIT and sensitivity checks read."""
+
+    def pointwise(some: Values, _: np.ndarray) -> Values:
+        chunks = list(checks.pointwise(some))
+        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    groups = stored_groups(problem, draws, sample_stats)
+    groups["posterior"].attrs.update(attrs)
+    lead = next(iter(draws.values())).shape[:2]
+    log_priors = problem.log_priors(pooled(draws))
+    groups["log_prior"] = _numbered(
+        xr.Dataset({node_name(n): (SAMPLE_DIMS, v.reshape(lead)) for n, v in log_priors.items()})
+    )
+    if checks.scored:
+        groups["log_likelihood"] = _on_demand(checks.scored, draws, pointwise, 0, float)
+    if checks.units:
+        groups["observed_data"] = _observed(checks.units)
+        groups["posterior_predictive"] = _on_demand(checks.units, draws, checks.replicate_units, 0)
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs.update(attrs)
+    return tree
+
+
+def predictive_tree(problem: Subject, draws: Values, group: str, seed: int) -> xr.DataTree:
+    """The draws as ``group``, the data as given, and a free-running replicate of it per draw."""
+    checks = problem.checks()
+    groups = _parameter_groups(problem, draws, group)
+    groups["observed_data"] = _observed(checks.rows)
+    groups[f"{group}_predictive"] = _on_demand(checks.rows, draws, checks.replicate_rows, seed)
+    return xr.DataTree.from_dict(groups)

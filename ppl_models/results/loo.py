@@ -1,0 +1,119 @@
+"""PSIS leave-one-out in bounded memory, with refits where importance sampling fails."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+from ppl_models.core.errors import DataError, warn
+from ppl_models.core.parameters import Values
+from ppl_models.core.workers import check_stop
+from ppl_models.results.bound import Subject
+from ppl_models.results.checks import Checks
+
+_BLOCK_ENTRIES = 2**23
+
+
+def _by_draws(checks: Checks, draws: Values) -> Iterator[Float[np.ndarray, "draw unit"]]:
+    for chunk in checks.pointwise(draws):
+        yield np.hstack(
+            [chunk[name].reshape(len(chunk[name]), -1) for name in checks.scored]
+        ).astype(float, copy=False)
+
+
+def _by_units(
+    checks: Checks, draws: Values, n_draws: int, n_units: int
+) -> Iterator[Float[np.ndarray, "draw unit"]]:
+    """Log-likelihoods come a few draws at a time, and PSIS needs all draws of a few units.
+
+    The transposition goes through a temporary file when the whole array is large.
+    """
+    width = max(1, _BLOCK_ENTRIES // n_draws)
+    blocks = [(start, min(width, n_units - start)) for start in range(0, n_units, width)]
+    with tempfile.SpooledTemporaryFile(16 * _BLOCK_ENTRIES) as spool:
+        if len(blocks) > 2:
+            spool.rollover()
+        done = 0
+        for chunk in _by_draws(checks, draws):
+            for start, size in blocks:
+                spool.seek(8 * (start * n_draws + done * size))
+                spool.write(chunk[:, start : start + size].tobytes())
+            done += len(chunk)
+        spool.seek(0)
+        for _, size in blocks:
+            check_stop()
+            yield np.frombuffer(spool.read(8 * size * n_draws)).reshape(n_draws, size)
+
+
+def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.ndarray, "3 unit"]:
+    """Each unit's left-out and fitted log predictive density, and its Pareto k."""
+    from arviz_stats.base import array_stats
+
+    by_unit = np.ascontiguousarray(block.T)
+    fitted = logsumexp(by_unit, 1) - np.log(len(block))
+    left_out, k = fitted.copy(), np.zeros(len(by_unit))
+    # A unit that the parameters do not affect has no tail to fit.
+    varies = np.ptp(by_unit, 1) > 1e-9
+    if varies.any():
+        log_weights, k[varies] = array_stats.psislw(by_unit[varies], r_eff=r_eff)
+        left_out[varies] = logsumexp(log_weights + by_unit[varies], 1) - logsumexp(log_weights, 1)
+    return np.stack([left_out, fitted, k])
+
+
+def cross_validate(
+    checks: Checks,
+    draws: Values,
+    r_eff: float,
+    refit: Callable[[Subject], Values] | None,
+    folds: int,
+) -> Any:
+    """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and really held out."""
+    import xarray as xr
+    from arviz_stats.utils import ELPDDataLOO
+
+    if not checks.scored:
+        raise DataError("The program observes nothing, so there is nothing to leave out.")
+    n_draws, n_units = (
+        len(next(iter(draws.values()))),
+        sum(v.values.size for v in checks.scored.values()),
+    )
+    left_out, fitted, k = np.hstack(
+        [_smooth(block, r_eff) for block in _by_units(checks, draws, n_draws, n_units)]
+    )
+    good_k = min(1 - 1 / np.log10(n_draws), 0.7)
+    psis_k, unreliable = k.copy(), np.flatnonzero(~(k <= good_k))
+    for fold in range(min(folds, len(unreliable))):
+        units = unreliable[fold::folds]
+        problem = checks.without(units) if refit and len(units) < n_units else None
+        if refit and problem:
+            scores = np.vstack([chunk[:, units] for chunk in _by_draws(checks, refit(problem))])
+            left_out[units], k[units] = logsumexp(scores, 0) - np.log(len(scores)), 0
+    remaining = int((~(k <= good_k)).sum())
+    if remaining:
+        warn(
+            f"Pareto k is above {good_k:.2f} for {remaining} of {n_units} units ({checks.unit}), so "
+            "this ELPD is too optimistic. Cross-validate those units by refitting without them."
+        )
+
+    first = next(iter(checks.scored.values()))
+    coords = first.coords if first.values.shape == (n_units,) else {"unit": np.arange(n_units)}
+
+    def labelled(values: np.ndarray) -> xr.DataArray:
+        return xr.DataArray(values, coords, list(coords))
+
+    return ELPDDataLOO(
+        elpd=float(left_out.sum()),
+        se=float(np.sqrt(n_units * left_out.var())),
+        p=float((fitted - left_out).sum()),
+        n_samples=n_draws,
+        n_data_points=n_units,
+        scale="log",
+        warning=bool(remaining),
+        good_k=good_k,
+        elpd_i=labelled(left_out),
+        pareto_k=labelled(k),
+        influence_pareto_k=labelled(psis_k),
+    )

@@ -1,0 +1,135 @@
+"""Compare fits of the same data, and choose among models."""
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
+from ppl_models.results.findings import as_html
+from ppl_models.results.fit import Fit
+from ppl_models.workflow.model import Model
+
+CRITERIA = ("aic", "bic", "icl", "elpd")
+
+
+def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> pd.DataFrame:
+    """Rank fits of the same data, best first.
+
+    Parameters
+    ----------
+    fits : dict
+        Fits by name.
+    criterion : {"aic", "bic", "icl", "elpd"}, optional
+        The default is ``"elpd"`` (ArviZ's table, from each fit's `loo`) when every fit is a
+        posterior, and otherwise ``"bic"``, in a table that has AIC and ICL too.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> y = ppl.datasets.simulate_panel(seed=1).data["rt"]
+    >>> ppl.compare({k: ppl.HMM(k, "normal").fit(y) for k in (1, 2)}).index.tolist()
+    [2, 1]
+    """
+    if (
+        not isinstance(fits, Mapping)
+        or not fits
+        or not all(isinstance(fit, Fit) for fit in fits.values())
+    ):
+        raise DataError(
+            "compare takes a dict of fits by name, as in {'two': fit_2, 'three': fit_3}."
+        )
+    criterion = criterion or (
+        "elpd" if all(fit.draws is not None for fit in fits.values()) else "bic"
+    )
+    require_known("criterion", criterion, CRITERIA)
+    _require_same_data({name: fit.problem for name, fit in fits.items()})
+    trusted = pd.Series({name: fit.trustworthy for name, fit in fits.items()})
+    if not trusted.all():
+        warn(
+            f"The fits {listed(trusted.index[~trusted])} should not be trusted, so neither should their ranks. See their diagnose()."
+        )
+    if criterion == "elpd":
+        import arviz as az
+
+        unit = next(iter(fits.values())).problem.checks().unit
+        scores = {name: fit.loo(unit=unit) for name, fit in fits.items()}
+        if len({score.n_data_points for score in scores.values()}) > 1:
+            raise DataError(
+                "The fits divide the data into different sequences. Compare them by 'bic', or by loo(unit='step')."
+            )
+        table = pd.DataFrame(az.compare(scores, round_to="none"))
+    else:
+        names = ["log_likelihood", "n_parameters", *CRITERIA[:3]]
+        table = pd.DataFrame(
+            [[getattr(fit, name) for name in names] for fit in fits.values()], trusted.index, names
+        )
+        table = table.sort_values(criterion, kind="stable")
+        table[f"{criterion}_diff"] = table[criterion] - table[criterion].iloc[0]
+    return table.assign(trustworthy=trusted)
+
+
+def _require_same_data(problems: Mapping[Hashable, Any]) -> None:
+    (first, reference), *others = problems.items()
+    for name, problem in others:
+        if problem.fingerprint != reference.fingerprint:
+            raise DataError(
+                f"{first!r} and {name!r} describe different data ({reference.n_observations} and "
+                f"{problem.n_observations} observations), so their likelihoods cannot be compared. Use the "
+                "same rows and observed columns, all as counts or all as measurements."
+            )
+
+
+class Selection(NamedTuple):
+    """The best fit, the table of `compare`, and every fit by name."""
+
+    best: Any
+    table: pd.DataFrame
+    fits: dict[Hashable, Any]
+
+    def __repr__(self) -> str:
+        return f"Best: {self.best.problem.title}\n{self.table}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>Best: {as_html(self.best.problem.title)}</p>" + self.table.to_html().replace(
+            "$", as_html("$")
+        )
+
+
+def select(
+    models: Sequence[Model[Any]] | Mapping[Hashable, Model[Any]],
+    data: Any,
+    criterion: str | None = None,
+    **options: Any,
+) -> Selection:
+    """Fit each model to ``data`` with the same ``options``, and rank them as `compare` does.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> y = ppl.datasets.simulate_panel(seed=1).data["rt"]
+    >>> ppl.select([ppl.HMM(k, "normal") for k in (1, 2)], y).best.model.n_states
+    2
+    """
+    if not isinstance(models, Mapping):
+        titles = [model.title for model in models]
+        models = {
+            title if titles.count(title) == 1 else f"{i}: {title}": model
+            for i, (title, model) in enumerate(zip(titles, models, strict=True))
+        }
+    if not models:
+        raise DataError("select needs at least one model.")
+    if criterion is not None:
+        require_known("criterion", criterion, CRITERIA)
+    problems = {name: model.bind(data) for name, model in models.items()}
+    _require_same_data(problems)
+    options = {"method": "em", "seed": 0, "progress": None} | options
+    with warnings.catch_warnings():
+        # `compare` warns once, with the names.
+        warnings.simplefilter("ignore", FitWarning)
+        fits = {
+            name: models[name].fit_bound(problem, **options) for name, problem in problems.items()
+        }
+    table = compare(fits, criterion)
+    return Selection(fits[table.index[0]], table, fits)

@@ -1,0 +1,174 @@
+"""What every model offers."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from ppl_models.core.errors import DataError, require_count, require_known
+from ppl_models.core.mapping import over_draws
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters.priors import describe_distribution
+from ppl_models.core.parameters.specification import check_priors
+from ppl_models.core.runtime import random_key
+from ppl_models.inference import engines
+from ppl_models.inference.laplace import require_proper
+from ppl_models.results.display import Card
+from ppl_models.results.fit import Fit
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def _draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
+    keys = jax.random.split(random_key(seed), len(parameters))
+    return {
+        name: p.sample(key) if p.size else p.fixed
+        for (name, p), key in zip(parameters.items(), keys, strict=True)
+    }
+
+
+def prior_draws(problem: Any, count: int, rng: np.random.Generator, purpose: str) -> Values:
+    require_proper(problem, purpose)
+    return over_draws(_draw_prior, rng.integers(2**31, size=count), dict(problem.parameters))
+
+
+class Model[Result: Fit[Any]]:
+    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, which holds no data."""
+
+    priors: Any
+    fixed: Mapping[str, Any]
+    fit_class: ClassVar[type]
+
+    def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> Any:
+        """The model with its data validated, and its weak priors scaled to that data."""
+        raise NotImplementedError
+
+    def weak_priors(self) -> dict[str, str]:
+        """Each parameter's default prior, in words."""
+        raise NotImplementedError
+
+    def _check_choices(self, names: list[str], also_fixable: Sequence[str] = ()) -> None:
+        """Validate ``priors`` and ``fixed``, and copy them so that the caller cannot change them."""
+        check_priors(self.priors, names)
+        if not isinstance(self.fixed, Mapping | None):
+            raise DataError(
+                "fixed must map parameter names to values, with NaN for the free entries."
+            )
+        for name in self.fixed or {}:
+            require_known("parameter", name, dict.fromkeys([*names, *also_fixable]))
+        object.__setattr__(
+            self, "priors", self.priors if isinstance(self.priors, str) else dict(self.priors)
+        )
+        object.__setattr__(self, "fixed", copy.deepcopy(dict(self.fixed or {})))
+
+    def prepare(self, data: Any) -> Any:
+        """The one argument of `program` and `enumerated_program`."""
+        return self.bind(data).prepared
+
+    def fit(
+        self,
+        data: Any,
+        method: str = "em",
+        *,
+        seed: int | None = 0,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Result:
+        """Fit the model, and warn if the result should not be trusted.
+
+        Parameters
+        ----------
+        method : {"em", "map", "svi", "nuts"}
+        seed : int
+            One seed repeats a fit exactly.
+        progress : bool, optional
+            By default a bar appears in terminals and notebooks once a fit takes a second.
+        n_starts, init
+            How many starts to try, and a fit or a dict of values to start from instead. With
+            ``init`` the labels keep their order.
+        max_iter, tol
+            For ``em`` and ``map``, stop when the gain still to come is below ``tol`` times the
+            objective; ``tol=0`` runs exactly ``max_iter`` iterations. For ``svi``, ``tol`` is in
+            posterior sds.
+        accelerate, newton_steps
+            For ``em``: whether to extrapolate, and the most Newton steps in an M-step.
+        chains, draws, warmup, target_accept, max_tree_depth
+            For ``nuts``.
+        guide, rank, batch_size, draws
+            For ``svi``. The guides are ``"mean_field"``, ``"low_rank"`` and ``"full_rank"``.
+        """
+        if data is None:
+            raise DataError("fit needs data. For known parameters use with_params().")
+        return self.fit_bound(self.bind(data), method, seed, progress, **options)
+
+    def fit_bound(
+        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
+    ) -> Result:
+        if not problem.n_observations:
+            raise DataError("Every observation is missing, so there is nothing to fit.")
+        fit = self.fit_class(problem, *engines.run(problem, method, seed, progress, **options))
+        fit.announce()
+        return fit
+
+    def with_params(self, data: Any = None, /, **values: Any) -> Result:
+        """A fit with known parameters, for decoding, scoring and simulation.
+
+        ``data`` is needed only where the model must learn from it how to read data, as a formula
+        with factors or splines does. It then also serves as the training data.
+        """
+        problem = self.bind(data, values)
+        return self.fit_class(problem, problem.complete_known(values))
+
+    def prior_predictive(
+        self, data: Any, *, draws: int = 500, seed: int | None = 0
+    ) -> "xr.DataTree":
+        """A DataTree of prior draws, data simulated from each, and the observed data."""
+        from ppl_models.results.groups import predictive_tree
+
+        require_count("draws", draws)
+        problem, rng = self.bind(data), engines.random_state(seed)
+        sample = prior_draws(problem, draws, rng, "A prior check")
+        return predictive_tree(
+            problem,
+            {name: value[None] for name, value in sample.items()},
+            "prior",
+            int(rng.integers(2**31)),
+        )
+
+    @property
+    def title(self) -> str:
+        """The call that makes this model, without its priors and fixed values."""
+        fields = (f for f in dataclasses.fields(self) if f.name not in ("priors", "fixed"))  # type: ignore[arg-type]
+        given = [(f, getattr(self, f.name)) for f in fields]
+        parts = (
+            repr(value) if f.default is dataclasses.MISSING else f"{f.name}={value!r}"
+            for f, value in given
+            if value is not f.default
+        )
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def _card(self) -> Card:
+        priors = {}
+        for name, weak in self.weak_priors().items():
+            prior = self.priors if isinstance(self.priors, str) else self.priors.get(name, "weak")
+            priors[name] = weak if prior == "weak" else describe_distribution(prior)
+        sections = {"Priors": priors}
+        if self.fixed:
+            sections["Fixed"] = {
+                name: " ".join(
+                    np.array2string(np.asarray(value), threshold=40, separator=", ").split()
+                )
+                for name, value in self.fixed.items()
+            }
+        return Card(self.title, [], sections)
+
+    def __repr__(self) -> str:
+        return self._card().text()
+
+    def _repr_html_(self) -> str:
+        return self._card().html()
