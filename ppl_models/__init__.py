@@ -1,0 +1,25 @@
+"""Bayesian latent-structure models, fitted by EM, MAP, SVI or NUTS and reported through ArviZ."""
+
+from ppl_models import datasets, distributions, ports
+from ppl_models.core.errors import DataError, FitWarning
+from ppl_models.hmm.model import HMM
+from ppl_models.results.fit import Fit
+from ppl_models.results.storage import load
+from ppl_models.workflow.calibration import calibrate
+from ppl_models.workflow.comparison import compare, select
+from ppl_models.workflow.program import infer
+
+__all__ = [
+    "HMM",
+    "DataError",
+    "Fit",
+    "FitWarning",
+    "calibrate",
+    "compare",
+    "datasets",
+    "distributions",
+    "infer",
+    "load",
+    "ports",
+    "select",
+]

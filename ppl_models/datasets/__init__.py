@@ -1,0 +1,6 @@
+"""Simulated data sets, each with the truth that generated it."""
+
+from ppl_models.datasets.sequences import simulate_casino, simulate_panel
+from ppl_models.datasets.simulated import Simulated
+
+__all__ = ["Simulated", "simulate_casino", "simulate_panel"]

@@ -1,0 +1,134 @@
+"""The three arithmetics in which one forward recursion runs: scaled, logarithmic and max-sum.
+
+Scaled probabilities are fastest, and exact to rounding while every transition probability exceeds
+`smallest_scalable`: whatever underflows is then outweighed at the next step by mass from the leading
+state. Below that bound, and so with structural zeros, the logarithmic one takes over.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float
+
+type Vector = Float[Array, "state lane"]
+type Matrix = Float[Array, "state state #lane"]
+
+# Stands for log 0, so that no difference of logarithms is NaN.
+IMPOSSIBLE = -1e30
+# From this many states a matrix product beats unrolled multiply-adds.
+MANY_STATES = 20
+
+
+def smallest_scalable(dtype: DTypeLike) -> float:
+    """The log of the smallest transition probability that scaled arithmetic handles exactly."""
+    return math.log(jnp.finfo(dtype).tiny) / 3
+
+
+def tolerance(dtype: DTypeLike) -> float:
+    """How closely the messages on the two sides of a cut must agree."""
+    return float(jnp.finfo(dtype).eps) ** 0.8
+
+
+def once(value: Array) -> Array:
+    """Compute ``value`` once; XLA would otherwise repeat the work inside everything that reads it."""
+    return lax.optimization_barrier(value)
+
+
+def fold(combine: Callable[[Array, Array], Array], parts: Array) -> Array:
+    """Reduce the first axis. XLA vectorises this over lanes when unrolled, but not as a reduction."""
+    if len(parts) >= MANY_STATES:
+        return parts.sum(0) if combine is jnp.add else parts.max(0)
+    return functools.reduce(combine, list(parts))
+
+
+def is_large(matrix: Matrix) -> bool:
+    return len(matrix) >= MANY_STATES and matrix.shape[-1] == 1
+
+
+def vector_times(vector: Vector, matrix: Matrix) -> Vector:
+    if is_large(matrix):
+        return matrix[..., 0].T @ vector
+    if len(matrix) >= MANY_STATES:
+        return (vector[:, None] * matrix).sum(0)
+    return functools.reduce(
+        jnp.add, [weight * row for weight, row in zip(vector, matrix, strict=True)]
+    )
+
+
+class Scaled:
+    """Messages are proportional to probabilities, and are rescaled by the step that reads them."""
+
+    one = 1.0
+    from_log = staticmethod(jnp.exp)
+    to_log = staticmethod(jnp.log)
+
+    @staticmethod
+    def to_probability(message: Vector) -> Vector:
+        return message * (1 / fold(jnp.add, message))
+
+    @staticmethod
+    def predict(message: Vector, matrix: Matrix) -> Vector:
+        return vector_times(message, matrix) * (1 / fold(jnp.add, message))
+
+    @staticmethod
+    def condition(predicted: Vector, log_emission: Vector) -> tuple[Vector, Float[Array, " lane"]]:
+        shift = once(fold(jnp.maximum, log_emission))
+        joint = once(predicted * jnp.exp(log_emission - shift))
+        return joint, shift + jnp.log(fold(jnp.add, joint))
+
+    @classmethod
+    def agree(cls, a: Vector, b: Vector) -> Bool[Array, "state lane"]:
+        a, b = cls.to_probability(a), cls.to_probability(b)
+        return ~(jnp.abs(a - b) > tolerance(a.dtype) * a + jnp.finfo(a.dtype).tiny ** 0.6)
+
+
+class Logarithmic:
+    """Messages are log-probabilities."""
+
+    one = 0.0
+    to_probability = staticmethod(jnp.exp)
+
+    @staticmethod
+    def from_log(log_probability: Array) -> Array:
+        return jnp.maximum(log_probability, IMPOSSIBLE)
+
+    @staticmethod
+    def to_log(message: Array) -> Array:
+        return message
+
+    @staticmethod
+    def total(parts: Array) -> Array:
+        shift = once(fold(jnp.maximum, parts))
+        return shift + jnp.log(fold(jnp.add, once(jnp.exp(parts - shift))))
+
+    @classmethod
+    def predict(cls, message: Vector, matrix: Matrix) -> Vector:
+        return cls.total(message[:, None] + matrix)
+
+    @classmethod
+    def condition(
+        cls, predicted: Vector, log_emission: Vector
+    ) -> tuple[Vector, Float[Array, " lane"]]:
+        joint = once(jnp.maximum(predicted + log_emission, IMPOSSIBLE))
+        total = once(cls.total(joint))
+        return joint - total, total
+
+    @staticmethod
+    def agree(a: Vector, b: Vector) -> Bool[Array, "state lane"]:
+        close = ~(jnp.abs(a - b) > tolerance(a.dtype) * (1 + jnp.abs(a)))
+        return close | (jnp.maximum(a, b) < IMPOSSIBLE / 2)
+
+
+class MaxSum(Logarithmic):
+    """Messages are log-probabilities of the best path into each state, relative to the best of all."""
+
+    @staticmethod
+    def total(parts: Array) -> Array:
+        return fold(jnp.maximum, parts)
+
+
+type Arithmetic = type[Scaled] | type[Logarithmic]

@@ -1,0 +1,84 @@
+"""The log-likelihood, with forward-backward as its derivative rule."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ppl_models.hmm.kernel.arithmetic import Logarithmic
+from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING
+from ppl_models.hmm.kernel.recursions import Chain, expected_counts, forward
+
+type Values = tuple[Any, ...]
+
+
+def log_likelihood(chain: Chain, *, by_lane: bool = False) -> Float[Array, "*lane"]:
+    """The log-likelihood, differentiable to any order in ``chain.values``.
+
+    ``by_lane`` needs one sequence per lane and `Dense` terms, whose gradients keep lanes apart.
+    """
+    return _log_likelihood(by_lane, chain.values, lax.stop_gradient(chain))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_likelihood(by_lane: bool, values: Values, chain: Chain) -> Array:
+    chain = chain.with_values(values)
+    lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
+    return lanes if by_lane else lanes.sum()
+
+
+@_log_likelihood.defjvp
+def _first_derivative(
+    by_lane: bool, primals: tuple[Values, Chain], tangents: Any
+) -> tuple[Array, Array]:
+    lanes, counts = _counts(*primals)
+    products = jax.tree.leaves(jax.tree.map(jnp.multiply, counts, tangents[0]))
+    if by_lane:
+        return lanes, sum(product.reshape(-1, len(lanes)).sum(0) for product in products)
+    return lanes.sum(), sum(product.sum() for product in products)
+
+
+@jax.custom_jvp
+def _counts(values: Values, chain: Chain) -> tuple[Float[Array, " lane"], Values]:
+    return expected_counts(chain.with_values(values))
+
+
+@_counts.defjvp
+def _higher_derivatives(primals: tuple[Values, Chain], tangents: Any) -> Any:
+    """The sweeps stop on a condition, which reverse mode cannot follow; a plain scan it can."""
+    values, chain = primals
+
+    def counts(values: Values) -> tuple[Array, Values]:
+        lanes, pull_back = jax.vjp(lambda values: _row_by_row(chain.with_values(values)), values)
+        return lanes, pull_back(jnp.ones_like(lanes))[0]
+
+    return jax.jvp(counts, (values,), (tangents[0],))
+
+
+def _row_by_row(chain: Chain) -> Float[Array, " lane"]:
+    n_steps, n_lanes = chain.lanes.role.shape
+    steps, moves = jnp.arange(n_steps), chain.moves(Logarithmic)
+
+    def stream(cells: Array) -> Array:
+        cells = jnp.broadcast_to(cells, (*cells.shape[:-1], n_lanes))
+        return jnp.moveaxis(cells, -1, 0).reshape(n_lanes * n_steps, *cells.shape[1:-1])
+
+    def step(message: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        role, log_emission, log_transition = row
+        predicted = jax.nn.logsumexp(message[:, None] + log_transition, 0)
+        joint = jnp.where(role == CONTINUES, predicted, 0) + log_emission
+        evidence = jax.nn.logsumexp(joint)
+        return jnp.where(role == PADDING, message, joint - evidence), jnp.where(
+            role == PADDING, 0, evidence
+        )
+
+    rows = (
+        jnp.asarray(chain.lanes.role),
+        jax.vmap(chain.log_emission)(steps),
+        jax.vmap(moves.at)(steps),
+    )
+    _, evidence = lax.scan(step, chain.zeros()[0, :, 0], tuple(map(stream, rows)))
+    return evidence.reshape(n_lanes, n_steps).sum(1)

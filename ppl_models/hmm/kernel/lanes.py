@@ -1,0 +1,120 @@
+"""How rows are laid out for the recursions, and how messages cross from lane to lane.
+
+All sequences are joined end to end and the stream is cut into equal lanes, so that one step of a
+recursion advances every lane at once whatever the sequence lengths. Arrays are ``[step, ..., lane]``.
+
+A sequence that straddles a cut needs the message that leaves one lane before the next can start.
+Hidden Markov chains forget their past, so `settle` guesses each message from a short run-up, sweeps
+all lanes, and checks the guesses against what really left. It repeats until they agree, which takes
+one sweep when the chain forgets within the run-up and at most one per lane when it never does.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Int, Shaped
+from numpy.typing import NDArray
+
+from ppl_models.core.runtime import bucket
+
+CONTINUES, STARTS, PADDING = 0, 1, 2
+_RUN_UP = 64
+
+
+class Lanes(NamedTuple):
+    """The role of every cell of the grid. The counts are data, so changing them compiles nothing."""
+
+    role: Int[Array | np.ndarray, "step lane"]
+    n_steps: Int[Array | np.ndarray, ""]
+    run_up: Int[Array | np.ndarray, ""]
+
+
+class Grid(NamedTuple):
+    """Host-side map between the stream of rows and the ``[capacity, n_lanes]`` grid."""
+
+    n_rows: int
+    n_steps: int
+    n_lanes: int
+    capacity: int
+
+    def spread(self, rows: NDArray, fill: float) -> NDArray:
+        """Lay ``[row]`` values out as ``[step, lane]``."""
+        stream = np.full(self.n_lanes * self.n_steps, fill, rows.dtype)
+        stream[: self.n_rows] = rows
+        cells = np.full((self.capacity, self.n_lanes), fill, rows.dtype)
+        cells[: self.n_steps] = stream.reshape(self.n_lanes, self.n_steps).T
+        return cells
+
+    def collect(self, cells: NDArray) -> NDArray:
+        """Read ``[step, ..., lane]`` values back as ``[row, ...]``."""
+        by_lane = np.moveaxis(np.asarray(cells)[: self.n_steps], -1, 0)
+        return by_lane.reshape(-1, *by_lane.shape[2:])[: self.n_rows]
+
+
+def plan(
+    lengths: NDArray[np.integer], *, forgets: bool = True, at_least: int = 0
+) -> tuple[Grid, Lanes]:
+    """Choose the grid for sequences of these lengths, from a few shapes so that few compile.
+
+    With ``forgets=False`` no sequence spans more than a few lanes, which bounds the sweeps for
+    chains whose structural zeros keep the past alive. Plans with the same ``at_least`` rows, and no
+    more, have the same shape.
+    """
+    n_rows, longest = int(lengths.sum()), int(lengths.max())
+    cells = bucket(max(n_rows, at_least), 1024)
+    n_lanes = int(np.clip(np.sqrt(cells) // 2, 16, 128))
+    if not forgets and not at_least and longest * n_lanes > 4 * n_rows:
+        n_lanes = 16 if longest * 4 <= n_rows else 1
+    capacity = cells // n_lanes
+    n_steps = -(-n_rows // n_lanes)
+    whole = -(-n_steps // longest) * longest
+    if whole <= min(capacity, n_steps + min(longest, _RUN_UP)):
+        n_steps = whole
+    grid = Grid(n_rows, n_steps, n_lanes, capacity)
+
+    role = np.full(n_rows, CONTINUES, np.int32)
+    role[np.cumsum(lengths) - lengths] = STARTS
+    cut = (role[::n_steps] == CONTINUES).any()
+    run_up = min(longest, max(_RUN_UP, n_steps // 8), n_steps) if cut else 0
+    return grid, Lanes(grid.spread(role, PADDING), np.asarray(n_steps), np.asarray(run_up))
+
+
+def settle[Out](
+    step: Callable[[Array, Shaped[Array, "... lane"], Out], tuple[Shaped[Array, "... lane"], Out]],
+    lanes: Lanes,
+    guess: Shaped[Array, "... lane"],
+    out: Out,
+    agree: Callable[[Array, Array], Bool[Array, "... lane"]],
+    *,
+    restart: Callable[[Out], Out] = lambda out: out,
+    reverse: bool = False,
+) -> tuple[Shaped[Array, "... lane"], Out]:
+    """Run ``step(t, message, out)`` along all lanes until the messages between them are consistent.
+
+    ``restart`` clears whatever ``out`` accumulates before each sweep. Returns the message that
+    entered each lane, and ``out``.
+    """
+    n_steps, n_lanes = lanes.n_steps, lanes.role.shape[1]
+    joined = jnp.asarray(lanes.role)[0] == CONTINUES
+    if reverse:
+        joined = jnp.roll(joined, -1)
+
+    def advance(i: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
+        return step(n_steps - 1 - i if reverse else i, *state)
+
+    type Sweep = tuple[Array, Array, Out, Array]
+
+    def sweep(state: Sweep) -> Sweep:
+        count, entering, out, _ = state
+        first = jnp.where(count == 0, n_steps - lanes.run_up, 0)
+        leaving, out = lax.fori_loop(first, n_steps, advance, (entering, restart(out)))
+        handed = jnp.where(joined, jnp.roll(leaving, -1 if reverse else 1, axis=-1), entering)
+        done = (count > 0) & (jnp.all(agree(handed, entering)) | (count >= n_lanes))
+        return count + 1, jnp.where(done, entering, handed), out, done
+
+    start = (jnp.asarray(lanes.run_up == 0, jnp.int32), guess, out, jnp.asarray(False))
+    _, entering, out, _ = lax.while_loop(lambda state: ~state[3], sweep, start)
+    return entering, out

@@ -1,0 +1,173 @@
+"""The forward and backward recursions of a hidden Markov chain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ppl_models.core.runtime import static
+from ppl_models.hmm.kernel import arithmetic as ar
+from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector, once
+from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle
+from ppl_models.hmm.kernel.terms import Dense, Lookup, Shared, Term, put_row, row
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chain:
+    """Log-factors of hidden Markov chains laid out in lanes.
+
+    ``transition.at(t)[i, j]`` is the log-probability of moving from state ``i`` at step ``t - 1``
+    to ``j`` at step ``t``; it is not used where a sequence starts. ``emissions`` are added up, and
+    one of them holds the initial log-probabilities at each start. ``scalable`` says whether all
+    transitions exceed `smallest_scalable`; with None both arithmetics are compiled and the values
+    decide.
+    """
+
+    transition: Shared | Dense | Lookup
+    emissions: tuple[Term, ...]
+    lanes: Lanes
+    scalable: bool | None = static(default=None)
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """Everything that can be differentiated: the transition's values, then each emission's."""
+        return (self.transition.values, *(term.values for term in self.emissions))
+
+    def with_values(self, values: tuple[Any, ...]) -> "Chain":
+        terms = zip((self.transition, *self.emissions), values, strict=True)
+        transition, *emissions = (replace(term, values=value) for term, value in terms)
+        return replace(self, transition=transition, emissions=tuple(emissions))  # type: ignore[arg-type]
+
+    def log_emission(self, t: Array) -> Vector:
+        first, *others = (term.at(t) for term in self.emissions)
+        return once(jnp.maximum(sum(others, first), ar.IMPOSSIBLE))
+
+    def role(self, t: Array) -> Array:
+        return row(jnp.asarray(self.lanes.role), t)
+
+    def moves(self, arithmetic: Arithmetic) -> Shared | Dense | Lookup:
+        return replace(self.transition, values=arithmetic.from_log(self.transition.values))
+
+    def zeros(self) -> Float[Array, "step state lane"]:
+        n_steps, n_lanes = self.lanes.role.shape
+        values = self.transition.values
+        return jnp.zeros((n_steps, values.shape[-2], n_lanes), values.dtype)
+
+    def exactly[Out](self, run: Callable[[Arithmetic], Out]) -> Out:
+        """Call ``run`` with the fastest arithmetic that is exact for this chain."""
+        if self.scalable is not None:
+            return run(Scaled if self.scalable else Logarithmic)
+        values = self.transition.values
+        scalable = jnp.min(values) > ar.smallest_scalable(values.dtype)
+        return lax.cond(scalable, lambda: run(Scaled), lambda: run(Logarithmic))
+
+
+class Filtered(NamedTuple):
+    """The forward pass: ``messages[t]`` is proportional to p(state | rows up to t)."""
+
+    messages: Float[Array, "step state lane"]
+    entering: Float[Array, "state lane"]
+    log_likelihood: Float[Array, "#step lane"]
+
+    def before(self, t: Array) -> Vector:
+        return jnp.where(t == 0, self.entering, row(self.messages, jnp.maximum(t - 1, 0)))
+
+    def last(self, lanes: Lanes) -> Vector:
+        return row(self.messages, jnp.asarray(lanes.n_steps) - 1)
+
+
+def forward(chain: Chain, arithmetic: Arithmetic, *, by_row: bool = False) -> Filtered:
+    """Filter every lane. The log-likelihood is per lane, or per cell with ``by_row``."""
+    moves, messages = chain.moves(arithmetic), chain.zeros()
+    type Out = tuple[Array, Array]
+
+    def step(t: Array, message: Vector, out: Out) -> tuple[Vector, Out]:
+        messages, total = out
+        role = chain.role(t)
+        predicted = arithmetic.predict(message, moves.at(t))
+        predicted = jnp.where(role == CONTINUES, predicted, arithmetic.one)
+        message, evidence = arithmetic.condition(predicted, chain.log_emission(t))
+        evidence = jnp.where(role == PADDING, 0, evidence)
+        total = put_row(total, t, evidence) if by_row else total + evidence
+        return message, (put_row(messages, t, message), total)
+
+    entering, (messages, total) = settle(
+        step,
+        chain.lanes,
+        jnp.full_like(messages[0], arithmetic.one),
+        (messages, messages[: None if by_row else 1, 0]),
+        arithmetic.agree,
+        restart=lambda out: out if by_row else (out[0], jnp.zeros_like(out[1])),
+    )
+    return Filtered(messages, entering, jnp.where(total < ar.IMPOSSIBLE / 2, -jnp.inf, total))
+
+
+def backward(
+    chain: Chain, arithmetic: Arithmetic, filtered: Filtered
+) -> tuple[Float[Array, "step state lane"], Array]:
+    """The smoothed state probabilities, and the expected counts of ``chain.transition``'s moves.
+
+    With filtered ``a`` at the step before, transition ``A`` and smoothed ``g``, the chance of the
+    move ``i -> j`` is ``a[i] A[i, j] g[j] / (a A)[j]``, and its sum over ``j`` is the previous ``g``.
+    No emission is needed again, and the scale of ``a`` cancels.
+    """
+    moves, n_lanes = chain.moves(arithmetic), chain.lanes.role.shape[1]
+    by_product = arithmetic is Scaled and isinstance(moves, Shared) and ar.is_large(moves.at(0))
+    type Out = tuple[Array, Array]
+
+    def step(t: Array, smoothed: Vector, out: Out) -> tuple[Vector, Out]:
+        cells, counts = out
+        role, before, matrix = chain.role(t), once(filtered.before(t)), moves.at(t)
+        arriving = jnp.where(role == CONTINUES, smoothed, 0)
+        if arithmetic is Scaled:
+            ratio = once(arriving / ar.vector_times(before, matrix))
+            previous = before * ar.vector_times(ratio, matrix.swapaxes(0, 1))
+            pairs = (before @ ratio.T)[..., None] if by_product else before[:, None] * ratio
+        else:
+            pairs = once(_origins(before, matrix) * arriving)
+            previous = ar.fold(jnp.add, pairs.swapaxes(0, 1))
+        previous = jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before))
+        return previous, (put_row(cells, t, smoothed), moves.tally(counts, t, pairs))
+
+    _, (smoothed, counts) = settle(
+        step,
+        chain.lanes,
+        arithmetic.to_probability(filtered.last(chain.lanes)),
+        (chain.zeros(), moves.empty(1 if by_product else n_lanes)),
+        lambda a, b: ~(jnp.abs(a - b) > ar.tolerance(a.dtype)),
+        restart=lambda out: (out[0], jnp.zeros_like(out[1])),
+        reverse=True,
+    )
+    return smoothed, moves.finish(counts) * (moves.values if arithmetic is Scaled else 1)
+
+
+def _origins(log_before: Vector, log_matrix: Matrix) -> Float[Array, "state state lane"]:
+    """p(previous state i | next state j, rows so far)."""
+    joint = log_before[:, None] + log_matrix
+    weight = once(jnp.exp(joint - once(ar.fold(jnp.maximum, joint))))
+    return weight * once(1 / ar.fold(jnp.add, weight))
+
+
+def expected_counts(chain: Chain) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
+    """The log-likelihood of each lane, and the gradient of their sum for ``chain.values``."""
+
+    def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
+        filtered = forward(chain, arithmetic)
+        return filtered.log_likelihood[0], *backward(chain, arithmetic, filtered)
+
+    log_likelihood, smoothed, counts = chain.exactly(run)
+
+    def tally(term: Term) -> Any:
+        def step(t: Array, total: Any) -> Any:
+            return term.tally(total, t, jnp.where(chain.role(t) == PADDING, 0, row(smoothed, t)))
+
+        return term.finish(
+            lax.fori_loop(0, chain.lanes.n_steps, step, term.empty(smoothed.shape[-1]))
+        )
+
+    return log_likelihood, (counts, *map(tally, chain.emissions))

@@ -1,0 +1,181 @@
+"""Questions about the hidden states, for one point or averaged over draws."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_models.core.errors import DataError, plain
+from ppl_models.core.mapping import mean_over_draws, one_draw, over_draws
+from ppl_models.core.parameters import Values
+from ppl_models.core.runtime import random_key
+from ppl_models.hmm import kernel, programs
+from ppl_models.hmm.data import Prepared
+from ppl_models.hmm.em import em_step_and_checks
+from ppl_models.hmm.kernel import Dense, states
+from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
+
+if TYPE_CHECKING:
+    from ppl_models.hmm.bound import BoundHMM
+
+
+def by_row(bound: "BoundHMM", cells: np.ndarray) -> np.ndarray:
+    """``[step, ..., lane]`` results as ``[row, ...]``, in the user's row order."""
+    return bound.sequences.unsort(bound.grid.collect(cells))
+
+
+def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]) -> None:
+    if not np.isfinite(evidence).all():
+        position, sequences = (
+            int(np.argmin(np.isfinite(bound.grid.collect(evidence)))),
+            bound.sequences,
+        )
+        owner = sequences.owner[position]
+        raise DataError(
+            f"The data is impossible under these parameters from row "
+            f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
+            f"{position - sequences.starts[owner]} (from 0) of sequence {plain(sequences.ids[owner])!r}. "
+            "Check that row, and the zeros among the probabilities."
+        )
+
+
+def _probabilities(values: Values, smoothed: bool, data: Prepared) -> states.Beliefs:
+    return states.probabilities(programs.chain_of(values, data), smoothed=smoothed)
+
+
+def probabilities(
+    bound: "BoundHMM", draws: Values, *, smoothed: bool
+) -> Float[np.ndarray, "row state"]:
+    beliefs = mean_over_draws(_probabilities, draws, bound.prepared, static=(smoothed,))
+    require_possible(bound, beliefs.evidence)
+    return by_row(bound, beliefs.cells)
+
+
+def _best_path(
+    values: Values, with_trellis: bool, data: Prepared
+) -> tuple[states.Beliefs, Array | None]:
+    beliefs, trellis = states.best_path(programs.chain_of(values, data))
+    return beliefs, trellis if with_trellis else None
+
+
+def _factors(values: Values, data: Prepared) -> tuple[Array, Array]:
+    chain = programs.chain_of(values, data)
+    return chain.transition.values, jax.vmap(chain.log_emission)(jnp.arange(len(data.starts)))
+
+
+def _best_path_for_factors(
+    point: tuple[Values, tuple[Array, Array]], data: Prepared
+) -> states.Beliefs:
+    values, (moves, log_emissions) = point
+    chain = programs.chain_of(values, data, observed=False)
+    return states.best_path(
+        replace(
+            chain,
+            transition=replace(chain.transition, values=moves),
+            emissions=(Dense(log_emissions),),
+        )
+    )[0]
+
+
+def viterbi(bound: "BoundHMM", draws: Values) -> Int[np.ndarray, " row"]:
+    """The path with the highest log-probability on average over the draws."""
+    first = {name: value[:1] for name, value in draws.items()}
+    if len(next(iter(draws.values()))) == 1:
+        beliefs, _ = over_draws(_best_path, first, bound.prepared, static=(False,))
+    else:
+        factors = one_draw(mean_over_draws(_factors, draws, bound.prepared))
+        beliefs = over_draws(_best_path_for_factors, (first, factors), bound.prepared)
+    require_possible(bound, beliefs.evidence[0])
+    return by_row(bound, beliefs.cells[0])
+
+
+def trellis(
+    bound: "BoundHMM", values: Values
+) -> tuple[Float[np.ndarray, "row state"], Int[np.ndarray, "row state"]]:
+    """For one sequence, the log-probability of the best path into each state, and its last origin."""
+    beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
+    require_possible(bound, beliefs.evidence[0])
+    scores = (
+        bound.grid.collect(relative[0])
+        + np.cumsum(bound.grid.collect(beliefs.evidence[0]))[:, None]
+    )
+    scores = np.where(scores < IMPOSSIBLE / 2, -np.inf, scores)
+    with np.errstate(divide="ignore"):
+        origins = (scores[:-1, :, None] + np.log(values["transition"])).argmax(1)
+    return scores, np.vstack([np.arange(scores.shape[1]), origins])
+
+
+def _simulate(draw: tuple[Values, Array], data: Prepared) -> tuple[Array, Array]:
+    return programs.simulate(draw[0], data, random_key(draw[1]))
+
+
+def simulate(
+    bound: "BoundHMM", draws: Values, seeds: np.ndarray
+) -> tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw channel"]]:
+    """Paths and observations, in sorted order."""
+    paths, y = over_draws(_simulate, (draws, seeds), bound.prepared)
+    return bound.grid.collect(paths.swapaxes(0, 1)), bound.grid.collect(np.moveaxis(y, 2, 0))
+
+
+def _transitions(values: Values, data: Prepared, design: Array) -> Array:
+    return jnp.exp(
+        programs.log_probabilities(data, "transition", values["transition_coef"], design)
+    )
+
+
+def transition_matrices(
+    bound: "BoundHMM", draws: Values, design: Float[np.ndarray, "row term"]
+) -> Float[np.ndarray, "row state state"]:
+    return mean_over_draws(_transitions, draws, _without_rows(bound), design)
+
+
+def _without_rows(bound: "BoundHMM") -> Any:
+    nothing: Any = None
+    return Prepared(
+        bound.parameters,
+        nothing,
+        nothing,
+        nothing,
+        None,
+        None,
+        bound.allowed,
+        nothing,
+        bound.channels,
+        None,
+    )
+
+
+def occupancy(bound: "BoundHMM", values: Values) -> Float[np.ndarray, " state"]:
+    """The expected number of observed rows in each state."""
+    return probabilities(bound, one_draw(values), smoothed=True)[
+        bound.sequences.unsort(bound.observed)
+    ].sum(0)
+
+
+def _m_step_checks(values: Values, data: Prepared, newton_steps: Array) -> Array:
+    return em_step_and_checks(values, data, newton_steps)[1]
+
+
+def m_step_converges(bound: "BoundHMM", values: Values, newton_steps: int) -> np.ndarray:
+    """Whether an M-step from ``values`` reaches its maximum: for the first state, then each origin."""
+    return over_draws(_m_step_checks, one_draw(values), bound.prepared, np.asarray(newton_steps))[0]
+
+
+def _entropy(values: Values, data: Prepared) -> Array:
+    chain = programs.chain_of(values, data)
+    lanes, counts = kernel.expected_counts(chain)
+    expected = jax.tree.map(
+        lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),
+        counts,
+        chain.values,
+    )
+    return lanes.sum() - sum(jax.tree.leaves(expected))
+
+
+def entropy(bound: "BoundHMM", values: Values) -> float:
+    """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
+    return float(over_draws(_entropy, one_draw(values), bound.prepared)[0])

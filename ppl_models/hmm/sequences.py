@@ -1,0 +1,188 @@
+"""Users' data as one long frame, and the order of its rows within sequences."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppl_models.core import columns
+from ppl_models.core.errors import DataError, listed, plain
+
+# Arrays and lists of sequences become frames indexed by these two levels.
+_LEVELS = ["sequence number", "step number"]
+
+
+def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
+    """A DataFrame as it is; a Series, array or list as one sequence or several.
+
+    With one channel a 2-D array is ``[sequence, step]``, unless it is a single column. With several
+    it is ``[step, channel]``, and a 3-D array is ``[sequence, step, channel]``.
+    """
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, pd.Series) and len(channels) == 1:
+        return data.to_frame(channels[0])
+    if isinstance(data, dict):
+        return pd.DataFrame(data)
+    if isinstance(data, str) or not hasattr(data, "__len__"):
+        raise DataError(
+            f"The data must be a DataFrame, an array or a list of sequences, not a {type(data).__name__}."
+        )
+    if len(data) == 0 or not _holds_sequences(data, len(channels)):
+        return _one_sequence(data, channels)
+    if isinstance(data[0], pd.DataFrame):
+        parts = list(data)
+        frame = pd.concat(parts, ignore_index=True)
+    else:
+        parts = [_rows(part, channels) for part in data]
+        frame = _one_sequence(np.concatenate(parts), channels)
+    lengths = np.array([len(part) for part in parts])
+    if not lengths.all():
+        raise DataError(f"Sequence {lengths.argmin()} has no rows. Remove it from the list.")
+    codes = [
+        np.repeat(np.arange(len(lengths)), lengths),
+        np.arange(len(frame)) - np.repeat(np.cumsum(lengths) - lengths, lengths),
+    ]
+    return frame.set_axis(
+        pd.MultiIndex([range(len(lengths)), range(lengths.max())], codes, names=_LEVELS)
+    )
+
+
+def _holds_sequences(data: Any, n_channels: int) -> bool:
+    depth = np.ndim(data[0])
+    single_column = hasattr(data, "shape") and data.shape[1:] == (1,)
+    return depth > 1 or (depth == 1 and n_channels == 1 and not single_column)
+
+
+def _rows(values: Any, channels: Sequence[Hashable]) -> np.ndarray:
+    rows = np.ma.asarray(values)
+    if rows.dtype.kind in "US" and not hasattr(values, "dtype"):
+        rows = np.ma.asarray(values, object)
+    rows = np.where(rows.mask, None, rows.data) if rows.mask.any() else rows.data
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.shape[1:] != (len(channels),):
+        raise DataError(
+            f"A sequence of shape {rows.shape} needs one column for each of {listed(channels)}."
+        )
+    return rows
+
+
+def _one_sequence(values: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
+    return pd.DataFrame(
+        _rows(values, channels) if len(values) else [], columns=list(channels)
+    ).infer_objects()
+
+
+def like_input(frame: pd.DataFrame, data: Any, channels: Sequence[Hashable]) -> Any:
+    """The inverse of `as_frame`: ``frame`` in the container that ``data`` came in."""
+    if isinstance(data, pd.DataFrame | dict) or len(frame.columns) > len(channels):
+        return frame
+    if isinstance(data, pd.Series):
+        return frame[channels[0]].rename(data.name)
+    rows = frame.to_numpy()
+    if hasattr(data, "shape") and data.size == rows.size:
+        return rows.reshape(data.shape)
+    rows = rows[:, 0] if len(channels) == 1 else rows
+    return (
+        np.split(rows, np.cumsum([len(part) for part in data])[:-1])
+        if frame.index.names == _LEVELS
+        else rows
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """``frame.iloc[rows]`` is sorted by sequence and then by step."""
+
+    rows: NDArray[np.intp]
+    lengths: NDArray[np.intp]
+    ids: pd.Index
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, sequence: Hashable, order: Hashable) -> "Sequences":
+        if sequence is not None:
+            codes, ids = pd.factorize(frame[sequence], sort=True)
+            columns.refuse_rows(
+                frame[sequence], codes < 0, "is missing", "Every row needs a sequence."
+            )
+        elif frame.index.names == _LEVELS:
+            codes, ids = pd.factorize(frame.index.get_level_values(0), sort=True)
+        else:
+            codes, ids = np.zeros(len(frame), np.intp), pd.RangeIndex(1)
+        times = np.arange(len(frame)) if order is None else _times(frame[order])
+        rows, steps = np.arange(len(frame)), np.diff(codes)
+        if not ((steps > 0) | ((steps == 0) & (times[1:] > times[:-1]))).all():
+            rows = np.lexsort((times, codes))
+            repeated = np.zeros(len(frame), bool)
+            repeated[rows[1:]] = (np.diff(codes[rows]) == 0) & (times[rows[1:]] == times[rows[:-1]])
+            if repeated.any():
+                where = (
+                    f" within sequence {plain(ids[codes[repeated.argmax()]])!r}"
+                    if len(ids) > 1
+                    else ""
+                )
+                remedy = "Remove the duplicate row" + (
+                    ", or name the sequence= column." if sequence is None else "."
+                )
+                columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
+        return cls(rows, np.bincount(codes), ids)
+
+    @property
+    def starts(self) -> NDArray[np.intp]:
+        """The sorted position of each sequence's first row."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def owner(self) -> NDArray[np.intp]:
+        """The sequence of each sorted position."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @property
+    def continues(self) -> NDArray[np.bool_]:
+        """Which sorted positions follow an earlier row of their sequence."""
+        continues = np.ones(len(self.rows), bool)
+        continues[self.starts] = False
+        return continues
+
+    @property
+    def leaving(self) -> NDArray[np.intp]:
+        """The frame's rows from which a transition starts, in sorted order."""
+        return self.rows[:-1][self.continues[1:]]
+
+    def unsort(self, values: NDArray) -> NDArray:
+        """``[sorted position, ...]`` values in the frame's own row order."""
+        result = np.empty_like(values)
+        result[self.rows] = values
+        return result
+
+
+def _times(column: pd.Series) -> NDArray:
+    """Numbers that sort as the column should."""
+    columns.refuse_rows(
+        column, column.isna().to_numpy(), "is missing", "Every row needs a place in its sequence."
+    )
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        if column.cat.ordered:
+            return column.cat.codes.to_numpy()
+        column = column.astype(column.cat.categories.dtype)
+    if pd.api.types.is_integer_dtype(column):
+        return column.to_numpy()
+    if columns.is_numeric(column):
+        return columns.numbers(column)
+    if pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer", "bytes"):
+        as_numbers = pd.to_numeric(column, errors="coerce")
+        as_dates = (
+            as_numbers
+            if as_numbers.notna().all()
+            else pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
+        )
+        unreadable = (
+            as_numbers.isna() if as_numbers.count() >= as_dates.count() else as_dates.isna()
+        )
+        remedy = "Convert it to numbers, dates (pd.to_datetime) or an ordered Categorical."
+        columns.refuse_rows(column, unreadable.to_numpy(), "is text with no clear order", remedy)
+        column = as_dates
+    return pd.factorize(column, sort=True)[0]
