@@ -1,6 +1,5 @@
 """A hidden Markov model bound to data: its parameters, its arrays, and what the engines ask of it."""
 
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -276,7 +275,7 @@ class BoundHMM(BoundModel):
         ]
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Give up one state to split another; and, where the priors tell states apart, swap two."""
+        """Share the rows out differently; and, where the priors tell states apart, swap two."""
         n_states, labels = self.model.n_states, self.labels
         swaps = (
             [
@@ -290,13 +289,7 @@ class BoundHMM(BoundModel):
         swapped = [
             self.nearest(labels.reorder(values, swaps[i])) for i in rng.permutation(len(swaps))[:12]
         ]
-        pairs = (
-            rng.permutation(list(itertools.permutations(range(n_states), 2)))[:12]
-            if n_states > 2
-            else ()
-        )
-        starter = Starter(self, rng)
-        return swapped + [starter.reseeded(values, spare, split) for spare, split in pairs]
+        return swapped + (Starter(self, rng).rearranged(values, 12) if n_states > 1 else [])
 
     @cached_property
     def observed(self) -> np.ndarray:

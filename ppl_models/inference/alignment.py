@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ppl_models.core.mapping import over_draws
-from ppl_models.core.parameters import Parameter, Values, log_prior
+from ppl_models.core.parameters import Parameter, Simplex, Values, log_prior
 
 # Up to this many labels every permutation is examined, which also finds cyclic symmetries.
 _FEW = 6
@@ -170,7 +170,10 @@ class Permutations:
 
     def distance(self, a: Values, b: Values) -> float:
         matched, _ = self.align({name: value[None] for name, value in a.items()}, b)
-        return max(
-            float(np.abs(p.pack(matched[name][0]) - p.pack(b[name])).max())
-            for name, p in self.parameters.items()
-        )
+        gaps = [0.0]
+        for name, p in self.parameters.items():
+            gap = np.abs(p.pack(matched[name][0]) - p.pack(b[name]))
+            # Estimates that are running off to infinity differ only in how far they have got.
+            runaway = (p.at_boundary(matched[name][0]) | p.at_boundary(b[name])).any()
+            gaps.append(0.0 if runaway and not isinstance(p, Simplex) else float(gap.max()))
+        return max(gaps)

@@ -18,7 +18,7 @@ MAX_ITER = 3000
 # Iterations after which the field is cut, and the share of it that may go on.
 _ROUNDS = ((9, 1 / 2), (27, 1 / 4), (81, 1 / 8))
 _FINALISTS = 3
-_ESCAPES = 4
+_ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
 _HOPELESS = 25.0
 
@@ -54,7 +54,9 @@ def search(
                 "The data is impossible at every starting value. Check fixed= and init= for zeros "
                 "that rule it out."
             )
-        for _ in range(_ESCAPES if init is None and n_starts is None else 0):
+        # Where nearly all of many different starts agree, there is nothing to escape from.
+        agreed = np.mean([climb[-1] > modes[0].objective - 0.5 for climb in climbs]) > 0.7
+        for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
             best = modes[0]
             modes, more = _race(
                 problem, problem.neighbours(best.values, rng), modes, controls, max_iter, bar

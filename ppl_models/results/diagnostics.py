@@ -1,6 +1,7 @@
 """The checks behind `Fit.diagnose`: of the engine's run, and of the estimate itself."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -165,17 +166,9 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
     }
     subject: Subject = problem  # type: ignore[assignment]
     price = subject.n_parameters / labels.n_labels * np.log(max(subject.n_observations, 2)) / 2
-    full = _log_likelihood_after_em(subject, values) if pairs else 0
+    full = _merged_log_likelihood(subject, labels, values, 0, 0) if pairs else 0
     for i, j in sorted(pairs):
-        # EM keeps two identical labels identical, so this fits the model with one label fewer.
-        order = np.arange(labels.n_labels)
-        order[[i, j]] = j, i
-        swapped = labels.reorder(values, order)
-        merged = {
-            name: p.unpack((p.pack(values[name]) + p.pack(swapped[name])) / 2)
-            for name, p in problem.parameters.items()
-        }
-        loss = full - _log_likelihood_after_em(subject, merged)
+        loss = full - _merged_log_likelihood(subject, labels, values, i, j)
         if loss < price:
             yield Finding(
                 "duplicate",
@@ -185,13 +178,19 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
             )
 
 
-def _log_likelihood_after_em(problem: Subject, values: Values) -> float:
+def _merged_log_likelihood(problem: Subject, labels: Any, values: Values, i: int, j: int) -> float:
+    """Fit the model with one label fewer, by EM steps that keep labels ``i`` and ``j`` identical."""
     assert problem.em_step is not None
-    climb = em.Climb(
-        problem.em_step,
-        problem.target.data,
-        values,
-        em.Controls(1e-7, accelerate=False),
-        Pacer(em.CHUNK),
-    )
-    return float(climb.run_to(20, progress_bar(False, "")).log_likelihoods[-1])
+    order, bar = np.arange(labels.n_labels), progress_bar(False, "")
+    order[[i, j]] = j, i
+    for _ in range(12 if i != j else 1):
+        swapped = labels.reorder(values, order)
+        values = {
+            name: p.unpack((p.pack(values[name]) + p.pack(swapped[name])) / 2)
+            for name, p in problem.parameters.items()
+        }
+        climb = em.Climb(
+            problem.em_step, problem.target.data, values, em.Controls(0), Pacer(em.CHUNK)
+        )
+        values, _, log_likelihoods, _ = climb.run_to(1, bar)
+    return float(log_likelihoods[0])
