@@ -86,8 +86,10 @@ def fit_nuts(
     started = [Chain(target, peaks[home].gaussian, rng, max_tree_depth) for home in homes]
     compiling.result()
 
-    def sample() -> tuple[list[Segment], Any, np.ndarray]:
+    def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Any, np.ndarray]:
         segments = sampler.run(draws, None)
+        if earlier:
+            segments = [_thinned(*pair) for pair in zip(earlier, segments, strict=True)]
         z = np.stack(
             [chain.frame.position(s.w) for chain, s in zip(started, segments, strict=True)]
         )
@@ -110,7 +112,7 @@ def fit_nuts(
             sampler.run(rest, accept)
 
         segments, values, moved = sample()
-        mixed = mixing(values)
+        mixed, thinned = mixing(values), 0
         diverged = any(s.stat("diverging").any() for s in segments)
         stuck = (
             mixed.r_hat > 1.05
@@ -124,6 +126,15 @@ def fit_nuts(
             sampler.adapt(segments, 150, accept)
             segments, values, moved = sample()
             mixed = mixing(values)
+
+        # A near miss is most often chance: run as long again, and keep every other draw.
+        for _ in range(2 if warmup is None and draws >= 500 else 0):
+            enough = mixed.r_hat < R_HAT_LIMIT and mixed.ess >= ESS_PER_CHAIN * chains
+            if enough or mixed.r_hat > 1.05:
+                break
+            sampler.extend(draws)
+            segments, values, moved = sample(segments)
+            mixed, thinned = mixing(values), thinned + draws
 
     kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
     stats = {
@@ -144,7 +155,7 @@ def fit_nuts(
         options={
             "chains": chains,
             "draws": draws,
-            "warmup": sampler.n_iter - draws,
+            "warmup": sampler.n_iter - draws - thinned,
             "target_accept": accept,
             "max_tree_depth": max_tree_depth,
         },
@@ -156,6 +167,15 @@ def fit_nuts(
         relabelled=float(np.minimum(moved.mean(1), 1 - moved.mean(1)).mean()),
     )
     return Outcome(laplace.mean_of(values), values, report)
+
+
+def _thinned(first: Segment, second: Segment) -> Segment:
+    """Every other draw of the two, without losing a divergence."""
+    both = Segment(*map(np.concatenate, zip(first, second, strict=True)))
+    both.stat("diverging")[1::2] = np.maximum(
+        both.stat("diverging")[::2], both.stat("diverging")[1::2]
+    )
+    return Segment(*(part[1::2] for part in both))
 
 
 def _homes(log_masses: list[float], n_chains: int) -> list[int]:

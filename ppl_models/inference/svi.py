@@ -68,7 +68,9 @@ def _model(frame: Guide, density: Density, data: Any, error: Array) -> None:
     z = numpyro.sample(
         "z", dist.ImproperUniform(dist.constraints.real_vector, (), frame.center.shape)
     )
-    numpyro.factor("density", density.log_density(z, data) - error @ (z - frame.center))
+    with numpyro.handlers.block():
+        log_density = density.log_density(z, data)
+    numpyro.factor("density", log_density - error @ (z - frame.center))
 
 
 @compiled

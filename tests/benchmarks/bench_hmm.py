@@ -1,0 +1,195 @@
+"""Hidden Markov models, through the public calls."""
+
+import statistics
+import warnings
+
+import numpy as np
+import pandas as pd
+
+import ppl_models as ppl
+from tests.benchmarks import hmm_peers as peers
+from tests.benchmarks.measure import Row, in_new_process, race, timed, vary
+from tests.conftest import SHARED
+
+warnings.simplefilter("ignore", ppl.FitWarning)
+
+
+def gaussian_panel(rng, n_sequences, length, n_states):
+    """Sticky states 2.5 sds apart, made without JAX so that a first call really is one."""
+    moved = rng.random((n_sequences, length)) < 0.15
+    moved[:, 0] = True
+    path = rng.integers(n_states, size=moved.size)[np.cumsum(moved) - 1]
+    return 2.5 * path.reshape(moved.shape) + rng.normal(size=moved.shape)
+
+
+def rough_start(rng, n_states):
+    return {
+        "initial": np.full(n_states, 1 / n_states),
+        "transition": 0.5 * np.eye(n_states) + 0.5 / n_states,
+        "y_loc": 2.5 * np.arange(n_states) + rng.normal(0, 0.5, n_states),
+        "y_scale": np.full(n_states, 1.5),
+    }
+
+
+def our_em(data, start, n_iter, **options):
+    model = ppl.HMM(len(start["initial"]), "normal", priors="flat", **options)
+    return lambda: model.fit(data, init=start, max_iter=n_iter, tol=0)
+
+
+def _first_em(y, start, n_iter):
+    return timed(our_em(y, start, n_iter))[0]
+
+
+def bench_em_iteration(rng):
+    """The whole call, reading the data included, divided by its iterations."""
+    for n_sequences, length, n_states, n_iter, targets in (
+        (2000, 50, 4, 50, {"fastest": 5, "hmmlearn": 15}),
+        (1, 100_000, 4, 50, {"fastest": 4}),
+        (500, 200, 16, 15, {"fastest": 3}),
+        (200, 500, 64, 4, {"fastest": 5}),
+    ):
+        y = gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), n_states)
+        start = rough_start(rng, n_states)
+        calls = {
+            "ours": our_em(y, start, n_iter),
+            "hmmlearn": peers.hmmlearn_em(y, start, n_iter),
+            "dynamax": peers.dynamax_em(y, start, n_iter),
+        }
+        times = {
+            name: seconds and 1000 * seconds / n_iter for name, seconds in race(calls, 3).items()
+        }
+        first, peak = in_new_process(_first_em, y, start, n_iter)
+        note = f"{n_iter} iterations; first call {first:.1f} s, {peak:.0f} MB"
+        if calls["hmmlearn"]:
+            theirs = calls["hmmlearn"]().means_.ravel()
+            note += f"; means within {np.abs(calls['ours']().values['y_loc'] - theirs).max():.0e} of hmmlearn's"
+        yield Row(
+            f"HMM EM iteration, {len(y):,} x {y.shape[1]:,}, {n_states} states",
+            "ms",
+            times.pop("ours"),
+            times,
+            targets,
+            note=note,
+        )
+
+
+def bench_scaling(rng):
+    n_sequences, start = vary(rng, 2000), rough_start(rng, 4)
+    y = gaussian_panel(rng, 1, 500 * n_sequences, 4)[0]
+    lengths = rng.integers(5, 46, size=2 * n_sequences)
+    lengths[0] = 25_000
+    ragged = np.repeat(np.arange(len(lengths)), lengths)[: 50 * n_sequences]
+    shapes = {
+        "equal": np.arange(len(ragged)) // 50,
+        "ragged": ragged,
+        "tenfold": np.arange(len(y)) // 50,
+    }
+    times = race(
+        {
+            name: our_em(pd.DataFrame({"id": ids, "y": y[: len(ids)]}), start, 30, sequence="id")
+            for name, ids in shapes.items()
+        },
+        3,
+    )
+    yield Row(
+        "HMM EM, ragged rows with one sequence 1,000 times the rest",
+        "x the time",
+        times["ragged"] / times["equal"],
+        {},
+        limit=1.5,
+    )
+    yield Row(
+        f"HMM EM, ten times {len(ragged):,} rows",
+        "x the time",
+        times["tenfold"] / times["equal"],
+        {},
+        limit=12,
+    )
+
+
+def _default_fit(seed, covariates):
+    rng = np.random.default_rng(seed)
+    y = gaussian_panel(rng, 10_000, 100, 4).ravel()
+    frame = pd.DataFrame({"id": np.arange(len(y)) // 100, "y": y})
+    if covariates:
+        frame["x"] = (
+            rng.integers(100, size=len(y)) if covariates == "discrete" else rng.normal(size=len(y))
+        )
+    return timed(
+        lambda: ppl.HMM(4, "normal", sequence="id", transition=covariates and "x").fit(frame)
+    )[0]
+
+
+def bench_million_rows(rng):
+    for covariates in (None, "discrete"):
+        seconds, peak = in_new_process(_default_fit, rng.integers(2**31), covariates)
+        work = "HMM default EM fit, a million rows, 4 states" + (
+            ", a covariate with 100 values" if covariates else ""
+        )
+        yield Row(work, "MB", peak, {}, limit=1000, note=f"first call {seconds:.1f} s")
+
+
+def bench_covariates(rng):
+    if not SHARED.is_dir():
+        return
+    frame = pd.read_csv(SHARED / "data" / "biofam3c.csv.gz").query("sequence_id <= 300")
+    model = ppl.HMM(
+        3,
+        {"state": "categorical"},
+        initial="sex + birthyr",
+        transition="sex + birthyr + age",
+        sequence="sequence_id",
+        order="sequence_order",
+        priors="flat",
+    )
+    runs = [
+        timed(lambda: model.fit(frame, n_starts=1, seed=int(rng.integers(2**31))))
+        for _ in range(10)
+    ][1:]
+    seconds, best = timed(lambda: model.fit(frame, seed=int(rng.integers(2**31))))
+    note = f"median log-likelihood {statistics.median(fit.log_likelihood for _, fit in runs):.1f}; the default search reaches {best.log_likelihood:.1f} in {seconds:.1f} s"
+    yield Row(
+        "Covariate HMM, one start to convergence, 300 biofam sequences",
+        "s",
+        statistics.median(s for s, _ in runs),
+        {"depmixS4": peers.depmix_seconds(frame)},
+        {"fastest": 30},
+        note=note,
+    )
+
+
+def _our_nuts(y, n_states, seed):
+    runs = [
+        timed(lambda: ppl.HMM(n_states, "normal").fit(y, "nuts", chains=2, seed=seed + i))
+        for i in range(2)
+    ]  # noqa: B023
+    return [peers.smallest_ess(fit.draws) / seconds for seconds, fit in runs]
+
+
+def _nuts_rows(rng, n_sequences, length, target):
+    y, seed = (
+        gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), 3),
+        int(rng.integers(2**30)),
+    )
+    (first, repeat), peak = in_new_process(_our_nuts, y, 3, seed)
+    others = {
+        "enumerated NumPyro": in_new_process(peers.enumerated_nuts, y, 3, seed)[0],
+        "Stan": peers.stan_nuts(y, 3, seed),
+    }
+    work = f"HMM NUTS, {len(y)} x {y.shape[1]:,}, 3 states, 2 x 1,000 draws, first call"
+    yield Row(
+        work,
+        "ESS/s",
+        first,
+        others,
+        {"fastest": target},
+        note=f"repeat call {repeat:,.0f} ESS/s; {peak:.0f} MB",
+    )
+
+
+def bench_nuts_panel(rng):
+    yield from _nuts_rows(rng, 50, 200, 8)
+
+
+def bench_nuts_long(rng):
+    yield from _nuts_rows(rng, 1, 2000, 5)

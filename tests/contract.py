@@ -1,0 +1,22 @@
+"""How a family joins the contract test: a list ``CASES`` in ``tests/<family>/contract_cases.py``."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model and well-identified data for it.
+
+    ``inputs`` gives further keywords that carry data, such as a response. ``options`` holds extra
+    keywords per engine. ``em_is_map`` is false for an EM that climbs another objective than MAP's.
+    ``compared`` limits the comparisons between engines to some parameters.
+    """
+
+    name: str
+    model: object
+    data: Callable
+    inputs: Callable = dict
+    options: dict = field(default_factory=dict)
+    em_is_map: bool = True
+    compared: tuple = ()
