@@ -108,7 +108,8 @@ def _tuning(step_size: float) -> tuple[Any, ...]:
 
 
 def precompile(target: Target) -> None:
-    frame, zeros = Gaussian.unit(np.zeros(target.size)), np.zeros(target.size)
+    zeros = np.zeros(target.size)
+    frame = Gaussian.unit(zeros) if target.scales is None else Gaussian(zeros, zeros, zeros)
     settings = Settings(
         frame.center, frame.factor, np.int64(0), np.False_, np.float64(0), np.int64(1)
     )

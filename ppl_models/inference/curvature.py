@@ -90,6 +90,8 @@ def information(target: Target, z: np.ndarray, *, jacobian: bool) -> Float[np.nd
 
 
 def gaussian_at(target: Target, z: np.ndarray, *, jacobian: bool) -> Gaussian:
+    if target.scales is not None:
+        return Gaussian(z, target.scales(z), np.zeros((0, len(z))))
     if len(z) > DENSE_LIMIT:
         return Gaussian.unit(z)
     matrix = information(target, z, jacobian=jacobian)

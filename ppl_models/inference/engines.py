@@ -1,7 +1,7 @@
 """The engines by name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +22,9 @@ ENGINES: dict[str, Callable[..., Outcome]] = {
 }
 
 
-def options_of(method: str) -> list[str]:
-    require_known("method", method, ENGINES)
-    arguments = inspect.signature(ENGINES[method]).parameters.values()
+def options_of(method: str, engines: Mapping[str, Callable[..., Outcome]] = ENGINES) -> list[str]:
+    require_known("method", method, engines)
+    arguments = inspect.signature(engines[method]).parameters.values()
     return [argument.name for argument in arguments if argument.kind is argument.KEYWORD_ONLY]
 
 
@@ -38,12 +38,14 @@ def random_state(seed: int | None) -> np.random.Generator:
 def run(
     problem: Problem, method: str, seed: int | None, progress: bool | None, **options: Any
 ) -> Outcome:
-    known = options_of(method)
+    """A problem with local variables may bring ``engines`` of its own, under the same names."""
+    engines = getattr(problem, "engines", ENGINES)
+    known = options_of(method, engines)
     for name in options:
         require_known(f"option of method={method!r}:", name, known)
-    if problem.target.size == 0:
+    if not (sum(p.size for p in problem.parameters.values()) or problem.target.size):
         raise DataError("Nothing is left to estimate. Use with_params() for known parameters.")
-    outcome = ENGINES[method](problem, random_state(seed), progress, **options)
+    outcome = engines[method](problem, random_state(seed), progress, **options)
     return outcome._replace(
         report=replace(outcome.report, options=outcome.report.options | {"seed": seed})
     )

@@ -47,7 +47,12 @@ def find_peaks(
     init: Any,
     progress: bool | None,
 ) -> tuple[list[Peak], Values, list[np.ndarray]]:
-    """The distinct peaks of comparable mass, heaviest first; the labels' pivot; and the climbs."""
+    """The distinct peaks of comparable mass, heaviest first; the labels' pivot; and the climbs.
+
+    A problem that has found its own gives all three as ``peaks``.
+    """
+    if hasattr(problem, "peaks"):
+        return problem.peaks
     found = search(
         problem, rng, n_starts=n_starts, init=init, controls=Controls(1e-8), progress=progress
     )

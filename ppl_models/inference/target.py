@@ -83,6 +83,7 @@ class Target:
     """A density with its data, and the maps between the vector and the parameters' values.
 
     ``widest`` is the largest posterior sd of a coordinate that can still be called an estimate.
+    ``scales`` gives the coordinates' approximate sds near a point, in place of a measured curvature.
     """
 
     density: Density
@@ -90,6 +91,7 @@ class Target:
     constrain: Callable[[Float[np.ndarray, "*draw size"]], Values]
     unconstrain: Callable[[Values], Float[np.ndarray, " size"]]
     widest: float
+    scales: Callable[[Float[np.ndarray, " size"]], Float[np.ndarray, " size"]] | None = None
 
     @classmethod
     def of_parameters(

@@ -34,7 +34,9 @@ def _draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
 
 def prior_draws(problem: Any, count: int, rng: np.random.Generator, purpose: str) -> Values:
     require_proper(problem, purpose)
-    return over_draws(_draw_prior, rng.integers(2**31, size=count), dict(problem.parameters))
+    # Where one parameter's prior depends on another, the problem says how to draw them together.
+    draw = getattr(problem, "draw_prior", _draw_prior)
+    return over_draws(draw, rng.integers(2**31, size=count), dict(problem.parameters))
 
 
 class Model[Result: Fit[Any]]:

@@ -120,7 +120,7 @@ class Parameter:
         return value.reshape(*value.shape[: value.ndim - self.fixed.ndim], *self.movable.shape)
 
     def _as_value(self, grid: Numbers) -> Numbers:
-        return grid.reshape(*grid.shape[:-2], *self.shape)
+        return grid.reshape((*grid.shape[:-2], *self.shape))
 
 
 def centre(rows: Numbers, members: Numbers) -> Numbers:

@@ -47,7 +47,8 @@ class Layout:
         for axis, found in enumerate(axis_labels(given)):
             wanted = self.coords[dims[axis]]
             if found is not None and set(found) == set(wanted):
-                value = np.take(value, [found.index(label) for label in wanted], axis)
+                positions = {label: position for position, label in enumerate(found)}
+                value = np.take(value, [positions[label] for label in wanted], axis)
             elif found is not None and not _by_position(found, wanted):
                 raise DataError(
                     f"{name!r} is labelled {listed(found)} along {dims[axis]!r}, but needs {listed(wanted)}."
