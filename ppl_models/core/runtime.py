@@ -49,6 +49,8 @@ class _Cache:
 
 
 _CACHE = _Cache()
+# NumPyro keeps its handlers on one stack for all threads, so only one thread may trace at a time.
+TRACING = threading.RLock()
 
 
 @contextmanager
@@ -65,10 +67,15 @@ def compiled[Out](function: Callable[..., Out]) -> Callable[..., Out]:
     comes in through the other arguments, so that new data of the same shape compiles nothing.
     """
 
+    @functools.wraps(function)
+    def traced(*args: Any) -> Out:
+        with TRACING:
+            return function(*args)
+
     @functools.cache
     def jitted() -> Callable[..., Out]:
         options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        return jax.jit(function, static_argnums=0, compiler_options=options)
+        return jax.jit(traced, static_argnums=0, compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Any) -> Out:

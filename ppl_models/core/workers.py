@@ -36,12 +36,20 @@ def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) ->
     try:
         with scope():
             futures = [pool.submit(run, item) for item in items]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-            return [future.result() for future in futures]
+            return results_of(futures)
     finally:
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def results_of[Out](futures: list[Future[Out]]) -> list[Out]:
+    """Wait in short spells, since not every platform lets Ctrl-C break a long one."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, _CHUNK_SECONDS, FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+    return [future.result() for future in futures]
 
 
 def in_background[Out](job: Callable[[], Out]) -> Future[Out]:

@@ -164,9 +164,11 @@ class Permutations:
     def canonical(self, values: Values) -> Values:
         # Rounding lets a later key decide between labels that tie on an earlier one.
         ranks = np.argsort(np.lexsort(np.round(self.sort_keys(values), 3)[::-1]))
-        return self.reorder(
-            values, self._match(-np.outer(1.1 ** np.arange(self.n_labels), ranks)[None])[0]
+        # Each place outweighs all later ones where that decides which symmetry is taken.
+        weights = (self.n_labels if self.n_labels <= _FEW else 1.05) ** -np.arange(
+            self.n_labels, dtype=float
         )
+        return self.reorder(values, self._match(np.outer(weights, ranks)[None])[0])
 
     def distance(self, a: Values, b: Values) -> float:
         matched, _ = self.align({name: value[None] for name, value in a.items()}, b)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import in_background, in_parallel
+from ppl_models.core.workers import in_background, in_parallel, results_of
 from ppl_models.inference import laplace, metric
 from ppl_models.inference.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
@@ -84,7 +84,7 @@ def fit_nuts(
     peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
     homes = _homes([peak.log_mass for peak in peaks], chains)
     started = [Chain(target, peaks[home].gaussian, rng, max_tree_depth) for home in homes]
-    compiling.result()
+    results_of([compiling])
 
     def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Any, np.ndarray]:
         segments = sampler.run(draws, None)

@@ -88,6 +88,8 @@ class Report:
     ``mode_scores`` are the log masses of distinct modes (their objectives for a point engine),
     best first, and ``chain_modes`` says where each chain began. ``climbs`` holds the objective
     along every start. ``relabelled`` is the share of draws whose labels alignment changed.
+    For SVI, ``efficiency`` is the effective share of the guide's draws after importance weighting,
+    and ``narrowness`` the smallest ratio of the guide's sds to those that the curvature implies.
     """
 
     method: str
@@ -102,6 +104,8 @@ class Report:
     sample_stats: dict[str, np.ndarray] = field(default_factory=dict)
     relabelled: float = 0.0
     pareto_k: float | None = None
+    efficiency: float = 1.0
+    narrowness: float = 1.0
 
 
 class Outcome(NamedTuple):

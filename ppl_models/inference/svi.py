@@ -228,6 +228,7 @@ def fit_svi(
     k_hat = 0.0 if exact else float(array_stats.psislw(-log_weights, r_eff=1.0)[1])
     z = frame.position(weights, deviations).reshape(laplace.CHAINS, draws, -1)
     values, moved = laplace.aligned_draws(problem, z, pivot)
+    importance = np.exp(log_weights - log_weights.max())
     frame_volume = gaussian.log_volume if frame.unit is None else np.log(frame.unit).sum()
     report = Report(
         "svi",
@@ -239,5 +240,9 @@ def fit_svi(
         mode_scores=tuple(peak.log_mass for peak in peaks),
         relabelled=float(min(moved.mean(), 1 - moved.mean())),
         pareto_k=k_hat,
+        efficiency=float(importance.sum() ** 2 / (importance**2).sum() / len(importance)),
+        narrowness=float(np.min(z.std((0, 1)) / np.linalg.norm(gaussian.factor, axis=1)))
+        if gaussian.usable and kind != "full_rank"
+        else 1.0,
     )
     return Outcome(laplace.mean_of(values), values, report)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
+from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
@@ -164,6 +165,10 @@ class BoundModel:
         return self.nearest(
             values if len(values) == len(self.parameters) else self.starts(rng, 1)[0] | values
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Cached members hold device arrays and closures, and are rebuilt on demand.
+        return arguments(self)
 
     def _sharing_parameters(self, other: Self) -> Self:
         vars(other).update(layout=self.layout, parameters=self.parameters)

@@ -34,14 +34,8 @@ def of_run(
             if capped
             else "Try another seed, or stronger priors.",
         )
-    if report.pareto_k is not None and not report.pareto_k <= K_HAT_LIMIT:
-        yield Finding(
-            "pareto_k",
-            True,
-            f"The guide fits the posterior poorly: Pareto k-hat is {report.pareto_k:.2f}, above {K_HAT_LIMIT}.",
-            "Use method='nuts'"
-            + ("." if report.options["guide"] == "full_rank" else ", or guide='full_rank'."),
-        )
+    if report.pareto_k is not None:
+        yield from _of_guide(report.pareto_k, report)
     gaps = [report.mode_scores[0] - score for score in report.mode_scores[1:]]
     gaps = [gap for gap in gaps if gap < -np.log(COMPARABLE)]
     if gaps and report.method != "nuts":
@@ -59,6 +53,33 @@ def of_run(
             True,
             f"{listed(collapsed)} has shrunk to its floor on tied values, so the likelihood is inflated.",
             "Fit a smaller model, or treat the repeated value as missing or as a category.",
+        )
+
+
+def _of_guide(k_hat: float, report: Report) -> Iterator[Finding]:
+    remedy = "Use method='nuts'" + (
+        "." if report.options.get("guide") == "full_rank" else ", or guide='full_rank'."
+    )
+    if not k_hat <= K_HAT_LIMIT:
+        # k-hat reads the shape of the weights' tail, and so is high even when they are nearly equal.
+        close = 0.8 < report.efficiency < 1
+        verdict = (
+            "matches the bulk of the posterior but not its far tails"
+            if close
+            else "fits the posterior poorly"
+        )
+        yield Finding(
+            "pareto_k",
+            not close,
+            f"The guide {verdict}: Pareto k-hat is {k_hat:.2f}, above {K_HAT_LIMIT}.",
+            remedy,
+        )
+    if report.narrowness < 0.7:
+        yield Finding(
+            "narrow_guide",
+            True,
+            f"The guide misses correlations, so some sds are only {report.narrowness:.0%} of what the curvature implies.",
+            remedy,
         )
 
 

@@ -106,7 +106,7 @@ def cross_validate(
 
     return ELPDDataLOO(
         elpd=float(left_out.sum()),
-        se=float(np.sqrt(n_units * left_out.var())),
+        se=float(np.sqrt(n_units * left_out.var(ddof=1))),
         p=float((fitted - left_out).sum()),
         n_samples=n_draws,
         n_data_points=n_units,

@@ -17,7 +17,7 @@ from numpyro.infer import init_to_feasible, init_to_median
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.mapping import chunks_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
-from ppl_models.core.runtime import random_key, scope
+from ppl_models.core.runtime import TRACING, random_key, scope
 from ppl_models.inference import engines
 from ppl_models.inference.target import Density, Target, site_log_prob
 from ppl_models.results.bound import digest
@@ -299,7 +299,7 @@ def infer(
     1.99
     """
     options = {name: kwargs.pop(name) for name in engines.options_of(method) if name in kwargs}
-    with scope():
+    with scope(), TRACING:
         problem = ProgramProblem(program, args, kwargs)
     fit = Fit(problem, *engines.run(problem, method, seed, progress, **options))
     fit.announce()

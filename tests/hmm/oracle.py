@@ -1,0 +1,74 @@
+"""Answers by listing every path, or by a plain recursion in log space. No code of ours is used."""
+
+import itertools
+
+import numpy as np
+from scipy.special import logsumexp
+
+
+def log(probabilities):
+    with np.errstate(divide="ignore"):
+        return np.log(np.asarray(probabilities, float))
+
+
+class Paths:
+    """All paths of one sequence. ``log_transition`` is one matrix, or one per move."""
+
+    def __init__(self, log_initial, log_transition, log_emission):
+        self.n_steps, self.n_states = log_emission.shape
+        moves = np.broadcast_to(log_transition, (self.n_steps - 1, self.n_states, self.n_states))
+        self.paths = paths = np.array(
+            list(itertools.product(range(self.n_states), repeat=self.n_steps))
+        )
+        steps = np.arange(self.n_steps)
+        self.scores = (
+            log_initial[paths[:, 0]]
+            + moves[steps[:-1], paths[:, :-1], paths[:, 1:]].sum(1)
+            + log_emission[steps, paths].sum(1)
+        )
+        self.log_likelihood = logsumexp(self.scores)
+        self.viterbi = paths[self.scores.argmax()]
+
+    @property
+    def weights(self):
+        return np.exp(self.scores - self.log_likelihood)
+
+    @property
+    def smoothed(self):
+        return np.einsum("p,ptk->tk", self.weights, np.eye(self.n_states)[self.paths])
+
+    @property
+    def moves(self):
+        visits = np.eye(self.n_states)[self.paths]
+        return np.einsum("p,pti,ptj->tij", self.weights, visits[:, :-1], visits[:, 1:])
+
+
+def forward(log_initial, log_transition, log_emission):
+    """The log-likelihood of one sequence of any length."""
+    message, total = log_initial + log_emission[0], 0.0
+    for row in log_emission[1:]:
+        total += (top := message.max())
+        message = np.logaddexp.reduce((message - top)[:, None] + log_transition, 0) + row
+    return total + logsumexp(message)
+
+
+def normal(y, loc, scale):
+    y, scale = np.asarray(y, float)[:, None], np.asarray(scale, float)
+    return np.nan_to_num(-(((y - loc) / scale) ** 2) / 2 - np.log(scale * np.sqrt(2 * np.pi)))
+
+
+def paths_of(values, y):
+    return Paths(
+        log(values["initial"]),
+        log(values["transition"]),
+        normal(y, values["y_loc"], values["y_scale"]),
+    )
+
+
+def random_values(rng, n_states, spread=1.5):
+    return {
+        "initial": rng.dirichlet(np.ones(n_states)),
+        "transition": rng.dirichlet(np.ones(n_states), n_states),
+        "y_loc": rng.normal(0, spread, n_states),
+        "y_scale": rng.uniform(0.5, 2, n_states),
+    }

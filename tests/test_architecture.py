@@ -1,0 +1,70 @@
+"""Imports point one way, and using the library leaves the process as it was."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import ppl_models as ppl
+
+PACKAGE = Path(ppl.__file__).parent
+SHARED_LAYERS = ["core", "inference", "results", "workflow"]
+FAMILIES = [
+    path.parent.name for path in PACKAGE.glob("*/model.py") if path.parent.name not in SHARED_LAYERS
+]
+
+
+def imports(paths):
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
+    return {
+        f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+
+
+@pytest.mark.parametrize("folder", [*SHARED_LAYERS, *FAMILIES])
+def test_a_folder_imports_only_the_layers_below_it(folder):
+    below = (
+        SHARED_LAYERS[: SHARED_LAYERS.index(folder)] if folder in SHARED_LAYERS else SHARED_LAYERS
+    )
+    used = {
+        name.split(".")[1]
+        for name in imports((PACKAGE / folder).rglob("*.py"))
+        if name.startswith("ppl_models.")
+    }
+    assert used <= {folder, *below}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_are_pure_jax(family):
+    paths = [*(PACKAGE / family).glob("kernel.py"), *(PACKAGE / family).glob("kernel/*.py")]
+    assert paths
+    assert not {name.split(".")[0] for name in imports(paths)} & {"numpyro", "pandas"}
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, ppl_models; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not set(loaded) & {
+        "arviz",
+        "xarray",
+        "formulaic",
+        "sklearn",
+        "matplotlib",
+        "funsor",
+        "scipy.optimize",
+    }
+
+
+def test_fitting_leaves_jax_settings_alone():
+    before = dict(jax.config.values)
+    ppl.HMM(2, "normal").fit([0.0, 0.1, 3.0, 3.2]).decode()
+    assert dict(jax.config.values) == before
+    assert jax.numpy.ones(1).dtype == "float32"
