@@ -64,7 +64,10 @@ def saved(tmp_path_factory):
 
 def test_another_process_gets_identical_results(saved, tmp_path):
     fit, path = saved
-    code = "import sys, numpy, ppl_models, tests.test_storage as t; numpy.savez(sys.argv[2], **t.predictions(ppl_models.load(sys.argv[1])))"
+    code = (
+        "import sys, numpy, ppl_models, tests.test_storage as t; numpy.savez(sys.argv[2], "
+        "**t.predictions(ppl_models.load(sys.argv[1])))"
+    )
     subprocess.run(
         [sys.executable, "-c", code, path, tmp_path / "out.npz"],
         check=True,

@@ -52,7 +52,8 @@ def numbers(column: pd.Series) -> NDArray[np.float64]:
             column,
             unreadable if unreadable.any() else present,
             "must hold numbers, but has something else",
-            "Convert it with pd.to_numeric, or read the file with the right decimal= and na_values=.",
+            "Convert it with pd.to_numeric, or read the file with the right decimal= and "
+            "na_values=.",
         )
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)

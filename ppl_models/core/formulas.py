@@ -177,7 +177,8 @@ def _levels(column: pd.Series) -> tuple[Hashable, ...]:
     levels = columns.labels_of(column)
     if len(levels) > MAX_TERMS:
         raise DataError(
-            f"Column {column.name!r} has {len(levels)} levels; the limit is {MAX_TERMS}. Merge some."
+            f"Column {column.name!r} has {len(levels)} levels; the limit is {MAX_TERMS}. Merge "
+            "some."
         )
     return levels
 

@@ -60,7 +60,7 @@ def scope() -> Iterator[None]:
         yield
 
 
-def compiled[Out](function: Callable[..., Out]) -> Callable[..., Out]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an outermost function, whose first argument is static, and return NumPy from it.
 
     The static argument says what to compute: a module-level function or a hashable record. Data
@@ -68,17 +68,17 @@ def compiled[Out](function: Callable[..., Out]) -> Callable[..., Out]:
     """
 
     @functools.wraps(function)
-    def traced(*args: Any) -> Out:
+    def traced(*args: Any) -> Any:
         with TRACING:
             return function(*args)
 
     @functools.cache
-    def jitted() -> Callable[..., Out]:
+    def jitted() -> Callable[..., Any]:
         options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
         return jax.jit(traced, static_argnums=0, compiler_options=options)
 
     @functools.wraps(function)
-    def call(*args: Any) -> Out:
+    def call(*args: Any) -> Any:
         with scope():
             return jax.tree.map(np.asarray, jitted()(*args))
 

@@ -1,7 +1,7 @@
 """Run independent jobs on every core, so that Ctrl-C still stops them.
 
-Compiled calls release the interpreter lock, so threads are enough, and they work in a notebook where
-JAX has already started with one device.
+Compiled calls release the interpreter lock, so threads are enough, and they work in a notebook
+where JAX has already started with one device.
 """
 
 import os

@@ -109,7 +109,9 @@ class BoundHMM(BoundModel):
 
     @cached_property
     def allowed(self) -> dict[str, np.ndarray]:
-        """With a formula, ``fixed`` can still rule states and moves out, by zeros under the plain name."""
+        """With a formula, ``fixed`` can still rule states and moves out, by zeros under the plain
+        name.
+        """
         layout = Layout(
             {"initial": ("state",), "transition": ("from_state", "to_state")}, self.layout.coords
         )
@@ -120,7 +122,8 @@ class BoundHMM(BoundModel):
             forced = (held == 1) & (allowed[name].sum(-1, keepdims=True) == 1)
             if not (np.isnan(held) | (held == 0) | forced).all() or not allowed[name].any(-1).all():
                 raise DataError(
-                    f"With a formula, fixed[{name!r}] can only rule things out: use zeros, and NaN for "
+                    f"With a formula, fixed[{name!r}] can only rule things out: use zeros, and "
+                    "NaN for "
                     f"the rest, at least one per row. To fix effects, use '{name}_coef'."
                 )
         return allowed
@@ -224,7 +227,8 @@ class BoundHMM(BoundModel):
         )
 
     def engine_data(self) -> Prepared:
-        # Under a proper prior the engines keep plain transitions off zero, so one arithmetic will do.
+        # Under a proper prior the engines keep plain transitions off zero, so one arithmetic will
+        # do.
         plain = self.parameters.get("transition")
         interior = plain is not None and not plain.is_flat and not self._has_zeros
         return replace(self.prepared, scalable=True) if interior else self.prepared
@@ -314,7 +318,7 @@ class BoundHMM(BoundModel):
             ]
         return digest(*parts)
 
-    def checks(self, unit: str | None = None) -> SequenceChecks | StepChecks:
+    def checks(self, unit: str | None = None) -> Any:
         unit = unit or ("sequence" if len(self.sequences.lengths) >= _PANEL else "step")
         return self._choose_unit(unit, {"sequence": SequenceChecks, "step": StepChecks})
 
@@ -341,5 +345,6 @@ def _read(model: "HMM", data: Any) -> pd.DataFrame:
 def _require_room(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise DataError(
-            f"This model needs {what} = {size:,}, and the limit is {limit:,}. Use fewer states, terms or rows."
+            f"This model needs {what} = {size:,}, and the limit is {limit:,}. Use fewer states, "
+            "terms or rows."
         )

@@ -119,8 +119,8 @@ def first_rows(frame: pd.DataFrame, sequences: Sequences, formula: str) -> pd.Da
 class Prepared:
     """Everything that the programs need: the priors, and the rows laid out in lanes.
 
-    ``starts`` is the row of the initial table that a cell uses, and one past the last for cells that
-    start no sequence. ``weight`` scales the likelihood of a minibatch.
+    ``starts`` is the row of the initial table that a cell uses, and one past the last for cells
+    that start no sequence. ``weight`` scales the likelihood of a minibatch.
     """
 
     parameters: dict[str, Parameter]

@@ -57,7 +57,7 @@ class HiddenMarkov(dist.Distribution):
     -4.581
     """
 
-    arg_constraints = {"initial": constraints.simplex, "transition": constraints.simplex}  # noqa: RUF012
+    arg_constraints = {"initial": constraints.simplex, ("transition"): constraints.simplex}  # noqa: RUF012
     pytree_data_fields: tuple[str, ...] = ("initial", "transition", "emission")
 
     def __init__(
@@ -80,7 +80,8 @@ class HiddenMarkov(dist.Distribution):
         ):
             raise ValueError(
                 f"With {n_states} states, transition must end in ({n_states}, {n_states}) and the "
-                f"emission's batch shape in ({n_states},), not {self.transition.shape} and {emission.batch_shape}."
+                f"emission's batch shape in ({n_states},), not {self.transition.shape} and "
+                f"{emission.batch_shape}."
             )
         lengths = {
             num_steps or 1,
@@ -99,7 +100,7 @@ class HiddenMarkov(dist.Distribution):
         )
 
     @constraints.dependent_property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return constraints.independent(self.emission.support, 1)
 
     def like(self, value: Any) -> "HiddenMarkov":

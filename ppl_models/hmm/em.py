@@ -1,7 +1,8 @@
 """The hidden Markov model's EM step.
 
-The kernel's gradient holds the expected counts, and EM's objective is their product with the kernel's
-factors as a function of the parameters. Where that has no closed-form maximum, Newton steps climb it.
+The kernel's gradient holds the expected counts, and EM's objective is their product with the
+kernel's factors as a function of the parameters. Where that has no closed-form maximum, Newton
+steps climb it.
 """
 
 from collections.abc import Callable

@@ -62,7 +62,9 @@ class HMMFit(Fit[BoundHMM]):
     def state_probabilities(
         self, data: Any = None, kind: str = "smoothed", *, draws: int | None = None
     ) -> pd.DataFrame:
-        """Each row's state probabilities: given its whole sequence, or if ``"filtered"`` its past and itself."""
+        """Each row's state probabilities: given its whole sequence, or if ``"filtered"`` its past
+        and itself.
+        """
         require_known("kind", kind, ("smoothed", "filtered"))
         bound = self._on(data)
         probabilities = queries.probabilities(
@@ -90,7 +92,8 @@ class HMMFit(Fit[BoundHMM]):
         needed = () if design is None else variables(design.formula)
         if newdata is None and needed:
             raise DataError(
-                f"The transitions depend on {', '.join(needed)}: pass a DataFrame with the values to use."
+                f"The transitions depend on {', '.join(needed)}: pass a DataFrame with the values "
+                "to use."
             )
         if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
             newdata = [newdata]
@@ -121,8 +124,8 @@ class HMMFit(Fit[BoundHMM]):
         Parameters
         ----------
         data : optional
-            Gives the sequences and covariates, and the shape of the result. Its observed columns are
-            replaced, and need not exist. The default is the training data.
+            Gives the sequences and covariates, and the shape of the result. Its observed columns
+            are replaced, and need not exist. The default is the training data.
         n_sequences, length : int
             Instead of ``data``, for a model without covariates.
         states : bool

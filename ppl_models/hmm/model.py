@@ -69,7 +69,7 @@ class HMM(Model[HMMFit]):
 
     def __post_init__(self) -> None:
         if hasattr(self.states, "__iter__") and not isinstance(self.states, str):
-            object.__setattr__(self, "states", tuple(self.states))  # type: ignore[arg-type]
+            object.__setattr__(self, "states", tuple(self.states))
         require_count("The number of states", self.n_states)
         if self.n_states > MAX_STATES:
             raise DataError(f"{self.n_states:,} states is more than the limit of {MAX_STATES}.")

@@ -20,6 +20,7 @@ from jaxtyping import Float
 from numpyro import handlers
 
 from ppl_models.core.parameters import Values, sample_sites
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm import kernel
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.distribution import HiddenMarkov, safe_log
@@ -78,10 +79,10 @@ def enumerated_program(data: Prepared) -> None:
 
 
 def log_probabilities(
-    data: Prepared, name: str, coefficients: Array, design: Float[Array, "row term"]
+    data: Prepared, name: str, coefficients: Array, design: Float[Numbers, "row term"]
 ) -> Float[Array, "row ... state"]:
     """A multinomial logit over the allowed states, for each row of a standardised design."""
-    coefficients = data.parameters[f"{name}_coef"].standardised(coefficients)  # type: ignore[attr-defined]
+    coefficients = data.parameters[(f"{name}_coef")].standardised(coefficients)  # type: ignore[attr-defined]
     logits = jnp.where(
         data.allowed[name], jnp.einsum("rp,...pk->r...k", design, coefficients), IMPOSSIBLE
     )
@@ -143,7 +144,7 @@ class PreparedHiddenMarkov(HiddenMarkov):
 
     arg_constraints = {}  # noqa: RUF012
     pytree_data_fields = ("values", "data")
-    support = dist.constraints.independent(dist.constraints.real, 3)  # type: ignore[assignment]
+    support = dist.constraints.independent(dist.constraints.real, 3)
 
     def __init__(self, values: Values, data: Prepared) -> None:
         self.values, self.data = values, data

@@ -38,7 +38,8 @@ def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]
         raise DataError(
             f"The data is impossible under these parameters from row "
             f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
-            f"{position - sequences.starts[owner]} (from 0) of sequence {plain(sequences.ids[owner])!r}. "
+            f"{position - sequences.starts[owner]} (from 0) of sequence "
+            f"{plain(sequences.ids[owner])!r}. "
             "Check that row, and the zeros among the probabilities."
         )
 

@@ -29,7 +29,8 @@ def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
         return pd.DataFrame(data)
     if isinstance(data, str) or not hasattr(data, "__len__"):
         raise DataError(
-            f"The data must be a DataFrame, an array or a list of sequences, not a {type(data).__name__}."
+            "The data must be a DataFrame, an array or a list of sequences, not a "
+            f"{type(data).__name__}."
         )
     if len(data) == 0 or not _holds_sequences(data, len(channels)):
         return _one_sequence(data, channels)

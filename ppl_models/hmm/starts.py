@@ -69,7 +69,8 @@ class Starter:
         return self._from_owners(self._rng.permutation(self._n_states)[clusters])
 
     def _from_owners(self, owner: Int[np.ndarray, " row"]) -> Values:
-        bound, rng, n_states, values = self._bound, self._rng, self._n_states, {}
+        bound, rng, n_states = self._bound, self._rng, self._n_states
+        values: Values = {}
         for channel, y, profile in zip(
             bound.channels, self._y, bound.encoding.profiles, strict=True
         ):
@@ -103,7 +104,8 @@ class Starter:
         return {name: p.nearest(values[name]) for name, p in parameters.items()}
 
     def rearranged(self, values: Values, count: int) -> list[Values]:
-        """Starts that share the rows out as ``values`` does, but for one change that EM cannot make.
+        """Starts that share the rows out as ``values`` does, but for one change that EM cannot
+        make.
 
         Either two states merge and a third splits, or whole symbols change state.
         """
@@ -120,7 +122,7 @@ class Starter:
             changed = np.where(owner == spare, kept, owner)
             rows = np.flatnonzero(changed == split)
             if len(rows) > 1:
-                points = self._points(rng.choice([0, 1, 2, 4]))[rows]
+                points = self._points(int(rng.choice([0, 1, 2, 4])))[rows]
                 changed[rows[k_means(points, 2, rng, iterations=1) == 1]] = spare
             return changed
 
@@ -133,9 +135,7 @@ class Starter:
         pairs = rng.permutation(list(itertools.permutations(range(n_states), 2)))
         for kept, spare in itertools.islice(itertools.cycle(pairs), count):
             owners.append(
-                merge_and_split(
-                    kept, spare, rng.choice([state for state in range(n_states) if state != spare])
-                )
+                merge_and_split(kept, spare, (spare + rng.integers(1, n_states)) % n_states)
             )
         return [self._from_owners(changed) for changed in owners]
 

@@ -104,11 +104,10 @@ class Permutations:
     def _match(self, cost: Float[np.ndarray, "draw place label"]) -> Int[np.ndarray, "draw place"]:
         """The cheapest allowed way to give each place a label."""
         if self.n_labels <= _FEW:
-            return self._allowed[
-                sum(cost[:, place, labels] for place, labels in enumerate(self._allowed.T)).argmin(
-                    1
-                )
-            ]
+            totals = np.sum(
+                [cost[:, place, labels] for place, labels in enumerate(self._allowed.T)], 0
+            )
+            return self._allowed[totals.argmin(1)]
         from scipy.optimize import linear_sum_assignment
 
         cost = np.where(self.classes[:, None] == self.classes, cost, np.inf)

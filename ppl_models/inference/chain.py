@@ -38,9 +38,9 @@ class Settings(NamedTuple):
 class Segment(NamedTuple):
     """Successive draws and their gradients, in the whitened coordinates, and their `STATS`."""
 
-    w: Float[np.ndarray, "draw size"]
-    gradient: Float[np.ndarray, "draw size"]
-    stats: Float[np.ndarray, "draw stat"]
+    w: Float[Any, "draw size"]
+    gradient: Float[Any, "draw size"]
+    stats: Float[Any, "draw stat"]
 
     def stat(self, name: str) -> np.ndarray:
         return self.stats[..., STATS.index(name)]
@@ -133,7 +133,8 @@ class Chain:
         self._iteration = np.int64(0)
         offset = 2 * rng.standard_normal(target.size)
         top = target.evaluate(frame.center, jacobian=True).value
-        # Twice the sd costs about 2 per coordinate; a far larger fall means that the frame is too wide.
+        # Twice the sd costs about 2 per coordinate; a far larger fall means that the frame is too
+        # wide.
         while (
             not target.evaluate(frame.position(offset), jacobian=True).value
             >= top - 10 - 6 * target.size

@@ -24,10 +24,12 @@ class Weights(NamedTuple):
 
 
 class Guide(NamedTuple):
-    """The frame in which `Weights` are measured: Laplace's mean and factor, and a diagonal ``unit``.
+    """The frame in which `Weights` are measured: Laplace's mean and factor, and a diagonal
+    ``unit``.
 
     Mean field and low rank:  z = mean + unit (exp(log_scale) e + shape n)
-    Full rank (``unit`` None): z = mean + factor (diag(exp(log_scale)) + below the diagonal of shape) e
+    Full rank (``unit`` None): z = mean + factor (diag(exp(log_scale)) + below the diagonal of
+    shape) e
     """
 
     center: Any
@@ -94,7 +96,8 @@ def start_guide(
     if kind == "full_rank":
         if not frame.is_dense:
             raise DataError(
-                f"A full-rank guide is limited to {DENSE_LIMIT} parameters, not {size}. Use 'low_rank'."
+                f"A full-rank guide is limited to {DENSE_LIMIT} parameters, not {size}. Use "
+                "'low_rank'."
             )
         return (
             kind,
@@ -105,7 +108,8 @@ def start_guide(
     rank = min(rank, size) if kind == "low_rank" else 0
     unit, shape = frame.factor, 0.01 * rng.standard_normal((size, rank))
     if frame.is_dense:
-        # Mean field's optimum for a Gaussian is the conditional sds; what they miss goes in ``shape``.
+        # Mean field's optimum for a Gaussian is the conditional sds; what they miss goes in
+        # ``shape``.
         unit = 1 / np.linalg.norm(np.linalg.inv(frame.factor), axis=0)
         axes, sds, _ = np.linalg.svd(frame.factor / unit[:, None])
         shape = axes[:, :rank] * np.sqrt(np.maximum(sds[:rank] ** 2 - 1, 0.01))

@@ -77,7 +77,8 @@ def fit_nuts(
         require_count(name, value, least)
     if max_tree_depth > MAX_TREE_DEPTH or not (target_accept is None or 0 < target_accept < 1):
         raise DataError(
-            f"target_accept must lie between 0 and 1, and max_tree_depth be at most {MAX_TREE_DEPTH}."
+            "target_accept must lie between 0 and 1, and max_tree_depth be at most "
+            f"{MAX_TREE_DEPTH}."
         )
     target = problem.target
     compiling = in_background(lambda: precompile(target))
@@ -137,7 +138,7 @@ def fit_nuts(
             mixed, thinned = mixing(values), thinned + draws
 
     kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
-    stats = {
+    stats: dict[str, np.ndarray] = {
         name: np.stack([s.stat(name) for s in segments]).astype(kinds.get(name, float))
         for name in STATS
     }

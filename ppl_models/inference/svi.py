@@ -89,7 +89,9 @@ def _steps(
         if isinstance(data, Batches):
             batch, error = jax.tree.map(lambda part: part[count % len(part)], tuple(data))
         current = SVIState(
-            structure.unflatten(state.optimiser), None, jax.random.fold_in(random_key(seed), count)
+            jax.tree.unflatten(structure, state.optimiser),
+            None,
+            jax.random.fold_in(random_key(seed), count),
         )
         updated, loss = svi.stable_update(current, frame, density, batch, error)
         total = jax.tree.map(jnp.add, state.total, Weights(**svi.get_params(updated)))
@@ -208,7 +210,7 @@ def fit_svi(
     )
     with progress_bar(progress, "SVI") as bar:
         weights, elbos, converged = _optimise(
-            target, on_device(frame), weights, data, rng.integers(2**31), max_iter, tol, bar
+            target, on_device(frame), weights, data, int(rng.integers(2**31)), max_iter, tol, bar
         )
 
     deviations = frame.deviation(

@@ -83,7 +83,8 @@ class Target:
     """A density with its data, and the maps between the vector and the parameters' values.
 
     ``widest`` is the largest posterior sd of a coordinate that can still be called an estimate.
-    ``scales`` gives the coordinates' approximate sds near a point, in place of a measured curvature.
+    ``scales`` gives the coordinates' approximate sds near a point, in place of a measured
+    curvature.
     """
 
     density: Density

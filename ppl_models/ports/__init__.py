@@ -1,4 +1,6 @@
-"""Existing programs under their own argument names and result fields. Each result's ``fit`` is ours."""
+"""Existing programs under their own argument names and result fields. Each result's ``fit`` is
+ours.
+"""
 
 from ppl_models.ports.covariate_hmm import fit_covariate_sequence_hmm
 from ppl_models.ports.viterbi_path import viterbi

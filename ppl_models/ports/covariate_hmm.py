@@ -39,7 +39,8 @@ def fit_covariate_sequence_hmm(
     initial_coefficients: Any = None,
     transition_coefficients: Any = None,
 ) -> "CovariateSequenceHMM":
-    """Fit a categorical HMM whose initial and transition probabilities depend on numeric covariates.
+    """Fit a categorical HMM whose initial and transition probabilities depend on numeric
+    covariates.
 
     Parameters
     ----------
@@ -140,7 +141,15 @@ def fit_covariate_sequence_hmm(
         accelerate=init is None,
     )
     return CovariateSequenceHMM(
-        fit, *covariates, tolerance, pseudocount, ridge, seed, call, data.copy(deep=False)
+        fit,
+        covariates[0],
+        covariates[1],
+        tolerance,
+        pseudocount,
+        ridge,
+        seed,
+        call,
+        data.copy(deep=False),
     )
 
 

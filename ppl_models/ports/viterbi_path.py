@@ -24,7 +24,8 @@ class ViterbiResult:
     trellis, prob_history
         Per step and state, the log-probability of the best path that ends there.
     state_history
-        Per step and state, where that path was one step earlier; at the first step, the state itself.
+        Per step and state, where that path was one step earlier; at the first step, the state
+        itself.
     """
 
     path: pd.Series
@@ -60,9 +61,9 @@ def viterbi(
     initial_matrix : ``(state,)`` or ``(state, 1)``
         All three hold probabilities, or their logarithms to base 2 or e.
     states, symbols : list, optional
-        Names, where the matrices are not DataFrames. Unnamed symbols are the sequence's own, sorted,
-        if it shows them all. Otherwise it must be clear from the sequence whether they are numbered
-        from 0 or from 1.
+        Names, where the matrices are not DataFrames. Unnamed symbols are the sequence's own,
+        sorted, if it shows them all. Otherwise it must be clear from the sequence whether they are
+        numbered from 0 or from 1.
     base : float
         Of the logarithms in the result; the textbook example uses 2.
 
@@ -123,7 +124,8 @@ def _probabilities(
         if n_rows in (None, len(form)) and np.allclose(form.sum(axis=1), 1, atol=1e-5, rtol=0):
             return form
     raise DataError(
-        f"{name} must hold probabilities, or their logarithms to base 2 or e, that sum to 1 for each state; rows of the transition matrix are the states moved from."
+        f"{name} must hold probabilities, or their logarithms to base 2 or e, that sum to 1 for "
+        "each state; rows of the transition matrix are the states moved from."
     )
 
 
@@ -137,6 +139,7 @@ def _implied_symbols(sequence: pd.Series, count: int) -> list[Hashable]:
     ]
     if len(fitting) != 1:
         raise DataError(
-            f"The sequence shows {len(seen)} symbols and emission_matrix has {count}. Name them with symbols=."
+            f"The sequence shows {len(seen)} symbols and emission_matrix has {count}. Name them "
+            "with symbols=."
         )
     return list(fitting[0])

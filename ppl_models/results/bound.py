@@ -75,12 +75,25 @@ class BoundModel:
 
     model: Any
     source: Any
-    layout: Layout
-    parameters: Mapping[str, Parameter]
-    labels: Any
-    prepared: Any
     program: ClassVar[Any]
     label_noun: ClassVar[str]
+
+    @property
+    def layout(self) -> Layout:
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        raise NotImplementedError
+
+    @property
+    def labels(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def prepared(self) -> Any:
+        """The program's argument."""
+        raise NotImplementedError
 
     def on(self, data: Any) -> Self:
         """The same parameters and encoding, bound to other data."""
@@ -105,7 +118,8 @@ class BoundModel:
     def training_data(self) -> Any:
         if self.source is None:
             raise DataError(
-                "These parameters were given, not fitted, so there is no training data. Pass some data."
+                "These parameters were given, not fitted, so there is no training data. Pass "
+                "some data."
             )
         return self.source
 

@@ -22,8 +22,8 @@ class Variable(NamedTuple):
 class Checks(Protocol):
     """The data at two grains: as given, and as the units that cross-validation leaves out.
 
-    ``draws`` have one leading axis, and ``seeds`` one integer per draw, so that a replicate does not
-    depend on which others are asked for.
+    ``draws`` have one leading axis, and ``seeds`` one integer per draw, so that a replicate does
+    not depend on which others are asked for.
     """
 
     @property

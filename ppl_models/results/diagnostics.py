@@ -29,7 +29,9 @@ def of_run(
         yield Finding(
             "not_converged",
             True,
-            f"{report.method.upper()} {'reached its cap of' if capped else 'could go no further after'} {report.n_iter} iterations without converging.",
+            f"{report.method.upper()} "
+            f"{'reached its cap of' if capped else 'could go no further after'} {report.n_iter} "
+            "iterations without converging.",
             "Raise max_iter, and leave tol above zero."
             if capped
             else "Try another seed, or stronger priors.",
@@ -42,8 +44,10 @@ def of_run(
         yield Finding(
             "modes",
             report.method == "svi",
-            f"There are {len(gaps) + 1} distinct modes of comparable {'height' if draws is None else 'mass'}, "
-            f"the second only {abs(gaps[0]):.2g} lower on the log scale, and this fit describes one of them.",
+            f"There are {len(gaps) + 1} distinct modes of comparable "
+            f"{'height' if draws is None else 'mass'}, "
+            f"the second only {abs(gaps[0]):.2g} lower on the log scale, and this fit describes "
+            "one of them.",
             "Use method='nuts' to see each, or let priors= or fixed= choose between them.",
         )
     collapsed = [name for name, p in problem.parameters.items() if p.collapsed(values[name])]
@@ -51,7 +55,8 @@ def of_run(
         yield Finding(
             "collapsed",
             True,
-            f"{listed(collapsed)} has shrunk to its floor on tied values, so the likelihood is inflated.",
+            f"{listed(collapsed)} has shrunk to its floor on tied values, so the likelihood is "
+            "inflated.",
             "Fit a smaller model, or treat the repeated value as missing or as a category.",
         )
 
@@ -61,7 +66,8 @@ def _of_guide(k_hat: float, report: Report) -> Iterator[Finding]:
         "." if report.options.get("guide") == "full_rank" else ", or guide='full_rank'."
     )
     if not k_hat <= K_HAT_LIMIT:
-        # k-hat reads the shape of the weights' tail, and so is high even when they are nearly equal.
+        # k-hat reads the shape of the weights' tail, and so is high even when they are nearly
+        # equal.
         close = 0.8 < report.efficiency < 1
         verdict = (
             "matches the bulk of the posterior but not its far tails"
@@ -78,7 +84,8 @@ def _of_guide(k_hat: float, report: Report) -> Iterator[Finding]:
         yield Finding(
             "narrow_guide",
             True,
-            f"The guide misses correlations, so some sds are only {report.narrowness:.0%} of what the curvature implies.",
+            f"The guide misses correlations, so some sds are only {report.narrowness:.0%} of what "
+            "the curvature implies.",
             remedy,
         )
 
@@ -90,14 +97,17 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
         masses = np.exp(np.array(report.mode_scores) - report.mode_scores[0])
         homes = np.array(report.chain_modes)
         shares = "; ".join(
-            f"mode {i + 1}: about {mass / masses.sum():.0%} of the mass, chains {np.flatnonzero(homes == i).tolist()}"
+            f"mode {i + 1}: about {mass / masses.sum():.0%} of the mass, chains "
+            f"{np.flatnonzero(homes == i).tolist()}"
             for i, mass in enumerate(masses)
         )
         apart = mixed.r_hat >= R_HAT_LIMIT or len(masses) > chains
         yield Finding(
             "modes",
             apart,
-            f"The posterior has {len(masses)} distinct modes that are not relabellings of each other ({shares}), and the chains {'do not mix well' if apart else 'move freely'} between them.",
+            f"The posterior has {len(masses)} distinct modes that are not relabellings of each "
+            f"other ({shares}), and the chains {'do not mix well' if apart else 'move freely'} "
+            "between them.",
             "Summarise each mode's chains alone, or let priors= or fixed= choose one."
             if apart
             else "Look at the marginal densities before quoting means.",
@@ -106,21 +116,24 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
         yield Finding(
             "r_hat",
             True,
-            f"The chains disagree: R-hat is {mixed.r_hat:.3f} for {mixed.r_hat_of!r}, and should be under {R_HAT_LIMIT}.",
+            f"The chains disagree: R-hat is {mixed.r_hat:.3f} for {mixed.r_hat_of!r}, and should "
+            f"be under {R_HAT_LIMIT}.",
             "Take more draws; if that does not help, fit a smaller model or use stronger priors.",
         )
     if mixed.ess < ESS_PER_CHAIN * chains:
         yield Finding(
             "ess",
             True,
-            f"The effective sample size is {mixed.ess:.0f} for {mixed.ess_of!r}, under {ESS_PER_CHAIN} per chain.",
+            f"The effective sample size is {mixed.ess:.0f} for {mixed.ess_of!r}, under "
+            f"{ESS_PER_CHAIN} per chain.",
             "Take more draws.",
         )
     if divergences := int(stats["diverging"].sum()):
         yield Finding(
             "divergences",
             True,
-            f"{divergences} of {total} transitions diverged, so part of the posterior may be missed.",
+            f"{divergences} of {total} transitions diverged, so part of the posterior may be "
+            "missed.",
             "Use target_accept=0.99, or stronger priors.",
         )
     fraction = float(((np.diff(stats["energy"]) ** 2).mean(1) / stats["energy"].var(1)).min())
@@ -158,7 +171,8 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
         yield Finding(
             "boundary",
             False,
-            f"{listed(edge, 6)} {'is' if len(edge) == 1 else 'are'} on the boundary of the parameter space, where standard errors mislead.",
+            f"{listed(edge, 6)} {'is' if len(edge) == 1 else 'are'} on the boundary of the "
+            "parameter space, where standard errors mislead.",
             "Use priors='weak', or hold such entries with fixed=.",
         )
     if isinstance(problem, BoundModel) and problem.labels.n_labels > 1:
@@ -172,7 +186,8 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
         yield Finding(
             "empty",
             False,
-            f"{noun.capitalize()} {labels.names[label]!r} is empty: it accounts for {counts[label]:.1f} of {counts.sum():.0f} observations.",
+            f"{noun.capitalize()} {labels.names[label]!r} is empty: it accounts for "
+            f"{counts[label]:.1f} of {counts.sum():.0f} observations.",
             f"Fit fewer {noun}s.",
         )
     features = labels.features({name: value[None] for name, value in values.items()})[0]
@@ -194,7 +209,9 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
             yield Finding(
                 "duplicate",
                 False,
-                f"{noun.capitalize()}s {labels.names[i]!r} and {labels.names[j]!r} are near duplicates, so one could be left empty: merging them costs only {max(loss, 0):.1f} in log-likelihood.",
+                f"{noun.capitalize()}s {labels.names[i]!r} and {labels.names[j]!r} are near "
+                "duplicates, so one could be left empty: merging them costs only "
+                f"{max(loss, 0):.1f} in log-likelihood.",
                 f"Fit fewer {noun}s, or compare sizes with ppl.select.",
             )
 

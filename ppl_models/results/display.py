@@ -28,12 +28,14 @@ class Card(NamedTuple):
     def html(self) -> str:
         parts = [f"<p><strong>{as_html(self.heading)}</strong></p>"]
         parts += [
-            f'<p style="color:#c0392b"><strong>Do not trust this fit:</strong> {as_html(warning)}</p>'
+            '<p style="color:#c0392b"><strong>Do not trust this fit:</strong> '
+            f"{as_html(warning)}</p>"
             for warning in self.warnings
         ]
         for title, pairs in self.sections.items():
             cells = "".join(
-                f'<tr><th style="text-align:left">{as_html(name)}</th><td style="text-align:left">{as_html(text)}</td></tr>'
+                f'<tr><th style="text-align:left">{as_html(name)}</th><td '
+                f'style="text-align:left">{as_html(text)}</td></tr>'
                 for name, text in pairs.items()
             )
             parts.append(

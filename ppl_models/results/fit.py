@@ -61,7 +61,7 @@ class Fit[Bound: Subject]:
 
     @property
     def method(self) -> str | None:
-        return self.report and self.report.method
+        return self.report.method if self.report else None
 
     @property
     def params(self) -> "xr.Dataset":
@@ -74,7 +74,8 @@ class Fit[Bound: Subject]:
     def _run(self) -> Report:
         if self.report is None:
             raise DataError(
-                "These parameters were given, not fitted, so there is no run or uncertainty to report."
+                "These parameters were given, not fitted, so there is no run or uncertainty to "
+                "report."
             )
         return self.report
 
@@ -89,7 +90,9 @@ class Fit[Bound: Subject]:
 
     @property
     def history(self) -> np.ndarray:
-        """Per iteration: log-likelihood plus log prior (EM, MAP), the ELBO (SVI), or mean ``lp`` (NUTS)."""
+        """Per iteration: log-likelihood plus log prior (EM, MAP), the ELBO (SVI), or mean ``lp``
+        (NUTS).
+        """
         return self.report.history.copy() if self.report else np.zeros(0)
 
     @cached_property
@@ -129,7 +132,8 @@ class Fit[Bound: Subject]:
             return self.problem
         if not isinstance(self.problem, BoundModel):
             raise DataError(
-                "A fit of your own program cannot take new data. Use numpyro.infer.Predictive with fit.draws."
+                "A fit of your own program cannot take new data. Use numpyro.infer.Predictive "
+                "with fit.draws."
             )
         return self.problem.on(data)
 
@@ -165,7 +169,8 @@ class Fit[Bound: Subject]:
 
     @cached_property
     def idata(self) -> "xr.DataTree":
-        """The fit as an ArviZ DataTree. A point fit gives Laplace draws, as ``attrs["draws"]`` says.
+        """The fit as an ArviZ DataTree. A point fit gives Laplace draws, as ``attrs["draws"]``
+        says.
 
         The observed, predictive and log-likelihood groups hold one number per unit of `loo`, and
         their draws are computed when they are first read. For every row see `posterior_predictive`.
@@ -301,9 +306,14 @@ class Fit[Bound: Subject]:
                 else f"{report.n_iter} iterations"
             )
             sections["Fit"] = {
-                "engine": f"{report.method}, {effort}, {'converged' if report.converged else 'not converged'}",
+                "engine": (
+                    f"{report.method}, {effort}, "
+                    f"{'converged' if report.converged else 'not converged'}"
+                ),
                 "size": f"{self.n_observations} observations, {self.n_parameters} parameters",
-                "log-likelihood": f"{self.log_likelihood:.2f} (AIC {self.aic:.2f}, BIC {self.bic:.2f})",
+                "log-likelihood": (
+                    f"{self.log_likelihood:.2f} (AIC {self.aic:.2f}, BIC {self.bic:.2f})"
+                ),
             }
         kind = (
             "Known parameters"

@@ -94,7 +94,8 @@ def cross_validate(
     remaining = int((~(k <= good_k)).sum())
     if remaining:
         warn(
-            f"Pareto k is above {good_k:.2f} for {remaining} of {n_units} units ({checks.unit}), so "
+            f"Pareto k is above {good_k:.2f} for {remaining} of {n_units} units ({checks.unit}), "
+            "so "
             "this ELPD is too optimistic. Cross-validate those units by refitting without them."
         )
 

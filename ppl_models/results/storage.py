@@ -32,6 +32,7 @@ def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
 
     from ppl_models.results import groups
 
+    problem = fit.problem
     if not isinstance(fit.problem, BoundModel):
         raise DataError(
             "A file cannot hold your program's code. Save the draws with fit.idata.to_netcdf(path)."
@@ -41,7 +42,7 @@ def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
     tree = {}
     if fit.draws is not None and fit.report is not None:
         # The draws are stored once, where ArviZ can read them without this library.
-        tree = groups.stored_groups(fit.problem, fit.draws, fit.report.sample_stats)
+        tree = groups.stored_groups(problem, fit.draws, fit.report.sample_stats)
         manifest["draws"] = {
             name: groups.node_name(name)
             for name in fit.draws
@@ -95,7 +96,10 @@ def load(path: str | os.PathLike[str]) -> Any:
             reason = (
                 error
                 if isinstance(error, DataError)
-                else f"it is damaged or was not written by ppl_models ({type(error).__name__}: {error})"
+                else (
+                    f"it is damaged or was not written by ppl_models ({type(error).__name__}: "
+                    f"{error})"
+                )
             )
             raise DataError(f"Cannot load {os.fspath(path)!r}: {reason}") from error
 
@@ -105,7 +109,8 @@ def _read(tree: Any) -> Fit[Any]:
         raise DataError("it was not written by ppl_models.")
     if tree.attrs[_VERSION] != FORMAT:
         raise DataError(
-            f"it has format {tree.attrs[_VERSION]}, and this version reads format {FORMAT}. Upgrade ppl_models."
+            f"it has format {tree.attrs[_VERSION]}, and this version reads format {FORMAT}. "
+            "Upgrade ppl_models."
         )
     arrays = [tree[_GROUP][f"array_{i}"].values for i in range(len(tree[_GROUP].data_vars))]
     manifest = json.loads(arrays[-1].tobytes())

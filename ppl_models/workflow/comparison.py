@@ -48,7 +48,8 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
     trusted = pd.Series({name: fit.trustworthy for name, fit in fits.items()})
     if not trusted.all():
         warn(
-            f"The fits {listed(trusted.index[~trusted])} should not be trusted, so neither should their ranks. See their diagnose()."
+            f"The fits {listed(trusted.index[~trusted])} should not be trusted, so neither should "
+            "their ranks. See their diagnose()."
         )
     if criterion == "elpd":
         import arviz as az
@@ -57,7 +58,8 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
         scores = {name: fit.loo(unit=unit) for name, fit in fits.items()}
         if len({score.n_data_points for score in scores.values()}) > 1:
             raise DataError(
-                "The fits divide the data into different sequences. Compare them by 'bic', or by loo(unit='step')."
+                "The fits divide the data into different sequences. Compare them by 'bic', or by "
+                "loo(unit='step')."
             )
         table = pd.DataFrame(az.compare(scores, round_to="none"))
     else:
@@ -76,7 +78,8 @@ def _require_same_data(problems: Mapping[Hashable, Any]) -> None:
         if problem.fingerprint != reference.fingerprint:
             raise DataError(
                 f"{first!r} and {name!r} describe different data ({reference.n_observations} and "
-                f"{problem.n_observations} observations), so their likelihoods cannot be compared. Use the "
+                f"{problem.n_observations} observations), so their likelihoods cannot be "
+                "compared. Use the "
                 "same rows and observed columns, all as counts or all as measurements."
             )
 
@@ -124,12 +127,12 @@ def select(
         require_known("criterion", criterion, CRITERIA)
     problems = {name: model.bind(data) for name, model in models.items()}
     _require_same_data(problems)
-    options = {"method": "em", "seed": 0, "progress": None} | options
+    settings: dict[str, Any] = {"method": "em", "seed": 0, "progress": None} | options
     with warnings.catch_warnings():
         # `compare` warns once, with the names.
         warnings.simplefilter("ignore", FitWarning)
         fits = {
-            name: models[name].fit_bound(problem, **options) for name, problem in problems.items()
+            name: models[name].fit_bound(problem, **settings) for name, problem in problems.items()
         }
     table = compare(fits, criterion)
     return Selection(fits[table.index[0]], table, fits)

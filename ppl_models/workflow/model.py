@@ -40,7 +40,9 @@ def prior_draws(problem: Any, count: int, rng: np.random.Generator, purpose: str
 
 
 class Model[Result: Fit[Any]]:
-    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, which holds no data."""
+    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, which holds no
+    data.
+    """
 
     priors: Any
     fixed: Mapping[str, Any]
@@ -145,7 +147,7 @@ class Model[Result: Fit[Any]]:
     @property
     def title(self) -> str:
         """The call that makes this model, without its priors and fixed values."""
-        fields = (f for f in dataclasses.fields(self) if f.name not in ("priors", "fixed"))  # type: ignore[arg-type]
+        fields = (f for f in dataclasses.fields(self) if f.name not in (("priors"), "fixed"))  # type: ignore[arg-type]
         given = [(f, getattr(self, f.name)) for f in fields]
         parts = (
             repr(value) if f.default is dataclasses.MISSING else f"{f.name}={value!r}"

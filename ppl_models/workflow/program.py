@@ -163,7 +163,8 @@ class ProgramProblem:
                 name in _latent(sites) and site["fn"].support.is_discrete
             ):
                 raise DataError(
-                    f"Site {name!r} is not a continuous random variable. Give it a prior, or sum it out with ppl_models.distributions."
+                    f"Site {name!r} is not a continuous random variable. Give it a prior, or sum "
+                    "it out with ppl_models.distributions."
                 )
             if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
                 raise DataError(

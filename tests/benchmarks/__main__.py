@@ -27,7 +27,8 @@ def main():
     options = parser.parse_args()
 
     print(
-        f"Seed {options.seed}; {os.cpu_count()} cores, {platform.machine()}; JAX {jax.__version__} on {jax.default_backend()}\n"
+        f"Seed {options.seed}; {os.cpu_count()} cores, {platform.machine()}; JAX "
+        f"{jax.__version__} on {jax.default_backend()}\n"
     )
     print("| Work | Ours | Peers (our ratio) | Target | Note |\n|---|---|---|---|---|")
     for path in sorted(Path(__file__).parent.glob("bench_*.py")):

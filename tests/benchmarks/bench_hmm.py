@@ -62,7 +62,10 @@ def bench_em_iteration(rng):
         note = f"{n_iter} iterations; first call {first:.1f} s, {peak:.0f} MB"
         if calls["hmmlearn"]:
             theirs = calls["hmmlearn"]().means_.ravel()
-            note += f"; means within {np.abs(calls['ours']().values['y_loc'] - theirs).max():.0e} of hmmlearn's"
+            note += (
+                f"; means within {np.abs(calls['ours']().values['y_loc'] - theirs).max():.0e} of "
+                "hmmlearn's"
+            )
         yield Row(
             f"HMM EM iteration, {len(y):,} x {y.shape[1]:,}, {n_states} states",
             "ms",
@@ -147,7 +150,10 @@ def bench_covariates(rng):
         for _ in range(10)
     ][1:]
     seconds, best = timed(lambda: model.fit(frame, seed=int(rng.integers(2**31))))
-    note = f"median log-likelihood {statistics.median(fit.log_likelihood for _, fit in runs):.1f}; the default search reaches {best.log_likelihood:.1f} in {seconds:.1f} s"
+    note = (
+        f"median log-likelihood {statistics.median(fit.log_likelihood for _, fit in runs):.1f}; "
+        f"the default search reaches {best.log_likelihood:.1f} in {seconds:.1f} s"
+    )
     yield Row(
         "Covariate HMM, one start to convergence, 300 biofam sequences",
         "s",
@@ -162,7 +168,7 @@ def _our_nuts(y, n_states, seed):
     runs = [
         timed(lambda: ppl.HMM(n_states, "normal").fit(y, "nuts", chains=2, seed=seed + i))
         for i in range(2)
-    ]  # noqa: B023
+    ]
     return [peers.smallest_ess(fit.draws) / seconds for seconds, fit in runs]
 
 

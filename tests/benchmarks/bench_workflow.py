@@ -8,11 +8,14 @@ import ppl_models as ppl
 from tests.benchmarks.bench_hmm import gaussian_panel
 from tests.benchmarks.measure import Row, in_new_process, race, timed, vary
 
-CASINO = "import ppl_models as ppl, numpy as np; y = np.random.default_rng(0).integers(6, size=300); y[100:160:2] = 5; ppl.HMM(2, 'categorical').fit(y).decode(y)"
+CASINO = (
+    "import ppl_models as ppl, numpy as np; y = np.random.default_rng(0).integers(6, size=300); "
+    "y[100:160:2] = 5; ppl.HMM(2, 'categorical').fit(y).decode(y)"
+)
 
 
 def _two_fits(y, method):
-    return [timed(lambda: ppl.HMM(4, "normal").fit(y, method, seed=seed))[0] for seed in range(2)]  # noqa: B023
+    return [timed(lambda: ppl.HMM(4, ("normal")).fit(y, method, seed=seed))[0] for seed in range(2)]
 
 
 def bench_svi(rng):

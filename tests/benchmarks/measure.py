@@ -41,7 +41,8 @@ class Row:
             for name, value in self.peers.items()
         ]
         verdicts = [
-            f"{goal:g}x {name}: {'not measured' if name not in ratios else 'met' if ratios[name] >= goal else 'MISSED'}"
+            f"{goal:g}x {name}: "
+            f"{'not measured' if name not in ratios else 'met' if ratios[name] >= goal else 'MISSED'}"
             for name, goal in (self.targets or {}).items()
         ]
         if self.limit is not None:

@@ -131,7 +131,8 @@ def centre(rows: Numbers, members: Numbers) -> Numbers:
 
 
 def mirror_for(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The reflection that turns rows which are zero at their last member into rows that sum to zero.
+    """The reflection that turns rows which are zero at their last member into rows that sum to
+    zero.
 
     Being orthogonal, it treats all members alike, which a reference category does not. Returns its
     vector, for `reflect`, and the members that remain free to move.
@@ -168,7 +169,7 @@ class _Prior(Distribution):
         super().__init__(event_shape=parameter.shape, validate_args=False)
 
     @constraints.dependent_property(is_discrete=False)
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return _Range(self.parameter)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:

@@ -109,7 +109,8 @@ class Coefficients(Parameter):
         )
 
     def pack(self, value: Numbers) -> Numbers:
-        # A quarter of a logit is about the change in probability, and so comparable with other scales.
+        # A quarter of a logit is about the change in probability, and so comparable with other
+        # scales.
         return self.standardised(value) / 4
 
     def unpack(self, packed: Numbers) -> Numbers:

@@ -28,7 +28,7 @@ class ShiftedGamma(dist.Distribution):
         super().__init__(np.broadcast_shapes(np.shape(floor), np.shape(scale)), validate_args=False)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return constraints.greater_than(self.floor)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:

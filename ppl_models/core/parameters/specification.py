@@ -51,7 +51,8 @@ class Layout:
                 value = np.take(value, [positions[label] for label in wanted], axis)
             elif found is not None and not _by_position(found, wanted):
                 raise DataError(
-                    f"{name!r} is labelled {listed(found)} along {dims[axis]!r}, but needs {listed(wanted)}."
+                    f"{name!r} is labelled {listed(found)} along {dims[axis]!r}, but needs "
+                    f"{listed(wanted)}."
                 )
         return value
 

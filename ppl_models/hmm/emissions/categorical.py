@@ -47,8 +47,8 @@ class Categorical(Emission):
         counts = np.stack(
             [np.bincount(y.astype(int), owned, len(profile.symbols)) for owned in weights.T]
         )
-        counts += 1 / len(profile.symbols)
-        return {"probs": counts / counts.sum(1, keepdims=True)}
+        smoothed = counts + 1 / len(profile.symbols)
+        return {"probs": smoothed / smoothed.sum(1, keepdims=True)}
 
     def profile(self, column: pd.Series | None, table: Any) -> Profile:
         symbols = () if column is None else columns.labels_of(column)
@@ -61,7 +61,8 @@ class Categorical(Emission):
         if not 0 < len(symbols) <= MAX_SYMBOLS:
             name = getattr(column, "name", "")
             raise DataError(
-                f"The categorical column {name!r} has {len(symbols)} symbols, but needs 1 to {MAX_SYMBOLS}."
+                f"The categorical column {name!r} has {len(symbols)} symbols, but needs 1 to "
+                f"{MAX_SYMBOLS}."
             )
         return Profile(symbols)
 

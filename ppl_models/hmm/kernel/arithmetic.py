@@ -1,8 +1,8 @@
 """The three arithmetics in which one forward recursion runs: scaled, logarithmic and max-sum.
 
 Scaled probabilities are fastest, and exact to rounding while every transition probability exceeds
-`smallest_scalable`: whatever underflows is then outweighed at the next step by mass from the leading
-state. Below that bound, and so with structural zeros, the logarithmic one takes over.
+`smallest_scalable`: whatever underflows is then outweighed at the next step by mass from the
+leading state. Below that bound, and so with structural zeros, the logarithmic one takes over.
 """
 
 import functools

@@ -36,9 +36,10 @@ def _first_derivative(
 ) -> tuple[Array, Array]:
     lanes, counts = _counts(*primals)
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, counts, tangents[0]))
-    if by_lane:
-        return lanes, sum(product.reshape(-1, len(lanes)).sum(0) for product in products)
-    return lanes.sum(), sum(product.sum() for product in products)
+    value = lanes if by_lane else lanes.sum()
+    return value, functools.reduce(
+        jnp.add, (part.reshape(-1, *value.shape).sum(0) for part in products)
+    )
 
 
 @jax.custom_jvp
@@ -66,7 +67,7 @@ def _row_by_row(chain: Chain) -> Float[Array, " lane"]:
         cells = jnp.broadcast_to(cells, (*cells.shape[:-1], n_lanes))
         return jnp.moveaxis(cells, -1, 0).reshape(n_lanes * n_steps, *cells.shape[1:-1])
 
-    def step(message: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def step(message: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         role, log_emission, log_transition = row
         predicted = jax.nn.logsumexp(message[:, None] + log_transition, 0)
         joint = jnp.where(role == CONTINUES, predicted, 0) + log_emission

@@ -1,7 +1,8 @@
 """How rows are laid out for the recursions, and how messages cross from lane to lane.
 
 All sequences are joined end to end and the stream is cut into equal lanes, so that one step of a
-recursion advances every lane at once whatever the sequence lengths. Arrays are ``[step, ..., lane]``.
+recursion advances every lane at once whatever the sequence lengths. Arrays are ``[step, ...,
+lane]``.
 
 A sequence that straddles a cut needs the message that leaves one lane before the next can start.
 Hidden Markov chains forget their past, so `settle` guesses each message from a short run-up, sweeps

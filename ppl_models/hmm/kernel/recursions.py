@@ -113,8 +113,8 @@ def backward(
     """The smoothed state probabilities, and the expected counts of ``chain.transition``'s moves.
 
     With filtered ``a`` at the step before, transition ``A`` and smoothed ``g``, the chance of the
-    move ``i -> j`` is ``a[i] A[i, j] g[j] / (a A)[j]``, and its sum over ``j`` is the previous ``g``.
-    No emission is needed again, and the scale of ``a`` cancels.
+    move ``i -> j`` is ``a[i] A[i, j] g[j] / (a A)[j]``, and its sum over ``j`` is the previous
+    ``g``. No emission is needed again, and the scale of ``a`` cancels.
     """
     moves, n_lanes = chain.moves(arithmetic), chain.lanes.role.shape[1]
     by_product = arithmetic is Scaled and isinstance(moves, Shared) and ar.is_large(moves.at(0))

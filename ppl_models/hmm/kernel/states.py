@@ -18,7 +18,9 @@ type Path = Int[Array, "step lane"]
 
 
 class Beliefs(NamedTuple):
-    """Something per cell, and log p(row | earlier rows), which is -inf where the data is impossible."""
+    """Something per cell, and log p(row | earlier rows), which is -inf where the data is
+    impossible.
+    """
 
     cells: Array
     evidence: Float[Array, "step lane"]

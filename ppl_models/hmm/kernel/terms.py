@@ -1,8 +1,9 @@
 """Log-factors that the recursions evaluate, and differentiate, one step at a time.
 
-Evaluating a factor inside the loop keeps it in cache: no rows x states array of emissions is stored.
-Every term is linear in ``tally``'s weight, so tallying posterior probabilities gives the gradient of
-the log-likelihood with respect to ``values``, which is also EM's expected sufficient statistic.
+Evaluating a factor inside the loop keeps it in cache: no rows x states array of emissions is
+stored. Every term is linear in ``tally``'s weight, so tallying posterior probabilities gives the
+gradient of the log-likelihood with respect to ``values``, which is also EM's expected sufficient
+statistic.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Real
 
@@ -67,7 +69,7 @@ class Lookup:
     """A table of factors, and the table row that each cell uses; NaN stands for the last."""
 
     values: Float[Array, "code *factor"]
-    codes: Real[Array, "step lane"]
+    codes: Real[Array | np.ndarray, "step lane"]
 
     def _codes(self, t: Array) -> Array:
         codes = row(self.codes, t)
@@ -136,7 +138,7 @@ class Density:
 type Term = Shared | Dense | Lookup | Density
 
 
-def row(cells: Array, t: Array) -> Array:
+def row(cells: Array | np.ndarray, t: Array) -> Array:
     return jax.lax.dynamic_index_in_dim(cells, t, keepdims=False, allow_negative_indices=False)
 
 
