@@ -1,4 +1,6 @@
-"""How a family joins the contract test: a list ``CASES`` in ``tests/<family>/contract_cases.py``."""
+"""How a family joins the contract test: a list ``CASES`` in
+``tests/<family>/contract_cases.py``.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

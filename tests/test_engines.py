@@ -1,4 +1,6 @@
-"""What the engines do beyond the contract: modes, guides, minibatches, progress and interruption."""
+"""What the engines do beyond the contract: modes, guides, minibatches, progress and
+interruption.
+"""
 
 import _thread
 import threading

@@ -1,4 +1,6 @@
-"""How the library runs JAX: in float64, with a compile cache, leaving the caller's settings alone."""
+"""How the library runs JAX: in float64, with a compile cache, leaving the caller's
+settings alone.
+"""
 
 import functools
 import threading

@@ -12,7 +12,8 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPo
 
 from ppl_models.core.runtime import scope
 
-_CHUNK_SECONDS = 0.15
+# Long enough to spread the cost of a call's fresh buffers, short enough for Ctrl-C.
+_CHUNK_SECONDS = 0.4
 _local = threading.local()
 
 
@@ -46,7 +47,7 @@ def results_of[Out](futures: list[Future[Out]]) -> list[Out]:
     """Wait in short spells, since not every platform lets Ctrl-C break a long one."""
     pending = set(futures)
     while pending:
-        done, pending = wait(pending, _CHUNK_SECONDS, FIRST_EXCEPTION)
+        done, pending = wait(pending, 0.1, FIRST_EXCEPTION)
         for future in done:
             future.result()
     return [future.result() for future in futures]

@@ -1,4 +1,6 @@
-"""A hidden Markov model bound to data: its parameters, its arrays, and what the engines ask of it."""
+"""A hidden Markov model bound to data: its parameters, its arrays, and what the engines
+ask of it.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace

@@ -65,7 +65,9 @@ class _Checks:
         }
 
     def _as_reported(self, channel: int, y: np.ndarray) -> np.ndarray:
-        """Symbols appear as their codes, which ArviZ can plot; whole numbers where none is missing."""
+        """Symbols appear as their codes, which ArviZ can plot; whole numbers where none is
+        missing.
+        """
         complete = not np.isnan(self.bound.rows.y[channel]).any()
         return (
             y.astype(np.int32)

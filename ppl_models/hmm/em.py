@@ -25,7 +25,9 @@ def em_step(values: Values, data: Prepared, newton_steps: Array) -> Update:
 
 
 def em_step_and_checks(values: Values, data: Prepared, newton_steps: Array) -> tuple[Update, Array]:
-    """The step, and whether the M-step reached its maximum for the first state and for each origin."""
+    """The step, and whether the M-step reached its maximum for the first state and for
+    each origin.
+    """
     lanes, (moves, starts, *emitted) = kernel.expected_counts(programs.chain_of(values, data))
     updated, reached = dict(values), []
     for name, table, counts in (

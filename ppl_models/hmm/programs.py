@@ -90,7 +90,9 @@ def log_probabilities(
 
 
 def log_initial(values: Values, data: Prepared) -> Float[Array, "distinct state"]:
-    """One row per distinct set of covariates, and a last row of zeros for cells that start nothing."""
+    """One row per distinct set of covariates, and a last row of zeros for cells that start
+    nothing.
+    """
     if data.initial_design is None:
         table = safe_log(values["initial"])[None]
     else:
@@ -105,7 +107,9 @@ def log_transition(values: Values, data: Prepared) -> Float[Array, "distinct sta
 
 
 def chain_of(values: Values, data: Prepared, *, observed: bool = True) -> Chain:
-    """The kernel's factors: the initial probabilities first among the emissions, then the channels."""
+    """The kernel's factors: the initial probabilities first among the emissions, then the
+    channels.
+    """
     moves = log_transition(values, data)
     transition = (
         Shared(moves[0]) if data.transition is None else Lookup(moves, data.transition.codes)

@@ -97,7 +97,9 @@ def viterbi(bound: "BoundHMM", draws: Values) -> Int[np.ndarray, " row"]:
 def trellis(
     bound: "BoundHMM", values: Values
 ) -> tuple[Float[np.ndarray, "row state"], Int[np.ndarray, "row state"]]:
-    """For one sequence, the log-probability of the best path into each state, and its last origin."""
+    """For one sequence, the log-probability of the best path into each state, and its
+    last origin.
+    """
     beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
     require_possible(bound, beliefs.evidence[0])
     scores = (
@@ -162,7 +164,9 @@ def _m_step_checks(values: Values, data: Prepared, newton_steps: Array) -> Array
 
 
 def m_step_converges(bound: "BoundHMM", values: Values, newton_steps: int) -> np.ndarray:
-    """Whether an M-step from ``values`` reaches its maximum: for the first state, then each origin."""
+    """Whether an M-step from ``values`` reaches its maximum: for the first state, then
+    each origin.
+    """
     return over_draws(_m_step_checks, one_draw(values), bound.prepared, np.asarray(newton_steps))[0]
 
 

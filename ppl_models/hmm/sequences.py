@@ -34,13 +34,13 @@ def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
         )
     if len(data) == 0 or not _holds_sequences(data, len(channels)):
         return _one_sequence(data, channels)
+    lengths = np.array([len(part) for part in data])
     if isinstance(data[0], pd.DataFrame):
-        parts = list(data)
-        frame = pd.concat(parts, ignore_index=True)
+        frame = pd.concat(data, ignore_index=True)
+    elif isinstance(data, np.ndarray) and data.ndim > 1:
+        frame = _one_sequence(data.reshape(-1, *data.shape[2:]), channels)
     else:
-        parts = [_rows(part, channels) for part in data]
-        frame = _one_sequence(np.concatenate(parts), channels)
-    lengths = np.array([len(part) for part in parts])
+        frame = _one_sequence(np.concatenate([_rows(part, channels) for part in data]), channels)
     if not lengths.all():
         raise DataError(f"Sequence {lengths.argmin()} has no rows. Remove it from the list.")
     codes = [
@@ -59,10 +59,12 @@ def _holds_sequences(data: Any, n_channels: int) -> bool:
 
 
 def _rows(values: Any, channels: Sequence[Hashable]) -> np.ndarray:
-    rows = np.ma.asarray(values)
-    if rows.dtype.kind in "US" and not hasattr(values, "dtype"):
-        rows = np.ma.asarray(values, object)
-    rows = np.where(rows.mask, None, rows.data) if rows.mask.any() else rows.data
+    rows = np.asarray(values)
+    if np.ma.is_masked(values):
+        rows = values.astype(object).filled(np.nan)
+    elif rows.dtype.kind in "US" and not hasattr(values, "dtype"):
+        # NumPy would turn the numbers and NaNs of a list that has any text into text.
+        rows = np.array(values, object)
     rows = rows[:, None] if rows.ndim == 1 else rows
     if rows.shape[1:] != (len(channels),):
         raise DataError(

@@ -91,7 +91,9 @@ class Starter:
         return self._with_chain(values, np.full(n_states, 1 / n_states), transition)
 
     def _with_chain(self, values: Values, initial: np.ndarray, transition: np.ndarray) -> Values:
-        """Complete ``values`` with these probabilities, as intercepts where there are covariates."""
+        """Complete ``values`` with these probabilities, as intercepts where there are
+        covariates.
+        """
         parameters = self._bound.parameters
         for name, probabilities in (("initial", initial), ("transition", transition)):
             if name in parameters:

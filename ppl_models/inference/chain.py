@@ -123,7 +123,9 @@ def precompile(target: Target) -> None:
 
 
 class Chain:
-    """A chain that starts over-dispersed around ``frame``'s centre, with that frame as its metric."""
+    """A chain that starts over-dispersed around ``frame``'s centre, with that frame as
+    its metric.
+    """
 
     def __init__(
         self, target: Target, frame: Gaussian, rng: np.random.Generator, max_tree_depth: int

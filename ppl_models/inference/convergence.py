@@ -14,7 +14,9 @@ ESS_PER_CHAIN = 100
 
 
 class Mixing(NamedTuple):
-    """The worst R-hat and bulk ESS over all entries that vary, and the parameters that have them."""
+    """The worst R-hat and bulk ESS over all entries that vary, and the parameters that
+    have them.
+    """
 
     r_hat: float
     r_hat_of: str

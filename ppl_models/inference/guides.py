@@ -1,4 +1,6 @@
-"""Gaussian guides whose parameters are measured in posterior sds, so that one step size suits all."""
+"""Gaussian guides whose parameters are measured in posterior sds, so that one step size
+suits all.
+"""
 
 from typing import Any, NamedTuple
 

@@ -45,7 +45,9 @@ class _Sampler:
                 self.chains[i].reframe(frame)
 
     def adapt(self, segments: list[Segment], n: int, target_accept: float) -> None:
-        """Spend ``n`` iterations on growing windows for the metric, and a last for the step size."""
+        """Spend ``n`` iterations on growing windows for the metric, and a last for the
+        step size.
+        """
         windows = [n // 7, n // 4, 2 * n // 5] if n >= 200 else []
         self.reframe([Segment(*(part[len(part) // 3 :] for part in s)) for s in segments])
         for window in windows:

@@ -72,7 +72,9 @@ def _lbfgs(
 def climb(
     target: Target, z: np.ndarray, *, jacobian: bool, gain: float, max_iter: int, bar: Any = None
 ) -> Summit:
-    """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter`` iterations."""
+    """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter``
+    iterations.
+    """
     path = [target.evaluate(z, jacobian=jacobian)]
     gaussian, stalled = gaussian_at(target, z, jacobian=jacobian), False
     while True:

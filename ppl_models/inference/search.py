@@ -130,7 +130,9 @@ def _race(
 
 
 def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mode]:
-    """Best first, without repeats, and without those that ``patience`` more iterations cannot save."""
+    """Best first, without repeats, and without those that ``patience`` more iterations
+    cannot save.
+    """
 
     def rank(mode: Mode) -> tuple[bool, float]:
         return any(

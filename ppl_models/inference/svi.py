@@ -1,4 +1,6 @@
-"""The ``svi`` engine: NumPyro's SVI from the Laplace approximation, until the guide stops moving."""
+"""The ``svi`` engine: NumPyro's SVI from the Laplace approximation, until the guide
+stops moving.
+"""
 
 from typing import Any, NamedTuple
 

@@ -247,7 +247,9 @@ class CovariateSequenceHMM:
 
     @cached_property
     def optimizer_convergence(self) -> list[int]:
-        """For the initial model and each origin: 0 if an M-step from the result converges, else 1."""
+        """For the initial model and each origin: 0 if an M-step from the result
+        converges, else 1.
+        """
         return (
             (~queries.m_step_converges(self.fit.problem, self.fit.values, self.call["inner_maxit"]))
             .astype(int)

@@ -40,7 +40,9 @@ class Checks(Protocol):
 
     @property
     def scored(self) -> dict[str, Variable]:
-        """The names and shapes of `pointwise`'s arrays: those of `units`, for the library's models."""
+        """The names and shapes of `pointwise`'s arrays: those of `units`, for the
+        library's models.
+        """
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
         """log p(unit | other units, parameters), for successive runs of the draws."""

@@ -175,11 +175,13 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
             "parameter space, where standard errors mislead.",
             "Use priors='weak', or hold such entries with fixed=.",
         )
-    if isinstance(problem, BoundModel) and problem.labels.n_labels > 1:
+    if isinstance(problem, BoundModel):
         yield from _of_labels(problem, values)
 
 
 def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
+    if problem.labels.n_labels == 1:
+        return
     noun, labels, counts = problem.label_noun, problem.labels, problem.occupancy(values)
     empty = counts < min(max(2, 0.005 * counts.sum()), 5, 0.3 * counts.mean())
     for label in np.flatnonzero(empty):
@@ -217,7 +219,9 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
 
 
 def _merged_log_likelihood(problem: Subject, labels: Any, values: Values, i: int, j: int) -> float:
-    """Fit the model with one label fewer, by EM steps that keep labels ``i`` and ``j`` identical."""
+    """Fit the model with one label fewer, by EM steps that keep labels ``i`` and ``j``
+    identical.
+    """
     assert problem.em_step is not None
     order, bar = np.arange(labels.n_labels), progress_bar(False, "")
     order[[i, j]] = j, i

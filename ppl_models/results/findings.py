@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """One sentence and its remedy. A ``serious`` finding means that the fit should not be trusted."""
+    """One sentence and its remedy. A ``serious`` finding means that the fit should not be
+    trusted.
+    """
 
     code: str
     serious: bool

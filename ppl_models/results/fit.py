@@ -81,7 +81,9 @@ class Fit[Bound: Subject]:
 
     @property
     def converged(self) -> bool:
-        """Whether the stopping rule was met; for NUTS, whether R-hat, ESS and divergences are fine."""
+        """Whether the stopping rule was met; for NUTS, whether R-hat, ESS and divergences
+        are fine.
+        """
         return self.report is None or self.report.converged
 
     @property
@@ -187,7 +189,9 @@ class Fit[Bound: Subject]:
         )
 
     def posterior_predictive(self, data: Any = None, *, seed: int = 0) -> "xr.DataTree":
-        """A DataTree with the observations and a replicate of them per draw, for ``az.plot_ppc_*``."""
+        """A DataTree with the observations and a replicate of them per draw, for
+        ``az.plot_ppc_*``.
+        """
         from ppl_models.results import groups
 
         return groups.predictive_tree(self._on(data), self.sampled, "posterior", seed)

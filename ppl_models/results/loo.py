@@ -70,7 +70,9 @@ def cross_validate(
     refit: Callable[[Subject], Values] | None,
     folds: int,
 ) -> Any:
-    """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and really held out."""
+    """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and really
+    held out.
+    """
     import xarray as xr
     from arviz_stats.utils import ELPDDataLOO
 

@@ -57,7 +57,9 @@ class Model[Result: Fit[Any]]:
         raise NotImplementedError
 
     def _check_choices(self, names: list[str], also_fixable: Sequence[str] = ()) -> None:
-        """Validate ``priors`` and ``fixed``, and copy them so that the caller cannot change them."""
+        """Validate ``priors`` and ``fixed``, and copy them so that the caller cannot
+        change them.
+        """
         check_priors(self.priors, names)
         if not isinstance(self.fixed, Mapping | None):
             raise DataError(

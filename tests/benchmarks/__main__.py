@@ -33,7 +33,7 @@ def main():
     print("| Work | Ours | Peers (our ratio) | Target | Note |\n|---|---|---|---|---|")
     for path in sorted(Path(__file__).parent.glob("bench_*.py")):
         module = importlib.import_module(f"tests.benchmarks.{path.stem}")
-        for name, benchmark in vars(module).items():
+        for name, benchmark in list(vars(module).items()):
             name = (
                 f"{path.stem}.{name}".replace("bench_", "") if name.startswith("bench_") else None
             )

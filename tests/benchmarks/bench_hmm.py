@@ -46,7 +46,7 @@ def bench_em_iteration(rng):
         (2000, 50, 4, 50, {"fastest": 5, "hmmlearn": 15}),
         (1, 100_000, 4, 50, {"fastest": 4}),
         (500, 200, 16, 15, {"fastest": 3}),
-        (200, 500, 64, 4, {"fastest": 5}),
+        (200, 500, 64, 8, {"fastest": 5}),
     ):
         y = gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), n_states)
         start = rough_start(rng, n_states)

@@ -82,7 +82,9 @@ def smallest_ess(draws):
 
 
 def enumerated_nuts(y, n_states, seed):
-    """Two chains on two devices, with ordered means started near the truth. Call in a new process."""
+    """Two chains on two devices, with ordered means started near the truth. Call in a new
+    process.
+    """
     import jax
     import jax.numpy as jnp
     import numpyro
@@ -139,7 +141,9 @@ def enumerated_nuts(y, n_states, seed):
 
 STAN = """
 data { int S; int T; int K; array[S] row_vector[T] y; real center; real spread; }
-parameters { simplex[K] initial; array[K] simplex[K] transition; ordered[K] loc; vector<lower=0>[K] scale; }
+parameters {
+  simplex[K] initial; array[K] simplex[K] transition; ordered[K] loc; vector<lower=0>[K] scale;
+}
 model {
   matrix[K, K] moves;
   for (k in 1:K) moves[k] = transition[k]';
@@ -194,8 +198,9 @@ DEPMIX = """
 suppressMessages(library(depmixS4))
 d <- read.csv(commandArgs(TRUE)[1], stringsAsFactors = TRUE)
 for (name in c("sex", "birthyr", "age")) d[[name]] <- as.numeric(scale(d[[name]]))
-model <- depmix(state ~ 1, d, 3, transition = ~ sex + birthyr + age, family = multinomial("identity"),
-                prior = ~ sex + birthyr, initdata = d[d$sequence_order == 1, ], ntimes = rle(d$sequence_id)$lengths)
+model <- depmix(state ~ 1, d, 3, transition = ~ sex + birthyr + age, prior = ~ sex + birthyr,
+                family = multinomial("identity"), initdata = d[d$sequence_order == 1, ],
+                ntimes = rle(d$sequence_id)$lengths)
 seconds <- sapply(1:3, function(seed) {
   set.seed(seed)
   system.time(capture.output(fit(model, verbose = FALSE)))[["elapsed"]]

@@ -1,4 +1,6 @@
-"""A model's parameters, each with its prior, its fixed entries and its unconstrained coordinates."""
+"""A model's parameters, each with its prior, its fixed entries and its unconstrained
+coordinates.
+"""
 
 from ppl_models.core.parameters.base import Parameter, Values, log_prior, sample_sites
 from ppl_models.core.parameters.coefficients import Coefficients

@@ -78,7 +78,9 @@ class Parameter:
         return self.unpack(self.pack(value))
 
     def pack(self, value: Numbers) -> Numbers:
-        """Scale-free coordinates in the value's own shape, for extrapolating and matching labels."""
+        """Scale-free coordinates in the value's own shape, for extrapolating and
+        matching labels.
+        """
         return self._as_value(self.to_grid(value))
 
     def unpack(self, packed: Numbers) -> Numbers:

@@ -156,6 +156,9 @@ class Simplex(Parameter):
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
         return self.varies & (value < 1e-8) & self.is_flat
 
+    def inward(self, value: np.ndarray) -> np.ndarray:
+        return self.normalise(np.where(value < 1e-12, 1e-3 / self.shape[-1], value))
+
 
 def _concentration(name: str, prior: Prior, shape: tuple[int, ...]) -> np.ndarray:
     require_shape(name, prior, shape)
@@ -164,6 +167,3 @@ def _concentration(name: str, prior: Prior, shape: tuple[int, ...]) -> np.ndarra
     if not isinstance(prior, dist.Dirichlet) or prior.event_shape != shape[-1:]:
         raise DataError(f"The prior of {name!r} must be a Dirichlet over {shape[-1]} entries.")
     return np.broadcast_to(np.asarray(prior.concentration, np.float64), shape)
-
-    def inward(self, value: np.ndarray) -> np.ndarray:
-        return self.normalise(np.where(value < 1e-12, 1e-3 / self.shape[-1], value))

@@ -1,4 +1,6 @@
-"""What a user says about parameters (priors, fixed entries, known values), checked against labels."""
+"""What a user says about parameters (priors, fixed entries, known values), checked
+against labels.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

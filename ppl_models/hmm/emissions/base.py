@@ -72,7 +72,9 @@ class Emission:
         raise NotImplementedError
 
     def profile(self, column: pd.Series | None, table: Any) -> Profile:
-        """Learn from the training column, and from a fixed or known parameter, where there is one."""
+        """Learn from the training column, and from a fixed or known parameter, where
+        there is one.
+        """
         y = np.zeros(0) if column is None else columns.numbers(column)
         y = np.sort(y[~np.isnan(y)])
         if not len(y):

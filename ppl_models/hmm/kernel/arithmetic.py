@@ -34,12 +34,16 @@ def tolerance(dtype: DTypeLike) -> float:
 
 
 def once(value: Array) -> Array:
-    """Compute ``value`` once; XLA would otherwise repeat the work inside everything that reads it."""
+    """Compute ``value`` once; XLA would otherwise repeat the work inside everything that
+    reads it.
+    """
     return lax.optimization_barrier(value)
 
 
 def fold(combine: Callable[[Array, Array], Array], parts: Array) -> Array:
-    """Reduce the first axis. XLA vectorises this over lanes when unrolled, but not as a reduction."""
+    """Reduce the first axis. XLA vectorises this over lanes when unrolled, but not as a
+    reduction.
+    """
     if len(parts) >= MANY_STATES:
         return parts.sum(0) if combine is jnp.add else parts.max(0)
     return functools.reduce(combine, list(parts))
@@ -124,7 +128,9 @@ class Logarithmic:
 
 
 class MaxSum(Logarithmic):
-    """Messages are log-probabilities of the best path into each state, relative to the best of all."""
+    """Messages are log-probabilities of the best path into each state, relative to the
+    best of all.
+    """
 
     @staticmethod
     def total(parts: Array) -> Array:

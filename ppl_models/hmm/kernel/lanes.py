@@ -26,7 +26,9 @@ _RUN_UP = 64
 
 
 class Lanes(NamedTuple):
-    """The role of every cell of the grid. The counts are data, so changing them compiles nothing."""
+    """The role of every cell of the grid. The counts are data, so changing them compiles
+    nothing.
+    """
 
     role: Int[Array | np.ndarray, "step lane"]
     n_steps: Int[Array | np.ndarray, ""]
@@ -106,9 +108,7 @@ def settle[Out](
     def advance(i: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
         return step(n_steps - 1 - i if reverse else i, *state)
 
-    type Sweep = tuple[Array, Array, Out, Array]
-
-    def sweep(state: Sweep) -> Sweep:
+    def sweep(state: tuple[Array, Array, Out, Array]) -> tuple[Array, Array, Out, Array]:
         count, entering, out, _ = state
         first = jnp.where(count == 0, n_steps - lanes.run_up, 0)
         leaving, out = lax.fori_loop(first, n_steps, advance, (entering, restart(out)))

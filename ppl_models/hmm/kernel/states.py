@@ -128,7 +128,9 @@ def prior_path(chain: Chain, key: Array) -> Path:
 
 
 def given_other_rows(chain: Chain) -> Cells:
-    """log p(state | every row but this one). The first emission must be the initial probabilities."""
+    """log p(state | every row but this one). The first emission must be the initial
+    probabilities.
+    """
 
     def run(arithmetic: Arithmetic) -> Cells:
         moves, filtered = chain.moves(arithmetic), forward(chain, arithmetic)
