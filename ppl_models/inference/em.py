@@ -2,8 +2,13 @@
 
 An iteration is one pass over the data. They come in threes: two plain updates, then a trial of the
 point extrapolated from them, which is kept only if it scores at least as well.
+
+A climb that is still going after many iterations is on a curved ridge, which any long extrapolation
+leaves. It then moves in strides: repeat the last stride's move, iterate back onto the ridge, and
+only then judge the result.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +24,7 @@ from ppl_models.inference.protocol import EMStep, Mode, Update
 
 CHUNK = 128
 _FIRST, _SECOND, _TRIAL = 0, 1, 2
+_PATIENCE, _STRIDE = 120, 12
 
 
 class Controls(NamedTuple):
@@ -163,18 +169,56 @@ class Climb:
         )
         self._state = init(start)
         self._scores = np.zeros((0, 2))
+        self._behind: Values | None = None
+        self._momentum = 1.0
 
     def run_to(self, n_iter: int, bar: Any) -> Mode:
         """Carry on until ``n_iter`` updates have been made and scored, or convergence."""
         while len(self._scores) <= n_iter and not (self._state.converged or self._state.failed):
-            _, (done, self._state, scores) = self._pacer.run(
-                lambda n: _iterate(
-                    self._em_step, self._state, self._data, self._controls, np.int64(n)
-                ),
-                n_iter + 1 - len(self._scores),
-            )
-            self._scores = np.concatenate([self._scores, scores[:done]])
-            bar.update(int(done))
+            left = n_iter + 1 - len(self._scores)
+            patience = _PATIENCE - len(self._scores) if self._controls.accelerate else left
+            if patience > 0:
+                self._state, scores = self._passes(self._state, min(left, patience), bar)
+            else:
+                scores = self._stride(min(left, _STRIDE), bar)
+            self._scores = np.concatenate([self._scores, scores])
         return Mode(
             self._state.best, self._scores[:, 0], self._scores[:, 1], bool(self._state.converged)
         )
+
+    def _passes(self, state: State, count: int, bar: Any) -> tuple[State, np.ndarray]:
+        scores = np.zeros((0, 2))
+        while len(scores) < count and not (state.converged or state.failed):
+            chunk = functools.partial(_iterate, self._em_step, state, self._data, self._controls)
+            _, (done, state, more) = self._pacer.run(chunk, count - len(scores))
+            scores = np.concatenate([scores, more[:done]])
+            bar.update(int(done))
+        return state, scores
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, Parameter]:
+        return jax.tree.map(np.asarray, dict(self._data.parameters))
+
+    def _stride(self, count: int, bar: Any) -> np.ndarray:
+        here, behind = self._state, self._behind
+        if behind is None:
+            self._behind, self._momentum = here.best, 1.0
+            self._state, scores = self._passes(here, count, bar)
+            return scores
+        ahead = {
+            name: p.unpack(
+                (1 + self._momentum) * p.pack(here.best[name])
+                - self._momentum * p.pack(behind[name])
+            )
+            for name, p in self._parameters.items()
+        }
+        fresh = init(ahead)._replace(slowness=here.slowness)
+        trial, scores = self._passes(fresh, count, bar)
+        if trial.objective > here.objective and not trial.failed:
+            self._state, self._behind = trial, here.best
+            self._momentum = min(1.3 * self._momentum, 1.2)
+            return np.where(scores[:, :1] > here.objective, scores, self._scores[-1])
+        self._momentum /= 3
+        if self._momentum < 0.2:
+            self._behind = None
+        return np.tile(self._scores[-1], (len(scores), 1))
