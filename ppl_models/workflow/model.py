@@ -154,7 +154,7 @@ class Model[Result: Fit[Any]]:
         parts = (
             repr(value) if f.default is dataclasses.MISSING else f"{f.name}={value!r}"
             for f, value in given
-            if value is not f.default
+            if repr(value) != repr(f.default)
         )
         return f"{type(self).__name__}({', '.join(parts)})"
 
