@@ -72,6 +72,8 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return tagged("object", _TAGS[type(value)], arguments(value))
     if isinstance(value, _NUMPYRO_BASES) and _numpyro_class(type(value).__name__) is type(value):
         return tagged("numpyro", type(value).__name__, arguments(value))
+    if isinstance(value, type) and _numpyro_class(value.__name__) is value:
+        return tagged("numpyro_class", value.__name__)
     if isinstance(value, list | tuple):
         return tagged("list" if isinstance(value, list) else "tuple", *value)
     if isinstance(value, Mapping):
@@ -141,15 +143,16 @@ def _coded_column(codes: np.ndarray, distinct: list[Any], dtype: str) -> Any:
     return values.astype(dtype).array[codes]
 
 
-def _build(cls: type | None, name: str, fields: dict[str, Any]) -> Any:
+def _allowed(cls: type | None, name: str) -> type:
     if cls is None:
         raise DataError(f"the file asks for {name!r}, which is not part of ppl_models or NumPyro")
-    return cls(**fields)
+    return cls
 
 
 _DECODERS: dict[str, Callable[..., Any]] = {
-    "object": lambda tag, fields: _build(_CLASSES.get(tag), tag, fields),
-    "numpyro": lambda name, fields: _build(_numpyro_class(name), name, fields),
+    "object": lambda tag, fields: _allowed(_CLASSES.get(tag), tag)(**fields),
+    "numpyro": lambda name, fields: _allowed(_numpyro_class(name), name)(**fields),
+    "numpyro_class": lambda name: _allowed(_numpyro_class(name), name),
     "list": lambda *items: list(items),
     "tuple": lambda *items: items,
     "dict": lambda keys, values: dict(zip(keys, values, strict=True)),

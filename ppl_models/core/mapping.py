@@ -87,9 +87,8 @@ def chunks_over_draws(
 
 def over_draws(function: Callable[..., Any], draws: Any, *args: Any, **options: Any) -> Any:
     """All of `chunks_over_draws`, joined."""
-    return jax.tree.map(
-        lambda *parts: np.concatenate(parts), *chunks_over_draws(function, draws, *args, **options)
-    )
+    first, *others = chunks_over_draws(function, draws, *args, **options)
+    return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
 
 
 def mean_over_draws(
@@ -97,6 +96,8 @@ def mean_over_draws(
 ) -> Any:
     """The mean of ``function`` over the draws, without holding every result."""
     n_draws, total = len(jax.tree.leaves(draws)[0]), None
+    if n_draws == 1:
+        return jax.tree.map(lambda part: part[0], over_draws(function, draws, *args, static=static))
     for part in chunks_over_draws(
         function,
         draws,

@@ -93,9 +93,9 @@ def on_device[Tree](tree: Tree) -> Tree:
         return jax.device_put(tree)
 
 
-def random_key(seed: Any) -> jax.Array:
-    """A key of the generator that compiles fastest."""
-    return jax.random.key(seed, impl="philox2x32")
+def random_key(seed: Any, *, simple: bool = False) -> jax.Array:
+    """A ``simple`` key compiles faster, but some samplers, such as Poisson's, refuse it."""
+    return jax.random.key(seed, impl="philox2x32" if simple else "threefry2x32")
 
 
 def namespace(*arrays: Any) -> Any:

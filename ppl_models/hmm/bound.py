@@ -1,8 +1,6 @@
-"""A hidden Markov model bound to data: its parameters, its arrays, and what the engines
-ask of it.
-"""
+"""A hidden Markov model bound to data: its arrays, and what the engines ask of it."""
 
-from collections.abc import Hashable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,26 +10,42 @@ import pandas as pd
 
 from ppl_models.core import columns
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError
-from ppl_models.core.formulas import Design
-from ppl_models.core.parameters import Choices, Coefficients, Layout, Parameter, Simplex, Values
-from ppl_models.hmm import kernel, programs
+from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.hmm import kernel, programs, queries
+from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.checks import SequenceChecks, StepChecks
-from ppl_models.hmm.data import Channel, Covariates, Encoding, Prepared, Rows, first_rows, lay_out
+from ppl_models.hmm.data import Prepared, Rows, lay_out
 from ppl_models.hmm.em import em_step
-from ppl_models.hmm.queries import entropy, occupancy
+from ppl_models.hmm.encoding import Encoding, Reader, without_data
+from ppl_models.hmm.labels import within_clusters
+from ppl_models.hmm.parameterisation import (
+    MAX_TRANSITION_CELLS,
+    STATE_DIMS,
+    Parameterisation,
+    require_room,
+)
 from ppl_models.hmm.sequences import Sequences, as_frame
 from ppl_models.hmm.starts import Starter
 from ppl_models.inference.alignment import Permutations
 from ppl_models.results.bound import BoundModel, digest
 
 if TYPE_CHECKING:
-    from ppl_models.hmm.model import HMM
+    from ppl_models.hmm.model import MarkovModel
 
 MAX_CELLS = 500_000_000
-MAX_TRANSITION_CELLS = 100_000_000
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
 _PANEL = 10
+
+
+def read_frame(model: "MarkovModel", data: Any, *, training: bool) -> pd.DataFrame:
+    """The columns that the model reads. New data may lack known states and weights."""
+    frame = as_frame(data, model.observed_columns)
+    optional = [
+        name
+        for name in (model.known, model.weights)
+        if name is not None and (training or name in frame)
+    ]
+    return columns.select(frame, [*model.columns, *optional])
 
 
 @storable("bound_hmm")
@@ -39,7 +53,7 @@ _PANEL = 10
 class BoundHMM(BoundModel):
     """``source`` holds the columns that the model reads, in the user's row order."""
 
-    model: "HMM"
+    model: "MarkovModel"
     encoding: Encoding
     source: pd.DataFrame | None
 
@@ -48,126 +62,53 @@ class BoundHMM(BoundModel):
     em_step = staticmethod(em_step)
 
     @classmethod
-    def learn(cls, model: "HMM", data: Any, known: Any) -> "BoundHMM":
+    def learn(cls, model: "MarkovModel", data: Any, known: Mapping[str, Any]) -> "BoundHMM":
         """``known`` parameter values may declare symbols. ``data`` may be None."""
-        source = None if data is None else _read(model, data)
         tables = {**model.fixed, **known}
-        profiles = tuple(
-            c.emission.profile(
-                None if source is None else source[c.column],
-                tables.get(c.name(c.emission.arguments[0])),
-            )
-            for c in model.channels
-        )
-        if source is None:
-            designs = (
-                formula and Design.without_data(formula)
-                for formula in (model.initial, model.transition)
-            )
-            return cls(model, Encoding(profiles, *designs), None)  # type: ignore[arg-type]
+        if data is None:
+            return cls(model, without_data(model, tables), None)
+        source = read_frame(model, data, training=True)
         sequences = Sequences.of(source, model.sequence, model.order)
-        initial = transition = None
-        if model.initial is not None:
-            initial = Design.learn(model.initial, first_rows(source, sequences, model.initial))
-        if model.transition is not None:
-            transition = Design.learn(
-                model.transition,
-                source.iloc[sequences.leaving] if len(sequences.leaving) else source,
-            )
-        bound = cls(model, Encoding(profiles, initial, transition), source)
-        vars(bound)["sequences"] = sequences
-        return bound
+        return cls(model, Reader(model, source, sequences).learn(tables), source).knowing(
+            sequences=sequences
+        )
+
+    def knowing(self, **members: Any) -> "BoundHMM":
+        """Take these cached members as already computed."""
+        vars(self).update(members)
+        return self
 
     def on(self, data: Any) -> "BoundHMM":
-        return self._sharing_parameters(replace(self, source=_read(self.model, data)))
+        source = read_frame(self.model, data, training=False)
+        return replace(self, source=source).knowing(parameterisation=self.parameterisation)
 
     @property
     def channels(self) -> tuple[Channel, ...]:
         return self.model.channels
 
     @cached_property
+    def parameterisation(self) -> Parameterisation:
+        return Parameterisation(self.model, self.encoding)
+
+    @property
     def layout(self) -> Layout:
-        states, encoding = self.model.state_labels, self.encoding
-        coords: dict[str, tuple[Hashable, ...]] = dict.fromkeys(
-            ("state", "from_state", "to_state"), states
-        )
-        dims: dict[str, tuple[str, ...]] = {}
-        for name, design, axes in (
-            ("initial", encoding.initial, ("state",)),
-            ("transition", encoding.transition, ("from_state", "to_state")),
-        ):
-            if design is None:
-                dims[name] = axes
-            else:
-                dims[f"{name}_coef"], coords[f"{name}_term"] = (
-                    (*axes[:-1], f"{name}_term", axes[-1]),
-                    design.terms,
-                )
-        for channel, profile in zip(self.channels, encoding.profiles, strict=True):
-            extra = {channel.name("symbol"): profile.symbols} if profile.symbols else {}
-            dims |= channel.named(dict.fromkeys(channel.emission.arguments, ("state", *extra)))
-            coords |= extra
-        return Layout(dims, coords)
+        return self.parameterisation.layout
 
-    @cached_property
-    def allowed(self) -> dict[str, np.ndarray]:
-        """With a formula, ``fixed`` can still rule states and moves out, by zeros under the plain
-        name.
-        """
-        layout = Layout(
-            {"initial": ("state",), "transition": ("from_state", "to_state")}, self.layout.coords
-        )
-        allowed = {}
-        for name in layout.dims.keys() - self.layout.dims.keys():
-            held = layout.array(name, self.model.fixed.get(name, np.nan))
-            allowed[name] = held != 0
-            forced = (held == 1) & (allowed[name].sum(-1, keepdims=True) == 1)
-            if not (np.isnan(held) | (held == 0) | forced).all() or not allowed[name].any(-1).all():
-                raise DataError(
-                    f"With a formula, fixed[{name!r}] can only rule things out: use zeros, and "
-                    "NaN for "
-                    f"the rest, at least one per row. To fix effects, use '{name}_coef'."
-                )
-        return allowed
-
-    @cached_property
+    @property
     def parameters(self) -> dict[str, Parameter]:
-        choices, n_states = (
-            Choices(self.model.priors, self.model.fixed, self.layout),
-            self.model.n_states,
-        )
-        parameters: dict[str, Parameter] = {}
-        for name, design in (
-            ("initial", self.encoding.initial),
-            ("transition", self.encoding.transition),
-        ):
-            if design is None:
-                parameters[name] = Simplex.build(name, choices.prior(name), choices.held(name))
-                continue
-            allowed, coef, reference = self.allowed[name], f"{name}_coef", None
-            if name == "transition":
-                _require_room(
-                    "states^3 x terms^2", n_states**3 * len(design.terms) ** 2, MAX_TRANSITION_CELLS
-                )
-                # Staying is each row's reference, so that relabelling the states changes no prior.
-                reference = np.eye(n_states, dtype=bool)[
-                    np.where(allowed.diagonal(), np.arange(n_states), allowed.argmax(1))
-                ]
-            parameters[coef] = Coefficients.build(
-                coef,
-                choices.prior(coef),
-                choices.held(coef),
-                design,
-                allowed=allowed,
-                reference=reference,
-            )
-        for channel, profile in zip(self.channels, self.encoding.profiles, strict=True):
-            for argument in channel.emission.arguments:
-                name = channel.name(argument)
-                parameters[name] = channel.emission.parameter(
-                    argument, name, choices.prior(name), choices.held(name), profile
-                )
-        return parameters
+        return self.parameterisation.parameters
+
+    @cached_property
+    def local(self) -> np.ndarray | None:
+        """``[subject, effect]`` positions of the random intercepts in the unconstrained vector."""
+        names = [f"{stem}_z" for stem, formula in self.model.formulas.items() if formula.subject]
+        positions = self.target.density.split(np.arange(self.target.size)) if names else {}
+        parts = [
+            positions[name].reshape(len(self.encoding.subjects), -1)
+            for name in names
+            if name in positions
+        ]
+        return np.hstack(parts) if parts else None
 
     @cached_property
     def sequences(self) -> Sequences:
@@ -175,42 +116,26 @@ class BoundHMM(BoundModel):
 
     @cached_property
     def rows(self) -> Rows:
-        frame, sequences, encoding, n_states = (
-            self.training_data,
-            self.sequences,
-            self.encoding,
-            self.model.n_states,
-        )
-        _require_room("rows x states", len(frame) * n_states, MAX_CELLS)
-        y = np.stack(
-            [
-                c.emission.read(frame[c.column], p)[sequences.rows]
-                for c, p in zip(self.channels, encoding.profiles, strict=True)
-            ]
-        )
-        initial = transition = None
-        if encoding.initial is not None:
-            initial = Covariates.of(
-                encoding.initial.matrix(first_rows(frame, sequences, encoding.initial.formula))
-            )
-        if encoding.transition is not None:
-            transition = Covariates.of(encoding.transition.matrix(frame.iloc[sequences.leaving]))
-            _require_room(
+        n_states = self.model.n_states
+        require_room("rows x states", len(self.training_data) * n_states, MAX_CELLS)
+        rows = Reader(self.model, self.training_data, self.sequences).read(self.encoding)
+        if rows.transition is not None:
+            require_room(
                 "distinct covariate rows x states^2",
-                len(transition.table) * n_states**2,
+                len(rows.transition.table) * n_states**2,
                 MAX_TRANSITION_CELLS,
             )
-        return Rows(sequences.lengths, y, initial, transition)
+        return rows
 
     @cached_property
     def _has_zeros(self) -> bool:
         if "transition" in self.parameters:
             return bool((self.parameters["transition"].fixed < 1e-30).any())
-        return not self.allowed["transition"].all()
+        return not self.parameterisation.allowed["transition"].all()
 
     @cached_property
     def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
-        return kernel.plan(self.sequences.lengths, forgets=not self._has_zeros)
+        return kernel.plan(self.rows.lengths, forgets=not self._has_zeros)
 
     @property
     def grid(self) -> kernel.Grid:
@@ -220,12 +145,12 @@ class BoundHMM(BoundModel):
     def prepared(self) -> Prepared:
         return Prepared(
             self.parameters,
+            self.parameterisation.allowed,
+            self.channels,
+            False if self._has_zeros else None,
             self._plan[1],
-            **lay_out(self.rows, self.grid),
-            allowed=self.allowed,
+            **lay_out(self.rows, self.grid, self.model.n_states),
             weight=np.ones(()),
-            channels=self.channels,
-            scalable=False if self._has_zeros else None,
         )
 
     def engine_data(self) -> Prepared:
@@ -237,41 +162,33 @@ class BoundHMM(BoundModel):
 
     def batches(self, size: int, rng: np.random.Generator) -> list[Prepared]:
         """``size`` counts sequences; a sequence is never cut."""
-        lengths, whole = self.sequences.lengths, self.engine_data()
+        lengths, whole = self.rows.lengths, self.engine_data()
         count = -(-len(lengths) // size)
         # Dealing the sequences out by length makes batches of nearly equal size.
         batch = np.argsort(np.lexsort((rng.random(len(lengths)), lengths))) % count
         parts = [self.rows.take(batch == i) for i in range(count)]
         n_rows = max(part.y.shape[1] for part in parts)
-        sizes = [
-            max(len(table.table) if table else 0 for table in tables)
-            for tables in zip(*((p.initial, p.transition) for p in parts), strict=True)
-        ]
         plans = (kernel.plan(part.lengths, at_least=n_rows) for part in parts)
         return [
             replace(
                 whole,
                 lanes=lanes,
                 weight=np.asarray(float(count)),
-                **lay_out(part, grid, (sizes[0], sizes[1])),
+                **lay_out(part, grid, self.model.n_states, parts),
             )
             for part, (grid, lanes) in zip(parts, plans, strict=True)
         ]
 
     @cached_property
     def labels(self) -> Permutations:
-        channels, profiles = self.channels, self.encoding.profiles
-
         def sort_keys(values: Values) -> np.ndarray:
+            packed = {name: p.pack(values[name]) for name, p in self.parameters.items()}
             return np.array(
-                [
-                    key
-                    for c, p in zip(channels, profiles, strict=True)
-                    for key in c.emission.sort_keys(c.pick(values), p)
-                ]
+                [key for c in self.channels for key in c.family.sort_keys(c.pick(packed))]
             )
 
-        return self._permutations(("state", "from_state", "to_state"), sort_keys)
+        labels = replace(self._permutations(STATE_DIMS, sort_keys), pinned=self.encoding.pinned)
+        return within_clusters(labels, self.model)
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         starter = Starter(self, rng)
@@ -283,6 +200,8 @@ class BoundHMM(BoundModel):
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
         n_states, labels = self.model.n_states, self.labels
+        if self.model.n_clusters > 1:
+            return Starter(self, rng).regrouped(values, 12)
         swaps = (
             [
                 order
@@ -304,49 +223,37 @@ class BoundHMM(BoundModel):
 
     @property
     def n_observations(self) -> int:
-        return int(self.observed.sum())
+        weights = self.rows.weights
+        return int(
+            self.observed.sum() if weights is None else np.ceil(weights[self.observed].sum() - 1e-6)
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        frame, rows = self.training_data, self.sequences.rows
-        parts = []
-        for channel, y in sorted(
-            zip(self.channels, self.rows.y, strict=True), key=lambda pair: str(pair[0].column)
-        ):
-            discrete = channel.emission.is_discrete
-            parts += [
-                discrete,
-                pd.factorize(frame[channel.column].iloc[rows])[0] if discrete else y,
-            ]
-        return digest(*parts)
+        rows, parts = self.rows, []
+        for channel in sorted(self.channels, key=lambda channel: channel.name("")):
+            for y in rows.y[channel.span]:
+                # Counts and symbols have probabilities, whatever their codes; the rest have
+                # densities.
+                parts += [
+                    channel.family.is_discrete,
+                    pd.factorize(y)[0] if channel.family.is_discrete else y,
+                ]
+        return digest(*parts, *(part for part in (rows.known, rows.weights) if part is not None))
 
     def checks(self, unit: str | None = None) -> Any:
-        unit = unit or ("sequence" if len(self.sequences.lengths) >= _PANEL else "step")
+        unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
         return self._choose_unit(unit, {"sequence": SequenceChecks, "step": StepChecks})
 
     def hiding(self, sorted_rows: np.ndarray) -> "BoundHMM":
         """The same model and data, with the observations of some rows missing."""
-        hidden = self._sharing_parameters(replace(self))
-        vars(hidden).update(
-            sequences=self.sequences,
-            rows=self.rows._replace(y=np.where(sorted_rows, np.nan, self.rows.y)),
+        rows = self.rows.hiding(sorted_rows, self.model.n_states)
+        return replace(self).knowing(
+            parameterisation=self.parameterisation, sequences=self.sequences, rows=rows
         )
-        return hidden
 
     def occupancy(self, values: Values) -> np.ndarray:
-        return occupancy(self, values)
+        return queries.occupancy(self, values)
 
     def entropy(self, values: Values) -> float:
-        return entropy(self, values)
-
-
-def _read(model: "HMM", data: Any) -> pd.DataFrame:
-    return columns.select(as_frame(data, list(model.emissions)), model.columns)
-
-
-def _require_room(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise DataError(
-            f"This model needs {what} = {size:,}, and the limit is {limit:,}. Use fewer states, "
-            "terms or rows."
-        )
+        return queries.entropy(self, values)

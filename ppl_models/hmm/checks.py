@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -13,7 +12,7 @@ from jaxtyping import Float
 from ppl_models.core.mapping import chunks_over_draws, over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
-from ppl_models.hmm import programs, queries
+from ppl_models.hmm import factors, queries, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states
 from ppl_models.results.checks import Variable, row_labels
@@ -23,28 +22,24 @@ if TYPE_CHECKING:
 
 
 def _evidence(values: Values, data: Prepared) -> Float[Array, "step lane"]:
-    return states.evidence(programs.chain_of(values, data))
+    return states.evidence(factors.chain_of(values, data))
 
 
 def _left_out(values: Values, data: Prepared) -> Float[Array, "step lane"]:
     """log p(this row | all other rows)."""
-    chain = programs.chain_of(values, data)
+    chain = factors.chain_of(values, data)
 
-    def emitted(t: Array) -> Array:
-        return sum(term.at(t) for term in chain.emissions[1:])  # type: ignore[return-value]
-
-    return jax.nn.logsumexp(
-        states.given_other_rows(chain) + jax.vmap(emitted)(jnp.arange(len(data.starts))), 1
-    )
+    scores = jax.nn.logsumexp(states.given_other_rows(chain) + factors.log_emissions(chain), 1)
+    return scores if data.weights is None else scores * data.weights
 
 
-def _redrawn(draw: tuple[Values, Array], data: Prepared) -> Float[Array, "channel step lane"]:
+def _redrawn(draw: tuple[Values, Array], data: Prepared) -> Float[Array, "column step lane"]:
     """Each row drawn afresh given all the other rows."""
     values, (path_key, emission_key) = draw[0], jax.random.split(random_key(draw[1]))
     path = jax.random.categorical(
-        path_key, states.given_other_rows(programs.chain_of(values, data)), axis=1
+        path_key, states.given_other_rows(factors.chain_of(values, data)), axis=1
     )
-    return programs.emit(values, data, path, emission_key)
+    return simulation.emit(values, data, path, emission_key)
 
 
 class _Checks:
@@ -60,24 +55,23 @@ class _Checks:
         bound = self.bound
         coords = {"row": row_labels(bound.training_data.index)}
         return {
-            str(c.column): Variable(coords, self._as_reported(i, bound.sequences.unsort(y)))
-            for i, (c, y) in enumerate(zip(bound.channels, bound.rows.y, strict=True))
+            str(name): Variable(coords, self._as_reported(i, bound.sequences.unsort(y)))
+            for i, (name, y) in enumerate(
+                zip(bound.model.observed_columns, bound.rows.y, strict=True)
+            )
         }
 
-    def _as_reported(self, channel: int, y: np.ndarray) -> np.ndarray:
+    def _as_reported(self, column: int, y: np.ndarray) -> np.ndarray:
         """Symbols appear as their codes, which ArviZ can plot; whole numbers where none is
         missing.
         """
-        complete = not np.isnan(self.bound.rows.y[channel]).any()
-        return (
-            y.astype(np.int32)
-            if complete and self.bound.channels[channel].emission.is_discrete
-            else y
-        )
+        family = next(c.family for c in self.bound.channels if column < c.span.stop)
+        complete = not np.isnan(self.bound.rows.y[column]).any()
+        return y.astype(np.int32) if complete and family.is_discrete else y
 
     def _free_running(
         self, draws: Values, seeds: np.ndarray
-    ) -> Float[np.ndarray, "row draw channel"]:
+    ) -> Float[np.ndarray, "row draw column"]:
         return np.where(
             np.isnan(self.bound.rows.y.T[:, None]),
             np.nan,
@@ -101,11 +95,11 @@ class SequenceChecks(_Checks):
     @property
     def _name(self) -> str:
         first = self.bound.channels[0]
-        return first.name("changes" if self.bound.encoding.profiles[0].symbols else "mean")
+        return f"{first.columns[0]}_{'changes' if first.family.is_symbolic else 'mean'}"
 
     def _describe(self, y: Float[np.ndarray, "*draw row"]) -> Float[np.ndarray, "*draw sequence"]:
         sequences = self.bound.sequences
-        if self.bound.encoding.profiles[0].symbols:
+        if self.bound.channels[0].family.is_symbolic:
             changed = (np.abs(np.diff(y, prepend=np.nan)) > 0) & sequences.continues
             return np.add.reduceat(changed, sequences.starts, -1, dtype=np.int32)[..., self._kept]
         totals, counts = (

@@ -1,6 +1,5 @@
 """Validated rows as the padded arrays that the programs take."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,49 +8,30 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ppl_models.core import columns
-from ppl_models.core.codec import storable
-from ppl_models.core.errors import plain
-from ppl_models.core.formulas import Design, variables
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Parameter
 from ppl_models.core.runtime import bucket, static
-from ppl_models.hmm.emissions import Emission, Profile
+from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.kernel import Grid, Lanes
-from ppl_models.hmm.sequences import Sequences
 
 
-class Channel(NamedTuple):
-    """An observed column and its emission family."""
-
-    column: Hashable
-    emission: Emission
-
-    def name(self, argument: str) -> str:
-        return f"{self.column}_{argument}"
-
-    def pick(self, everything: Any) -> dict[str, Any]:
-        """This channel's entries of a mapping keyed by parameter, keyed by argument instead."""
-        return {argument: everything[self.name(argument)] for argument in self.emission.arguments}
-
-    def named(self, values: Values) -> Values:
-        """The inverse of `pick`."""
-        return {self.name(argument): value for argument, value in values.items()}
-
-
-@storable("hmm_encoding")
-@dataclass(frozen=True, eq=False)
-class Encoding:
-    """What was learnt from the training data in order to read any other data the same way."""
-
-    profiles: tuple[Profile, ...]
-    initial: Design | None
-    transition: Design | None
+def _distinct(
+    matrix: Float[np.ndarray, "row column"],
+) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " row"]]:
+    """One row of each kind, and each row's kind."""
+    codes = np.zeros(len(matrix), np.int64)
+    for column in matrix.T:
+        column_codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        codes = pd.factorize(codes * len(distinct) + column_codes)[0]
+    examples = np.zeros(codes.max(initial=-1) + 1, np.intp)
+    examples[codes] = np.arange(len(codes))
+    return examples, codes.astype(np.int32)
 
 
 class Covariates(NamedTuple):
     """The distinct rows of a design matrix, and which one applies where.
 
-    Probabilities are then computed once per distinct row, however many rows share it.
+    Probabilities are then computed once per distinct row, however many rows share it. With random
+    intercepts, the table's last column is the subject's code.
     """
 
     table: Float[np.ndarray, "distinct term"]
@@ -59,13 +39,8 @@ class Covariates(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Float[np.ndarray, "row term"]) -> "Covariates":
-        codes = np.zeros(len(matrix), np.int64)
-        for column in matrix.T:
-            column_codes, distinct = pd.factorize(column)
-            codes = pd.factorize(codes * len(distinct) + column_codes)[0]
-        table = np.zeros((codes.max(initial=0) + 1, matrix.shape[1]))
-        table[codes] = matrix
-        return cls(table, codes.astype(np.int32))
+        examples, codes = _distinct(matrix)
+        return cls(matrix[examples], codes)
 
     def take(self, chosen: np.ndarray) -> "Covariates":
         used, codes = np.unique(self.codes[chosen], return_inverse=True)
@@ -73,45 +48,39 @@ class Covariates(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Sequences end to end. ``initial`` has a code per sequence, ``transition`` one per arrival."""
+    """Sequences end to end. ``initial`` has a code per sequence, ``transition`` one per arrival.
+
+    ``tables`` have a row per row. ``known`` is the number of states where the state is unknown.
+    """
 
     lengths: Int[np.ndarray, " sequence"]
-    y: Float[np.ndarray, "channel row"]
+    y: Float[np.ndarray, "column row"]
+    tables: tuple[Table | None, ...]
     initial: Covariates | None
     transition: Covariates | None
+    known: Int[np.ndarray, " row"] | None
+    weights: Float[np.ndarray, " row"] | None
 
     def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "Rows":
+        rows = np.repeat(chosen, self.lengths)
         return Rows(
             self.lengths[chosen],
-            self.y[:, np.repeat(chosen, self.lengths)],
+            self.y[:, rows],
+            tuple(table and table.take(rows) for table in self.tables),
             self.initial and self.initial.take(chosen),
             self.transition and self.transition.take(np.repeat(chosen, self.lengths - 1)),
+            *(None if part is None else part[rows] for part in (self.known, self.weights)),
         )
 
-
-def first_rows(frame: pd.DataFrame, sequences: Sequences, formula: str) -> pd.DataFrame:
-    """The row of each sequence that gives its initial covariates, which must not vary within it."""
-    firsts = sequences.rows[sequences.starts]
-    own_first = sequences.unsort(firsts[sequences.owner])
-    for name in variables(formula):
-        codes = pd.factorize(frame[name])[0]
-        columns.refuse_rows(
-            frame[name],
-            (codes < 0) & (codes[own_first] < 0),
-            "is missing",
-            "Covariates cannot be missing: fill it in.",
+    def hiding(self, hidden: Bool[np.ndarray, " row"], n_states: int) -> "Rows":
+        return self._replace(
+            y=np.where(hidden, np.nan, self.y),
+            tables=tuple(
+                table and table._replace(y=np.where(hidden[:, None], np.nan, table.y))
+                for table in self.tables
+            ),
+            known=None if self.known is None else np.where(hidden, n_states, self.known),
         )
-        differs = codes != codes[own_first]
-        # Like every covariate, it may be missing in a last row, which drives no transition.
-        lasts = sequences.rows[sequences.starts + sequences.lengths - 1]
-        differs[lasts] &= codes[lasts] >= 0
-        if differs.any():
-            sequence = plain(sequences.ids[sequences.unsort(sequences.owner)[differs.argmax()]])
-            remedy = "An initial covariate needs the same value in every row of a sequence."
-            columns.refuse_rows(
-                frame[name], differs, f"changes within sequence {sequence!r}", remedy
-            )
-    return frame.iloc[firsts]
 
 
 @jax.tree_util.register_dataclass
@@ -119,49 +88,94 @@ def first_rows(frame: pd.DataFrame, sequences: Sequences, formula: str) -> pd.Da
 class Prepared:
     """Everything that the programs need: the priors, and the rows laid out in lanes.
 
-    ``starts`` is the row of the initial table that a cell uses, and one past the last for cells
-    that start no sequence. ``weight`` scales the likelihood of a minibatch.
+    ``codes`` are each cell's row of a channel's table. ``starts`` is the row of the initial table
+    that a cell uses, and one past the last for cells that start no sequence. ``weight`` scales the
+    likelihood of a minibatch.
     """
 
     parameters: dict[str, Parameter]
-    lanes: Lanes
-    y: Float[np.ndarray, "channel step lane"]
-    starts: Int[np.ndarray, "step lane"]
-    initial_design: Float[np.ndarray, "distinct term"] | None
-    transition: Covariates | None
     allowed: dict[str, Bool[np.ndarray, "..."]]
-    weight: Float[np.ndarray, ""]
     channels: tuple[Channel, ...] = static()
     scalable: bool | None = static()
+    lanes: Lanes
+    y: Float[Any, "column step lane"]
+    tables: tuple[Table | None, ...]
+    codes: tuple[Int[Any, "step lane"] | None, ...]
+    starts: Int[Any, "step lane"]
+    initial_design: Float[Any, "distinct term"] | None
+    transition: Covariates | None
+    known: Int[Any, "step lane"] | None
+    weights: Float[Any, "step lane"] | None
+    weight: Float[np.ndarray, ""]
+
+    def cells(self, position: int) -> Any:
+        """What `Channel.term` takes for the channel at this position."""
+        codes = self.codes[position]
+        return self.y[self.channels[position].offset] if codes is None else codes
 
 
-def lay_out(rows: Rows, grid: Grid, table_sizes: tuple[int, int] = (0, 0)) -> dict[str, Any]:
-    """The fields of `Prepared` that come from the rows. Tables are padded to few sizes."""
+def _padded(table: np.ndarray, at_least: int, fill: float = 0) -> np.ndarray:
+    """Tables take few sizes, so that few compile; large ones grow by a sixteenth at a time."""
+    needed = max(len(table), at_least)
+    step = bucket(needed, 4) if needed <= 256 else bucket(needed // 16, 64)
+    return np.concatenate(
+        [
+            table,
+            np.full((-(-needed // step) * step - len(table), *table.shape[1:]), fill, table.dtype),
+        ]
+    )
 
-    def padded(table: np.ndarray, at_least: int) -> np.ndarray:
-        needed = max(len(table), at_least)
-        size = (
-            bucket(needed, 4)
-            if needed <= 256
-            else -(-needed // (step := bucket(needed // 16, 64))) * step
-        )
-        return np.pad(table, [(0, size - len(table)), (0, 0)])
 
-    firsts = np.cumsum(rows.lengths) - rows.lengths
-    initial_design = None if rows.initial is None else padded(rows.initial.table, table_sizes[0])
+def _compact(table: Table, grid: Grid, at_least: int) -> tuple[Table, np.ndarray]:
+    """The distinct rows, then at least one that is missing, which the padding cells use."""
+    examples, codes = _distinct(
+        np.column_stack([table.y, *table.given.values(), *table.designs.values(), table.subject])
+    )
+    at_least, distinct = max(at_least, len(examples) + 1), table.take(examples)
+    given, designs, subject = jax.tree.map(
+        lambda part: _padded(np.nan_to_num(part), at_least), distinct[1:4]
+    )
+    padded = distinct._replace(
+        y=_padded(distinct.y, at_least, np.nan), given=given, designs=designs, subject=subject
+    )
+    return padded, grid.spread(codes, len(examples))
+
+
+def lay_out(
+    rows: Rows, grid: Grid, n_states: int, like: "list[Rows] | None" = None
+) -> dict[str, Any]:
+    """The fields of `Prepared` that come from the rows, in shapes that all of ``like`` share."""
+
+    def room(size_of: Any) -> int:
+        return max(map(size_of, like or [rows]))
+
+    initial_design = rows.initial and _padded(
+        rows.initial.table, room(lambda part: len(part.initial.table))
+    )
     no_start = 1 if initial_design is None else len(initial_design)
     starts = np.full(grid.n_rows, no_start, np.int32)
-    starts[firsts] = 0 if rows.initial is None else rows.initial.codes
+    starts[np.cumsum(rows.lengths) - rows.lengths] = (
+        0 if rows.initial is None else rows.initial.codes
+    )
     transition = None
     if rows.transition is not None:
         codes = np.zeros(grid.n_rows, np.int32)
         codes[starts == no_start] = rows.transition.codes
         transition = Covariates(
-            padded(rows.transition.table, table_sizes[1]), grid.spread(codes, 0)
+            _padded(rows.transition.table, room(lambda part: max(1, len(part.transition.table)))),
+            grid.spread(codes, 0),
         )
+    most_rows = room(lambda part: part.y.shape[1] + 1) if like else 0
+    tables = [
+        (None, None) if table is None else _compact(table, grid, most_rows) for table in rows.tables
+    ]
     return {
-        "y": np.stack([grid.spread(channel, np.nan) for channel in rows.y]),
+        "y": grid.spread(rows.y, np.nan),
+        "tables": tuple(table for table, _ in tables),
+        "codes": tuple(codes for _, codes in tables),
         "starts": grid.spread(starts, no_start),
         "initial_design": initial_design,
         "transition": transition,
+        "known": None if rows.known is None else grid.spread(rows.known, n_states),
+        "weights": None if rows.weights is None else grid.spread(rows.weights, 0),
     }

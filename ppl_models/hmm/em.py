@@ -5,7 +5,7 @@ kernel's factors as a function of the parameters. Where that has no closed-form 
 steps climb it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import jax
@@ -15,8 +15,8 @@ from jax import Array
 
 from ppl_models.core import newton
 from ppl_models.core.parameters import Parameter, Simplex, Values, log_prior
-from ppl_models.hmm import kernel, programs
-from ppl_models.hmm.data import Channel, Prepared
+from ppl_models.hmm import factors, kernel
+from ppl_models.hmm.data import Prepared
 from ppl_models.inference.protocol import Update
 
 
@@ -25,67 +25,83 @@ def em_step(values: Values, data: Prepared, newton_steps: Array) -> Update:
 
 
 def em_step_and_checks(values: Values, data: Prepared, newton_steps: Array) -> tuple[Update, Array]:
-    """The step, and whether the M-step reached its maximum for the first state and for
-    each origin.
+    """The step, and whether the M-step reached its maximum for the first state and each origin.
+
+    Random intercepts and their sds stay as they are: the engines integrate them out afterwards.
     """
-    lanes, (moves, starts, *emitted) = kernel.expected_counts(programs.chain_of(values, data))
+    lanes, (moves, starts, *emitted) = kernel.expected_counts(factors.chain_of(values, data))
     updated, reached = dict(values), []
-    for name, table, counts in (
-        ("initial", programs.log_initial, starts),
-        ("transition", programs.log_transition, moves),
-    ):
-        if name in values:
-            updated[name] = cast(Simplex, data.parameters[name]).mode(
-                counts[0] if name == "initial" else counts
-            )
-            reached.append(jnp.ones(len(data.parameters[name].movable), bool))
-        else:
-            own = {f"{name}_coef": data.parameters[f"{name}_coef"]}
-            better, done = _improve(
-                lambda v: table(v, data), counts, own, values, values, newton_steps
-            )
-            updated |= better
-            reached.append(done)
-    for channel, y, statistics in zip(data.channels, data.y, emitted, strict=True):
-        updated |= channel.named(
-            _update_channel(channel, y, statistics, values, data, newton_steps)
+
+    def improve(
+        names: Iterable[str], tables: Callable[[Values], Any], counts: Any, proposal: Values
+    ) -> Array:
+        own = {name: data.parameters[name] for name in names}
+        better, done = _improve(
+            lambda v: tables(values | v), counts, own, values, proposal, newton_steps
         )
+        updated.update(better)
+        return done
+
+    def closed_form(name: str, counts: Array) -> Values:
+        return {name: cast(Simplex, data.parameters[name]).mode(counts)}
+
+    if "initial" in values:
+        updated |= closed_form("initial", starts[0])
+    elif "initial_coef" in values:
+        reached.append(
+            improve(["initial_coef"], lambda v: factors.log_initial(v, data), starts, values)
+        )
+    name = "transition" if "transition" in values else "transition_coef"
+    proposal = closed_form(name, moves) if name == "transition" else values
+    if not values.keys() & {"initial", "initial_coef"}:
+        # A stationary start is a function of the transitions, and so joins their objective.
+        improve(
+            [name],
+            lambda v: (factors.log_transition(v, data), factors.log_initial(v, data)),
+            (moves, starts),
+            proposal,
+        )
+    elif name == "transition":
+        updated |= proposal
+    else:
+        reached.append(improve([name], lambda v: factors.log_transition(v, data), moves, values))
+
+    for i, channel in enumerate(data.channels):
+        proposal, exact = values, False
+        if channel.is_fused:
+            best, exact = channel.family.maximum(
+                channel.pick(values), emitted[i], channel.pick(data.parameters)
+            )
+            proposal = channel.named(best)
+        if exact:
+            updated |= {
+                name: data.parameters[name].nearest(value) for name, value in proposal.items()
+            }
+        else:
+            improve(
+                channel.names.values(),
+                lambda v: (
+                    channel.term(v, values, data.parameters, data.tables[i], data.cells(i)).values
+                ),
+                emitted[i],
+                proposal,
+            )
     log_likelihood = lanes.sum()
-    return Update(
-        log_likelihood + log_prior(data.parameters, values), log_likelihood, updated
-    ), jnp.concatenate(reached)
-
-
-def _update_channel(
-    channel: Channel, y: Array, statistics: Any, values: Values, data: Prepared, newton_steps: Array
-) -> Values:
-    emission, parameters, current = (
-        channel.emission,
-        channel.pick(data.parameters),
-        channel.pick(values),
+    objective = log_likelihood + log_prior(data.parameters, values)
+    return Update(objective, log_likelihood, updated), jnp.concatenate(
+        reached or [jnp.ones(0, bool)]
     )
-    proposal, exact = emission.maximum(current, statistics, parameters)
-    if exact:
-        return {name: p.nearest(proposal[name]) for name, p in parameters.items()}
-    return _improve(
-        lambda v: emission.term(v, current, y).values,
-        statistics,
-        parameters,
-        current,
-        proposal,
-        newton_steps,
-    )[0]
 
 
 def _improve(
-    factors: Callable[[Values], Any],
+    tables: Callable[[Values], Any],
     counts: Any,
     parameters: dict[str, Parameter],
     current: Values,
     proposal: Values,
     steps: Array,
 ) -> tuple[Values, Array]:
-    """Raise ``counts . factors(values) + log prior``, from the better of two starting points."""
+    """Raise ``counts . tables(values) + log prior``, from the better of two starting points."""
     edges = np.cumsum([p.movable.shape[1] for p in parameters.values()])[:-1]
 
     def values_at(grid: Array) -> Values:
@@ -102,7 +118,7 @@ def _improve(
         products = jax.tree.map(
             lambda count, factor: jnp.where(count == 0, 0, count * factor).sum(),
             counts,
-            factors(values),
+            tables(values),
         )
         return sum(jax.tree.leaves(products)) + log_prior(parameters, values)
 

@@ -1,24 +1,31 @@
 """What users ask of a fitted hidden Markov model."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.core.formulas import variables
 from ppl_models.core.mapping import one_draw
-from ppl_models.hmm import queries
+from ppl_models.hmm import forecasts, queries, subjects
 from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.checks import sequence_log_likelihoods
-from ppl_models.hmm.sequences import as_frame, like_input
+from ppl_models.hmm.residuals import pseudo_residuals
+from ppl_models.hmm.templates import simulate_like
 from ppl_models.inference.engines import random_state
 from ppl_models.results.fit import Fit
 
 if TYPE_CHECKING:
     import xarray as xr
+
+_INTERVAL_DRAWS = 1000
+
+
+def _require_probability(prob: float) -> None:
+    if not 0 < prob < 1:
+        raise DataError(f"prob must lie between 0 and 1, not {prob!r}.")
 
 
 @storable("hmm_fit")
@@ -27,6 +34,7 @@ class HMMFit(Fit[BoundHMM]):
 
     Methods take new data, or by default the training data, and per-row results keep its index and
     row order. On a posterior they average over the draws, or over ``draws`` evenly spaced ones.
+    Intervals are equal-tailed and hold ``prob``.
     """
 
     def _states(self, name: str | None = "state") -> pd.Index:
@@ -45,40 +53,113 @@ class HMMFit(Fit[BoundHMM]):
         --------
         >>> import ppl_models as ppl
         >>> known = ppl.HMM(["low", "high"], "normal").with_params(
-        ...     initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]], y_loc=[0, 4], y_scale=[1, 1]
+        ...     initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]], y_loc=[0, 4], y_scale=1
         ... )
         >>> known.decode([0.2, -0.4, 3.8, 4.1]).tolist()
         ['low', 'low', 'high', 'high']
         """
         require_known("decoding method", method, ("viterbi", "posterior"))
-        bound, sample = self._on(data), self._sample(draws)
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
         codes = (
             queries.viterbi(bound, sample)
             if method == "viterbi"
             else queries.probabilities(bound, sample, smoothed=True).argmax(1)
         )
-        return pd.Series(self._states().array[codes], bound.training_data.index, name="state")
+        return pd.Series(
+            self._states().array.take(codes), bound.training_data.index, name="state", copy=False
+        )
 
     def state_probabilities(
         self, data: Any = None, kind: str = "smoothed", *, draws: int | None = None
     ) -> pd.DataFrame:
-        """Each row's state probabilities: given its whole sequence, or if ``"filtered"`` its past
-        and itself.
-        """
+        """Each row's state probabilities given its sequence; if ``"filtered"``, up to that row."""
         require_known("kind", kind, ("smoothed", "filtered"))
-        bound = self._on(data)
-        probabilities = queries.probabilities(
-            bound, self._sample(draws), smoothed=kind == "smoothed"
-        )
-        return pd.DataFrame(probabilities, bound.training_data.index, self._states())
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        probabilities = queries.probabilities(bound, sample, smoothed=kind == "smoothed")
+        return pd.DataFrame(probabilities, bound.training_data.index, self._states(), copy=False)
+
+    def sample_paths(self, data: Any = None, n: int = 100, *, seed: int | None = 0) -> pd.DataFrame:
+        """``n`` whole paths from their posterior, one per column, each under one parameter draw.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> rolls, truth, _ = ppl.datasets.simulate_casino()
+        >>> truth.sample_paths(rolls, 5).shape
+        (300, 5)
+        """
+        require_count("n", n)
+        bound, sample, _ = subjects.adapt(self, data, self._sample(n))
+        repeated = {name: value[np.arange(n) % len(value)] for name, value in sample.items()}
+        codes = queries.sample_paths(bound, repeated, random_state(seed).integers(2**31, size=n))
+        return pd.DataFrame(
+            self._states().to_numpy()[codes], bound.training_data.index
+        ).rename_axis(columns="path")
+
+    def score(self, data: Any = None) -> float:
+        """The log-likelihood of ``data`` at `params`; new subjects' effects are integrated out."""
+        bound, values, integrated = subjects.adapt(self, data, one_draw(self.values))
+        return float(bound.log_likelihoods(values)[0]) if integrated is None else integrated
 
     def score_sequences(self, data: Any = None) -> pd.Series:
-        """The log-likelihood of each sequence at `params`."""
-        bound = self._on(data)
+        """The log-likelihood of each sequence at `params`, given its subject's effects."""
+        bound, values, _ = subjects.adapt(self, data, one_draw(self.values))
         ids = bound.sequences.ids.rename(self.model.sequence)
-        return pd.Series(
-            sequence_log_likelihoods(bound, one_draw(self.values))[0], ids, name="log_likelihood"
-        )
+        return pd.Series(sequence_log_likelihoods(bound, values)[0], ids, name="log_likelihood")
+
+    def residuals(
+        self,
+        data: Any = None,
+        kind: str = "forecast",
+        *,
+        seed: int | None = 0,
+        draws: int | None = None,
+    ) -> pd.DataFrame:
+        """Pseudo-residuals of each observed column, standard normal if the model is right.
+
+        ``"forecast"`` residuals condition on the earlier rows, and are also independent.
+        ``"ordinary"`` ones condition on all other rows, and single out outliers. Those of discrete
+        observations are randomised.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> panel, truth, _ = ppl.datasets.simulate_panel()
+        >>> truth.residuals(panel).std().round(1).tolist()
+        [1.0, 1.0]
+        """
+        require_known("kind", kind, ("forecast", "ordinary"))
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        values = pseudo_residuals(bound, sample, random_state(seed), ordinary=kind == "ordinary")
+        return pd.DataFrame(values, bound.training_data.index, self.model.observed_columns)
+
+    def forecast(
+        self,
+        data: Any = None,
+        horizon: int = 1,
+        *,
+        future: Any = None,
+        prob: float = 0.89,
+        seed: int | None = 0,
+        draws: int | None = 1000,
+    ) -> pd.DataFrame:
+        """Each sequence, 1 to ``horizon`` steps past its end.
+
+        The columns are each state's probability, and for each observed column its mean, lower and
+        upper limit, or its symbols' probabilities. ``future`` holds the covariates of those steps,
+        for each sequence or for all; one that is constant within sequences may be left out.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> rolls, truth, _ = ppl.datasets.simulate_casino()
+        >>> round(float(truth.forecast(rolls, 100)["state_loaded"].iloc[-1]), 3)
+        0.333
+        """
+        require_count("horizon", horizon)
+        _require_probability(prob)
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        return forecasts.forecast(bound, sample, horizon, future, prob, random_state(seed))
 
     def transition_matrix(self, newdata: Any = None, *, draws: int | None = None) -> "xr.DataArray":
         """Transition probabilities ``(row, from_state, to_state)`` at each row's covariates.
@@ -87,28 +168,84 @@ class HMMFit(Fit[BoundHMM]):
         """
         import xarray as xr
 
-        design = self.problem.encoding.transition
-        coords = {name: self._states(None) for name in ("from_state", "to_state")}
-        needed = () if design is None else variables(design.formula)
-        if newdata is None and needed:
-            raise DataError(
-                f"The transitions depend on {', '.join(needed)}: pass a DataFrame with the values "
-                "to use."
-            )
-        if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
-            newdata = [newdata]
-        frame = columns.select(
-            pd.DataFrame(index=[0]) if newdata is None else pd.DataFrame(newdata), needed
+        from ppl_models.hmm.dynamics import Setting
+
+        setting = Setting(self.problem, newdata)
+        coords = {"row": setting.covariates.index.to_flat_index().rename("row")} | dict.fromkeys(
+            ("from_state", "to_state"), self._states(None)
         )
-        if design is None:
-            matrices = np.tile(self._sample(draws)["transition"].mean(0), (len(frame), 1, 1))
-        else:
-            matrices = queries.transition_matrices(
-                self.problem, self._sample(draws), design.matrix(frame)
-            )
-        rows = {"row": frame.index.to_flat_index().rename("row")}
-        result = xr.DataArray(matrices, rows | coords, ["row", *coords], name="transition")
+        result = xr.DataArray(
+            setting.matrices(self._sample(draws), averaged=True)[0],
+            coords,
+            list(coords),
+            name="transition",
+        )
         return result.isel(row=0, drop=True) if newdata is None else result
+
+    def stationary(self, newdata: Any = None, *, prob: float = 0.89) -> pd.DataFrame:
+        """The long-run share of each state, were the covariates held at each row of ``newdata``.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> ppl.datasets.simulate_casino().truth.stationary()["estimate"].round(3).tolist()
+        [0.667, 0.333]
+        """
+        from ppl_models.hmm.dynamics import stationary
+
+        return self._long_run(
+            lambda matrices: stationary(matrices, self.model.n_clusters), newdata, prob
+        )
+
+    def dwell_times(self, newdata: Any = None, *, prob: float = 0.89) -> pd.DataFrame:
+        """The mean length of a visit to each state, in the same form as `stationary`."""
+        from ppl_models.hmm.dynamics import dwell_times
+
+        return self._long_run(dwell_times, newdata, prob)
+
+    def _long_run(
+        self, quantity: Callable[[np.ndarray], np.ndarray], newdata: Any, prob: float
+    ) -> pd.DataFrame:
+        from ppl_models.hmm.dynamics import Setting
+
+        _require_probability(prob)
+        setting = Setting(self.problem, newdata)
+        table = {"estimate": quantity(setting.matrices(self._sample(_INTERVAL_DRAWS))).mean(0)}
+        if self.report is not None:
+            sample = Fit(self.problem, self.values, self.sampled)._sample(_INTERVAL_DRAWS)
+            limits = np.quantile(
+                quantity(setting.matrices(sample)),
+                [(1 - prob) / 2, (1 + prob) / 2],
+                0,
+                method="inverted_cdf",
+            )
+            table |= zip(("lower", "upper"), limits, strict=True)
+        rows = setting.covariates.iloc[
+            np.repeat(np.arange(len(setting.covariates)), self.model.n_states)
+        ]
+        result = rows.assign(**{name: values.ravel() for name, values in table.items()})
+        result.index = pd.MultiIndex.from_product(
+            [setting.covariates.index.to_flat_index(), self._states()], names=["row", "state"]
+        )
+        return result.droplevel("row") if newdata is None else result
+
+    def random_effects(self) -> "xr.Dataset":
+        """Each subject's random intercepts, on the scale of the linear predictors."""
+        import xarray as xr
+
+        stems, sample, params = (
+            [stem for stem, formula in self.model.formulas.items() if formula.subject],
+            self._sample(None),
+            self.params,
+        )
+        return xr.Dataset(
+            {
+                stem: params[f"{stem}_z"].copy(
+                    data=(sample[f"{stem}_sd"][:, None] * sample[f"{stem}_z"]).mean(0)
+                )
+                for stem in stems
+            }
+        )
 
     def simulate(
         self,
@@ -134,51 +271,33 @@ class HMMFit(Fit[BoundHMM]):
         Examples
         --------
         >>> import ppl_models as ppl
-        >>> model = ppl.HMM(2, {"y": "normal"}, sequence="id")
-        >>> known = model.with_params(
-        ...     initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]], y_loc=[0, 4], y_scale=[1, 1]
+        >>> known = ppl.HMM(2, {"y": "normal"}, sequence="id").with_params(
+        ...     initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]], y_loc=[0, 4], y_scale=1
         ... )
         >>> known.simulate(n_sequences=3, length=50).shape
         (150, 2)
         """
-        model, rng, observed = self.model, random_state(seed), list(self.model.emissions)
-        if (data is not None and length is not None) or (n_sequences != 1 and length is None):
-            raise DataError("Pass either data, or length= with n_sequences=.")
-        if length is not None:
-            data = self._template(n_sequences, length)
-        elif data is None:
-            data = self.problem.training_data
-        frame = as_frame(data, observed).copy()
-        frame[observed] = np.nan
-        bound, sample = self.problem.on(frame), self._sample(None)
-        chosen = rng.integers(len(next(iter(sample.values()))), size=1)
-        path, y = queries.simulate(
-            bound,
-            {name: value[chosen] for name, value in sample.items()},
-            rng.integers(2**31, size=1),
+        return simulate_like(
+            self.problem, self._sample(None), data, n_sequences, length, random_state(seed), states
         )
-        for channel, profile, drawn in zip(
-            model.channels, bound.encoding.profiles, bound.sequences.unsort(y[:, 0]).T, strict=True
-        ):
-            frame[channel.column] = channel.emission.write(drawn, profile)
-        if states:
-            frame["hidden_state"] = self._states().array[bound.sequences.unsort(path[:, 0])]
-        return like_input(frame, data, observed)
 
-    def _template(self, n_sequences: int, length: int) -> pd.DataFrame:
-        require_count("n_sequences", n_sequences)
-        require_count("length", length)
-        model, blank = self.model, np.full((n_sequences, length, len(self.model.channels)), np.nan)
-        if model.sequence is None and n_sequences > 1:
-            frame = as_frame(blank, list(model.emissions))
-        else:
-            frame = pd.DataFrame(
-                blank.reshape(n_sequences * length, -1), columns=list(model.emissions)
-            )
-        for name, values in (
-            (model.order, np.arange(len(frame)) % length),
-            (model.sequence, np.arange(len(frame)) // length),
-        ):
-            if name is not None:
-                frame.insert(0, name, values)
-        return frame
+
+@storable("hmm_mixture_fit")
+class HMMMixtureFit(HMMFit):
+    """A fitted `HMMMixture`, which also says to which cluster each sequence belongs."""
+
+    def predict_proba(self, data: Any = None, *, draws: int | None = None) -> pd.DataFrame:
+        """Each sequence's probability of each cluster."""
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        sequences = bound.sequences
+        first = queries.probabilities(bound, sample, smoothed=True)[
+            sequences.rows[sequences.starts]
+        ]
+        shares = first.reshape(len(first), self.model.n_clusters, -1).sum(-1)
+        return pd.DataFrame(shares, sequences.ids.rename(self.model.sequence)).rename_axis(
+            columns="cluster"
+        )
+
+    def predict(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
+        """Each sequence's most probable cluster."""
+        return self.predict_proba(data, draws=draws).idxmax(axis=1).rename("cluster")

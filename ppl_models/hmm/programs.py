@@ -2,7 +2,7 @@
 
     state[1]            ~ Categorical(initial(x[1]))
     state[t + 1]        ~ Categorical(transition(x[t])[state[t]])
-    y[t, channel]       ~ emission[channel](parameters[state[t]])
+    y[t, channel]       ~ family[channel](arguments(x[t])[state[t]])
 
 With covariates, ``initial`` and each row of ``transition`` are softmax functions of them.
 """
@@ -20,13 +20,11 @@ from jaxtyping import Float
 from numpyro import handlers
 
 from ppl_models.core.parameters import Values, sample_sites
-from ppl_models.core.parameters.base import Numbers
-from ppl_models.hmm import kernel
+from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data import Prepared
-from ppl_models.hmm.distribution import HiddenMarkov, safe_log
-from ppl_models.hmm.kernel import Chain, Lookup, Shared, states
-from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
+from ppl_models.hmm.distribution import HiddenMarkov
 from ppl_models.hmm.kernel.lanes import CONTINUES
+from ppl_models.hmm.simulation import simulate
 
 
 def program(data: Prepared) -> None:
@@ -40,6 +38,10 @@ def enumerated_program(data: Prepared) -> None:
     """The model as a textbook writes it, with its states summed out by NumPyro's enumeration."""
     from numpyro.contrib.control_flow import scan
 
+    if data.weights is not None or any(
+        table and table.partial is not None for table in data.tables
+    ):
+        raise ValueError("Weights and partly missing vectors have no such form. Use model.program.")
     values = sample_sites(data.parameters)
     # Sequences follow one another in one stream, and each start forgets the state before it.
     position = jnp.arange(data.starts.size)
@@ -49,98 +51,56 @@ def enumerated_program(data: Prepared) -> None:
     def stream(cells: Any, fill: float) -> Array:
         return jnp.where(real, jnp.asarray(cells)[position % data.lanes.n_steps, lane], fill)
 
-    initial = log_initial(values, data)[stream(data.starts, 0)]
-    transition = log_transition(values, data)[
+    initial = factors.log_initial(values, data)[stream(data.starts, 0)]
+    transition = factors.log_transition(values, data)[
         0 if data.transition is None else stream(data.transition.codes, 0)
     ]
     moves = jnp.where(
         (stream(data.lanes.role, 1) == CONTINUES)[:, None, None], transition, initial[:, None]
     )
+    y = jnp.stack([stream(column, jnp.nan) for column in data.y], -1)
+    arguments = []
+    for channel, table, codes in zip(data.channels, data.tables, data.codes, strict=True):
+        own = channel.arguments(
+            values, data.parameters, table and jax.device_put(table).take(stream(codes, 0))
+        )
+        arguments.append(
+            {
+                name: jnp.broadcast_to(value, moves.shape[:2] + value.shape[2:])
+                for name, value in own.items()
+            }
+        )
+    n_states = moves.shape[-1]
+    known = None if data.known is None else stream(data.known, n_states)
 
-    def step(previous: Array, row: tuple[Array, list[Array]]) -> tuple[Array, None]:
-        log_move, observations = row
+    def step(
+        previous: Array, row: tuple[Array, list[Values], Array, Array | None]
+    ) -> tuple[Array, None]:
+        log_move, arguments, y, known = row
         state = numpyro.sample(
             "state", dist.Categorical(logits=log_move[previous]), infer={"enumerate": "parallel"}
         )
-        for channel, y in zip(data.channels, observations, strict=True):
-            family = channel.emission.distribution(
-                {name: value[state] for name, value in channel.pick(values).items()}
-            )
-            present = jnp.where(jnp.isnan(y), family.support.feasible_like(y), y)
-            with handlers.mask(mask=~jnp.isnan(y)):
+        for channel, by_state in zip(data.channels, arguments, strict=True):
+            family = channel.family
+            member = family.distribution({name: value[state] for name, value in by_state.items()})
+            own = y[channel.span] if family.is_vector else y[channel.offset]
+            filled = jnp.nan_to_num(own, nan=0 if family.is_discrete else 0.5)
+            with handlers.mask(mask=~jnp.isnan(own).any()):
                 numpyro.sample(
-                    f"observed_{channel.column}",
-                    family,
-                    obs=present.astype(int if channel.emission.is_discrete else y.dtype),
+                    channel.name("observed"),
+                    member,
+                    obs=filled.astype(int if family.is_symbolic else y.dtype),
+                )
+        if known is not None:
+            with handlers.mask(mask=known < n_states):
+                numpyro.sample(
+                    "known",
+                    dist.Categorical(logits=factors.log_known(n_states)[state]),
+                    obs=known % n_states,
                 )
         return state, None
 
-    scan(step, 0, (moves, [stream(y, jnp.nan) for y in data.y]))
-
-
-def log_probabilities(
-    data: Prepared, name: str, coefficients: Array, design: Float[Numbers, "row term"]
-) -> Float[Array, "row ... state"]:
-    """A multinomial logit over the allowed states, for each row of a standardised design."""
-    coefficients = data.parameters[(f"{name}_coef")].standardised(coefficients)  # type: ignore[attr-defined]
-    logits = jnp.where(
-        data.allowed[name], jnp.einsum("rp,...pk->r...k", design, coefficients), IMPOSSIBLE
-    )
-    return jax.nn.log_softmax(logits)
-
-
-def log_initial(values: Values, data: Prepared) -> Float[Array, "distinct state"]:
-    """One row per distinct set of covariates, and a last row of zeros for cells that start
-    nothing.
-    """
-    if data.initial_design is None:
-        table = safe_log(values["initial"])[None]
-    else:
-        table = log_probabilities(data, "initial", values["initial_coef"], data.initial_design)
-    return jnp.concatenate([table, jnp.zeros_like(table[:1])])
-
-
-def log_transition(values: Values, data: Prepared) -> Float[Array, "distinct state state"]:
-    if data.transition is None:
-        return safe_log(values["transition"])[None]
-    return log_probabilities(data, "transition", values["transition_coef"], data.transition.table)
-
-
-def chain_of(values: Values, data: Prepared, *, observed: bool = True) -> Chain:
-    """The kernel's factors: the initial probabilities first among the emissions, then the
-    channels.
-    """
-    moves = log_transition(values, data)
-    transition = (
-        Shared(moves[0]) if data.transition is None else Lookup(moves, data.transition.codes)
-    )
-    emissions: list[kernel.Term] = [Lookup(log_initial(values, data), data.starts)]
-    for channel, y in zip(data.channels, data.y, strict=True) if observed else ():
-        own = channel.pick(values)
-        emissions.append(channel.emission.term(own, lax.stop_gradient(own), y))
-    return Chain(transition, tuple(emissions), data.lanes, data.scalable)
-
-
-def emit(
-    values: Values, data: Prepared, path: Array, key: Array
-) -> Float[Array, "channel step lane"]:
-    """Observations drawn for every cell, given its state."""
-    keys = jax.random.split(key, len(data.channels))
-    return jnp.stack(
-        [
-            c.emission.sample(c.pick(values), path, k)
-            for c, k in zip(data.channels, keys, strict=True)
-        ]
-    )
-
-
-def simulate(
-    values: Values, data: Prepared, key: Array
-) -> tuple[Array, Float[Array, "channel step lane"]]:
-    """A path and its observations, for the sequences and covariates of ``data``."""
-    path_key, emission_key = jax.random.split(key)
-    path = states.prior_path(chain_of(values, data, observed=False), path_key)
-    return path, emit(values, data, path, emission_key)
+    scan(step, 0, (moves, arguments, y, known))
 
 
 class PreparedHiddenMarkov(HiddenMarkov):
@@ -158,7 +118,9 @@ class PreparedHiddenMarkov(HiddenMarkov):
         return self
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return _log_likelihood(self.values, replace(self.data, y=value))
+        return _log_likelihood(
+            self.values, self.data if value is self.data.y else _observing(self.data, value)
+        )
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key, math.prod(sample_shape))
@@ -166,6 +128,19 @@ class PreparedHiddenMarkov(HiddenMarkov):
         return draws.reshape(sample_shape + self.event_shape)
 
 
+def _observing(data: Prepared, y: Float[Array, "column step lane"]) -> Prepared:
+    """``data`` with other observations, which need a table row per cell. Lags stay as they were."""
+    own = jnp.arange(data.starts.size).reshape(data.starts.shape)
+    tables = tuple(
+        table
+        and jax.device_put(table)
+        .take(jnp.ravel(codes))
+        ._replace(y=y[c.span].reshape(len(c.columns), -1).T)
+        for c, table, codes in zip(data.channels, data.tables, data.codes, strict=True)
+    )
+    return replace(data, y=y, tables=tables, codes=tuple(table and own for table in tables))
+
+
 @jax.jit
 def _log_likelihood(values: Values, data: Prepared) -> Array:
-    return kernel.log_likelihood(chain_of(values, data))
+    return kernel.log_likelihood(factors.chain_of(values, data))

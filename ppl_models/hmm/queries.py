@@ -13,14 +13,19 @@ from ppl_models.core.errors import DataError, plain
 from ppl_models.core.mapping import mean_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
-from ppl_models.hmm import kernel, programs
+from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.em import em_step_and_checks
-from ppl_models.hmm.kernel import Dense, states
+from ppl_models.hmm.kernel import Chain, Dense, states
 from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
+
+
+def unweighted(values: Values, data: Prepared) -> Chain:
+    """Weights change what is estimated, and nothing about a sequence's own states."""
+    return replace(factors.chain_of(values, data), weights=None)
 
 
 def by_row(bound: "BoundHMM", cells: np.ndarray) -> np.ndarray:
@@ -29,23 +34,22 @@ def by_row(bound: "BoundHMM", cells: np.ndarray) -> np.ndarray:
 
 
 def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]) -> None:
-    if not np.isfinite(evidence).all():
+    if not np.isfinite(evidence.sum()):
         position, sequences = (
             int(np.argmin(np.isfinite(bound.grid.collect(evidence)))),
             bound.sequences,
         )
-        owner = sequences.owner[position]
         raise DataError(
             f"The data is impossible under these parameters from row "
             f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
-            f"{position - sequences.starts[owner]} (from 0) of sequence "
-            f"{plain(sequences.ids[owner])!r}. "
+            f"{sequences.steps[position]} (from 0) of sequence "
+            f"{plain(sequences.ids[sequences.owner[position]])!r}. "
             "Check that row, and the zeros among the probabilities."
         )
 
 
 def _probabilities(values: Values, smoothed: bool, data: Prepared) -> states.Beliefs:
-    return states.probabilities(programs.chain_of(values, data), smoothed=smoothed)
+    return states.probabilities(unweighted(values, data), smoothed=smoothed)
 
 
 def probabilities(
@@ -59,12 +63,12 @@ def probabilities(
 def _best_path(
     values: Values, with_trellis: bool, data: Prepared
 ) -> tuple[states.Beliefs, Array | None]:
-    beliefs, trellis = states.best_path(programs.chain_of(values, data))
+    beliefs, trellis = states.best_path(unweighted(values, data))
     return beliefs, trellis if with_trellis else None
 
 
 def _factors(values: Values, data: Prepared) -> tuple[Array, Array]:
-    chain = programs.chain_of(values, data)
+    chain = unweighted(values, data)
     return chain.transition.values, jax.vmap(chain.log_emission)(jnp.arange(len(data.starts)))
 
 
@@ -72,7 +76,7 @@ def _best_path_for_factors(
     point: tuple[Values, tuple[Array, Array]], data: Prepared
 ) -> states.Beliefs:
     values, (moves, log_emissions) = point
-    chain = programs.chain_of(values, data, observed=False)
+    chain = unweighted(values, data)
     return states.best_path(
         replace(
             chain,
@@ -88,8 +92,8 @@ def viterbi(bound: "BoundHMM", draws: Values) -> Int[np.ndarray, " row"]:
     if len(next(iter(draws.values()))) == 1:
         beliefs, _ = over_draws(_best_path, first, bound.prepared, static=(False,))
     else:
-        factors = one_draw(mean_over_draws(_factors, draws, bound.prepared))
-        beliefs = over_draws(_best_path_for_factors, (first, factors), bound.prepared)
+        means = one_draw(mean_over_draws(_factors, draws, bound.prepared))
+        beliefs = over_draws(_best_path_for_factors, (first, means), bound.prepared)
     require_possible(bound, beliefs.evidence[0])
     return by_row(bound, beliefs.cells[0])
 
@@ -112,51 +116,44 @@ def trellis(
     return scores, np.vstack([np.arange(scores.shape[1]), origins])
 
 
+def _draw_path(draw: tuple[Values, Array], data: Prepared) -> states.Beliefs:
+    return states.draw_path(unweighted(draw[0], data), random_key(draw[1]))
+
+
+def sample_paths(
+    bound: "BoundHMM", draws: Values, seeds: np.ndarray
+) -> Int[np.ndarray, "row draw"]:
+    def paths(beliefs: states.Beliefs) -> np.ndarray:
+        require_possible(bound, beliefs.evidence[0])
+        return beliefs.cells.astype(np.uint8)
+
+    return by_row(
+        bound, over_draws(_draw_path, (draws, seeds), bound.prepared, then=paths).swapaxes(0, 1)
+    )
+
+
 def _simulate(draw: tuple[Values, Array], data: Prepared) -> tuple[Array, Array]:
-    return programs.simulate(draw[0], data, random_key(draw[1]))
+    return simulation.simulate(draw[0], data, random_key(draw[1]))
 
 
 def simulate(
     bound: "BoundHMM", draws: Values, seeds: np.ndarray
-) -> tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw channel"]]:
+) -> tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw column"]]:
     """Paths and observations, in sorted order."""
     paths, y = over_draws(_simulate, (draws, seeds), bound.prepared)
     return bound.grid.collect(paths.swapaxes(0, 1)), bound.grid.collect(np.moveaxis(y, 2, 0))
 
 
-def _transitions(values: Values, data: Prepared, design: Array) -> Array:
-    return jnp.exp(
-        programs.log_probabilities(data, "transition", values["transition_coef"], design)
-    )
-
-
-def transition_matrices(
-    bound: "BoundHMM", draws: Values, design: Float[np.ndarray, "row term"]
-) -> Float[np.ndarray, "row state state"]:
-    return mean_over_draws(_transitions, draws, _without_rows(bound), design)
-
-
-def _without_rows(bound: "BoundHMM") -> Any:
-    nothing: Any = None
-    return Prepared(
-        bound.parameters,
-        nothing,
-        nothing,
-        nothing,
-        None,
-        None,
-        bound.allowed,
-        nothing,
-        bound.channels,
-        None,
-    )
+def transitions_at(
+    values: Values, parameters: Any, allowed: Any, design: Array
+) -> Float[Array, "row state state"]:
+    return jnp.exp(factors.log_probabilities("transition", values, parameters, allowed, design))
 
 
 def occupancy(bound: "BoundHMM", values: Values) -> Float[np.ndarray, " state"]:
     """The expected number of observed rows in each state."""
-    return probabilities(bound, one_draw(values), smoothed=True)[
-        bound.sequences.unsort(bound.observed)
-    ].sum(0)
+    counted = bound.observed * (1 if bound.rows.weights is None else bound.rows.weights)
+    return bound.sequences.unsort(counted) @ probabilities(bound, one_draw(values), smoothed=True)
 
 
 def _m_step_checks(values: Values, data: Prepared, newton_steps: Array) -> Array:
@@ -171,7 +168,7 @@ def m_step_converges(bound: "BoundHMM", values: Values, newton_steps: int) -> np
 
 
 def _entropy(values: Values, data: Prepared) -> Array:
-    chain = programs.chain_of(values, data)
+    chain = factors.chain_of(values, data)
     lanes, counts = kernel.expected_counts(chain)
     expected = jax.tree.map(
         lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ppl_models.core import columns
 from ppl_models.core.errors import DataError, listed, plain
 
 # Arrays and lists of sequences become frames indexed by these two levels.
-_LEVELS = ["sequence number", "step number"]
+SEQUENCE_LEVEL = "sequence number"
+_LEVELS = [SEQUENCE_LEVEL, "step number"]
 
 
 def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
@@ -105,7 +107,14 @@ class Sequences:
     ids: pd.Index
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, sequence: Hashable, order: Hashable) -> "Sequences":
+    def of(
+        cls,
+        frame: pd.DataFrame,
+        sequence: Hashable,
+        order: Hashable,
+        within: NDArray[np.intp] | None = None,
+    ) -> "Sequences":
+        """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers."""
         if sequence is not None:
             codes, ids = pd.factorize(frame[sequence], sort=True)
             columns.refuse_rows(
@@ -115,6 +124,8 @@ class Sequences:
             codes, ids = pd.factorize(frame.index.get_level_values(0), sort=True)
         else:
             codes, ids = np.zeros(len(frame), np.intp), pd.RangeIndex(1)
+        if within is not None:
+            codes, ids = pd.factorize(pd.Index(within * len(ids) + codes), sort=True)
         times = np.arange(len(frame)) if order is None else _times(frame[order])
         rows, steps = np.arange(len(frame)), np.diff(codes)
         if not ((steps > 0) | ((steps == 0) & (times[1:] > times[:-1]))).all():
@@ -155,8 +166,23 @@ class Sequences:
         """The frame's rows from which a transition starts, in sorted order."""
         return self.rows[:-1][self.continues[1:]]
 
+    @property
+    def steps(self) -> NDArray[np.intp]:
+        """How far each sorted position is into its sequence."""
+        return np.arange(len(self.rows)) - np.repeat(self.starts, self.lengths)
+
+    @cached_property
+    def _in_order(self) -> bool:
+        return bool((self.rows[1:] > self.rows[:-1]).all())
+
+    def sort(self, values: NDArray) -> NDArray:
+        """The frame's ``[row, ...]`` values in sorted order."""
+        return values if self._in_order else values[self.rows]
+
     def unsort(self, values: NDArray) -> NDArray:
         """``[sorted position, ...]`` values in the frame's own row order."""
+        if self._in_order:
+            return values
         result = np.empty_like(values)
         result[self.rows] = values
         return result

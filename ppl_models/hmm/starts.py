@@ -1,19 +1,22 @@
 """Starting values: different ways of sharing a sample of the rows among the states."""
 
 import itertools
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
 from jaxtyping import Float, Int
 
+from ppl_models.core.formulas import INTERCEPT
 from ppl_models.core.mapping import one_draw, over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.partitions import k_means
-from ppl_models.core.runtime import bucket
-from ppl_models.hmm.data import Channel
+from ppl_models.hmm import factors, queries
+from ppl_models.hmm.channels import Channel, Table
+from ppl_models.hmm.data import Prepared
+from ppl_models.hmm.emissions import Profile
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
@@ -21,89 +24,162 @@ if TYPE_CHECKING:
 _SAMPLE = 1500
 _WINDOW = 8
 
+type Owners = Int[np.ndarray, " row"]
+
 
 class Starter:
     """Holds a sample of rows, each with the average of the rows around it."""
 
     def __init__(self, bound: "BoundHMM", rng: np.random.Generator) -> None:
         self._bound, self._rng, self._n_states = bound, rng, bound.model.n_states
-        y, sequences = bound.rows.y, bound.sequences
-        size = max(_SAMPLE, 30 * self._n_states)
-        chosen = (
-            np.arange(y.shape[1])
-            if y.shape[1] <= size
-            else rng.choice(y.shape[1], size, replace=False)
+        lengths, size = bound.rows.lengths, max(_SAMPLE, 30 * self._n_states)
+        n_rows, self._firsts = bound.rows.y.shape[1], np.cumsum(lengths) - lengths
+        self._chosen = (
+            np.arange(n_rows) if n_rows <= size else rng.choice(n_rows, size, replace=False)
         )
-        owner = np.searchsorted(sequences.starts, chosen, "right") - 1
-        first, length = sequences.starts[owner], sequences.lengths[owner]
-        around = np.clip(
-            chosen + np.arange(-_WINDOW // 2, _WINDOW // 2 + 1)[:, None], first, first + length - 1
-        )
-        features = np.hstack(
-            [
-                c.emission.features(row[around.ravel()], p)
-                for c, row, p in zip(bound.channels, y, bound.encoding.profiles, strict=True)
+        self._sequence = np.searchsorted(self._firsts, self._chosen, "right") - 1
+        self._first, self._length = self._firsts[self._sequence], lengths[self._sequence]
+        self._own = self._features(self._chosen)
+
+    def _channels(
+        self, rows: np.ndarray
+    ) -> list[tuple[Channel, Profile, np.ndarray, Table | None]]:
+        bound = self._bound
+        parts = zip(bound.channels, bound.encoding.profiles, bound.rows.tables, strict=True)
+        return [
+            (c, profile, bound.rows.y[c.span, rows].T, table and table.take(rows))
+            for c, profile, table in parts
+        ]
+
+    def _features(self, rows: np.ndarray) -> Float[np.ndarray, "*row feature"]:
+        parts = []
+        for channel, profile, y, table in self._channels(rows.ravel()):
+            parts.append(own := channel.family.features(y, table.given if table else {}, profile))
+            # States that differ only in a slope stand apart in products with the covariates.
+            parts += [
+                own[:, :1] * design[:, 1:5] for design in (table.designs.values() if table else ())
             ]
-        )
-        features = features.reshape(*around.shape, -1)
-        self._y, self._own, self._local = y[:, chosen], features[_WINDOW // 2], features.mean(0)
-        self._volatility = np.log(features.std(0).mean(-1, keepdims=True) + 1e-3)
-        self._progress = ((chosen - first + 0.5) / length)[:, None]
+        return np.hstack(parts).reshape(*rows.shape, -1)
+
+    @cached_property
+    def _around(self) -> Float[np.ndarray, "near row feature"]:
+        near = self._chosen + np.arange(-_WINDOW // 2, _WINDOW // 2 + 1)[:, None]
+        return self._features(np.clip(near, self._first, self._first + self._length - 1))
 
     def _points(self, kind: int) -> Float[np.ndarray, "row feature"]:
         """One of several views of the rows, in each of which different states stand apart."""
-        rng = self._rng
+        rng, own = self._rng, self._own
         if kind in (0, 1):
-            return self._own if kind == 0 else self._local
+            return own if kind == 0 else self._around.mean(0)
         if kind == 2:
-            return np.hstack([self._local * rng.random(), self._volatility])
+            volatility = np.log(self._around.std(0).mean(-1, keepdims=True) + 1e-3)
+            return np.hstack([self._around.mean(0) * rng.random(), volatility])
         if kind == 3:
-            return np.hstack([self._own * rng.random(), 4 * self._progress])
-        return self._own @ rng.standard_normal((self._own.shape[1], kind - 3))
+            progress = (self._chosen - self._first + 0.5) / self._length
+            return np.hstack([own * rng.random(), 4 * progress[:, None]])
+        return own @ rng.standard_normal((own.shape[1], kind - 3))
 
     def start(self, index: int) -> Values:
-        # The first starts are polished; later ones stay near their random seeds, and so differ.
-        clusters = k_means(
-            self._points(index % 6), self._n_states, self._rng, iterations=8 if index < 4 else 1
+        n_clusters, rng = self._bound.model.n_clusters, self._rng
+        cluster = (
+            np.zeros(len(self._chosen), int)
+            if n_clusters == 1
+            else k_means(self._sequence_points(index), n_clusters, rng, 3)
         )
-        return self._from_owners(self._rng.permutation(self._n_states)[clusters])
+        return self._from_owners(self._split(cluster, index))
 
-    def _from_owners(self, owner: Int[np.ndarray, " row"]) -> Values:
+    def _split(self, cluster: Owners, index: int) -> Owners:
+        """Share each cluster's rows among its states."""
+        size, points = self._n_states // self._bound.model.n_clusters, self._points(index % 6)
+        owner = cluster * size
+        for rows in (cluster == which for which in np.unique(cluster)):
+            # The first starts are polished; later ones stay near their random seeds, and so differ.
+            owner[rows] += self._rng.permutation(size)[
+                k_means(points[rows], size, self._rng, 8 if index < 4 else 1)
+            ]
+        return owner
+
+    def _sequence_points(self, index: int) -> Float[np.ndarray, "row feature"]:
+        """Each row's sequence as a whole: its level, or how fast it changes."""
+        spaced = self._first + (
+            np.linspace(0, 1, 16)[:, None] * np.maximum(self._length - 2, 0)
+        ).astype(int)
+        here, after = (
+            self._features(np.minimum(spaced + step, self._first + self._length - 1))
+            for step in (0, 1)
+        )
+        views = [here.mean(0), np.abs(after - here).mean(0)]
+        return (
+            views[index % 2]
+            if index % 3
+            else np.hstack(views) @ self._rng.standard_normal((2 * here.shape[-1], 2))
+        )
+
+    def _from_owners(self, owner: Owners) -> Values:
         bound, rng, n_states = self._bound, self._rng, self._n_states
+        if bound.rows.known is not None:
+            owner = _agreeing(owner, bound.rows.known[self._chosen], n_states)
         values: Values = {}
-        for channel, y, profile in zip(
-            bound.channels, self._y, bound.encoding.profiles, strict=True
-        ):
-            present = ~np.isnan(y)
+        for channel, profile, y, table in self._channels(self._chosen):
             # Blurring leaves every symbol possible in every state, so that EM can still move it.
             blur = (
-                rng.random((present.sum(), n_states))
-                * (0.05 if profile.symbols else 0.002)
+                rng.random((len(y), n_states))
+                * (0.05 if channel.family.is_symbolic else 0.002)
                 / n_states
             )
-            values |= channel.named(
-                channel.emission.guess(y[present], np.eye(n_states)[owner[present]] + blur, profile)
-            )
-        stay = rng.uniform(0.3, 0.9)
+            weights = np.eye(n_states)[owner] + blur
+            for argument, guess in channel.family.guess(
+                y, weights, table.given if table else {}, profile, rng
+            ).items():
+                name, kind = channel.names[argument], channel.family.arguments[argument]
+                if table is None or argument not in channel.regressed or kind.link is None:
+                    values[name] = guess
+                elif kind.in_data_units:
+                    values[name] = self._regression(
+                        name,
+                        table.designs[argument],
+                        channel.family.points(y, table.given),
+                        weights,
+                    )
+                else:
+                    values[name] = self._intercepts(
+                        channel.name(argument), np.moveaxis(kind.link(guess)[None], 0, 1), 1
+                    )
+        stay = rng.uniform(0.3, 0.9, (n_states, 1) if bound.model.n_clusters > 1 else None)
         transition = stay * np.eye(n_states) + (1 - stay) * rng.dirichlet(
             np.full(n_states, 5.0), n_states
         )
-        return self._with_chain(values, np.full(n_states, 1 / n_states), transition)
+        for stem, probabilities in (
+            ("initial", np.full(n_states, 1 / n_states)),
+            ("transition", transition),
+        ):
+            values[stem] = probabilities
+            if stem in bound.encoding.designs:
+                values[f"{stem}_coef"] = self._intercepts(
+                    stem, np.log(probabilities)[..., None, :], -2
+                )
+        # Whatever is left, random intercepts and their sds, starts at its origin.
+        return {
+            name: p.nearest(values[name]) if name in values else p.constrain(np.zeros(p.size))
+            for name, p in bound.parameters.items()
+        }
 
-    def _with_chain(self, values: Values, initial: np.ndarray, transition: np.ndarray) -> Values:
-        """Complete ``values`` with these probabilities, as intercepts where there are
-        covariates.
-        """
-        parameters = self._bound.parameters
-        for name, probabilities in (("initial", initial), ("transition", transition)):
-            if name in parameters:
-                values[name] = probabilities
-            else:
-                coefficients = np.zeros(parameters[f"{name}_coef"].shape)
-                if self._bound.layout.coords[f"{name}_term"][0] == "Intercept":
-                    coefficients[..., 0, :] = np.log(probabilities)
-                values[f"{name}_coef"] = coefficients
-        return {name: p.nearest(values[name]) for name, p in parameters.items()}
+    def _intercepts(self, stem: str, predictor: np.ndarray, term_axis: int) -> np.ndarray:
+        terms = np.equal(self._bound.encoding.designs[stem].terms, INTERCEPT)
+        return np.moveaxis(np.moveaxis(predictor, term_axis, -1) * terms, -1, term_axis)
+
+    def _regression(
+        self, name: str, design: np.ndarray, y: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Weighted least squares for each state."""
+        slopes: Any = self._bound.parameters[name]
+        present = ~np.isnan(y).any(1)
+        design, y, weights = design[present], y[present] - slopes.origin[0], weights[present]
+        gram = np.einsum("rk,rp,rq->kpq", weights, design, design) + 1e-2 * np.eye(design.shape[1])
+        standardised = slopes.origin + np.linalg.solve(
+            gram, np.einsum("rk,rp,rc->kpc", weights, design, y)
+        )
+        return slopes.reported(standardised.reshape(slopes.shape))
 
     def rearranged(self, values: Values, count: int) -> list[Values]:
         """Starts that share the rows out as ``values`` does, but for one change that EM cannot
@@ -112,15 +188,11 @@ class Starter:
         Either two states merge and a third splits, or whole symbols change state.
         """
         bound, rng, n_states = self._bound, self._rng, self._n_states
-        size = self._y.shape[1]
-        padded = np.pad(
-            self._y, [(0, 0), (0, bucket(size, _SAMPLE) - size)], constant_values=np.nan
-        )
-        owner = over_draws(_likeliest_state, one_draw(values), padded, static=(bound.channels,))[
-            0, :size
-        ]
+        owner = bound.grid.collect(
+            over_draws(_likeliest_state, one_draw(values), bound.prepared)[0]
+        )[self._chosen]
 
-        def merge_and_split(kept: int, spare: int, split: int) -> np.ndarray:
+        def merge_and_split(kept: int, spare: int, split: int) -> Owners:
             changed = np.where(owner == spare, kept, owner)
             rows = np.flatnonzero(changed == split)
             if len(rows) > 1:
@@ -128,7 +200,9 @@ class Starter:
                 changed[rows[k_means(points, 2, rng, iterations=1) == 1]] = spare
             return changed
 
-        symbolic = (y for y, p in zip(self._y, bound.encoding.profiles, strict=True) if p.symbols)
+        symbolic = (
+            bound.rows.y[c.offset, self._chosen] for c in bound.channels if c.family.is_symbolic
+        )
         moves = [(y, move) for y in symbolic for move in _symbol_moves(y, owner, n_states)]
         owners = []
         for i in rng.permutation(len(moves))[: 3 * count]:
@@ -141,18 +215,38 @@ class Starter:
             )
         return [self._from_owners(changed) for changed in owners]
 
+    def regrouped(self, values: Values, count: int) -> list[Values]:
+        """For a mixture: the sequences' clusters as under ``values``, and one's states drawn
+        afresh.
+        """
+        bound, n_clusters = self._bound, self._bound.model.n_clusters
+        owner = bound.sequences.sort(queries.probabilities(bound, one_draw(values), smoothed=True))[
+            self._chosen
+        ].argmax(1)
+        cluster = owner // (self._n_states // n_clusters)
+        return [
+            self._from_owners(
+                np.where(cluster == i % n_clusters, self._split(cluster, 4 + i), owner)
+            )
+            for i in range(count)
+        ]
 
-def _likeliest_state(
-    values: Values, channels: tuple[Channel, ...], y: Float[Array, "channel row"]
-) -> Int[Array, " row"]:
-    densities = (
-        c.emission.log_density(c.pick(values), row) for c, row in zip(channels, y, strict=True)
-    )
-    return jnp.stack(list(densities)).sum(0).argmax(1)
+
+def _agreeing(owner: Owners, known: Owners, n_states: int) -> Owners:
+    """Owners renamed to match the known states as well as they can, and then overruled by them."""
+    from scipy.optimize import linear_sum_assignment
+
+    overlap = np.zeros((n_states, n_states + 1))
+    np.add.at(overlap, (owner, known), 1)
+    return np.where(known < n_states, known, linear_sum_assignment(-overlap[:, :-1])[1][owner])
+
+
+def _likeliest_state(values: Values, data: Prepared) -> Int[Array, "step lane"]:
+    return factors.log_emissions(factors.chain_of(values, data)).argmax(1)
 
 
 def _symbol_moves(
-    y: Float[np.ndarray, " row"], owner: Int[np.ndarray, " row"], n_states: int
+    y: Float[np.ndarray, " row"], owner: Owners, n_states: int
 ) -> list[dict[float, int]]:
     """New states for the commonest symbols: one goes elsewhere, or two change places."""
     common = pd.Series(y).value_counts().index[:8]

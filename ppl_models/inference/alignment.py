@@ -27,7 +27,7 @@ class Permutations:
 
     ``sort_keys`` gives ``[key, label]`` numbers by which to order the labels, the first key
     deciding. ``custom`` names the parameters whose priors may tell labels apart, and ``names``
-    are the labels as users see them.
+    are the labels as users see them. The data itself names the ``pinned`` ones.
     """
 
     parameters: Mapping[str, Parameter]
@@ -36,6 +36,7 @@ class Permutations:
     sort_keys: Callable[[Values], Float[np.ndarray, "key label"]]
     custom: tuple[str, ...] = ()
     names: tuple[Hashable, ...] = ()
+    pinned: tuple[int, ...] = ()
 
     def permute(self, draws: Values, orders: Int[np.ndarray, "draw label"]) -> Values:
         """Label ``j`` of each result is label ``orders[draw, j]`` of that draw."""
@@ -62,7 +63,7 @@ class Permutations:
             for name in self.axes
             if not self.parameters[name].varies.all()
         }
-        kept = np.ones(len(orders), bool)
+        kept = (orders[:, self.pinned] == self.pinned).all(1)
         for i in range(0, len(orders) if fixed else 0, 64):
             for name, moved in permuted(fixed, orders[i : i + 64]).items():
                 same = np.isclose(moved, fixed[name], rtol=1e-12, atol=0, equal_nan=True)
@@ -96,7 +97,9 @@ class Permutations:
     @functools.cached_property
     def classes(self) -> Int[np.ndarray, " label"]:
         """For each label, the lowest one with which it can be exchanged."""
-        if not self.custom and all(self.parameters[name].varies.all() for name in self.axes):
+        if not (self.custom or self.pinned) and all(
+            self.parameters[name].varies.all() for name in self.axes
+        ):
             return np.zeros(self.n_labels, int)
         orders = self.swaps()
         return orders[self._are_symmetries(orders)].min(0)

@@ -63,7 +63,9 @@ def _transitions(
 
     def transition(i: Array, loop: tuple[State, Segment]) -> tuple[State, Segment]:
         state, segment = loop
-        keys = jax.random.split(jax.random.fold_in(random_key(settings.seed), state.iteration))
+        keys = jax.random.split(
+            jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration)
+        )
         momentum = jax.random.normal(keys[0], state.w.shape)
         step_size = jnp.exp(jnp.where(settings.tune, state.tuning[0], state.tuning[1]))
         tree = hmc_util.build_tree(

@@ -85,7 +85,8 @@ def information(target: Target, z: np.ndarray, *, jacobian: bool) -> Float[np.nd
             step *= min(0.01 / max(in_sds, 1e-300), 100)
         return result
 
-    matrix = np.stack(in_parallel(column, range(len(z))))
+    each = map if getattr(target, "is_serial", False) else in_parallel
+    matrix = np.stack(list(each(column, range(len(z)))))
     return (matrix + matrix.T) / 2
 
 

@@ -28,11 +28,14 @@ _PATIENCE, _STRIDE = 120, 12
 
 
 class Controls(NamedTuple):
-    """Stop when the gain still to come is estimated below ``tol * max(1, |objective|)``."""
+    """Stop when the gain still to come is estimated below ``tol * max(1, |objective|)``, or
+    when no parameter changes by ``param_tol``.
+    """
 
     tol: Any
     accelerate: Any = True
     newton_steps: Any = 3
+    param_tol: Any = 0.0
 
 
 class State(NamedTuple):
@@ -111,6 +114,12 @@ def advance(
     settled = (shrinking | (gain <= rounding)) & (
         objective - state.last_cycle <= jnp.maximum(10 * controls.tol * size, rounding)
     )
+    change = jnp.max(
+        jnp.stack(
+            [jnp.abs(state.upcoming[name] - value).max() for name, value in state.best.items()]
+        )
+    )
+    still = accepted & jnp.isfinite(state.objective) & (change < controls.param_tol)
     limit = jnp.where(
         accepted,
         jnp.maximum(state.stretch_limit, 4 * state.stretch),
@@ -128,13 +137,12 @@ def advance(
         slowness=jnp.where(second, slowness, state.slowness),
         last_gain=jnp.where(second, gain, state.last_gain),
         last_cycle=jnp.where(second, objective, state.last_cycle),
-        converged=second & finite & settled & (controls.tol > 0),
+        converged=(second & finite & settled & (controls.tol > 0)) | still,
         failed=~finite & ~(trial & (state.stretch > 1)),
     )
 
 
-@compiled
-def _iterate(
+def iterate(
     em_step: EMStep, state: State, data: Any, controls: Controls, n: Array
 ) -> tuple[Array, State, Array]:
     type Loop = tuple[Array, State, Array]
@@ -157,39 +165,56 @@ def _iterate(
     )
 
 
+_iterate = compiled(iterate)
+
+
 class Climb:
     """One start's progress, which can be carried on in stages."""
 
     def __init__(
         self, em_step: EMStep, data: Any, start: Values, controls: Controls, pacer: Pacer
     ) -> None:
-        self._em_step, self._data, self._pacer = em_step, data, pacer
-        self._controls = Controls(
-            np.float64(controls.tol), np.bool_(controls.accelerate), np.int64(controls.newton_steps)
+        self.em_step, self.data, self._pacer = em_step, data, pacer
+        kinds = np.float64, np.bool_, np.int64, np.float64
+        self.controls = Controls(
+            *(kind(value) for kind, value in zip(kinds, controls, strict=True))
         )
-        self._state = init(start)
+        self.state = init(start)
         self._scores = np.zeros((0, 2))
         self._behind: Values | None = None
         self._momentum = 1.0
 
-    def run_to(self, n_iter: int, bar: Any) -> Mode:
-        """Carry on until ``n_iter`` updates have been made and scored, or convergence."""
-        while len(self._scores) <= n_iter and not (self._state.converged or self._state.failed):
-            left = n_iter + 1 - len(self._scores)
-            patience = _PATIENCE - len(self._scores) if self._controls.accelerate else left
-            if patience > 0:
-                self._state, scores = self._passes(self._state, min(left, patience), bar)
-            else:
-                scores = self._stride(min(left, _STRIDE), bar)
-            self._scores = np.concatenate([self._scores, scores])
+    @property
+    def mode(self) -> Mode:
         return Mode(
-            self._state.best, self._scores[:, 0], self._scores[:, 1], bool(self._state.converged)
+            self.state.best, self._scores[:, 0], self._scores[:, 1], bool(self.state.converged)
         )
+
+    def has_reached(self, n_iter: int) -> bool:
+        """Whether ``n_iter`` updates have been made and scored, or the climb is over."""
+        return bool(len(self._scores) > n_iter or self.state.converged or self.state.failed)
+
+    def plain_passes(self, n_iter: int) -> int:
+        """How many passes towards ``n_iter`` updates come before any stride."""
+        end = min(n_iter + 1, _PATIENCE) if self.controls.accelerate else n_iter + 1
+        return 0 if self.has_reached(n_iter) else max(0, end - len(self._scores))
+
+    def record(self, state: State, scores: np.ndarray) -> None:
+        self.state, self._scores = state, np.concatenate([self._scores, scores])
+
+    def run_to(self, n_iter: int, bar: Any) -> Mode:
+        while not self.has_reached(n_iter):
+            if count := self.plain_passes(n_iter):
+                self.record(*self._passes(self.state, count, bar))
+            else:
+                scores = self._stride(min(n_iter + 1 - len(self._scores), _STRIDE), bar)
+                self.record(self.state, scores)
+        return self.mode
 
     def _passes(self, state: State, count: int, bar: Any) -> tuple[State, np.ndarray]:
         scores = np.zeros((0, 2))
         while len(scores) < count and not (state.converged or state.failed):
-            chunk = functools.partial(_iterate, self._em_step, state, self._data, self._controls)
+            chunk = functools.partial(_iterate, self.em_step, state, self.data, self.controls)
             _, (done, state, more) = self._pacer.run(chunk, count - len(scores))
             scores = np.concatenate([scores, more[:done]])
             bar.update(int(done))
@@ -197,13 +222,13 @@ class Climb:
 
     @functools.cached_property
     def _parameters(self) -> Mapping[str, Parameter]:
-        return jax.tree.map(np.asarray, dict(self._data.parameters))
+        return jax.tree.map(np.asarray, dict(self.data.parameters))
 
     def _stride(self, count: int, bar: Any) -> np.ndarray:
-        here, behind = self._state, self._behind
+        here, behind = self.state, self._behind
         if behind is None:
             self._behind, self._momentum = here.best, 1.0
-            self._state, scores = self._passes(here, count, bar)
+            self.state, scores = self._passes(here, count, bar)
             return scores
         ahead = {
             name: p.unpack(
@@ -215,7 +240,7 @@ class Climb:
         fresh = init(ahead)._replace(slowness=here.slowness)
         trial, scores = self._passes(fresh, count, bar)
         if trial.objective > here.objective and not trial.failed:
-            self._state, self._behind = trial, here.best
+            self.state, self._behind = trial, here.best
             self._momentum = min(1.3 * self._momentum, 1.2)
             return np.where(scores[:, :1] > here.objective, scores, self._scores[-1])
         self._momentum /= 3

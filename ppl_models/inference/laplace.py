@@ -13,6 +13,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.inference import quasi_newton
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 from ppl_models.inference.em import Controls
+from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Problem
 from ppl_models.inference.search import like, search
 
@@ -28,7 +29,8 @@ class Peak(NamedTuple):
 
 
 def peak_near(problem: Problem, values: Values) -> Peak:
-    target = problem.target
+    marginal = marginal_of(problem)
+    target = marginal or problem.target
     inward = {name: p.inward(values[name]) for name, p in problem.parameters.items()}
     summit = quasi_newton.climb(
         target, target.unconstrain(values | inward), jacobian=True, gain=0.05, max_iter=500
@@ -37,7 +39,9 @@ def peak_near(problem: Problem, values: Values) -> Peak:
     if summit.converged and gaussian.usable:
         # What is left is too little to change the curvature, so one Newton step finishes the climb.
         gaussian = gaussian._replace(center=gaussian.position(gaussian.pull_back(point.gradient)))
-    return Peak(gaussian, point.value + gaussian.log_volume)
+    return Peak(
+        marginal.joined(gaussian) if marginal else gaussian, point.value + gaussian.log_volume
+    )
 
 
 def find_peaks(

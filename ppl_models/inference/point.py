@@ -1,5 +1,7 @@
 """The point engines, ``em`` and ``map``. Both maximise likelihood times prior."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,19 @@ from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.progress import progress_bar
 from ppl_models.inference import quasi_newton
 from ppl_models.inference.em import Controls
+from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Mode, Outcome, Problem, Report
-from ppl_models.inference.search import MAX_ITER, TOL, Search, search
+from ppl_models.inference.search import MAX_ITER, TOL, Search, Steps, drive, search, search_steps
 
 # EM hands a basin to the quasi-Newton climb at this tolerance.
 _BASIN_TOL = 1e-6
 
 
-def fit_em(
+def em_steps(
     problem: Problem,
+    data: Any,
     rng: np.random.Generator,
-    progress: bool | None,
+    bar: Any,
     *,
     n_starts: int | None = None,
     max_iter: int = MAX_ITER,
@@ -26,25 +30,36 @@ def fit_em(
     init: Any = None,
     accelerate: bool | None = None,
     newton_steps: int = 3,
-) -> Outcome:
+    param_tol: float = 0.0,
+) -> Steps[Outcome]:
     """With ``tol=0`` the iterates are by default those of textbook EM, without acceleration."""
+    _check(max_iter, min(tol, param_tol))
+    require_count("newton_steps", newton_steps)
+    controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps, param_tol)
+    found = yield from search_steps(
+        problem, data, rng, bar, n_starts=n_starts, init=init, controls=controls, max_iter=max_iter
+    )
+    return _outcome("em", found, max_iter, tol)
+
+
+@functools.wraps(em_steps, assigned=())
+def fit_em(
+    problem: Problem, rng: np.random.Generator, progress: bool | None, **options: Any
+) -> Outcome:
     if problem.em_step is None:
         raise DataError(
             "EM needs one of the library's models. Use method='map' for your own program."
         )
-    _check(max_iter, tol)
-    require_count("newton_steps", newton_steps)
-    controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps)
-    found = search(
-        problem,
-        rng,
-        n_starts=n_starts,
-        init=init,
-        controls=controls,
-        max_iter=max_iter,
-        progress=progress,
-    )
-    return _outcome("em", found, max_iter, tol)
+    if marginal_of(problem):
+        # EM finds the basins without the random effects, and has no step for the integrated
+        # density.
+        shared = {
+            name: options[name] for name in options.keys() & {"n_starts", "max_iter", "tol", "init"}
+        }
+        outcome = fit_map(problem, rng, progress, **shared)
+        return outcome._replace(report=replace(outcome.report, method="em"))
+    with progress_bar(progress, "Finding modes") as bar:
+        return drive(em_steps(problem, problem.target.data, rng, bar, **options), bar)
 
 
 def fit_map(
@@ -59,7 +74,7 @@ def fit_map(
 ) -> Outcome:
     """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
     _check(max_iter, tol)
-    target = problem.target
+    target = marginal_of(problem) or problem.target
     if init is None or (n_starts or 1) > 1:
         found = search(
             problem,

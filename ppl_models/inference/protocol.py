@@ -39,7 +39,12 @@ class Labels(Protocol):
 
 
 class Problem(Protocol):
-    """A model bound to data."""
+    """A model bound to data.
+
+    It may also have ``local``, the ``[group, effect]`` positions of standard normal random effects
+    that point engines integrate out; ``engines`` of its own; and ``peaks`` that it has found
+    itself.
+    """
 
     @property
     def target(self) -> Target: ...

@@ -1,6 +1,6 @@
 """Find the best modes: try many starts briefly, and carry on with the promising, distinct ones."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,16 +30,41 @@ class Search(NamedTuple):
     climbs: list[np.ndarray]
 
 
+# A search is written as a generator, so that many can share compiled calls. It yields climbs with
+# the number of iterations that they should reach, and is sent where they got to.
+type Request = tuple[list[em.Climb], int]
+type Steps[Out] = Generator[Request, list[Mode], Out]
+
+
+def drive[Out](steps: Steps[Out], bar: Any) -> Out:
+    """Run one search by itself."""
+    modes: Any = None
+    while True:
+        try:
+            climbs, n_iter = steps.send(modes)
+        except StopIteration as finished:
+            return finished.value
+        modes = in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
+
+
 def search(
+    problem: Problem, rng: np.random.Generator, *, progress: bool | None, **options: Any
+) -> Search:
+    with progress_bar(progress, "Finding modes") as bar:
+        return drive(search_steps(problem, problem.target.data, rng, bar, **options), bar)
+
+
+def search_steps(
     problem: Problem,
+    data: Any,
     rng: np.random.Generator,
+    bar: Any,
     *,
     n_starts: int | None,
     init: Any,
     controls: em.Controls,
     max_iter: int = MAX_ITER,
-    progress: bool | None,
-) -> Search:
+) -> Steps[Search]:
     """Labels come back in canonical order, unless ``init`` chose them."""
     if n_starts is not None:
         require_count("n_starts", n_starts)
@@ -47,37 +72,30 @@ def search(
     if init is None or (n_starts or 1) > 1:
         starts += problem.starts(rng, n_starts and n_starts - len(starts))
 
-    with progress_bar(progress, "Finding modes") as bar:
-        modes, climbs = _race(problem, starts, [], controls, max_iter, bar)
-        if not modes:
-            raise DataError(
-                "The data is impossible at every starting value. Check fixed= and init= for zeros "
-                "that rule it out."
-            )
-        # Where nearly all of many different starts agree, there is nothing to escape from.
-        agreed = np.mean([climb[-1] > modes[0].objective - 0.5 for climb in climbs]) > 0.7
-        for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
-            best = modes[0]
-            modes, more = _race(
-                problem, problem.neighbours(best.values, rng), modes, controls, max_iter, bar
-            )
-            climbs += more
-            if modes[0].objective < best.objective + 0.01:
-                break
+    modes, climbs = yield from _race(problem, data, starts, [], controls, max_iter, bar)
+    if not modes:
+        raise DataError(
+            "The data is impossible at every starting value. Check fixed= and init= for zeros "
+            "that rule it out."
+        )
+    # Where nearly all of many different starts agree, there is nothing to escape from.
+    agreed = sum(climb[-1] > modes[0].objective - 0.5 for climb in climbs) > 0.7 * len(climbs)
+    for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
+        best = modes[0]
+        modes, more = yield from _race(
+            problem, data, problem.neighbours(best.values, rng), modes, controls, max_iter, bar
+        )
+        climbs += more
+        if modes[0].objective < best.objective + 0.01:
+            break
 
-    labels = problem.labels
-    if init is None:
-        modes[0] = modes[0]._replace(values=labels.canonical(modes[0].values))
-    return Search(
-        [
-            modes[0],
-            *(
-                mode._replace(values=like(problem, mode.values, modes[0].values))
-                for mode in modes[1:]
-            ),
-        ],
-        climbs,
+    best = (
+        modes[0]
+        if init is not None
+        else modes[0]._replace(values=problem.labels.canonical(modes[0].values))
     )
+    others = (mode._replace(values=like(problem, mode.values, best.values)) for mode in modes[1:])
+    return Search([best, *others], climbs)
 
 
 def like(problem: Problem, values: Values, pivot: Values) -> Values:
@@ -88,36 +106,30 @@ def like(problem: Problem, values: Values, pivot: Values) -> Values:
 
 def _race(
     problem: Problem,
+    data: Any,
     starts: list[Values],
     known: list[Mode],
     controls: em.Controls,
     max_iter: int,
     bar: Any,
-) -> tuple[list[Mode], list[np.ndarray]]:
+) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
     """The distinct modes among ``known`` and those that ``starts`` lead to."""
-    reached: dict[int, Mode] = {}
+    going = list(range(len(starts)))
     if problem.em_step is None:
-        climbed = in_parallel(
-            lambda start: quasi_newton.explore(problem.target, start, min(max_iter, 1000), bar),
-            starts,
-        )
-        reached = dict(enumerate(climbed))
-        going = list(reached)
-    else:
-        pacer = Pacer(em.CHUNK)
-        climbs = [
-            em.Climb(problem.em_step, problem.target.data, start, controls, pacer)
-            for start in starts
-        ]
-        going = list(range(len(starts)))
-        rounds = [
-            (n_iter, share) for n_iter, share in _ROUNDS if n_iter < max_iter and len(starts) > 1
-        ]
-        for n_iter, share in (*rounds, (max_iter, 1)):
-            reached |= zip(
-                going, in_parallel(lambda i: climbs[i].run_to(n_iter, bar), going), strict=True
+        most = min(max_iter, 1000)
+        reached = dict(
+            enumerate(
+                in_parallel(
+                    lambda start: quasi_newton.explore(problem.target, start, most, bar), starts
+                )
             )
-            if share < 1:
+        )
+    else:
+        pacer, reached = Pacer(em.CHUNK), {}
+        climbs = [em.Climb(problem.em_step, data, start, controls, pacer) for start in starts]
+        for n_iter, share in _ROUNDS if len(starts) > 1 else ():
+            if n_iter < max_iter:
+                reached |= zip(going, (yield [climbs[i] for i in going], n_iter), strict=True)
                 ahead = _distinct(problem, [*known, *(reached[i] for i in going)], n_iter)
                 places = [id(mode) for mode in ahead if not any(mode is other for other in known)]
                 going = [
@@ -125,6 +137,7 @@ def _race(
                     for i in going
                     if id(reached[i]) in places[: max(_FINALISTS, int(share * len(starts)))]
                 ]
+        reached |= zip(going, (yield [climbs[i] for i in going], max_iter), strict=True)
     modes = _distinct(problem, [*known, *(reached[i] for i in going)], 0)
     return modes, [mode.objectives for mode in reached.values()]
 
@@ -140,7 +153,8 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
         ), -mode.objective
 
     kept: list[Mode] = []
-    for mode in sorted((mode for mode in modes if np.isfinite(mode.objective)), key=rank):
+    finite = [mode for mode in modes if np.isfinite(mode.objective)]
+    for mode in sorted(finite, key=rank) if len(finite) > 1 else finite:
         if kept:
             pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
             early = 0 < patience <= _ROUNDS[0][0] and not mode.converged

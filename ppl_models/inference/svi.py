@@ -93,7 +93,7 @@ def _steps(
         current = SVIState(
             jax.tree.unflatten(structure, state.optimiser),
             None,
-            jax.random.fold_in(random_key(seed), count),
+            jax.random.fold_in(random_key(seed, simple=True), count),
         )
         updated, loss = svi.stable_update(current, frame, density, batch, error)
         total = jax.tree.map(jnp.add, state.total, Weights(**svi.get_params(updated)))

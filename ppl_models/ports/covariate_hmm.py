@@ -192,7 +192,7 @@ class CovariateSequenceHMM:
 
     def _moment(self, kind: str, which: str) -> pd.Series:
         return pd.Series(
-            getattr(getattr(self.fit.problem.encoding, kind), which), self._terms(kind)
+            getattr(self.fit.problem.encoding.designs[kind], which), self._terms(kind)
         ).iloc[1:]
 
     def _design(self, kind: str, rows: np.ndarray) -> pd.DataFrame:

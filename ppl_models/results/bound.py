@@ -133,7 +133,8 @@ class BoundModel:
 
     @property
     def n_parameters(self) -> int:
-        return sum(p.size for p in self.parameters.values())
+        local = getattr(self, "local", None)
+        return sum(p.size for p in self.parameters.values()) - (0 if local is None else local.size)
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         return over_draws(_log_likelihood, draws, self.prepared, static=(self.program,))

@@ -14,6 +14,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import scope
 from ppl_models.inference import engines, laplace
 from ppl_models.inference.convergence import mixing
+from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
 from ppl_models.results import diagnostics, display
 from ppl_models.results.bound import BoundModel, Subject
@@ -99,9 +100,13 @@ class Fit[Bound: Subject]:
 
     @cached_property
     def log_likelihood(self) -> float:
-        """Of the training data at `params`, without the prior."""
+        """Of the training data at `params`, without the prior; random effects are
+        integrated out.
+        """
         if self.report and self.report.log_likelihoods is not None:
             return float(self.report.log_likelihoods[-1])
+        if marginal := marginal_of(self.problem):
+            return marginal.log_likelihood(marginal.unconstrain(self.values))
         return float(self.problem.log_likelihoods(one_draw(self.values))[0])
 
     @property

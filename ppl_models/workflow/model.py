@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -19,6 +19,7 @@ from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
+from ppl_models.workflow.keys import Fits, key_names, key_rows
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -83,8 +84,9 @@ class Model[Result: Fit[Any]]:
         *,
         seed: int | None = 0,
         progress: bool | None = None,
+        by: Any = None,
         **options: Any,
-    ) -> Result:
+    ) -> Any:
         """Fit the model, and warn if the result should not be trusted.
 
         Parameters
@@ -94,6 +96,9 @@ class Model[Result: Fit[Any]]:
             One seed repeats a fit exactly.
         progress : bool, optional
             By default a bar appears in terminals and notebooks once a fit takes a second.
+        by : column name or list of them, optional
+            Fit one model per key, and return a mapping from key to fit. ``init`` may then be such
+            a mapping too.
         n_starts, init
             How many starts to try, and a fit or a dict of values to start from instead. With
             ``init`` the labels keep their order.
@@ -101,8 +106,9 @@ class Model[Result: Fit[Any]]:
             For ``em`` and ``map``, stop when the gain still to come is below ``tol`` times the
             objective; ``tol=0`` runs exactly ``max_iter`` iterations. For ``svi``, ``tol`` is in
             posterior sds.
-        accelerate, newton_steps
-            For ``em``: whether to extrapolate, and the most Newton steps in an M-step.
+        accelerate, newton_steps, param_tol
+            For ``em``: whether to extrapolate, the most Newton steps in an M-step, and a change in
+            every parameter that is small enough to stop.
         chains, draws, warmup, target_accept, max_tree_depth
             For ``nuts``.
         guide, rank, batch_size, draws
@@ -110,13 +116,64 @@ class Model[Result: Fit[Any]]:
         """
         if data is None:
             raise DataError("fit needs data. For known parameters use with_params().")
+        if by is not None:
+            return self.fit_each(self.bind_each(data, by), by, method, seed, progress, **options)
         return self.fit_bound(self.bind(data), method, seed, progress, **options)
+
+    def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
+        """Each key's rows bound to the model, or the `DataError` that they raise."""
+        groups, bound = key_rows(data, by), {}
+        read = getattr(self, "columns", None) or ()
+        data = data.drop(
+            columns=[name for name in key_names(by) if name not in read], errors="ignore"
+        )
+        for key, rows in groups.items():
+            try:
+                bound[key] = self.bind(data.iloc[rows], **inputs)
+            except DataError as error:
+                bound[key] = error
+        return bound
+
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        """The problem to run, after taking the family's own keywords out of ``options``."""
+        if not problem.n_observations:
+            raise DataError("Every observation is missing, so there is nothing to fit.")
+        return problem
+
+    def fit_each(
+        self,
+        problems: dict[Hashable, Any],
+        by: Any,
+        method: str,
+        seed: int | None,
+        progress: bool | None,
+        **options: Any,
+    ) -> Fits:
+        results, jobs, init = dict(problems), {}, options.get("init")
+        by_key = isinstance(init, Mapping) and any(key in init for key in problems)
+        for key, problem in problems.items():
+            own = options | ({"init": options["init"].get(key)} if by_key else {})
+            try:
+                if not isinstance(problem, DataError):
+                    jobs[key] = self.configure(problem, method, own), own
+            except DataError as error:
+                results[key] = error
+        for key, outcome in (
+            engines.run_each(jobs, method, seed, progress) if jobs else {}
+        ).items():
+            results[key] = (
+                outcome
+                if isinstance(outcome, DataError)
+                else self.fit_class(jobs[key][0], *outcome)
+            )
+        fits = Fits(by, results)
+        fits.announce()
+        return fits
 
     def fit_bound(
         self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
     ) -> Result:
-        if not problem.n_observations:
-            raise DataError("Every observation is missing, so there is nothing to fit.")
+        problem = self.configure(problem, method, options)
         fit = self.fit_class(problem, *engines.run(problem, method, seed, progress, **options))
         fit.announce()
         return fit
@@ -150,7 +207,7 @@ class Model[Result: Fit[Any]]:
     def title(self) -> str:
         """The call that makes this model, without its priors and fixed values."""
         fields = (f for f in dataclasses.fields(self) if f.name not in (("priors"), "fixed"))  # type: ignore[arg-type]
-        given = [(f, getattr(self, f.name)) for f in fields]
+        given = [(f, getattr(self, f.name)) for f in sorted(fields, key=lambda f: bool(f.kw_only))]
         parts = (
             repr(value) if f.default is dataclasses.MISSING else f"{f.name}={value!r}"
             for f, value in given

@@ -16,6 +16,13 @@ from ppl_models.core.runtime import namespace, static
 WEAK_SCALE = 2.5
 
 
+def intercept_shift(
+    center: Float[Numbers, "term 1"], value: Float[Numbers, "... term outcome"]
+) -> Numbers:
+    """What centring the covariates adds to the intercept."""
+    return (np.arange(len(center))[:, None] == 0) * (center * value).sum(-2, keepdims=True)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Coefficients(Parameter):
@@ -77,19 +84,14 @@ class Coefficients(Parameter):
             prior == "weak",
         )
 
-    def _intercept_shift(self, value: Numbers) -> Numbers:
-        """What centring the covariates adds to the intercept."""
-        first = np.arange(self.shape[-2])[:, None] == 0
-        return first * (self.center * value).sum(-2, keepdims=True)
-
     def standardised(self, value: Numbers) -> Numbers:
         """The coefficients of the standardised design matrix."""
-        return value * self.scale + self._intercept_shift(value)
+        return value * self.scale + intercept_shift(self.center, value)
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`."""
         value = standardised / self.scale
-        return value - self._intercept_shift(value)
+        return value - intercept_shift(self.center, value)
 
     def identified(self, value: Numbers) -> Numbers:
         """Coefficients with any reference outcome, re-expressed with this parameter's."""
@@ -100,7 +102,7 @@ class Coefficients(Parameter):
         value = xp.where(
             self.varies, reflect(self._as_value(grid), self.mirror) / self.scale, self.fixed
         )
-        return xp.where(self.varies, value - self._intercept_shift(value), self.fixed)
+        return xp.where(self.varies, value - intercept_shift(self.center, value), self.fixed)
 
     def to_grid(self, value: Numbers) -> Numbers:
         return (

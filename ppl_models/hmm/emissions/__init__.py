@@ -1,9 +1,7 @@
-"""Emission families: what a state says about one column."""
+"""Emission families: what a state says about one or more columns."""
 
-from ppl_models.hmm.emissions.base import Emission, Profile
-from ppl_models.hmm.emissions.categorical import Categorical
-from ppl_models.hmm.emissions.normal import Normal
+from ppl_models.hmm.emissions.arguments import Profile
+from ppl_models.hmm.emissions.family import Family
+from ppl_models.hmm.emissions.specification import Emission
 
-EMISSIONS: dict[str, Emission] = {"categorical": Categorical(), "normal": Normal()}
-
-__all__ = ["EMISSIONS", "Emission", "Profile"]
+__all__ = ["Emission", "Family", "Profile"]

@@ -1,5 +1,6 @@
 """Symbols from a finite set."""
 
+from collections.abc import Hashable
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -11,46 +12,27 @@ from jax import Array
 from ppl_models.core import columns
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Simplex, Values
-from ppl_models.core.parameters.priors import Prior
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.hmm.distribution import safe_log
-from ppl_models.hmm.emissions.base import Emission, Profile
+from ppl_models.hmm.emissions.arguments import Profile
+from ppl_models.hmm.emissions.family import Family
 from ppl_models.hmm.kernel import Lookup
 
 MAX_SYMBOLS = 100_000
 _MOST_FEATURES = 64
 
 
-class Categorical(Emission):
-    arguments = ("probs",)
-    weak_priors = ("Dirichlet, one imagined observation per row",)
-    is_discrete = True
+class Categorical(Family):
+    """Observations are the symbols' positions."""
 
-    def distribution(self, values: Values) -> dist.Distribution:
-        return dist.CategoricalLogits(safe_log(values["probs"]), validate_args=False)
+    is_fused = is_symbolic = True
 
-    def parameter(
-        self, argument: str, name: str, prior: Prior, fixed: np.ndarray, profile: Profile
-    ) -> Parameter:
-        return Simplex.build(name, prior, fixed)
+    def distribution(self, arguments: Values) -> dist.Distribution:
+        return dist.CategoricalLogits(safe_log(arguments["probs"]), validate_args=False)
 
-    def term(self, values: Values, anchor: Values, y: Array) -> Lookup:
-        table = safe_log(values["probs"]).T
-        return Lookup(jnp.concatenate([table, jnp.zeros_like(table[:1])]), y)
-
-    def maximum(
-        self, values: Values, statistics: Any, parameters: dict[str, Parameter]
-    ) -> tuple[Values, bool]:
-        return {"probs": cast(Simplex, parameters["probs"]).mode(statistics[:-1].T)}, True
-
-    def guess(self, y: np.ndarray, weights: np.ndarray, profile: Profile) -> Values:
-        counts = np.stack(
-            [np.bincount(y.astype(int), owned, len(profile.symbols)) for owned in weights.T]
-        )
-        smoothed = counts + 1 / len(profile.symbols)
-        return {"probs": smoothed / smoothed.sum(1, keepdims=True)}
-
-    def profile(self, column: pd.Series | None, table: Any) -> Profile:
+    def symbols(
+        self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
+    ) -> tuple[Hashable, ...]:
         symbols = () if column is None else columns.labels_of(column)
         declared = (axis_labels(table) or [None])[-1]
         unnamed = declared is None or declared == tuple(range(len(declared)))
@@ -64,20 +46,50 @@ class Categorical(Emission):
                 f"The categorical column {name!r} has {len(symbols)} symbols, but needs 1 to "
                 f"{MAX_SYMBOLS}."
             )
-        return Profile(symbols)
+        return symbols
 
-    def read(self, column: pd.Series, profile: Profile) -> np.ndarray:
-        codes = columns.codes_of(column, profile.symbols)
-        return np.where(codes < 0, np.nan, codes)
+    def read(self, frame: pd.DataFrame, given: Values, symbols: tuple[Hashable, ...]) -> np.ndarray:
+        codes = columns.codes_of(frame.iloc[:, 0], symbols)
+        return np.where(codes < 0, np.nan, codes)[:, None]
 
     def write(self, y: np.ndarray, profile: Profile) -> Any:
         return pd.Index(profile.symbols, tupleize_cols=False).array[y.astype(int)]
 
-    def features(self, y: np.ndarray, profile: Profile) -> np.ndarray:
-        return 1.5 * (
-            (y % _MOST_FEATURES)[:, None] == np.arange(min(len(profile.symbols), _MOST_FEATURES))
-        )
+    def profile(self, y: np.ndarray, given: Values, symbols: tuple[Hashable, ...]) -> Profile:
+        return Profile(symbols)
 
-    def sort_keys(self, values: Values, profile: Profile) -> list[np.ndarray]:
-        probs = values["probs"]
+    def features(self, y: np.ndarray, given: Values, profile: Profile) -> np.ndarray:
+        return 1.5 * (y % _MOST_FEATURES == np.arange(min(len(profile.symbols), _MOST_FEATURES)))
+
+    def guess(
+        self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
+    ) -> Values:
+        size = len(profile.symbols)
+        codes = np.nan_to_num(y[:, 0], nan=size).astype(int)
+        counts = (
+            np.stack([np.bincount(codes, owned, size)[:size] for owned in weights.T]) + 1 / size
+        )
+        return {"probs": counts / counts.sum(1, keepdims=True)}
+
+    def sort_keys(self, packed: Values) -> list[np.ndarray]:
+        if packed["probs"].ndim > 2:
+            return super().sort_keys({"probs": -packed["probs"]})
+        probs = packed["probs"] ** 2
         return [probs @ np.arange(probs.shape[1]), *-probs.T[:_MOST_FEATURES]]
+
+    def mean(self, arguments: Values) -> Array:
+        """The mean of each symbol's indicator."""
+        return arguments["probs"]
+
+    def probability_below(self, arguments: Values, y: Array) -> Array:
+        probs = arguments["probs"]
+        return (probs * (jnp.arange(probs.shape[-1]) <= y)).sum(-1, keepdims=True)
+
+    def term(self, values: Values, anchor: Values, y: Array) -> Lookup:
+        table = safe_log(values["probs"]).T
+        return Lookup(jnp.concatenate([table, jnp.zeros_like(table[:1])]), y)
+
+    def maximum(
+        self, values: Values, statistics: Any, parameters: dict[str, Parameter]
+    ) -> tuple[Values, bool]:
+        return {"probs": cast(Simplex, parameters["probs"]).mode(statistics[:-1].T)}, True

@@ -72,9 +72,7 @@ def _row_by_row(chain: Chain) -> Float[Array, " lane"]:
         predicted = jax.nn.logsumexp(message[:, None] + log_transition, 0)
         joint = jnp.where(role == CONTINUES, predicted, 0) + log_emission
         evidence = jax.nn.logsumexp(joint)
-        return jnp.where(role == PADDING, message, joint - evidence), jnp.where(
-            role == PADDING, 0, evidence
-        )
+        return jnp.where(role == PADDING, message, joint - evidence), evidence
 
     rows = (
         jnp.asarray(chain.lanes.role),
@@ -82,4 +80,4 @@ def _row_by_row(chain: Chain) -> Float[Array, " lane"]:
         jax.vmap(moves.at)(steps),
     )
     _, evidence = lax.scan(step, chain.zeros()[0, :, 0], tuple(map(stream, rows)))
-    return evidence.reshape(n_lanes, n_steps).sum(1)
+    return jax.vmap(chain.counted)(steps, evidence.reshape(n_lanes, n_steps).T).sum(0)

@@ -44,11 +44,15 @@ class Grid(NamedTuple):
     capacity: int
 
     def spread(self, rows: NDArray, fill: float) -> NDArray:
-        """Lay ``[row]`` values out as ``[step, lane]``."""
-        stream = np.full(self.n_lanes * self.n_steps, fill, rows.dtype)
-        stream[: self.n_rows] = rows
-        cells = np.full((self.capacity, self.n_lanes), fill, rows.dtype)
-        cells[: self.n_steps] = stream.reshape(self.n_lanes, self.n_steps).T
+        """Lay ``[..., row]`` values out as ``[..., step, lane]``."""
+        lead, (whole, rest) = rows.shape[:-1], divmod(self.n_rows, self.n_steps)
+        cells = np.empty((*lead, self.capacity, self.n_lanes), rows.dtype)
+        cells[..., self.n_steps :, :] = cells[..., : self.n_steps, whole:] = fill
+        cells[..., : self.n_steps, :whole] = (
+            rows[..., : whole * self.n_steps].reshape(*lead, whole, self.n_steps).mT
+        )
+        if rest:
+            cells[..., :rest, whole] = rows[..., -rest:]
         return cells
 
     def collect(self, cells: NDArray) -> NDArray:

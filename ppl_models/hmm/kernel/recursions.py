@@ -25,13 +25,14 @@ class Chain:
     to ``j`` at step ``t``; it is not used where a sequence starts. ``emissions`` are added up, and
     one of them holds the initial log-probabilities at each start. ``scalable`` says whether all
     transitions exceed `smallest_scalable`; with None both arithmetics are compiled and the values
-    decide.
+    decide. ``weights``, equal within a sequence, say how many times each one counts.
     """
 
     transition: Shared | Dense | Lookup
     emissions: tuple[Term, ...]
     lanes: Lanes
     scalable: bool | None = static(default=None)
+    weights: Float[Any, "step lane"] | None = None
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -49,6 +50,11 @@ class Chain:
 
     def role(self, t: Array) -> Array:
         return row(jnp.asarray(self.lanes.role), t)
+
+    def counted(self, t: Array, value: Array) -> Array:
+        """``value`` as it counts towards a total: weighted, and not at all in the padding."""
+        value = jnp.where(self.role(t) == PADDING, 0, value)
+        return value if self.weights is None else value * row(self.weights, t)
 
     def moves(self, arithmetic: Arithmetic) -> Shared | Dense | Lookup:
         return replace(self.transition, values=arithmetic.from_log(self.transition.values))
@@ -92,7 +98,7 @@ def forward(chain: Chain, arithmetic: Arithmetic, *, by_row: bool = False) -> Fi
         predicted = arithmetic.predict(message, moves.at(t))
         predicted = jnp.where(role == CONTINUES, predicted, arithmetic.one)
         message, evidence = arithmetic.condition(predicted, chain.log_emission(t))
-        evidence = jnp.where(role == PADDING, 0, evidence)
+        evidence = chain.counted(t, evidence)
         total = put_row(total, t, evidence) if by_row else total + evidence
         return message, (put_row(messages, t, message), total)
 
@@ -104,7 +110,7 @@ def forward(chain: Chain, arithmetic: Arithmetic, *, by_row: bool = False) -> Fi
         arithmetic.agree,
         restart=lambda out: out if by_row else (out[0], jnp.zeros_like(out[1])),
     )
-    return Filtered(messages, entering, jnp.where(total < ar.IMPOSSIBLE / 2, -jnp.inf, total))
+    return Filtered(messages, entering, jnp.where(total < ar.IMPOSSIBLE * 1e-10, -jnp.inf, total))
 
 
 def backward(
@@ -127,10 +133,12 @@ def backward(
         if arithmetic is Scaled:
             ratio = once(arriving / ar.vector_times(before, matrix))
             previous = before * ar.vector_times(ratio, matrix.swapaxes(0, 1))
+            ratio = ratio if chain.weights is None else chain.counted(t, ratio)
             pairs = (before @ ratio.T)[..., None] if by_product else before[:, None] * ratio
         else:
             pairs = once(_origins(before, matrix) * arriving)
             previous = ar.fold(jnp.add, pairs.swapaxes(0, 1))
+            pairs = chain.counted(t, pairs)
         previous = jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before))
         return previous, (put_row(cells, t, smoothed), moves.tally(counts, t, pairs))
 
@@ -164,7 +172,7 @@ def expected_counts(chain: Chain) -> tuple[Float[Array, " lane"], tuple[Any, ...
 
     def tally(term: Term) -> Any:
         def step(t: Array, total: Any) -> Any:
-            return term.tally(total, t, jnp.where(chain.role(t) == PADDING, 0, row(smoothed, t)))
+            return term.tally(total, t, chain.counted(t, row(smoothed, t)))
 
         return term.finish(
             lax.fori_loop(0, chain.lanes.n_steps, step, term.empty(smoothed.shape[-1]))

@@ -1,5 +1,6 @@
 """What the recursions say about the hidden states, cell by cell."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -110,6 +111,12 @@ def _trace_back(
     )[1]
 
 
+def pick(chances: Vector, uniform: Float[Array, " lane"]) -> Int[Array, " lane"]:
+    """A state drawn in proportion to its chance."""
+    cumulative = jnp.cumsum(chances, 0)
+    return (cumulative[:-1] <= uniform * cumulative[-1]).sum(0, dtype=jnp.int32)
+
+
 def prior_path(chain: Chain, key: Array) -> Path:
     """A path from the chain alone. Its only emission must be the initial probabilities."""
     moves = chain.moves(Scaled)
@@ -119,12 +126,28 @@ def prior_path(chain: Chain, key: Array) -> Path:
         chances = jnp.where(
             chain.role(t) == CONTINUES, _slice(moves.at(t), state), jnp.exp(chain.log_emission(t))
         )
-        cumulative = jnp.cumsum(chances, 0)
-        state = (cumulative[:-1] <= row(uniform, t) * cumulative[-1]).sum(0, dtype=jnp.int32)
+        state = pick(chances, row(uniform, t))
         return state, put_row(path, t, state)
 
     path = jnp.zeros(uniform.shape, jnp.int32)
     return settle(step, chain.lanes, path[0], path, jnp.equal)[1]
+
+
+def given_earlier_rows(chain: Chain) -> Cells:
+    """log p(state | the rows before). The first emission must be the initial probabilities."""
+
+    def run(arithmetic: Arithmetic) -> Cells:
+        past = functools.partial(_past, chain, arithmetic, forward(chain, arithmetic))
+        return jax.vmap(past)(jnp.arange(len(chain.lanes.role)))
+
+    return chain.exactly(run)
+
+
+def _past(chain: Chain, arithmetic: Arithmetic, filtered: Filtered, t: Array) -> Vector:
+    predicted = arithmetic.predict(filtered.before(t), chain.moves(arithmetic).at(t))
+    return jnp.where(
+        chain.role(t) == CONTINUES, arithmetic.to_log(predicted), chain.emissions[0].at(t)
+    )
 
 
 def given_other_rows(chain: Chain) -> Cells:
@@ -137,8 +160,7 @@ def given_other_rows(chain: Chain) -> Cells:
 
         def step(t: Array, future: Vector, cells: Cells) -> tuple[Vector, Cells]:
             continues, matrix = chain.role(t) == CONTINUES, moves.at(t)
-            past = arithmetic.to_log(arithmetic.predict(filtered.before(t), matrix))
-            past = jnp.where(continues, past, chain.emissions[0].at(t))
+            past = _past(chain, arithmetic, filtered, t)
             others, _ = Logarithmic.condition(past, arithmetic.to_log(future))
             onward, _ = arithmetic.condition(future, chain.log_emission(t))
             earlier = arithmetic.predict(onward, matrix.swapaxes(0, 1))

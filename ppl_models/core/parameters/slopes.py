@@ -1,0 +1,120 @@
+"""Coefficients of an ordinary linear predictor, one set per state."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Float
+
+from ppl_models.core.formulas import INTERCEPT, Design
+from ppl_models.core.parameters import priors
+from ppl_models.core.parameters.base import Numbers, Parameter
+from ppl_models.core.parameters.coefficients import WEAK_SCALE, intercept_shift
+from ppl_models.core.runtime import namespace, static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Slopes(Parameter):
+    """Coefficients ``[state, term]`` or ``[state, term, column]``, per unit of the user's columns.
+
+    The coordinates are the standardised coefficients, less ``origin``, in multiples of ``unit``.
+    """
+
+    center: Float[np.ndarray, "term 1"]
+    scale: Float[np.ndarray, "term 1"]
+    origin: Float[np.ndarray, "term column"]
+    unit: Float[np.ndarray, " column"]
+    prior: dist.Distribution | None
+    weak: bool = static()
+
+    @classmethod
+    def build(
+        cls,
+        name: str,
+        prior: priors.Prior,
+        fixed: np.ndarray,
+        design: Design,
+        typical: Numbers,
+        unit: Numbers,
+    ) -> "Slopes":
+        """``typical`` and ``unit`` are the place and the size of the predictor's values."""
+        movable = np.isnan(fixed).reshape(len(fixed), -1)
+        chosen = (
+            None
+            if prior == "flat"
+            else priors.normal(0.0, WEAK_SCALE)
+            if prior == "weak"
+            else priors.entry_by_entry(name, prior, fixed.shape)
+        )
+        origin, unit = np.outer(np.equal(design.terms, INTERCEPT), typical), np.atleast_1d(unit)
+        if INTERCEPT not in design.terms:
+            unit = np.hypot(unit, typical)
+        center, scale = design.center[:, None], design.scale[:, None]
+        return cls(
+            fixed,
+            movable,
+            np.flatnonzero(movable),
+            center,
+            scale,
+            origin,
+            unit * 1.0,
+            chosen,
+            prior == "weak",
+        )
+
+    def _with_columns(self, value: Numbers) -> Numbers:
+        return value[..., None] if len(self.shape) == 2 else value
+
+    def _as_reported(self, value: Numbers) -> Numbers:
+        return value[..., 0] if len(self.shape) == 2 else value
+
+    def standardised(self, value: Numbers) -> Numbers:
+        """The coefficients of the standardised design matrix."""
+        value = self._with_columns(value)
+        return self._as_reported(value * self.scale + intercept_shift(self.center, value))
+
+    def reported(self, standardised: Numbers) -> Numbers:
+        """The inverse of `standardised`, with the fixed entries put back."""
+        xp, fixed = namespace(standardised, self.fixed), self._with_columns(self.fixed)
+        value = xp.where(xp.isnan(fixed), self._with_columns(standardised) / self.scale, fixed)
+        return self._as_reported(
+            xp.where(xp.isnan(fixed), value - intercept_shift(self.center, value), fixed)
+        )
+
+    def from_grid(self, grid: Numbers) -> Numbers:
+        return self.reported(
+            self._as_reported(self.origin + self.unit * self._with_columns(self._as_value(grid)))
+        )
+
+    def to_grid(self, value: Numbers) -> Numbers:
+        coordinates = (self._with_columns(self.standardised(value)) - self.origin) / self.unit
+        return self._as_grid(self._as_reported(coordinates)) * self.movable
+
+    @property
+    def is_flat(self) -> bool:
+        return self.prior is None
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        if self.prior is None:
+            return 0.0
+        terms = self.prior.log_prob(self.pack(value) if self.weak else value)
+        return jnp.where(self.varies, terms, 0).sum()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if self.prior is None or self.weak:
+            return self.constrain(WEAK_SCALE * jax.random.normal(key, (self.size,)))
+        return jnp.where(self.varies, priors.draw(self.prior, key, self.shape), self.fixed)
+
+    def describe(self) -> str:
+        if self.weak:
+            return (
+                f"{priors.describe('Normal', scale=WEAK_SCALE * self.unit)} per sd of each "
+                "covariate"
+            )
+        return priors.describe_distribution(self.prior or "flat")
+
+    def at_boundary(self, value: np.ndarray) -> np.ndarray:
+        return self.varies & (np.abs(self.pack(value)) > 15) & self.is_flat

@@ -1,0 +1,79 @@
+"""Transition matrices at chosen covariates, and what follows from them in the long run."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.sparse.csgraph import connected_components
+
+from ppl_models.core import columns
+from ppl_models.core.errors import DataError, listed
+from ppl_models.core.formulas import variables
+from ppl_models.core.mapping import mean_over_draws, over_draws
+from ppl_models.core.parameters import Values
+from ppl_models.hmm import factors
+from ppl_models.hmm.queries import transitions_at
+
+if TYPE_CHECKING:
+    from ppl_models.hmm.bound import BoundHMM
+
+type Matrices = Float[np.ndarray, "draw row state state"]
+
+
+class Setting:
+    """Rows of covariates at which to look at the chain. An unknown subject is a typical one."""
+
+    def __init__(self, bound: "BoundHMM", newdata: Any) -> None:
+        self._bound, design, self._table = bound, bound.encoding.designs.get("transition"), None
+        needed = () if design is None else variables(design.formula)
+        if newdata is None and needed:
+            raise DataError(
+                f"The transitions depend on {listed(needed)}: pass a DataFrame with the values to "
+                "use."
+            )
+        if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
+            newdata = [newdata]
+        frame = pd.DataFrame(index=[0]) if newdata is None else pd.DataFrame(newdata)
+        self.covariates = columns.select(frame, needed)
+        if design is not None:
+            subjects, subject = (
+                pd.Index(bound.encoding.subjects),
+                bound.model.formulas["transition"].subject,
+            )
+            codes = np.full(len(frame), -1)
+            if subject in frame or (subject and subject in frame.index.names):
+                codes = subjects.get_indexer(columns.select(frame, [subject])[subject])
+            self._table = np.column_stack(
+                [design.matrix(self.covariates), codes % (len(subjects) + 1)]
+            )
+
+    def matrices(self, draws: Values, *, averaged: bool = False) -> Matrices:
+        if self._table is None:
+            matrices = draws["transition"].mean(0)[None] if averaged else draws["transition"]
+            return np.repeat(matrices[:, None], len(self.covariates), 1)
+        arguments = self._bound.parameters, self._bound.parameterisation.allowed, self._table
+        return (
+            mean_over_draws(transitions_at, draws, *arguments)[None]
+            if averaged
+            else over_draws(transitions_at, draws, *arguments)
+        )
+
+
+def stationary(matrices: Matrices, n_clusters: int) -> Float[np.ndarray, "draw row state"]:
+    """Within each cluster of a mixture, the share of time that the chain spends in each state."""
+    possible = matrices.max((0, 1)) > 0
+    count, group = connected_components(possible, connection="strong")
+    if count - len(set(group[(possible & (group[:, None] != group)).any(1)])) > n_clusters:
+        raise DataError(
+            "The chain has several sets of states that it never leaves, so where it ends up "
+            "depends on where it starts."
+        )
+    cluster = np.arange(len(possible)) // (len(possible) // n_clusters)
+    return factors.stationary(matrices, cluster[:, None] == cluster)
+
+
+def dwell_times(matrices: Matrices) -> Float[np.ndarray, "draw row state"]:
+    """The mean number of steps in a visit, which is geometric; infinite for an absorbing state."""
+    with np.errstate(divide="ignore"):
+        return 1 / (matrices * (1 - np.eye(matrices.shape[-1]))).sum(-1)

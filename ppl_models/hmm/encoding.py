@@ -1,0 +1,286 @@
+"""Learn from the training data how to read data, and read any data that way into `Rows`."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core import columns
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, plain
+from ppl_models.core.formulas import Design, variables
+from ppl_models.core.parameters import Values
+from ppl_models.hmm.channels import Channel, Table
+from ppl_models.hmm.data import Covariates, Rows
+from ppl_models.hmm.emissions import Profile
+from ppl_models.hmm.formulas import Formula
+from ppl_models.hmm.sequences import Sequences
+
+if TYPE_CHECKING:
+    from ppl_models.hmm.model import MarkovModel
+
+
+@storable("hmm_encoding")
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones."""
+
+    profiles: tuple[Profile, ...]
+    designs: dict[str, Design]
+    subjects: tuple[Hashable, ...] = ()
+    pinned: tuple[int, ...] = ()
+
+
+def without_data(model: "MarkovModel", tables: Mapping[str, Any]) -> Encoding:
+    if model.subject is not None:
+        raise DataError(
+            "Random intercepts belong to subjects. Pass their data first: with_params(data, ...)."
+        )
+    profiles = tuple(
+        c.family.profile(
+            np.zeros((0, len(c.columns))),
+            dict.fromkeys(c.family.given, np.zeros(0)),
+            _symbols(c, None, tables),
+        )
+        for c in model.channels
+    )
+    return Encoding(
+        profiles,
+        {stem: Design.without_data(formula.plain) for stem, formula in model.formulas.items()},
+    )
+
+
+def _symbols(
+    channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
+) -> tuple[Hashable, ...]:
+    table = tables.get(next(iter(channel.names.values())))
+    return channel.family.symbols(
+        channel.columns, None if frame is None else frame[channel.columns[0]], table
+    )
+
+
+class Reader:
+    """One frame, in the user's row order, and the views of it that formulas and channels need."""
+
+    def __init__(self, model: "MarkovModel", frame: pd.DataFrame, sequences: Sequences) -> None:
+        self.model, self.frame, self.sequences = model, frame, sequences
+
+    def learn(self, tables: Mapping[str, Any]) -> Encoding:
+        """Fixed or known parameter values in ``tables`` may declare symbols."""
+        model, frame, profiles = self.model, self.frame, []
+        for channel in model.channels:
+            symbols = _symbols(channel, frame, tables)
+            profiles.append(channel.family.profile(*self._observations(channel, symbols), symbols))
+        designs = {}
+        for stem, formula in model.formulas.items():
+            rows = self._rows_for(stem, formula)
+            designs[stem] = Design.learn(formula.plain, rows if len(rows) else self._with_lags)
+        subjects = (
+            () if model.subject is None else columns.labels_of(frame[model.subject].astype(object))
+        )
+        pinned = (
+            () if (known := self._known) is None else tuple(np.unique(known[known >= 0]).tolist())
+        )
+        return Encoding(tuple(profiles), designs, subjects, pinned)
+
+    def read(self, encoding: Encoding) -> Rows:
+        model, sequences, designs = self.model, self.sequences, encoding.designs
+        subject = None
+        if model.subject is not None:
+            self._constant(model.subject, "A sequence belongs to one subject.")
+            subject = columns.codes_of(self.frame[model.subject], encoding.subjects)
+        observed = [
+            self._channel(c, profile, encoding, subject)
+            for c, profile in zip(model.channels, encoding.profiles, strict=True)
+        ]
+
+        def covariates(stem: str, rows: np.ndarray, frame: pd.DataFrame) -> Covariates:
+            matrix = designs[stem].matrix(frame)
+            return Covariates.of(
+                matrix
+                if subject is None or not model.formulas[stem].subject
+                else np.column_stack([matrix, subject[rows]])
+            )
+
+        firsts, initial, transition = sequences.rows[sequences.starts], None, None
+        if "transition" in designs:
+            transition = covariates(
+                "transition", sequences.leaving, self.frame.iloc[sequences.leaving]
+            )
+            if model.is_stationary:
+                initial = covariates("transition", firsts, self.frame.iloc[firsts])
+        if "initial" in designs:
+            initial = covariates(
+                "initial", firsts, self._rows_for("initial", model.formulas["initial"])
+            )
+        known = (
+            None
+            if self._known is None
+            else sequences.sort(np.where(self._known < 0, model.n_states, self._known))
+        )
+        y = np.concatenate([sequences.sort(y).T for y, _ in observed])
+        return Rows(
+            sequences.lengths,
+            y,
+            tuple(table for _, table in observed),
+            initial,
+            transition,
+            known,
+            self._weights(),
+        )
+
+    def _constant(self, name: Hashable, remedy: str) -> None:
+        """Refuse a column that varies within a sequence. Like any covariate, a last row may lack
+        it.
+        """
+        sequences, column = self.sequences, self.frame[name]
+        own_first = sequences.unsort(sequences.rows[sequences.starts][sequences.owner])
+        codes = pd.factorize(column)[0]
+        columns.refuse_rows(
+            column, (codes < 0) & (codes[own_first] < 0), "is missing", "Fill it in."
+        )
+        differs = codes != codes[own_first]
+        if name not in (self.model.subject, self.model.weights):
+            lasts = sequences.rows[sequences.starts + sequences.lengths - 1]
+            differs[lasts] &= codes[lasts] >= 0
+        if differs.any():
+            sequence = plain(sequences.ids[sequences.unsort(sequences.owner)[differs.argmax()]])
+            columns.refuse_rows(column, differs, f"changes within sequence {sequence!r}", remedy)
+
+    @cached_property
+    def _with_lags(self) -> pd.DataFrame:
+        sequences, lagged = self.sequences, {}
+        for formula in self.model.formulas.values():
+            for name, (source, steps) in formula.lags.items():
+                values = np.roll(sequences.sort(columns.numbers(self.frame[source])), steps)
+                lagged[name] = sequences.unsort(np.where(sequences.steps < steps, np.nan, values))
+        return self.frame.assign(**lagged)
+
+    def _has_lags(self, channel: Channel) -> np.ndarray:
+        """The rows for which every lag in the channel's formulas exists."""
+        names = [
+            name
+            for argument in channel.regressed
+            for name in self.model.formulas[channel.name(argument)].lags
+        ]
+        return self._with_lags[names].notna().all(axis=1).to_numpy()
+
+    def _rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
+        """The rows on which a formula is evaluated."""
+        sequences = self.sequences
+        if stem == "transition":
+            return self.frame.iloc[sequences.leaving]
+        if stem == "initial":
+            for name in variables(formula.plain):
+                self._constant(
+                    name, "An initial covariate needs the same value in every row of a sequence."
+                )
+            return self.frame.iloc[sequences.rows[sequences.starts]]
+        return self._with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
+
+    def _observations(
+        self, channel: Channel, symbols: tuple[Hashable, ...]
+    ) -> tuple[np.ndarray, Values]:
+        family, frame, given = channel.family, self.frame[list(channel.columns)], {}
+        for name, source in self.model.given(channel).items():
+            if isinstance(source, str):
+                given[name] = counts = columns.numbers(self.frame[source])
+                columns.refuse_rows(
+                    self.frame[source],
+                    ~((counts >= 0) & (counts % 1 == 0)),
+                    "must hold a count, but does not",
+                    "Correct it.",
+                )
+            else:
+                given[name] = np.full(len(frame), float(source))
+        y = family.read(frame, given, symbols)
+        if family.is_vector and family.given:
+            totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
+            wrong = totals != given.get("total_count", totals)
+            columns.refuse_rows(
+                frame.iloc[:, 0],
+                wrong & ~np.isnan(y[:, 0]),
+                "and its fellows do not sum to total_count",
+                "Correct the row.",
+            )
+            given["total_count"] = totals
+        return y, given
+
+    def _channel(
+        self, channel: Channel, profile: Profile, encoding: Encoding, subject: np.ndarray | None
+    ) -> tuple[np.ndarray, Table | None]:
+        """The observations in the user's order, and a table with one row per sorted row."""
+        y, given = self._observations(channel, profile.symbols)
+        if channel.is_fused:
+            return y, None
+        designs, feedback, sort = {}, {}, self.sequences.sort
+        for argument in channel.regressed:
+            formula, design = (
+                self.model.formulas[channel.name(argument)],
+                encoding.designs[channel.name(argument)],
+            )
+            # A row that lacks a lag is conditioned on, so any value that the design accepts will
+            # do.
+            means = {
+                name: design.center[design.terms.index(name)]
+                if name in design.terms
+                else self._with_lags[name].mean()
+                for name in formula.lags
+            }
+            designs[argument] = sort(design.matrix(self._with_lags.fillna(means)))
+            if (picks := self._feedback(formula, design)).any():
+                feedback[argument] = picks
+        y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
+        missing = np.isnan(y)
+        partial = np.ones(()) if (missing.any(1) != missing.all(1)).any() else None
+        subjects = (
+            sort(subject) if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
+        )
+        return y, Table(
+            sort(y),
+            {name: sort(value) for name, value in given.items()},
+            designs,
+            subjects,
+            feedback,
+            partial,
+        )
+
+    def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
+        observed = self.model.observed_columns
+        picks = np.zeros((len(design.terms), self.model.longest_lag, len(observed)))
+        for name, (source, steps) in formula.lags.items():
+            if source in observed:
+                if [term for term in design.terms if name in term] != [name]:
+                    raise DataError(
+                        f"In {design.formula!r}, the lag of an observed column must be a term by "
+                        "itself."
+                    )
+                picks[design.terms.index(name), steps - 1, observed.index(source)] = 1
+        return picks
+
+    @cached_property
+    def _known(self) -> np.ndarray | None:
+        if self.model.known is None or self.model.known not in self.frame:
+            return None
+        return columns.codes_of(self.frame[self.model.known], self.model.state_labels)
+
+    def _weights(self) -> np.ndarray | None:
+        name = self.model.weights
+        if name is None or name not in self.frame:
+            return None
+        self._constant(name, "A weight belongs to a whole sequence.")
+        weights = columns.numbers(self.frame[name])
+        columns.refuse_rows(
+            self.frame[name], weights < 0, "is negative", "Weights must be zero or more."
+        )
+        return self.sequences.sort(weights)
+
+
+def with_subjects(encoding: Encoding, column: pd.Series) -> Encoding:
+    """``encoding`` with the subjects of ``column`` that it lacks added at the end."""
+    seen = set(encoding.subjects)
+    new = (label for label in columns.labels_of(column.astype(object)) if label not in seen)
+    return replace(encoding, subjects=(*encoding.subjects, *new))

@@ -1,0 +1,230 @@
+"""Forecasts: exact state probabilities and means, and intervals by simulation."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ppl_models.core import columns
+from ppl_models.core.errors import DataError, listed, plain
+from ppl_models.core.mapping import over_draws
+from ppl_models.core.parameters import Values
+from ppl_models.core.runtime import random_key
+from ppl_models.hmm import factors, queries, simulation
+from ppl_models.hmm.data import Prepared
+from ppl_models.hmm.kernel import states
+from ppl_models.hmm.sequences import SEQUENCE_LEVEL, Sequences, as_frame
+
+if TYPE_CHECKING:
+    from ppl_models.hmm.bound import BoundHMM
+
+PATHS = 4000
+MAX_SIMULATED = 200_000_000
+
+
+class Future(NamedTuple):
+    """The grid cell of each sequence's last row and of each step ahead, and its last
+    observations.
+    """
+
+    step: Int[Any, "1+ahead sequence"]
+    lane: Int[Any, "1+ahead sequence"]
+    recent: Float[Any, "lag column sequence"]
+
+
+def _with_future(bound: "BoundHMM", horizon: int, future: Any) -> tuple["BoundHMM", pd.Index]:
+    """The data with ``horizon`` unobserved rows after each sequence, and labels for those rows."""
+    model, sequences = bound.model, bound.sequences
+    past = bound.training_data.iloc[sequences.rows].reset_index(drop=True)
+    lasts = sequences.starts + sequences.lengths - 1
+    ahead = past.iloc[np.repeat(lasts, horizon)].reset_index(drop=True)
+    ahead[[name for name in (*model.observed_columns, model.known) if name in ahead]] = np.nan
+    keys = {model.sequence, model.order, model.subject, *model.observed_columns}
+    needed = [name for name in model.columns if name not in keys]
+    if future is not None:
+        future = as_frame(future, needed)
+        supplied = [name for name in needed if name in future or name in future.index.names]
+        named = [
+            name
+            for name in (model.sequence, model.order)
+            if name in future or (name is not None and name in future.index.names)
+        ]
+        future = columns.select(future, [*named, *supplied])
+        own = Sequences.of(
+            future, *(name if name in named else None for name in (model.sequence, model.order))
+        )
+        if (own.lengths != horizon).any() or (
+            model.sequence in named and not own.ids.equals(sequences.ids)
+        ):
+            raise DataError(
+                f"future needs {horizon} rows for each sequence of the data, or {horizon} rows "
+                "for all."
+            )
+        rows = own.rows if model.sequence in named else np.tile(own.rows, len(lasts))
+        ahead[supplied] = future[supplied].iloc[rows].reset_index(drop=True)
+        needed = [name for name in needed if name not in supplied]
+    # A covariate that never changed within a sequence is carried on.
+    changing = [
+        name for name in needed if (past[name].groupby(sequences.owner).nunique() > 1).any()
+    ]
+    if changing and (
+        horizon > 1
+        or any(
+            name in formula.columns
+            for stem, formula in model.formulas.items()
+            if stem != "transition"
+            for name in changing
+        )
+    ):
+        raise DataError(
+            f"The forecast needs future values of {listed(changing)}. Pass them as future=."
+        )
+
+    owner = np.concatenate([sequences.owner, np.repeat(np.arange(len(lasts)), horizon)])
+    frame = pd.concat([past, ahead], ignore_index=True)
+    extended = Sequences(
+        np.argsort(owner, kind="stable"), sequences.lengths + horizon, sequences.ids
+    )
+    index = pd.MultiIndex.from_product(
+        [sequences.ids, range(1, horizon + 1)], names=[model.sequence or SEQUENCE_LEVEL, "ahead"]
+    )
+    return replace(bound, source=frame).knowing(
+        parameterisation=bound.parameterisation, sequences=extended
+    ), index
+
+
+def _future_cells(bound: "BoundHMM", horizon: int) -> Future:
+    sequences, model = bound.sequences, bound.model
+    last = sequences.starts + sequences.lengths - horizon - 1
+    lane, step = np.divmod(last + np.arange(horizon + 1)[:, None], bound.grid.n_steps)
+    recent = np.zeros((model.longest_lag, len(model.observed_columns), len(last)))
+    for source, steps in {
+        lag for formula in model.formulas.values() for lag in formula.lags.values()
+    }:
+        if source in model.observed_columns:
+            positions = last - np.arange(steps)[:, None]
+            y = np.where(
+                positions < sequences.starts,
+                np.nan,
+                sequences.sort(columns.numbers(bound.training_data[source]))[positions],
+            )
+            if np.isnan(y).any():
+                raise DataError(
+                    f"Sequence {plain(sequences.ids[np.isnan(y).any(0).argmax()])!r} must end in "
+                    f"{steps} observed values of {source!r} to be forecast."
+                )
+            recent[:steps, model.observed_columns.index(source)] = y
+    return Future(step, lane, recent)
+
+
+def _one_draw(draw: tuple[Values, Array], n_paths: int, data: Prepared, future: Future) -> Any:
+    """State probabilities, exact means where they exist, and simulated observations."""
+    values, key = draw[0], random_key(draw[1])
+    beliefs = states.probabilities(queries.unweighted(values, data), smoothed=False)
+    filtered = beliefs.cells[future.step, :, future.lane]
+    codes = jax.tree.map(lambda cells: cells[future.step[1:], future.lane[1:]], data.codes)
+    matrices = jnp.exp(factors.log_transition(values, data))
+    moves = (
+        jnp.zeros_like(future.step[1:])
+        if data.transition is None
+        else jnp.asarray(data.transition.codes)[future.step[1:], future.lane[1:]]
+    )
+
+    def advance(carry: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], Array]:
+        (state, recent), (move, own, key) = carry, inputs
+        state_key, emission_key = jax.random.split(key)
+        state = states.pick(matrices[move, state].T, jax.random.uniform(state_key, state.shape))
+        y = simulation.draw(values, data, state, own, emission_key, recent)
+        return (state, simulation.remember(recent, y) if len(recent) else recent), y
+
+    def path(key: Array) -> Float[Array, "ahead column sequence"]:
+        keys = jax.random.split(key, len(future.step))
+        state = states.pick(filtered[0].T, jax.random.uniform(keys[0], filtered.shape[1:2]))
+        return lax.scan(advance, (state, future.recent), (moves, codes, keys[1:]))[1]
+
+    means = []
+    for channel, table, own in zip(data.channels, data.tables, codes, strict=True):
+        try:
+            mean = channel.family.mean(
+                channel.arguments(values, data.parameters, table and table.take(own.ravel()))
+            )
+            exact = not (table and table.feedback)
+        except NotImplementedError:
+            exact = False
+        weights = filtered[1:].reshape(-1, filtered.shape[-1], 1)
+        means.append((weights * mean).sum(1).reshape(*moves.shape, -1) if exact else None)
+    return (
+        beliefs.evidence.sum(),
+        filtered[1:],
+        means,
+        jax.vmap(path)(jax.random.split(key, n_paths)),
+    )
+
+
+def forecast(
+    bound: "BoundHMM",
+    draws: Values,
+    horizon: int,
+    future: Any,
+    prob: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    n_draws, size = (
+        len(next(iter(draws.values()))),
+        horizon * len(bound.sequences.ids) * len(bound.model.observed_columns),
+    )
+    if size * PATHS > MAX_SIMULATED:
+        raise DataError(
+            f"Steps ahead x sequences x columns is {size:,}, and the limit is "
+            f"{MAX_SIMULATED // PATHS:,}. Forecast in parts."
+        )
+    extended, index = _with_future(bound, horizon, future)
+    seeds, cells = rng.integers(2**31, size=n_draws), _future_cells(extended, horizon)
+    evidence, filtered, means, paths = over_draws(
+        _one_draw, (draws, seeds), extended.prepared, cells, static=(-(-PATHS // n_draws),)
+    )
+    if not np.isfinite(evidence).all():
+        queries.probabilities(bound, draws, smoothed=False)
+
+    def by_sequence(array: Float[np.ndarray, "ahead sequence entry"]) -> np.ndarray:
+        return array.swapaxes(0, 1).reshape(len(index), -1).T
+
+    paths = paths.reshape(-1, *paths.shape[2:]).swapaxes(-1, -2)
+    table: dict[Hashable, np.ndarray] = dict(
+        zip(
+            (f"state_{label}" for label in bound.model.state_labels),
+            by_sequence(filtered.mean(0)),
+            strict=True,
+        )
+    )
+    for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
+        mean = by_sequence(paths[..., channel.span].mean(0) if exact is None else exact.mean(0))
+        if channel.family.is_symbolic:
+            table |= zip(
+                (channel.name(str(symbol)) for symbol in profile.symbols), mean, strict=True
+            )
+            continue
+        lower, upper = map(
+            by_sequence,
+            np.quantile(
+                paths[..., channel.span], [(1 - prob) / 2, (1 + prob) / 2], 0, method="inverted_cdf"
+            ),
+        )
+        for i, column in enumerate(channel.columns):
+            table |= {
+                f"{column}_mean": mean[i],
+                f"{column}_lower": lower[i],
+                f"{column}_upper": upper[i],
+            }
+    result = pd.DataFrame(table, index)
+    return (
+        result.droplevel(0)
+        if bound.model.sequence is None and len(bound.sequences.ids) == 1
+        else result
+    )

@@ -1,0 +1,94 @@
+"""Draw observations given states, feeding them back where a channel depends on its own past."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_models.core.parameters import Values
+from ppl_models.hmm import factors
+from ppl_models.hmm.data import Prepared
+from ppl_models.hmm.kernel import states
+from ppl_models.hmm.kernel.arithmetic import tolerance
+from ppl_models.hmm.kernel.lanes import CONTINUES, settle
+from ppl_models.hmm.kernel.terms import put_row, row
+
+type Recent = Float[Array, "lag column cell"]
+
+
+def draw(
+    values: Values,
+    data: Prepared,
+    state: Int[Array, " cell"],
+    codes: Any,
+    key: Array,
+    recent: Recent | None = None,
+) -> Float[Array, "column cell"]:
+    """One observation per cell. ``codes`` are the cells' rows of each channel's table."""
+    drawn = []
+    for channel, table, own, channel_key in zip(
+        data.channels, data.tables, codes, jax.random.split(key, len(codes)), strict=True
+    ):
+        rows = table and table.take(own)
+        if rows is not None and recent is not None:
+            rows = channel.fed_back(rows, data.parameters, recent)
+        drawn.append(
+            channel.family.sample(
+                channel.arguments_in(state, values, data.parameters, rows), channel_key
+            ).T
+        )
+    return jnp.concatenate(drawn)
+
+
+def typical_past(data: Prepared) -> Float[Array, "lag column 1"] | None:
+    """What stands for the observations before a sequence began: each lag's training mean."""
+    past = None
+    for channel, table in zip(data.channels, data.tables, strict=True):
+        for argument, picks in table.feedback.items() if table else ():
+            center = data.parameters[channel.names[argument]].center  # type: ignore[attr-defined]
+            past = jnp.where(
+                picks.any(0), (picks * center[..., None]).sum(0), 0 if past is None else past
+            )
+    return None if past is None else past[..., None]
+
+
+def remember(recent: Recent, y: Float[Array, "column cell"]) -> Recent:
+    return jnp.concatenate([y[None], recent[:-1]])
+
+
+def emit(
+    values: Values, data: Prepared, path: Int[Array, "step lane"], key: Array
+) -> Float[Array, "column step lane"]:
+    """Observations for every cell given its state, with lags as they are in the data."""
+    return draw(values, data, path.ravel(), jax.tree.map(jnp.ravel, data.codes), key).reshape(
+        data.y.shape
+    )
+
+
+def simulate(
+    values: Values, data: Prepared, key: Array
+) -> tuple[Array, Float[Array, "column step lane"]]:
+    """A path and its observations, for the sequences and covariates of ``data``."""
+    path_key, key = jax.random.split(key)
+    path, past = (
+        states.prior_path(factors.chain_of(values, data, observed=False), path_key),
+        typical_past(data),
+    )
+    if past is None:
+        return path, emit(values, data, path, key)
+
+    def step(t: Array, recent: Recent, y: Array) -> tuple[Recent, Array]:
+        recent = jnp.where(row(data.lanes.role, t) == CONTINUES, recent, past)
+        codes = jax.tree.map(lambda cells: row(cells, t), data.codes)
+        drawn = draw(values, data, row(path, t), codes, jax.random.fold_in(key, t), recent)
+        return remember(recent, drawn), put_row(y, t, drawn)
+
+    def agree(a: Array, b: Array) -> Array:
+        return ~(jnp.abs(a - b) > tolerance(a.dtype) * jnp.abs(a))
+
+    guess = jnp.broadcast_to(past, (*past.shape[:2], path.shape[1]))
+    return path, settle(step, data.lanes, guess, jnp.zeros_like(data.y).swapaxes(0, 1), agree)[
+        1
+    ].swapaxes(0, 1)

@@ -1,0 +1,78 @@
+"""Simulated data in the shape of the user's own."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core import columns
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import Values
+from ppl_models.hmm import queries, subjects
+from ppl_models.hmm.sequences import as_frame, like_input
+
+if TYPE_CHECKING:
+    from ppl_models.hmm.bound import BoundHMM
+    from ppl_models.hmm.model import MarkovModel
+
+
+def _blank(model: "MarkovModel", n_sequences: int, length: int) -> pd.DataFrame:
+    require_count("n_sequences", n_sequences)
+    require_count("length", length)
+    blank = np.full((n_sequences, length, len(model.observed_columns)), np.nan)
+    frame = as_frame(
+        blank
+        if model.sequence is None and n_sequences > 1
+        else blank.reshape(n_sequences * length, -1),
+        model.observed_columns,
+    )
+    for name, values in (
+        (model.order, np.arange(len(frame)) % length),
+        (model.sequence, np.arange(len(frame)) // length),
+    ):
+        if name is not None:
+            frame.insert(0, name, values)
+    return frame
+
+
+def simulate_like(
+    problem: "BoundHMM",
+    sample: Values,
+    data: Any,
+    n_sequences: int,
+    length: int | None,
+    rng: np.random.Generator,
+    states: bool,
+) -> Any:
+    model, observed = problem.model, problem.model.observed_columns
+    if (data is not None and length is not None) or (n_sequences != 1 and length is None):
+        raise DataError("Pass either data, or length= with n_sequences=.")
+    if data is None:
+        data = problem.training_data if length is None else _blank(model, n_sequences, length)
+    frame = as_frame(data, observed).copy()
+    for channel in model.channels:
+        if len(model.given(channel)) == len(channel.family.given):
+            frame[list(channel.columns)] = np.nan
+        else:
+            columns.select(frame, channel.columns)
+    chosen = rng.integers(len(next(iter(sample.values()))), size=1)
+    # Stale known states would contradict the new path.
+    bound, values = subjects.with_new(
+        problem,
+        frame.drop(columns=[model.known], errors="ignore"),
+        {name: value[chosen] for name, value in sample.items()},
+        rng.standard_normal,
+    )
+    path, y = (
+        bound.sequences.unsort(part[:, 0])
+        for part in queries.simulate(bound, values, rng.integers(2**31, size=1))
+    )
+    for channel, profile in zip(model.channels, bound.encoding.profiles, strict=True):
+        for name, drawn in zip(channel.columns, y[:, channel.span].T, strict=True):
+            frame[name] = channel.family.write(drawn, profile)
+    hidden = pd.Series(pd.Index(model.state_labels, tupleize_cols=False).array[path], frame.index)
+    if model.known in frame:
+        frame[model.known] = hidden.where(frame[model.known].notna().to_numpy())
+    if states:
+        frame["hidden_state"] = hidden
+    return like_input(frame, data, observed)

@@ -1,0 +1,178 @@
+"""One model per key, and the port that trains them by plain Baum-Welch."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hmmlearn.hmm import CategoricalHMM
+
+import ppl_models as ppl
+
+PANEL = ppl.datasets.simulate_panel(12, 40).data.assign(
+    site=lambda frame: frame["subject"].map(lambda i: "abc"[i % 3])
+)
+PANEL = (
+    PANEL.assign(subject=PANEL["subject"] // 3).drop(range(30, 40)).sample(frac=1, random_state=0)
+)
+PANEL.loc[[0, 1], "answer"] = "late"
+START = (
+    "0.6 0.4",
+    "0.7 0.3; 0.2 0.8",
+    "right:0.5 wrong:0.4 late:0.1; late:0.1 right:0.8 wrong:0.1",
+)
+
+
+def model(**options):
+    return ppl.HMM(
+        2, {"rt": "normal", "answer": "categorical"}, sequence="subject", order="trial", **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [("em", {}), ("em", {"transition": "reward"}), ("map", {})]
+)
+def test_by_equals_separate_fits(method, options):
+    fits = model(**options).fit(PANEL, method, by="site")
+    assert list(fits) == ["a", "b", "c"]
+    for key, rows in PANEL.groupby("site"):
+        alone = model(**options).fit(rows, method)
+        assert fits[key].params["answer_symbol"].equals(alone.params["answer_symbol"])
+        for name, value in alone.values.items():
+            np.testing.assert_allclose(fits[key].values[name], value, atol=1e-5)
+        assert fits.summary().loc[key, "log_likelihood"] == pytest.approx(
+            alone.log_likelihood, abs=1e-4
+        )
+        pd.testing.assert_series_equal(
+            fits.apply("decode", PANEL)[PANEL["site"] == key], alone.decode()
+        )
+    assert fits.params["rt_loc"].shape == (3, 2)
+
+
+def test_each_key_stops_on_its_own():
+    noisy = PANEL.assign(
+        rt=PANEL["rt"]
+        + (PANEL["site"] == "b") * np.random.default_rng(0).normal(0, 0.7, len(PANEL))
+    )
+    fits = model().fit(noisy, by="site", n_starts=1)
+    assert fits["b"].n_iter > fits["a"].n_iter
+    assert fits["a"].n_iter == model().fit(noisy.query("site == 'a'"), n_starts=1).n_iter
+
+
+@pytest.mark.parametrize("spoilt", [{"rt": np.inf}, {"rt": np.nan, "answer": None}])
+def test_a_bad_key_is_named_and_loses_no_other(spoilt):
+    frame = pd.concat([PANEL.query("site != 'b'"), PANEL.query("site == 'b'").assign(**spoilt)])
+    with pytest.warns(ppl.FitWarning, match="Could not fit 'b'"):
+        fits = model().fit(frame, by="site")
+    assert (list(fits), list(fits.failures)) == (["a", "c"], ["b"])
+    assert fits.summary()["error"].notna().tolist() == [False, True, False]
+    with pytest.raises(KeyError, match="could not be fitted"):
+        fits["b"]
+
+
+def port(frame=PANEL, **options):
+    return ppl.ports.hmm_unsupervised(
+        frame,
+        "subject",
+        "answer",
+        2,
+        **({"model_column": "site", "order_column": "trial"} | options),
+    )
+
+
+def test_ten_port_iterations_equal_hmmlearn():
+    result = port(
+        init_methods="input", init_params=START, output_tables=["first", "moves", "emits"]
+    )
+    assert [list(table) for table in result.values()] == [
+        ["site", "state", "probability"],
+        ["site", "from_state", "to_state", "probability"],
+        ["site", "state", "observed", "probability"],
+    ]
+    assert result.moves is result["moves"] is result.A
+    for key, rows in PANEL.sort_values(["subject", "trial"]).groupby("site"):
+        peer = CategoricalHMM(2, n_features=3, n_iter=10, tol=-np.inf, init_params="")
+        peer.startprob_, peer.transmat_, peer.emissionprob_ = (
+            [0.6, 0.4],
+            [[0.7, 0.3], [0.2, 0.8]],
+            [[0.1, 0.5, 0.4], [0.1, 0.8, 0.1]],
+        )
+        sequences = (
+            rows["answer"].map({"late": 0, "right": 1, "wrong": 2}).to_numpy()[:, None],
+            rows.groupby("subject").size().to_numpy(),
+        )
+        peer.fit(*sequences)
+        for table, theirs in zip(
+            result.values(), (peer.startprob_, peer.transmat_, peer.emissionprob_), strict=True
+        ):
+            np.testing.assert_allclose(
+                table.query("site == @key")["probability"], theirs.ravel(), atol=1e-8
+            )
+        assert result.summary.set_index("site").loc[key].tolist() == [
+            pytest.approx(peer.score(*sequences), abs=1e-8),
+            10,
+            False,
+        ]
+
+
+def test_epsilon_bounds_the_largest_change():
+    def run(**options):
+        return port(
+            PANEL.query("site == 'a'"),
+            model_column=None,
+            init_methods="input",
+            init_params=START,
+            **options,
+        )
+
+    done = run(max_iter_num=2000, epsilon=1e-3)
+    count = done.summary["iterations"][0]
+    iterates = [
+        pd.concat(run(max_iter_num=n).values())["probability"].to_numpy()
+        for n in (count - 2, count - 1, count)
+    ]
+    changes = np.abs(np.diff(iterates, axis=0)).max(1)
+    assert done.summary["converged"][0]
+    assert changes[1] < 1e-3 <= changes[0]
+    assert list(done.Pi) == ["state", "probability"]
+
+
+def test_skipped_rows_are_removed_and_starts_may_differ_by_model():
+    skip = PANEL["trial"] % 5 == 2
+    pd.testing.assert_frame_equal(
+        port(
+            PANEL.assign(skip=skip.map({True: "TRUE", False: "false"})), skip_column="skip", seed=1
+        ).B,
+        port(PANEL[~skip], seed=1).B,
+    )
+    other = ("0.5 0.5", *START[1:])
+    mixed, same = (
+        port(init_methods="input", init_params=params).Pi
+        for params in ({"a": START, "b": other, "c": START}, [START] * 3)
+    )
+    assert (mixed["probability"] == same["probability"]).tolist() == [
+        True,
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_a_flat_start_warns_and_stays_symmetric():
+    with pytest.warns(ppl.FitWarning, match="cannot leave a flat start"):
+        np.testing.assert_allclose(port(init_methods="flat").A["probability"], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        (("0.5 0.2", *START[1:]), "rounds to 1.0"),
+        (("0.3 0.3 0.4", *START[1:]), "hidden_state_num=2"),
+        ((*START[:2], "Right:1 wrong:0 late:0; right:1 wrong:0 late:0"), "symbols 'Right'"),
+        ([START, START], "2 triples for 3 models"),
+        (None, "init_params is needed"),
+    ],
+)
+def test_init_params_has_the_manual_page_s_errors(params, message):
+    with pytest.raises(ppl.DataError, match=message):
+        port(init_methods="input", init_params=params)
