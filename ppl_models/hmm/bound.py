@@ -146,11 +146,11 @@ class BoundHMM(BoundModel):
         return Prepared(
             self.parameters,
             self.parameterisation.allowed,
-            self.channels,
-            False if self._has_zeros else None,
             self._plan[1],
             **lay_out(self.rows, self.grid, self.model.n_states),
             weight=np.ones(()),
+            channels=self.channels,
+            scalable=False if self._has_zeros else None,
         )
 
     def engine_data(self) -> Prepared:

@@ -88,25 +88,25 @@ class Rows(NamedTuple):
 class Prepared:
     """Everything that the programs need: the priors, and the rows laid out in lanes.
 
-    ``codes`` are each cell's row of a channel's table. ``starts`` is the row of the initial table
-    that a cell uses, and one past the last for cells that start no sequence. ``weight`` scales the
-    likelihood of a minibatch.
+    ``codes`` are each cell's row of a channel's table, if it has one. ``starts`` is the row of the
+    initial table that a cell uses, and one past the last for cells that start no sequence.
+    ``weight`` scales the likelihood of a minibatch.
     """
 
     parameters: dict[str, Parameter]
     allowed: dict[str, Bool[np.ndarray, "..."]]
-    channels: tuple[Channel, ...] = static()
-    scalable: bool | None = static()
     lanes: Lanes
     y: Float[Any, "column step lane"]
     tables: tuple[Table | None, ...]
-    codes: tuple[Int[Any, "step lane"] | None, ...]
+    codes: tuple[Int[Any, "step lane"], ...]
     starts: Int[Any, "step lane"]
     initial_design: Float[Any, "distinct term"] | None
     transition: Covariates | None
     known: Int[Any, "step lane"] | None
     weights: Float[Any, "step lane"] | None
     weight: Float[np.ndarray, ""]
+    channels: tuple[Channel, ...] = static()
+    scalable: bool | None = static()
 
     def cells(self, position: int) -> Any:
         """What `Channel.term` takes for the channel at this position."""

@@ -24,7 +24,7 @@ from ppl_models.hmm.sequences import SEQUENCE_LEVEL, Sequences, as_frame
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
 
-PATHS = 4000
+PATHS, MOST_PATHS = 4000, 64_000
 MAX_SIMULATED = 200_000_000
 
 
@@ -56,9 +56,10 @@ def _with_future(bound: "BoundHMM", horizon: int, future: Any) -> tuple["BoundHM
             if name in future or (name is not None and name in future.index.names)
         ]
         future = columns.select(future, [*named, *supplied])
-        own = Sequences.of(
-            future, *(name if name in named else None for name in (model.sequence, model.order))
+        sequence, order = (
+            name if name in named else None for name in (model.sequence, model.order)
         )
+        own = Sequences.of(future, sequence, order)
         if (own.lengths != horizon).any() or (
             model.sequence in named and not own.ids.equals(sequences.ids)
         ):
@@ -184,10 +185,11 @@ def forecast(
             f"Steps ahead x sequences x columns is {size:,}, and the limit is "
             f"{MAX_SIMULATED // PATHS:,}. Forecast in parts."
         )
+    n_paths = MOST_PATHS if size <= 100 else PATHS
     extended, index = _with_future(bound, horizon, future)
     seeds, cells = rng.integers(2**31, size=n_draws), _future_cells(extended, horizon)
     evidence, filtered, means, paths = over_draws(
-        _one_draw, (draws, seeds), extended.prepared, cells, static=(-(-PATHS // n_draws),)
+        _one_draw, (draws, seeds), extended.prepared, cells, static=(-(-n_paths // n_draws),)
     )
     if not np.isfinite(evidence).all():
         queries.probabilities(bound, draws, smoothed=False)

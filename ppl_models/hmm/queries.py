@@ -123,7 +123,7 @@ def _draw_path(draw: tuple[Values, Array], data: Prepared) -> states.Beliefs:
 def sample_paths(
     bound: "BoundHMM", draws: Values, seeds: np.ndarray
 ) -> Int[np.ndarray, "row draw"]:
-    def paths(beliefs: states.Beliefs) -> np.ndarray:
+    def paths(beliefs: Any) -> np.ndarray:
         require_possible(bound, beliefs.evidence[0])
         return beliefs.cells.astype(np.uint8)
 

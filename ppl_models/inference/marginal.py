@@ -122,9 +122,8 @@ class Marginal:
 
         # The gradient of the log volume is half the gradient's second derivative along each root.
         step = 0.01
-        volume = sum(
-            sum(pair(step * roots[..., j])) - 2 * point.gradient for j in range(roots.shape[-1])
-        ) / (2 * step**2)
+        pairs = np.array([pair(step * root) for root in np.moveaxis(roots, -1, 0)])
+        volume = (pairs - point.gradient).sum((0, 1)) / (2 * step**2)
         # The mode moves with the shared parameters, and the volume with it.
         ahead, behind = pair(step * (roots @ roots.mT @ volume[self._local][..., None])[..., 0])
         gradient = point.gradient + volume + (ahead - behind) / (2 * step)

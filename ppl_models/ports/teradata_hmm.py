@@ -161,7 +161,7 @@ def hmm_unsupervised(
     fits = {None: fit} if model_column is None else fit
 
     def table(name: str, **axes: Any) -> pd.DataFrame:
-        levels = {model_column: list(fits), **axes}
+        levels = dict([(model_column, list(fits)), *axes.items()])
         result = (
             pd.MultiIndex.from_product(levels.values(), names=[None, *axes])
             .to_frame(index=False)

@@ -1,6 +1,7 @@
 """The result of any engine on any model."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, require_count, warn
+from ppl_models.core.errors import DataError, require_count, require_known, warn
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import scope
@@ -201,47 +202,47 @@ class Fit[Bound: Subject]:
 
         return groups.predictive_tree(self._on(data), self.sampled, "posterior", seed)
 
-    def summary(self, **options: Any) -> pd.DataFrame:
+    def summary(self, var_names: str | Sequence[str] | None = None, **options: Any) -> pd.DataFrame:
         """ArviZ's summary of the estimated entries, unrounded; ``options`` go to ``az.summary``.
 
         A point fit adds its ``estimate``; ``sd`` is then the Laplace standard error, and is NaN for
         an entry that the data and priors leave undetermined.
         """
-        layout = self.problem.layout
+        layout, parameters = self.problem.layout, self.problem.parameters
+        names = [var_names] if isinstance(var_names, str) else list(var_names or layout.dims)
+        for name in names:
+            require_known("parameter", name, layout.dims)
+        chosen = {
+            name: parameters[name].varies
+            if self.report and name in parameters
+            else np.ones(layout.shape(name), bool)
+            for name in names
+        }
+        entries = [entry for name, mask in chosen.items() for entry in layout.entries(name, mask)]
 
-        def entries(chosen: Values) -> list[str]:
-            return [entry for name, mask in chosen.items() for entry in layout.entries(name, mask)]
+        def flat(values: Values) -> np.ndarray:
+            return np.concatenate(
+                [np.asarray(values[name])[..., mask] for name, mask in chosen.items()], -1
+            )
 
-        everything = {name: np.ones(layout.shape(name), bool) for name in layout.dims}
-        estimate = pd.Series(
-            np.concatenate([np.ravel(self.values[name]) for name in layout.dims]),
-            entries(everything),
-            name="estimate",
-        )
+        estimate = pd.DataFrame({"estimate": flat(self.values)}, entries)
         if self.report is None:
-            return estimate.to_frame()
+            return estimate
         import arviz as az
 
-        from ppl_models.results import groups
-
+        # As one variable, because ArviZ does not label several in the order of their own axes.
         draws, undetermined = self._approximation
-        posterior = groups.dataset(draws, layout, groups.SAMPLE_DIMS)
         options = {
             "kind": "all" if self.method == "nuts" else "stats",
             "round_to": "none",
         } | options
         with np.errstate(invalid="ignore", divide="ignore"):
-            table = pd.DataFrame(az.summary(posterior, **options))
-        table = table.drop(
-            entries({name: ~p.varies for name, p in self.problem.parameters.items()}),
-            errors="ignore",
-        )
-        table.loc[table.index.isin(entries(undetermined))] = np.nan
-        return (
-            table
-            if self.draws is not None
-            else table.assign(estimate=estimate)[["estimate", *table.columns]]
-        )
+            table = pd.DataFrame(
+                az.summary(az.from_dict({"posterior": {"entry": flat(draws)}}), **options)
+            ).set_axis(entries)
+        if undetermined:
+            table.loc[flat(undetermined)] = np.nan
+        return table if self.draws is not None else pd.concat([estimate, table], axis=1)
 
     @cached_property
     def _run_findings(self) -> list[Finding]:

@@ -199,3 +199,59 @@ def bench_nuts_panel(rng):
 
 def bench_nuts_long(rng):
     yield from _nuts_rows(rng, 1, 2000, 5)
+
+
+def bench_by(rng):
+    """The same work on both sides: one given start and 20 iterations a model."""
+    y, start = gaussian_panel(rng, 1000, vary(rng, 200), 3), rough_start(rng, 3)
+    frame = pd.DataFrame({"key": np.repeat(np.arange(len(y)), y.shape[1]), "y": y.ravel()})
+    model = ppl.HMM(3, "normal", priors="flat")
+
+    def loop():
+        return [
+            peers.hmmlearn_model(start, 20).fit(rows[["y"]].to_numpy())
+            for _, rows in frame.groupby("key")
+        ]
+
+    def ours():
+        return model.fit(frame, by="key", init=start, max_iter=20, tol=0)
+
+    first = timed(ours)[0]
+    theirs = timed(loop)[0] if peers.installed("hmmlearn") else None
+    yield Row(
+        f"1,000 HMMs of {y.shape[1]} steps with `by=`, 20 iterations each",
+        "s",
+        race({"ours": ours}, 3)["ours"],
+        {"hmmlearn": theirs},
+        {"fastest": 20},
+        note=f"first call {first:.1f} s",
+    )
+
+
+def bench_decode_and_score(rng):
+    for n_sequences, length in ((2000, 50), (1, 100_000)):
+        y, start = (
+            gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), 4),
+            rough_start(rng, 4),
+        )
+        frame = pd.DataFrame({"id": np.repeat(np.arange(len(y)), y.shape[1]), "y": y.ravel()})
+        fit = ppl.HMM(4, "normal", sequence="id").with_params(**start)
+        peer = peers.hmmlearn_model(start) if peers.installed("hmmlearn") else None
+        for ours, theirs in (
+            ("decode", "predict"),
+            ("state_probabilities", "predict_proba"),
+            ("score", "score"),
+        ):
+            calls = {
+                "ours": lambda: getattr(fit, ours)(frame),
+                "hmmlearn": peer
+                and (lambda: getattr(peer, theirs)(y.reshape(-1, 1), [y.shape[1]] * len(y))),
+            }
+            times = {name: seconds and 1000 * seconds for name, seconds in race(calls, 15).items()}
+            yield Row(
+                f"HMM `{ours}`, {len(y):,} x {y.shape[1]:,}, 4 states",
+                "ms",
+                times.pop("ours"),
+                times,
+                {"fastest": 3},
+            )

@@ -40,11 +40,10 @@ class Row:
             f"{name} absent" if value is None else f"{name} {figure(value)} ({ratios[name]:.1f}x)"
             for name, value in self.peers.items()
         ]
-        verdicts = [
-            f"{goal:g}x {name}: "
-            f"{'not measured' if name not in ratios else 'met' if ratios[name] >= goal else 'MISSED'}"
-            for name, goal in (self.targets or {}).items()
-        ]
+        verdicts = []
+        for name, goal in (self.targets or {}).items():
+            met = "met" if ratios.get(name, 0) >= goal else "MISSED"
+            verdicts.append(f"{goal:g}x {name}: {met if name in ratios else 'not measured'}")
         if self.limit is not None:
             verdicts.append(
                 f"under {self.limit:g}: {'met' if self.ours <= self.limit else 'MISSED'}"

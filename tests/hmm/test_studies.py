@@ -43,7 +43,7 @@ def test_forecasts_equal_brute_force():
             )
             for weights in ahead
         ]
-        np.testing.assert_allclose(forecast.loc[0, limit], exact, atol=0.15)
+        np.testing.assert_allclose(forecast.loc[0, limit], exact, atol=0.05)
     np.testing.assert_allclose(forecast.loc[1, "y_mean"], KNOWN.forecast(Y[:2], 3)["y_mean"])
 
 
@@ -205,7 +205,6 @@ def test_pooling_recovers_the_sds_and_predicts_best(study):
             for key, rows in data.groupby("subject")
         ),
     }
-    print(fit.values["y_loc_sd"], fit.values["transition_sd"], held_out)
     assert held_out["partial"] > max(held_out["complete"], held_out["none"]) + 5
     assert fit.bic < together.bic
     assert (fit.summary()["sd"] > 0).all()
