@@ -15,9 +15,17 @@ def select(frame: pd.DataFrame, names: Sequence[Hashable]) -> pd.DataFrame:
     """The named columns, which may also be levels of the index, with the frame's own index."""
     if len(frame) == 0:
         raise DataError("The data has no rows. Check the filter or file that produced it.")
+    wanted = list(dict.fromkeys(names))
+    if (
+        frame.columns.is_unique
+        and frame.columns.nlevels == 1
+        and all(name in frame.columns for name in wanted)
+    ):
+        # pandas shares the memory until either side is changed.
+        return frame.copy(deep=False) if wanted == list(frame.columns) else frame[wanted]
     levels = [name for name in frame.index.names if name is not None]
     columns = {}
-    for name in dict.fromkeys(names):
+    for name in wanted:
         require_known("column", name, [*frame.columns, *levels])
         column = frame[name] if name in frame.columns else frame.index.get_level_values(name)
         if column.ndim > 1:
@@ -57,7 +65,11 @@ def numbers(column: pd.Series) -> NDArray[np.float64]:
         )
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
-    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    values = (
+        column.to_numpy()
+        if column.dtype == np.float64
+        else column.to_numpy(np.float64, na_value=np.nan)
+    )
     refuse_rows(column, np.isinf(values), "is infinite", "Correct it, or mark it missing with NaN.")
     return values
 

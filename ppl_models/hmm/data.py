@@ -153,14 +153,12 @@ def lay_out(
         rows.initial.table, room(lambda part: len(part.initial.table))
     )
     no_start = 1 if initial_design is None else len(initial_design)
-    starts = np.full(grid.n_rows, no_start, np.int32)
-    starts[np.cumsum(rows.lengths) - rows.lengths] = (
-        0 if rows.initial is None else rows.initial.codes
-    )
+    firsts = np.cumsum(rows.lengths) - rows.lengths
+    starts = np.full((grid.capacity, grid.n_lanes), no_start, np.int32)
+    starts[grid.cells_of(firsts)] = 0 if rows.initial is None else rows.initial.codes
     transition = None
     if rows.transition is not None:
-        codes = np.zeros(grid.n_rows, np.int32)
-        codes[starts == no_start] = rows.transition.codes
+        codes = np.insert(rows.transition.codes, firsts - np.arange(len(firsts)), 0)
         transition = Covariates(
             _padded(rows.transition.table, room(lambda part: max(1, len(part.transition.table)))),
             grid.spread(codes, 0),
@@ -173,7 +171,7 @@ def lay_out(
         "y": grid.spread(rows.y, np.nan),
         "tables": tuple(table for table, _ in tables),
         "codes": tuple(codes for _, codes in tables),
-        "starts": grid.spread(starts, no_start),
+        "starts": starts,
         "initial_design": initial_design,
         "transition": transition,
         "known": None if rows.known is None else grid.spread(rows.known, n_states),

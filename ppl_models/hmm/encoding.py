@@ -121,7 +121,8 @@ class Reader:
             if self._known is None
             else sequences.sort(np.where(self._known < 0, model.n_states, self._known))
         )
-        y = np.concatenate([sequences.sort(y).T for y, _ in observed])
+        parts = [sequences.sort(y).T for y, _ in observed]
+        y = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Rows(
             sequences.lengths,
             y,
@@ -184,7 +185,7 @@ class Reader:
     def _observations(
         self, channel: Channel, symbols: tuple[Hashable, ...]
     ) -> tuple[np.ndarray, Values]:
-        family, frame, given = channel.family, self.frame[list(channel.columns)], {}
+        family, named, given = channel.family, [self.frame[name] for name in channel.columns], {}
         for name, source in self.model.given(channel).items():
             if isinstance(source, str):
                 given[name] = counts = columns.numbers(self.frame[source])
@@ -195,13 +196,13 @@ class Reader:
                     "Correct it.",
                 )
             else:
-                given[name] = np.full(len(frame), float(source))
-        y = family.read(frame, given, symbols)
+                given[name] = np.full(len(self.frame), float(source))
+        y = family.read(named, given, symbols)
         if family.is_vector and family.given:
             totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
             wrong = totals != given.get("total_count", totals)
             columns.refuse_rows(
-                frame.iloc[:, 0],
+                named[0],
                 wrong & ~np.isnan(y[:, 0]),
                 "and its fellows do not sum to total_count",
                 "Correct the row.",

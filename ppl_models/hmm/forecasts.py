@@ -103,7 +103,7 @@ def _with_future(bound: "BoundHMM", horizon: int, future: Any) -> tuple["BoundHM
 def _future_cells(bound: "BoundHMM", horizon: int) -> Future:
     sequences, model = bound.sequences, bound.model
     last = sequences.starts + sequences.lengths - horizon - 1
-    lane, step = np.divmod(last + np.arange(horizon + 1)[:, None], bound.grid.n_steps)
+    step, lane = bound.grid.cells_of(last + np.arange(horizon + 1)[:, None])
     recent = np.zeros((model.longest_lag, len(model.observed_columns), len(last)))
     for source, steps in {
         lag for formula in model.formulas.values() for lag in formula.lags.values()

@@ -115,33 +115,47 @@ class Sequences:
         within: NDArray[np.intp] | None = None,
     ) -> "Sequences":
         """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers."""
-        if sequence is not None:
-            codes, ids = pd.factorize(frame[sequence], sort=True)
-            columns.refuse_rows(
-                frame[sequence], codes < 0, "is missing", "Every row needs a sequence."
-            )
-        elif frame.index.names == _LEVELS:
-            codes, ids = pd.factorize(frame.index.get_level_values(0), sort=True)
-        else:
-            codes, ids = np.zeros(len(frame), np.intp), pd.RangeIndex(1)
+        keys = None if sequence is None else frame[sequence]
+        if keys is None and frame.index.names == _LEVELS:
+            keys = frame.index.get_level_values(0).to_series()
+        times = None if order is None else _times(frame[order])
+        rows = np.arange(len(frame))
+        if within is None and (
+            keys is None or (keys.dtype.kind in "iu" and isinstance(keys.dtype, np.dtype))
+        ):
+            # Rows that are already sorted, as most are, need no hashing.
+            numbers = np.zeros(len(frame), np.int8) if keys is None else keys.to_numpy()
+            firsts = np.append(0, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+            backwards = () if times is None else np.flatnonzero(times[1:] <= times[:-1]) + 1
+            if (numbers[firsts[1:]] > numbers[firsts[:-1]]).all() and (
+                not len(backwards) or np.isin(backwards, firsts).all()
+            ):
+                return cls(
+                    rows,
+                    np.diff(firsts, append=len(frame)),
+                    pd.Index(numbers[firsts], np.int64 if keys is None else None),
+                )
+
+        codes, ids = (
+            (np.zeros(len(frame), np.intp), pd.RangeIndex(1))
+            if keys is None
+            else pd.factorize(keys, sort=True)
+        )
+        if keys is not None:
+            columns.refuse_rows(keys, codes < 0, "is missing", "Every row needs a sequence.")
         if within is not None:
             codes, ids = pd.factorize(pd.Index(within * len(ids) + codes), sort=True)
-        times = np.arange(len(frame)) if order is None else _times(frame[order])
-        rows, steps = np.arange(len(frame)), np.diff(codes)
-        if not ((steps > 0) | ((steps == 0) & (times[1:] > times[:-1]))).all():
-            rows = np.lexsort((times, codes))
+        rows = np.argsort(codes, kind="stable") if times is None else np.lexsort((times, codes))
+        if times is not None:
             repeated = np.zeros(len(frame), bool)
             repeated[rows[1:]] = (np.diff(codes[rows]) == 0) & (times[rows[1:]] == times[rows[:-1]])
-            if repeated.any():
-                where = (
-                    f" within sequence {plain(ids[codes[repeated.argmax()]])!r}"
-                    if len(ids) > 1
-                    else ""
-                )
-                remedy = "Remove the duplicate row" + (
-                    ", or name the sequence= column." if sequence is None else "."
-                )
-                columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
+            where = (
+                f" within sequence {plain(ids[codes[repeated.argmax()]])!r}" if len(ids) > 1 else ""
+            )
+            remedy = "Remove the duplicate row" + (
+                ", or name the sequence= column." if sequence is None else "."
+            )
+            columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
         return cls(rows, np.bincount(codes), ids)
 
     @property

@@ -115,10 +115,8 @@ def hmm_unsupervised(
     frame[obs_column] = pd.Categorical.from_codes(
         columns.codes_of(frame[obs_column], symbols), list(symbols), ordered=True
     )
-    keys, rng = (
-        [None] if model_column is None else key_codes(frame, model_column)[1],
-        random_state(seed),
-    )
+    keys: list[Hashable] = [None] if model_column is None else key_codes(frame, model_column)[1]
+    rng = random_state(seed)
     shapes = {
         "initial": (hidden_state_num,),
         "transition": (hidden_state_num,) * 2,

@@ -48,8 +48,10 @@ class Categorical(Family):
             )
         return symbols
 
-    def read(self, frame: pd.DataFrame, given: Values, symbols: tuple[Hashable, ...]) -> np.ndarray:
-        codes = columns.codes_of(frame.iloc[:, 0], symbols)
+    def read(
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
+    ) -> np.ndarray:
+        codes = columns.codes_of(named[0], symbols)
         return np.where(codes < 0, np.nan, codes)[:, None]
 
     def write(self, y: np.ndarray, profile: Profile) -> Any:

@@ -47,7 +47,7 @@ class Family:
     make: Callable[..., dist.Distribution]
     arguments: Mapping[str, Kind]
     moments: Callable[[np.ndarray, np.ndarray], Values] = field(default=lambda mean, variance: {})
-    possible: Callable[..., np.ndarray] = field(default=lambda y, **_: np.isfinite(y))
+    possible: Callable[..., np.ndarray] | None = None
     requirement: str = "numbers"
     is_discrete: bool = False
     summarised: Callable[..., np.ndarray] = _as_they_are
@@ -63,14 +63,16 @@ class Family:
         return self.make(**arguments, validate_args=False)
 
     def read(
-        self, frame: pd.DataFrame, given: Values, symbols: tuple[Hashable, ...]
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
     ) -> Observations:
-        y = np.column_stack([columns.numbers(column) for _, column in frame.items()])
+        y = np.array([columns.numbers(column) for column in named]).T
+        if self.possible is None:
+            return y
         with np.errstate(invalid="ignore"):
             impossible = ~np.isnan(y) & ~self.possible(
                 y, **{name: value[:, None] for name, value in given.items()}
             )
-        for (_, column), bad in zip(frame.items(), impossible.T, strict=True):
+        for column, bad in zip(named, impossible.T, strict=True):
             columns.refuse_rows(
                 column,
                 bad,

@@ -78,9 +78,11 @@ class Multinomial(Family):
 
     is_vector = True
 
-    def read(self, frame: pd.DataFrame, given: Values, symbols: tuple[Hashable, ...]) -> np.ndarray:
-        y = super().read(frame, {}, symbols)
-        for (_, column), missing in zip(frame.items(), np.isnan(y).T, strict=True):
+    def read(
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
+    ) -> np.ndarray:
+        y = super().read(named, {}, symbols)
+        for column, missing in zip(named, np.isnan(y).T, strict=True):
             partly = missing & ~np.isnan(y).all(1)
             columns.refuse_rows(
                 column,

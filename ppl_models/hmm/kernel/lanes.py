@@ -43,6 +43,10 @@ class Grid(NamedTuple):
     n_lanes: int
     capacity: int
 
+    def cells_of(self, rows: NDArray[np.integer]) -> tuple[NDArray, NDArray]:
+        """The step and the lane of each of these rows."""
+        return rows % self.n_steps, rows // self.n_steps
+
     def spread(self, rows: NDArray, fill: float) -> NDArray:
         """Lay ``[..., row]`` values out as ``[..., step, lane]``."""
         lead, (whole, rest) = rows.shape[:-1], divmod(self.n_rows, self.n_steps)
@@ -82,11 +86,15 @@ def plan(
         n_steps = whole
     grid = Grid(n_rows, n_steps, n_lanes, capacity)
 
-    role = np.full(n_rows, CONTINUES, np.int32)
-    role[np.cumsum(lengths) - lengths] = STARTS
-    cut = (role[::n_steps] == CONTINUES).any()
+    role = np.full((capacity, n_lanes), CONTINUES, np.int32)
+    whole_lanes, rest = divmod(n_rows, n_steps)
+    role[n_steps:] = role[:, whole_lanes + 1 :] = role[rest:, whole_lanes : whole_lanes + 1] = (
+        PADDING
+    )
+    role[grid.cells_of(np.cumsum(lengths) - lengths)] = STARTS
+    cut = (role[0] == CONTINUES).any()
     run_up = min(longest, max(_RUN_UP, n_steps // 8), n_steps) if cut else 0
-    return grid, Lanes(grid.spread(role, PADDING), np.asarray(n_steps), np.asarray(run_up))
+    return grid, Lanes(role, np.asarray(n_steps), np.asarray(run_up))
 
 
 def settle[Out](
