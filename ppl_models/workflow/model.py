@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Parameter, Values
@@ -229,6 +230,10 @@ class Model[Result: Fit[Any]]:
                 for name, value in self.fixed.items()
             }
         return Card(self.title, [], sections)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Cached members may hold functions, and are rebuilt on demand.
+        return arguments(self)
 
     def __repr__(self) -> str:
         return self._card().text()

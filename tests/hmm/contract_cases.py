@@ -1,3 +1,5 @@
+import numpy as np
+
 import ppl_models as ppl
 from tests.contract import Case
 
@@ -6,4 +8,13 @@ def panel():
     return ppl.datasets.simulate_panel(200, 20, seed=3).data
 
 
-CASES = [Case("hmm", ppl.datasets.simulate_panel(1, 1).truth.model, panel)]
+def two_kinds():
+    chain = {"initial": [0.5, 0.5], "transition": [[0.7, 0.3], [0.3, 0.7]], "y_scale": 1}
+    kinds = [ppl.HMM(2, "normal").with_params(**chain, y_loc=loc) for loc in ([0, 4], [9, 14])]
+    return np.vstack([kind.simulate(np.zeros((120, 4)), seed=i) for i, kind in enumerate(kinds)])
+
+
+CASES = [
+    Case("hmm", ppl.datasets.simulate_panel(1, 1).truth.model, panel),
+    Case("hmm_mixture", ppl.HMMMixture(2, 2, "normal"), two_kinds),
+]
