@@ -3,6 +3,7 @@
 from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.model import HMM
+from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
 from ppl_models.results.fit import Fit
 from ppl_models.results.storage import load
 from ppl_models.workflow.calibration import calibrate
@@ -12,8 +13,10 @@ from ppl_models.workflow.program import infer
 __all__ = [
     "HMM",
     "DataError",
+    "DeepGaussianMixture",
     "Fit",
     "FitWarning",
+    "GaussianMixture",
     "calibrate",
     "compare",
     "datasets",
