@@ -1,0 +1,1 @@
+"""Gaussian mixtures, mixtures of factor analysers and deep Gaussian mixtures."""

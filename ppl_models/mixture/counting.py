@@ -1,0 +1,85 @@
+"""How many of a deep mixture's parameters the data can determine.
+
+The likelihood depends on them only through the paths' weights, means and covariances, so the count
+is the rank of that map at a typical point. No short formula gives it: the freedom left in a layer's
+factors depends on how far the layers below restrict their covariances.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl_models.mixture.layers import Layer, paths_of
+
+# Up to this many entries the whole map is differentiated.
+_DIRECT = 400
+
+
+def n_determined(fixed: Sequence[Layer]) -> int:
+    """The count for locations, loadings and noise, given their values with NaN where free."""
+    if not all(np.isnan(part).all() for layer in fixed for part in layer[1:]):
+        return _rank(_jacobian(fixed))
+    sizes = tuple(len(layer.weights) for layer in fixed)
+    return _unrestricted(sizes, (fixed[0].loc.shape[1], *(layer.loadings.shape[2] for layer in fixed)))
+
+
+@functools.cache
+def _unrestricted(sizes: tuple[int, ...], widths: tuple[int, ...]) -> int:
+    (count, *inner), (n_columns, depth, *_) = sizes, widths
+    if max(inner, default=1) == 1:
+        analyser = n_columns * (depth + 1) - depth * (depth - 1) // 2
+        return count * (n_columns + min(analyser, n_columns * (n_columns + 1) // 2))
+    if sum(k * d * (r + 2) for k, d, r in zip(sizes, widths, widths[1:], strict=False)) <= _DIRECT:
+        return _rank(_jacobian(_all_free(sizes, widths)))
+    # Further first-layer components each add what one has when the inner layers are known, and
+    # columns beyond those that pin its factors down add all their entries.
+    few = min(n_columns, 2 * depth + 1)
+    jacobian = _jacobian(_all_free((1, *inner), (few, *widths[1:])))
+    each = _rank(jacobian[: few * (depth + 2)])
+    return _rank(jacobian) + (count - 1) * each + count * (n_columns - few) * (depth + 2)
+
+
+def _all_free(sizes: tuple[int, ...], widths: tuple[int, ...]) -> list[Layer]:
+    return [
+        Layer(*(np.full(shape, np.nan) for shape in ((k,), (k, d), (k, d, r), (k, d))))
+        for k, d, r in zip(sizes, widths, widths[1:], strict=False)
+    ]
+
+
+def _jacobian(fixed: Sequence[Layer]) -> np.ndarray:
+    """One row per free entry. Central differences are exact: each entry enters at most squared."""
+    rng, layers = np.random.default_rng(0), []
+    for layer in fixed:
+        _, loc, loadings, noise = (rng.standard_normal(part.shape) for part in layer)
+        typical = np.ones(len(loc)), loc, loadings / np.sqrt(loadings.shape[2]), 1 + noise**2
+        # Only zeros and ties among the fixed values affect the rank, so their units are removed.
+        held = (np.sign(part) * (1 + np.sin(np.abs(part) * 1e3) / 2) for part in layer)
+        layers.append(Layer(*map(np.where, map(np.isnan, layer), typical, held)))
+    cells = [
+        (part, tuple(cell))
+        for layer, given in zip(layers, fixed, strict=True)
+        for part, held in zip(layer[1:], given[1:], strict=True)
+        for cell in np.argwhere(np.isnan(held))
+    ]
+    i, j = np.triu_indices(layers[0].loc.shape[1])
+
+    def moments() -> np.ndarray:
+        paths = paths_of(layers)
+        return np.append(paths.mean, paths.covariance[:, i, j])
+
+    # Random sums of the moments keep the rank, and bound the size of the matrix.
+    size, width = len(moments()), 3 * len(cells) + 1
+    bins, mix = rng.permutation(size) % width, rng.uniform(1, 2, size)
+    jacobian = np.zeros((len(cells), width))
+    for row, (part, cell) in zip(jacobian, cells, strict=True):
+        middle = part[cell]
+        for step in (0.25, -0.25):
+            part[cell] = middle + step
+            row += np.bincount(bins, mix * moments(), width) / step
+        part[cell] = middle
+    return jacobian
+
+
+def _rank(jacobian: np.ndarray) -> int:
+    return int(np.linalg.matrix_rank(jacobian, rtol=1e-10)) if jacobian.size else 0

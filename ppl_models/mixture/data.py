@@ -1,0 +1,250 @@
+"""Tables as users have them, read into numbers, and what a fit learns of their columns."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from jaxtyping import Bool, Float, Int
+
+from ppl_models.core import columns
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, listed, require_known
+
+_QUANTILES = (np.arange(20) + 0.5) / 20
+# The lower quartile of the gaps between those quantiles of a standard normal.
+_NORMAL_GAP = 0.132
+
+
+@storable("mixture_table")
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The rows in the user's order. ``labels`` are known components, or -1."""
+
+    values: Float[np.ndarray, "column row"]
+    index: pd.Index
+    weights: Float[np.ndarray, " row"] | None = None
+    labels: Int[np.ndarray, " row"] | None = None
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def n_missing(self) -> Int[np.ndarray, " row"]:
+        return np.isnan(self.values).sum(0, dtype=np.int32)
+
+    @cached_property
+    def counts(self) -> Float[np.ndarray, " row"]:
+        """How many times each row enters the likelihood; never, if nothing is known of it."""
+        known: Bool[np.ndarray, " row"] = self.n_missing < len(self.values)
+        if self.labels is not None:
+            known |= self.labels >= 0
+        return known * (1.0 if self.weights is None else self.weights)
+
+    def take(self, rows: Int[np.ndarray, " taken"], *, weighted: bool = True) -> "Table":
+        return Table(
+            self.values[:, rows],
+            pd.RangeIndex(len(rows)),
+            self.weights[rows] if weighted and self.weights is not None else None,
+            None if self.labels is None else self.labels[rows],
+        )
+
+
+@storable("mixture_encoding")
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """The training columns with their mean, sd and `local_spread`, and the first layer's labels.
+
+    ``container`` is what held the data: a ``"frame"``, ``"series"``, ``"matrix"`` or ``"vector"``.
+    """
+
+    columns: tuple[Hashable, ...]
+    container: str
+    components: tuple[Hashable, ...]
+    center: Float[np.ndarray, " column"]
+    spread: Float[np.ndarray, " column"]
+    local: Float[np.ndarray, " column"]
+
+    @cached_property
+    def order(self) -> Int[np.ndarray, " column"]:
+        """The columns sorted by name, so that no result depends on how a frame arranges them."""
+        keys = [(0, name) if isinstance(name, int) else (1, str(name)) for name in self.columns]
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def read(self, data: Any) -> Table:
+        """New data: a frame's columns are found by name, and an array's by position."""
+        frame, container = as_frame(data)
+        numbered = self.columns == tuple(range(len(self.columns)))
+        if container != "frame" or (numbered and not set(self.columns) <= set(frame.columns)):
+            if frame.shape[1] != len(self.columns):
+                raise DataError(
+                    f"The data has {frame.shape[1]} columns, but the fit has {len(self.columns)} "
+                    f"({listed(self.columns)}). Give one row per observation, with those columns."
+                )
+            frame = frame.set_axis(pd.Index(self.columns, tupleize_cols=False), axis=1)
+        return Table(_numbers(frame, self.columns), frame.index)
+
+    def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
+        """Rows in the kind of container that the user gave."""
+        if container in ("matrix", "vector"):
+            return values if container == "matrix" else values[:, 0]
+        frame = pd.DataFrame(values, index, pd.Index(self.columns))
+        return frame if container == "frame" else frame.iloc[:, 0]
+
+
+def as_frame(data: Any) -> tuple[pd.DataFrame, str]:
+    """``data`` as a frame, without copying it, and the kind of container that it came in."""
+    if hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    if scipy.sparse.issparse(data):
+        raise DataError("A Gaussian mixture needs dense measurements. Pass data.toarray().")
+    if isinstance(data, pd.Series):
+        return data.to_frame(), "series"
+    try:
+        if isinstance(data, pd.DataFrame | Mapping):
+            return pd.DataFrame(data), "frame"
+        if isinstance(data, np.ma.MaskedArray):
+            data = data.astype(float).filled(np.nan)
+        array = np.asarray(data)
+    except ValueError as error:
+        raise DataError(f"The data is not a table with rows of one length: {error}") from None
+    if array.dtype.names:
+        return pd.DataFrame(array), "frame"
+    if array.ndim not in (1, 2):
+        raise DataError(
+            f"The data must be a table of rows by columns, but has {array.ndim} dimensions."
+        )
+    if array.dtype.kind == "U":
+        array = np.asarray(data, object)
+    return pd.DataFrame(array, copy=False), "matrix" if array.ndim == 2 else "vector"
+
+
+def _numbers(frame: pd.DataFrame, names: tuple[Hashable, ...]) -> Float[np.ndarray, "column row"]:
+    if not names:
+        raise DataError("The data has no columns of measurements.")
+    if not len(frame):
+        raise DataError("The data has no rows. Check the filter or file that produced it.")
+    values = np.empty((len(names), len(frame)))
+    for row, name in zip(values, names, strict=True):
+        require_known("column", name, frame.columns)
+        column = frame[name]
+        if column.ndim > 1:
+            raise DataError(f"Several columns are named {name!r}. Keep one of them.")
+        row[:] = columns.numbers(column)
+        if (np.abs(row) > 1e100).any():
+            remedy = "Rescale the column, or mark the value missing with NaN."
+            columns.refuse_rows(column, np.abs(row) > 1e100, "is too large to square", remedy)
+    return values
+
+
+def _is_name(given: Any) -> bool:
+    return given is not None and pd.api.types.is_scalar(given)
+
+
+def _per_row(frame: pd.DataFrame, given: Any, role: str) -> pd.Series:
+    """A column by name, a Series matched by its index, or one value per row in order."""
+    if _is_name(given):
+        return columns.select(frame, [given])[given]
+    if np.ndim(given) != 1 or len(given) != len(frame):
+        raise DataError(
+            f"{role} must name a column or have one value for each of the {len(frame)} rows, "
+            f"but has shape {np.shape(given)}."
+        )
+    if not isinstance(given, pd.Series):
+        return pd.Series(given, frame.index, name=role)
+    if given.index.equals(frame.index):
+        return given.rename(role)
+    if not (given.index.is_unique and frame.index.is_unique and frame.index.isin(given.index).all()):
+        raise DataError(
+            f"The index of {role} does not match the data's. Pass {role}.to_numpy() to match "
+            "them by position."
+        )
+    return given.reindex(frame.index).rename(role)
+
+
+def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
+    weights = np.array(columns.numbers(column))
+    columns.refuse_rows(
+        column, ~(weights >= 0), "is negative or missing", "Use 0 to leave a row out."
+    )
+    return weights
+
+
+def _components(column: pd.Series, count: int) -> tuple[Hashable, ...]:
+    """Labels 0 to ``count - 1`` are components; any others name the first of them."""
+    named = columns.labels_of(column)
+    whole = [label for label in named if isinstance(label, int)]
+    if -1 in whole:
+        remedy = "Mark an unknown label with NaN or None, or rename the class."
+        columns.refuse_rows(column, column.isin([-1]).to_numpy(), "is ambiguous", remedy)
+    if set(named) <= set(range(count)):
+        return tuple(range(count))
+    if len(named) > count:
+        raise DataError(
+            f"There are {len(named)} different labels ({listed(named)}) for {count} components. "
+            "Use at least as many components as labels."
+        )
+    spare = range(1, count + 1)
+    extra = [max(whole) + i if len(whole) == len(named) else f"unlabelled_{i}" for i in spare]
+    return (*named, *(label for label in extra if label not in named))[:count]
+
+
+def learn(
+    data: Any, names: tuple[Hashable, ...] | None, n_components: int, weights: Any, labels: Any
+) -> tuple[Encoding, Table]:
+    """Read training data. Without ``names``, every column that has no other role is measured."""
+    frame, container = as_frame(data)
+    if container in ("matrix", "vector"):
+        weights, labels = (x.array if isinstance(x, pd.Series) else x for x in (weights, labels))
+    roles = [given for given in (weights, labels) if _is_name(given)]
+    names = names or tuple(name for name in frame.columns if name not in roles)
+    values = _numbers(frame, names)
+    components: tuple[Hashable, ...] = tuple(range(n_components))
+    if weights is not None:
+        weights = _weights(_per_row(frame, weights, "weights"))
+    if labels is not None:
+        labels = _per_row(frame, labels, "labels")
+        components = _components(labels, n_components)
+        labels = columns.codes_of(labels, components)
+    profile = [_profile(name, column, weights) for name, column in zip(names, values, strict=True)]
+    encoding = Encoding(names, container, components, *np.array(profile).T.copy())
+    return encoding, Table(values, frame.index, weights, labels)
+
+
+def _profile(name: Hashable, column: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:
+    if weights is None:
+        ordered = np.sort(column)[: np.count_nonzero(column == column)]
+    else:
+        rows = np.flatnonzero((weights > 0) & ~np.isnan(column))
+        rows = rows[np.argsort(column[rows])]
+        ordered, weights = column[rows], weights[rows]
+    if not len(ordered):
+        raise DataError(
+            f"Column {name!r} is missing in every row that counts, so nothing can be learnt of it. "
+            "Drop it, or check the weights."
+        )
+    if ordered[0] == ordered[-1]:
+        return ordered[0], 1.0, 1.0
+    center = np.average(ordered, weights=weights)
+    spread = np.sqrt(np.average((ordered - center) ** 2, weights=weights))
+    return center, spread, local_spread(ordered, weights, spread)
+
+
+def local_spread(ordered: np.ndarray, weights: np.ndarray | None, spread: float) -> float:
+    """The sd of a normal as dense as the denser parts of a sorted column.
+
+    The sd itself grows with the distance between clusters, and a prior scaled to it would widen
+    exactly those that are best separated.
+    """
+    if weights is None:
+        positions = np.ceil(_QUANTILES * len(ordered)).astype(int) - 1
+    else:
+        totals = np.cumsum(weights)
+        positions = np.searchsorted(totals, _QUANTILES * totals[-1])
+    gaps = np.diff(ordered[positions])
+    gaps = gaps[gaps > 1e-12 * spread]
+    local = np.quantile(gaps, 0.25) / _NORMAL_GAP if len(gaps) else spread
+    return float(np.clip(local, 1e-7 * spread, spread))

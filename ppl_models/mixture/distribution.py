@@ -1,0 +1,166 @@
+"""A mixture's marginal likelihood as a NumPyro distribution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+from numpyro.distributions import Distribution, constraints
+
+from ppl_models.core.errors import DataError
+from ppl_models.mixture import forms, kernel
+from ppl_models.mixture.layers import Gaussians, Layer, generate, paths_of
+
+MAX_PATHS = 4096
+_BLOCK = 512
+
+
+def require_few_paths(n_components: Sequence[int]) -> None:
+    if (n_paths := math.prod(map(int, n_components))) > MAX_PATHS:
+        raise DataError(
+            f"This mixture has {n_paths:,} paths (the product of its components per layer), and "
+            f"the limit is {MAX_PATHS:,}. Use fewer components or layers."
+        )
+
+
+class DeepMixture(Distribution):
+    """One row of a deep Gaussian mixture, with every layer's component and factors summed out.
+
+    Each argument is a list with one array per layer, the layer next to the data first. One layer
+    may be given without the lists. NaN in a row is integrated out.
+
+    Parameters
+    ----------
+    weights : ``(component,)`` per layer
+    loc : ``(component, size)`` per layer
+        ``size`` is the number of columns, and then of the factors of the layer above.
+    loadings : ``(component, size, factor)`` per layer, or None
+        None makes an ordinary Gaussian mixture.
+    noise : ``(component, size)`` per layer
+        Variances. Without loadings, they may be covariance matrices ``(component, size, size)``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ppl_models.distributions import DeepMixture
+    >>> mixture = DeepMixture([0.5, 0.5], [[-2.0, 0.0], [2.0, 0.0]], None, np.ones((2, 2)))
+    >>> np.asarray(mixture.log_prob(np.array([[0.0, 0.0], [np.nan, 0.0]])), float).round(3)
+    array([-3.838, -0.919])
+    """
+
+    support = constraints.real_vector
+    pytree_data_fields = ("layers",)
+
+    def __init__(
+        self, weights: Any, loc: Any, loadings: Any, noise: Any, *, validate_args: bool | None = None
+    ) -> None:
+        if np.ndim(weights[0]) == 0:
+            weights, loc, noise = [weights], [loc], [noise]
+            loadings = None if loadings is None else [loadings]
+        if loadings is None:
+            loadings = [jnp.zeros((*jnp.asarray(part).shape, 0)) for part in loc]
+        if not len(weights) == len(loc) == len(loadings) == len(noise):
+            raise DataError("weights, loc, loadings and noise each need one array per layer.")
+        self.layers = [
+            Layer(*(jnp.asarray(part, float) for part in parts))
+            for parts in zip(weights, loc, loadings, noise, strict=True)
+        ]
+        _check_shapes(self.layers)
+        if validate_args or (validate_args is None and self._validate_args):
+            _check_values(self.layers)
+        super().__init__(event_shape=self.layers[0].loc.shape[1:], validate_args=False)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        keys = iter(jax.random.split(key, 2 * len(self.layers) + 1))
+        rows, _ = generate(
+            self.layers,
+            math.prod(sample_shape),
+            lambda shape: jax.random.uniform(next(keys), shape),
+            lambda shape: jax.random.normal(next(keys), shape),
+        )
+        return rows.reshape(*sample_shape, *self.layers[0].loc.shape[1:])
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        if np.shape(value)[-1:] != self.event_shape:
+            raise DataError(
+                f"Rows need {self.event_shape[0]} columns on the last axis, but the value has "
+                f"shape {np.shape(value)}."
+            )
+        gaps = None if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
+        rows = jnp.asarray(value, float).reshape(-1, *self.event_shape)
+        return _log_densities(paths_of(self.layers), rows, gaps).reshape(np.shape(value)[:-1])
+
+    @property
+    def mean(self) -> Array:
+        paths = paths_of(self.layers)
+        return jnp.exp(paths.log_weight) @ paths.mean
+
+    @property
+    def variance(self) -> Array:
+        paths = paths_of(self.layers)
+        within = jnp.diagonal(paths.noise, 0, 1, 2) if paths.is_dense else paths.noise
+        within += (paths.loadings**2).sum(-1)
+        return jnp.exp(paths.log_weight) @ (within + (paths.mean - self.mean) ** 2)
+
+
+def _check_shapes(layers: Sequence[Layer]) -> None:
+    size = layers[0].loc.shape[-1] if layers[0].loc.ndim else 0
+    for number, layer in enumerate(layers, 1):
+        count, depth = layer.weights.size, layer.loadings.shape[-1]
+        dense = layer.noise.ndim == 3 and depth == 0 and len(layers) == 1
+        wanted = (count,), (count, size), (count, size, depth), (count, size, size)[: 2 + dense]
+        for name, part, shape in zip(Layer._fields, layer, wanted, strict=True):
+            if part.shape != shape:
+                raise DataError(
+                    f"{name} of layer {number} has shape {part.shape}, but needs {shape}. For a "
+                    "batch of parameters use jax.vmap."
+                )
+        size = depth
+    require_few_paths([len(layer.weights) for layer in layers])
+
+
+def _check_values(layers: Sequence[Layer]) -> None:
+    for number, layer in enumerate(layers, 1):
+        positive = constraints.positive if layer.noise.ndim == 2 else constraints.positive_definite
+        for name, rule in (("weights", constraints.simplex), ("noise", positive)):
+            part = getattr(layer, name)
+            if not isinstance(part, jax.core.Tracer) and not np.all(rule(np.asarray(part))):
+                raise DataError(f"{name} of layer {number} must satisfy {rule}.")
+
+
+def _log_density(form: Any, work: Any, responsibilities: Array, log_density: Array) -> Array:
+    return log_density
+
+
+@jax.jit(static_argnums=2)
+def _log_densities(
+    paths: Gaussians, rows: Float[Array, "row column"], gaps: bool | None
+) -> Float[Array, " row"]:
+    """``gaps`` says whether any cell is NaN, if that is known before the rows are."""
+    n_rows, n_columns = rows.shape
+    n_blocks = max(1, -(-n_rows // _BLOCK))
+    width = -(-n_rows // n_blocks)
+    padded = jnp.pad(rows, ((0, n_blocks * width - n_rows), (0, 0)), "edge" if n_rows else "empty")
+    blocks = padded.reshape(n_blocks, width, n_columns)
+
+    def complete() -> Array:
+        form = forms.exact_form(paths)
+        score = jax.checkpoint(lambda block: kernel.describe_rows(_log_density, form, block.T))
+        return lax.map(score, blocks)
+
+    def one(row: Array) -> Array:
+        form = forms.exact_form(paths, ~jnp.isnan(row))
+        return kernel.describe_rows(_log_density, form, row[:, None])[0]
+
+    def incomplete() -> Array:
+        return lax.map(jax.checkpoint(jax.vmap(one)), blocks)
+
+    if gaps is None:
+        scores = lax.cond(jnp.isnan(rows).any(), incomplete, complete)
+    else:
+        scores = incomplete() if gaps else complete()
+    return scores.reshape(-1)[:n_rows]

@@ -1,0 +1,175 @@
+"""The changes of a mixture's parameters that leave its likelihood as it is, and how to undo them.
+
+Any layer's components may be permuted. The deepest factors may be rotated, separately in each
+component. Other factors must keep the next layer's noise diagonal, so they may only be permuted,
+negated, scaled and shifted, in all components alike.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ppl_models.core.mapping import one_draw
+from ppl_models.core.parameters import Values
+from ppl_models.inference.alignment import Permutations
+from ppl_models.mixture.blocks import layer_names
+
+
+@dataclass(frozen=True, eq=False)
+class Components(Permutations):
+    """One layer's components. Those that rows are known to belong to are ``pinned``."""
+
+    pinned: tuple[int, ...] = ()
+    describe: Callable[[Values], Float[np.ndarray, "draw label feature"]] | None = None
+
+    def _are_symmetries(self, orders: Int[np.ndarray, "order label"]) -> np.ndarray:
+        pinned = list(self.pinned)
+        return super()._are_symmetries(orders) & (orders[:, pinned] == pinned).all(1)
+
+    @functools.cached_property
+    def classes(self) -> Int[np.ndarray, " label"]:
+        classes = Permutations.classes.func(self).copy()  # type: ignore[attr-defined]
+        loose = ~np.isin(np.arange(self.n_labels), self.pinned)
+        lowest = (loose & (classes == classes[:, None])).argmax(1)
+        return np.where(loose, lowest, np.arange(self.n_labels))
+
+    def features(self, draws: Values) -> Float[np.ndarray, "draw label feature"]:
+        return super().features(draws) if self.describe is None else self.describe(draws)
+
+
+def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean ``[draw, factor]`` and covariance of layer ``number``'s factors over all paths."""
+    if f"loc_{number + 1}" not in draws:
+        n_draws, *_, depth = draws[f"loadings_{number}"].shape
+        return np.zeros((n_draws, depth)), np.tile(np.eye(depth), (n_draws, 1, 1))
+    weights, loc, loadings, noise = (draws[name] for name in layer_names(number + 1))
+    mean, covariance = factor_moments(draws, number + 1)
+    centres = loc + (loadings @ mean[:, None, :, None])[..., 0]
+    mean = np.einsum("dk,dkf->df", weights, centres)
+    offsets = (centres - mean[:, None])[..., None]
+    each = loadings @ covariance[:, None] @ loadings.mT + offsets * offsets.mT
+    return mean, np.einsum("dk,dkfg->dfg", weights, each + noise[..., None] * np.eye(len(mean.T)))
+
+
+def describe_layer(
+    draws: Values, number: int, center: Any, unit: np.ndarray
+) -> Float[np.ndarray, "draw label feature"]:
+    """Each component's mean first, then more that no change of the layer's factors affects."""
+    weights, loc, loadings, noise = (draws[name] for name in layer_names(number))
+    mean, covariance = factor_moments(draws, number)
+    loadings = loadings / unit[:, None]
+    centres = (loc - center) / unit + (loadings @ mean[:, None, :, None])[..., 0]
+    spreading = loadings @ covariance[:, None]
+    sds = np.sqrt((spreading * loadings).sum(-1) + noise / unit**2)
+    # Covariances with two fixed blends of the columns tell apart components of one size and place.
+    blends = np.random.default_rng(0).standard_normal((len(unit), 2)) / np.sqrt(len(unit))
+    leaning = (spreading @ (loadings.mT @ blends)).reshape(*weights.shape, -1)
+    return np.concatenate([centres, sds, leaning, np.sqrt(weights)[..., None]], -1)
+
+
+def _change_factors(
+    draws: Values, number: int, order: np.ndarray, scale: np.ndarray, shift: np.ndarray
+) -> Values:
+    """Replace inner factors ``z`` by ``scale * z[order] + shift``; each is ``[draw, factor]``."""
+    _, loc, loadings, _ = layer_names(number)
+    _, inner_loc, inner_loadings, inner_noise = layer_names(number + 1)
+    order, scale, shift = order[:, None], scale[:, None], shift[:, None]
+    slopes = np.take_along_axis(draws[loadings], order[:, None], -1) / scale[:, None]
+    rows = np.take_along_axis(draws[inner_loadings], order[..., None], 2)
+    return draws | {
+        loadings: slopes,
+        loc: draws[loc] - (slopes * shift[:, None]).sum(-1),
+        inner_loc: scale * np.take_along_axis(draws[inner_loc], order, 2) + shift,
+        inner_loadings: scale[..., None] * rows,
+        inner_noise: scale**2 * np.take_along_axis(draws[inner_noise], order, 2),
+    }
+
+
+def _signs(loadings: Float[np.ndarray, "... column factor"]) -> Float[np.ndarray, "... factor"]:
+    """Those that make each factor's large loadings mostly positive."""
+    return np.where((loadings**3).sum(-2) < 0, -1.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class DeepLabels:
+    """All layers' symmetries. To `Fit.diagnose` the labels are the first layer's components.
+
+    ``turnable`` says for each layer whether its priors and fixed entries leave the factors free.
+    ``unit`` holds the columns' sds.
+    """
+
+    layers: tuple[Components, ...]
+    turnable: tuple[bool, ...]
+    unit: Float[np.ndarray, " column"]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "layers")[0], name)
+
+    def _loadings(self, draws: Values, number: int) -> np.ndarray:
+        return draws[f"loadings_{number}"] / (self.unit[:, None] if number == 1 else 1)
+
+    def _turned(self, draws: Values, rotation: np.ndarray) -> Values:
+        name = f"loadings_{len(self.layers)}"
+        return draws | {name: draws[name] @ rotation}
+
+    def canonical(self, values: Values) -> Values:
+        """Keeps the scale of the factors, which the prior has chosen."""
+        for number, components in enumerate(self.layers, 1):
+            draws = one_draw(components.canonical(values))
+            loadings = self._loadings(draws, number)
+            if self.turnable[number - 1] and number == len(self.layers):
+                axes = np.linalg.eigh(loadings.mT @ loadings)[1][..., ::-1]
+                draws = self._turned(draws, axes * _signs(loadings @ axes)[..., None, :])
+            elif self.turnable[number - 1]:
+                stacked = loadings.reshape(-1, loadings.shape[-1])
+                order = np.argsort(-(stacked**2).sum(0), kind="stable")[None]
+                draws = _change_factors(draws, number, order, _signs(stacked)[order], 0.0 * order)
+            values = {name: value[0] for name, value in draws.items()}
+        return values
+
+    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
+        """Inner factors also get the pivot's means and sds, which the likelihood leaves open."""
+        n_draws = len(draws["loc_1"])
+        moved, targets = np.zeros(n_draws, bool), one_draw(pivot)
+        for number, components in enumerate(self.layers, 1):
+            draws, switched = components.align(draws, pivot)
+            moved |= switched
+            if not self.turnable[number - 1]:
+                continue
+            match = self._rotate if number == len(self.layers) else self._match_factors
+            draws = match(draws, targets, self._loadings(targets, number), number)
+            for _ in range(2 if n_draws >= 20 else 0):
+                draws = match(draws, targets, self._loadings(draws, number).mean(0), number)
+        return draws, moved
+
+    def _rotate(self, draws: Values, pivot: Values, target: np.ndarray, number: int) -> Values:
+        left, _, right = np.linalg.svd(self._loadings(draws, number).mT @ target)
+        return self._turned(draws, left @ right)
+
+    def _match_factors(
+        self, draws: Values, pivot: Values, target: np.ndarray, number: int
+    ) -> Values:
+        from scipy.optimize import linear_sum_assignment
+
+        (mean, covariance), (goal, goal_covariance) = (
+            factor_moments(values, number) for values in (draws, pivot)
+        )
+        sd, goal_sd = (np.sqrt(np.diagonal(c, 0, 1, 2)) for c in (covariance, goal_covariance))
+        agreement = (target.mT @ self._loadings(draws, number)).sum(1)
+        agreement *= goal_sd[..., None] * sd[:, None]
+        order = np.array([linear_sum_assignment(-np.abs(matrix))[1] for matrix in agreement])
+        flipped = np.take_along_axis(agreement, order[..., None], 2)[..., 0] < 0
+        scale = np.where(flipped, -goal_sd, goal_sd) / np.take_along_axis(sd, order, 1)
+        shift = goal - scale * np.take_along_axis(mean, order, 1)
+        return _change_factors(draws, number, order, scale, shift)
+
+    def distance(self, a: Values, b: Values) -> float:
+        matched, _ = self.align(one_draw(a), b)
+        return max(
+            float(np.abs(p.pack(matched[name][0]) - p.pack(b[name])).max())
+            for name, p in self.layers[0].parameters.items()
+        )

@@ -1,0 +1,115 @@
+"""A stack of mixture layers, and the one Gaussian that each path through it amounts to.
+
+    z[l - 1] = loc[l][s] + loadings[l][s] @ z[l] + Normal(0, noise[l][s]),   s ~ weights[l]
+
+``z[0]`` is the row, and the deepest ``z`` is standard normal. Paths are numbered with the first
+layer's component varying slowest. Everything here takes NumPy arrays as well as JAX's.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from ppl_models.core.runtime import namespace
+
+type Matrix = Any
+
+# The logarithm of a weight of zero: finite, so that it can pass through a matrix product.
+_NEVER = -1e300
+
+
+class Layer(NamedTuple):
+    """A plain Gaussian mixture is one layer with no factors, whose noise may be whole matrices."""
+
+    weights: Float[Matrix, " component"]
+    loc: Float[Matrix, "component column"]
+    loadings: Float[Matrix, "component column factor"]
+    noise: Float[Matrix, "component column ..."]
+
+
+class Gaussians(NamedTuple):
+    """Each path's covariance is ``noise + loadings @ loadings.T``; whole matrices have no factors."""
+
+    log_weight: Float[Matrix, " path"]
+    mean: Float[Matrix, "path column"]
+    loadings: Float[Matrix, "path column factor"]
+    noise: Float[Matrix, "path column ..."]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.noise.ndim == 3
+
+    @property
+    def covariance(self) -> Float[Matrix, "path column column"]:
+        if self.is_dense:
+            return self.noise
+        identity = np.eye(self.mean.shape[1], dtype=self.noise.dtype)
+        return self.noise[..., None] * identity + self.loadings @ self.loadings.mT
+
+    def dense(self) -> "Gaussians":
+        return self._replace(loadings=self.loadings[..., :0], noise=self.covariance)
+
+
+class Level(NamedTuple):
+    """The paths from one layer down. Its factors are ``inner_mean + inner_root @ standard normal``."""
+
+    paths: Gaussians
+    inner_mean: Float[Matrix, "inner factor"]
+    inner_root: Float[Matrix, "inner factor factor"]
+
+
+def levels(layers: Sequence[Layer]) -> list[Level]:
+    """One level per layer, the first being the distribution of the rows."""
+    xp = namespace(*jax.tree.leaves(layers))
+    depth, dtype = layers[-1].loadings.shape[2], layers[-1].loc.dtype
+    log_weight, mean = np.zeros(1, dtype), np.zeros((1, depth), dtype)
+    root, found = np.eye(depth, dtype=dtype)[None], list[Level]()
+    for layer in reversed(layers):
+        if found:
+            inner = found[0].paths
+            log_weight, mean = inner.log_weight, inner.mean
+            root = xp.linalg.cholesky(inner.covariance)
+        n_paths, possible = len(layer.weights) * len(mean), layer.weights > 0
+        never = max(_NEVER, float(np.finfo(dtype).min) / 1e3)
+        own = xp.where(possible, xp.log(xp.where(possible, layer.weights, 1)), never)
+        loadings = layer.loadings[:, None]
+        paths = Gaussians(
+            (own[:, None] + log_weight).reshape(n_paths),
+            (layer.loc[:, None] + (loadings * mean[:, None]).sum(-1)).reshape(n_paths, -1),
+            (loadings @ root if found else loadings).reshape(n_paths, *layer.loadings.shape[1:]),
+            xp.repeat(layer.noise, len(mean), 0),
+        )
+        found.insert(0, Level(paths, mean, root))
+    return found
+
+
+def paths_of(layers: Sequence[Layer]) -> Gaussians:
+    return levels(layers)[0].paths
+
+
+def generate(
+    layers: Sequence[Layer],
+    n_rows: int,
+    uniform: Callable[[tuple[int, ...]], Matrix],
+    normal: Callable[[tuple[int, ...]], Matrix],
+) -> tuple[Float[Matrix, "row column"], list[Matrix]]:
+    """Random rows and each layer's components, from sources of random arrays of a given shape."""
+    z, components = normal((n_rows, layers[-1].loadings.shape[2])), list[Matrix]()
+    xp = namespace(z)
+    for layer in reversed(layers):
+        edges = xp.cumsum(layer.weights)
+        chosen = xp.searchsorted(edges[:-1], uniform((n_rows,)) * edges[-1], side="right")
+        shocks = normal((n_rows, layer.loc.shape[1]))
+        if layer.noise.ndim == 2:
+            slopes, sources, rows = layer.loadings, z, xp.sqrt(layer.noise)[chosen] * shocks
+        else:
+            slopes, sources, rows = xp.linalg.cholesky(layer.noise), shocks, 0
+        # One source at a time, so that no row holds a copy of its component's matrix.
+        for i in range(sources.shape[1]):
+            rows = rows + xp.asarray(slopes)[:, :, i][chosen] * sources[:, i, None]
+        z = rows + xp.asarray(layer.loc)[chosen]
+        components.insert(0, chosen)
+    return z, components

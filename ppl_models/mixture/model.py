@@ -1,0 +1,257 @@
+"""The specifications of Gaussian mixtures and deep Gaussian mixtures."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.parameters.specification import axis_labels
+from ppl_models.mixture import parameters, programs
+from ppl_models.mixture.blocks import Prepared, layer_names
+from ppl_models.mixture.bound import BoundMixture
+from ppl_models.mixture.data import Encoding, learn
+from ppl_models.mixture.distribution import require_few_paths
+from ppl_models.mixture.fit import DeepMixtureFit, MixtureFit
+from ppl_models.mixture.starts import PARTITIONS
+from ppl_models.workflow.model import Model
+
+_STOCHASTIC_ITERATIONS = 100
+_WEIGHTS = "Dirichlet, one imagined row"
+_LOC = f"Normal(column mean, {parameters.LOC_SCALE:g} column sd)"
+
+
+class _Mixture[Result: MixtureFit](Model[Result]):
+    """What the two kinds of mixture share. ``sizes`` holds the components per layer."""
+
+    columns: Sequence[Hashable] | None
+    sizes: Any
+    structure: Any
+    loc_name: ClassVar[str]
+
+    program = staticmethod(programs.program)
+    enumerated_program = staticmethod(programs.enumerated_program)
+
+    def _check(self) -> None:
+        for size in self.sizes:
+            require_count("n_components", size)
+        require_few_paths(self.sizes)
+        if self.columns is not None:
+            names = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
+            if not names or len(set(names)) < len(names):
+                raise DataError(f"columns must name different columns, not [{listed(names)}].")
+            object.__setattr__(self, "columns", names)
+        self._check_choices(list(self.weak_priors()))
+
+    def bind(
+        self,
+        data: Any,
+        known: Mapping[str, Any] | None = None,
+        *,
+        weights: Any = None,
+        labels: Any = None,
+    ) -> BoundMixture:
+        names = None if self.columns is None else tuple(self.columns)
+        if data is not None:
+            return BoundMixture(self, *learn(data, names, self.sizes[0], weights, labels))
+        loc = {**self.fixed, **(known or {})}.get(self.loc_name)
+        if np.ndim(loc) != 2:
+            raise DataError(f"with_params needs {self.loc_name!r}, of shape (component, column).")
+        components, found = [*axis_labels(loc), None, None][:2]
+        names = names or found or tuple(range(np.shape(loc)[1]))
+        if components is None or len(components) != self.sizes[0] or _numbered(components):
+            components = tuple(range(self.sizes[0]))
+        container, ones = "matrix" if _numbered(names) else "frame", np.ones(len(names))
+        return BoundMixture(self, Encoding(names, container, components, 0 * ones, ones, ones), None)
+
+    def prepare(self, data: Any, *, weights: Any = None, labels: Any = None) -> Prepared:
+        """The one argument of `program` and `enumerated_program`."""
+        return self.bind(data, weights=weights, labels=labels).for_programs()
+
+    def fit(
+        self,
+        data: Any,
+        method: str = "em",
+        *,
+        seed: int | None = 0,
+        progress: bool | None = None,
+        weights: Any = None,
+        labels: Any = None,
+        **options: Any,
+    ) -> Result:
+        """Fit the model, with the options of `Model.fit` and these.
+
+        Parameters
+        ----------
+        weights : column name, Series or array, optional
+            How many times each row counts.
+        labels : column name, Series or array, optional
+            Each row's first-layer component, or a missing value where it is unknown. Labels other
+            than ``0, 1, ...`` become the components' names.
+        init : {"kmeans", "random", "ward", "mixture"}, fit or dict, optional
+            One kind of starting partition, in place of several; or values to start from.
+        stochastic : bool or int
+            Run so many iterations of stochastic EM (True: 100) from each start, before exact EM.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> y, labels = [5.1, 0.2, 4.8, -0.1, 5.0, 0.0], ["big", "small", None, None, None, None]
+        >>> ppl.GaussianMixture(2).fit(y, labels=labels).predict([4.9, 0.3]).tolist()
+        ['big', 'small']
+        """
+        if data is None or (weights is None and labels is None):
+            return super().fit(data, method, seed=seed, progress=progress, **options)
+        problem = self.bind(data, weights=weights, labels=labels)
+        return self.fit_bound(problem, method, seed, progress, **options)
+
+    def fit_bound(
+        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
+    ) -> Result:
+        if isinstance(options.get("init"), str):
+            require_known("kind of start", options["init"], PARTITIONS)
+            problem = replace(problem, partition=options.pop("init"))
+        if stochastic := options.pop("stochastic", 0):
+            stochastic = _STOCHASTIC_ITERATIONS if stochastic is True else stochastic
+            require_count("stochastic", stochastic)
+            problem = replace(problem, stochastic=stochastic)
+        return super().fit_bound(problem, method, seed, progress, **options)
+
+
+def _numbered(labels: tuple[Hashable, ...]) -> bool:
+    return set(labels) == set(range(len(labels)))
+
+
+@storable("gaussian_mixture")
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianMixture(_Mixture[MixtureFit]):
+    """A finite mixture of multivariate normals. Missing cells are integrated out exactly.
+
+    Parameters
+    ----------
+    n_components : int
+    covariance : {"full", "tied", "diagonal", "spherical"}
+        A matrix per component, one matrix for all, a variance per component and column, or one
+        variance per component. ``"diag"`` is also accepted.
+    columns : list, optional
+        The columns to model; by default all.
+    priors : "weak", "flat" or dict
+        A dict maps parameters to NumPyro distributions, and leaves the rest weak.
+    fixed : dict
+        Maps parameters to values that are held fixed, with NaN for the free entries.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> simulated = ppl.datasets.simulate_clusters(600, seed=1)
+    >>> fit = ppl.GaussianMixture(3).fit(simulated.data)
+    >>> bool((fit.predict() == simulated.states).mean() > 0.95)
+    True
+    """
+
+    n_components: int
+    covariance: str = "full"
+    _: KW_ONLY
+    columns: Sequence[Hashable] | None = None
+    priors: Any = "weak"
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    fit_class = MixtureFit
+    loc_name = "loc"
+
+    def __post_init__(self) -> None:
+        require_known("covariance", self.structure, list(parameters.COVARIANCE_AXES))
+        self._check()
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.n_components,)
+
+    @property
+    def structure(self) -> str:
+        return "diagonal" if self.covariance == "diag" else self.covariance
+
+    def weak_priors(self) -> dict[str, str]:
+        family = "Wishart" if self.structure in ("full", "tied") else "Gamma"
+        covariance = f"{family} on the precision, one imagined row at the columns' local spread"
+        return {"weights": _WEIGHTS, "loc": _LOC, "covariance": covariance}
+
+
+@storable("deep_gaussian_mixture")
+@dataclass(frozen=True, eq=False, repr=False)
+class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
+    """Layers of mixtures of factor analysers, each modelling the factors of the one above.
+
+    Parameters
+    ----------
+    n_components, n_factors : int or tuple
+        Per layer, starting next to the data. The factors must decrease from layer to layer, and be
+        fewer than the columns. One layer is a mixture of factor analysers.
+    columns, priors, fixed
+        As for `GaussianMixture`. Layer 1 has ``weights_1``, ``loc_1``, ``loadings_1`` and the
+        variances ``noise_1``; and so on.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> simulated = ppl.datasets.simulate_deep_clusters(600, seed=1)
+    >>> fit = ppl.DeepGaussianMixture((2, 2), (2, 1)).fit(simulated.data)
+    >>> fit.params["loadings_1"].dims
+    ('component_1', 'column', 'factor_1')
+    """
+
+    n_components: Any = (3, 2)
+    n_factors: Any = (4, 2)
+    _: KW_ONLY
+    columns: Sequence[Hashable] | None = None
+    priors: Any = "weak"
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    fit_class = DeepMixtureFit
+    loc_name = "loc_1"
+    structure = "deep"
+
+    def __post_init__(self) -> None:
+        for name in ("n_components", "n_factors"):
+            given = getattr(self, name)
+            counts = list(given) if np.ndim(given) else [given]
+            for count in counts:
+                require_count(name, count)
+            object.__setattr__(self, name, tuple(map(int, counts)))
+        if not self.sizes or len(self.sizes) != len(self.n_factors):
+            raise DataError(
+                f"n_components and n_factors need one entry per layer, but are {self.sizes} and "
+                f"{self.n_factors}."
+            )
+        self._require_decreasing(self.n_factors)
+        self._check()
+
+    def _require_decreasing(self, widths: tuple[int, ...], context: str = "") -> None:
+        if any(above <= below for above, below in pairwise(widths)):
+            raise DataError(
+                "The factors must decrease strictly from layer to layer: columns > n_factors[0] > "
+                f"n_factors[1] > ... >= 1. Here n_factors is {self.n_factors}{context}."
+            )
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.n_components
+
+    def bind(self, data: Any, known: Mapping[str, Any] | None = None, **roles: Any) -> BoundMixture:
+        bound = super().bind(data, known, **roles)
+        size = len(bound.encoding.columns)
+        self._require_decreasing((size, *self.n_factors), f", and there are {size} columns")
+        return bound
+
+    def weak_priors(self) -> dict[str, str]:
+        noise = "Gamma on the precision, one imagined row"
+        texts = (_WEIGHTS, _LOC, "Normal(0, column sd)", f"{noise} at the column's local spread")
+        described: dict[str, str] = {}
+        for number in range(1, len(self.sizes) + 1):
+            described |= zip(layer_names(number), texts, strict=True)
+            inner = f"{noise} of variance {parameters.INNER_NOISE:g}"
+            texts = (_WEIGHTS, "Normal(0, 1)", "Normal(0, 1)", inner)
+        return described
