@@ -25,7 +25,7 @@ from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.forms import Moments
 from ppl_models.mixture.layers import Layer, Level, levels
-from ppl_models.mixture.variances import Covariances, variance_mode
+from ppl_models.mixture.variances import Covariances, WeakVariances, variance_mode
 
 # Holds the coefficients of a component that has no rows where they are.
 _RIDGE = 1e-10
@@ -48,6 +48,8 @@ def em_step(
             if number > 1:
                 moments = forms.with_factors(level.paths, _of_factors(stack[number - 2], moments))
             step.layer(layer_names(number), _of_shocks(level, moments))
+        for number in range(1, len(stack)):
+            step.place_factors(number)
     else:
         step.plain(layers[0], moments)
     return Update(score + log_prior(data.parameters, values), score, step.values)
@@ -113,6 +115,44 @@ class _MStep:
         self.values[weights] = self.parameters[weights].mode(moments.count)
         shift = self._regress([loc, loadings], moments, self.values[noise])
         self._variance(noise, moments.count[:, None], moments.less(shift).square)
+
+    def place_factors(self, number: int) -> None:
+        """Shift and scale inner factors to where the priors are highest.
+
+        The likelihood does not change, so plain EM would creep there at a rate of 1 / rows.
+        """
+        names = (*layer_names(number)[1:3], *layer_names(number + 1)[1:])
+        *normals, noise = (self.parameters[name] for name in names)
+        if not (
+            isinstance(noise, WeakVariances)
+            and all(isinstance(p.prior, dist.Normal) for p in normals)
+            and all(p.size == p.fixed.size for p in (*normals, noise))
+        ):
+            return
+        (outer, pull, _), (steep, *_), (inner, inner_pull, _), (deep, *_) = map(
+            self._normal_prior, names[:4]
+        )
+        loc, loadings, inner_loc, inner_loadings, inner_noise = (self.values[n] for n in names)
+        matrix = jnp.einsum("kj,kja,kjb->ab", outer, loadings, loadings) + jnp.diag(inner.sum(0))
+        slope = inner_pull.sum(0) - (pull[..., None] * loadings).sum((0, 1))
+        shift = _solve(matrix, slope, np.ones(len(slope), bool))
+        inner_loc += shift
+
+        # In t, the squared scale, the log prior is -(falling / t + rising t + power log t) / 2.
+        falling = (steep * loadings**2).sum((0, 1)) + (noise.scatter / inner_noise).sum(0)
+        rising = (inner * inner_loc**2).sum(0) + (deep * inner_loadings**2).sum((0, 2))
+        power = noise.count * len(inner_noise)
+        square = 2 * falling / (power + jnp.sqrt(power**2 + 4 * rising * falling))
+        centred = jnp.array([jnp.all(p.prior.loc == 0) for p in normals[1:]]).all()
+        scale = jnp.sqrt(jnp.where(centred, square, 1))
+        moved = (
+            loc - loadings @ shift,
+            loadings / scale,
+            inner_loc * scale,
+            inner_loadings * scale[:, None],
+            inner_noise * scale**2,
+        )
+        self.values |= zip(names, moved, strict=True)
 
     def _normal_prior(self, name: str) -> tuple[Array, Array, Array]:
         """The prior's precision and gradient, and which entries the closed form may move."""

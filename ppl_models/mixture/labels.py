@@ -16,7 +16,8 @@ from jaxtyping import Float, Int
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
 from ppl_models.inference.alignment import Permutations
-from ppl_models.mixture.blocks import layer_names
+from ppl_models.mixture.blocks import layer_names, layers_of
+from ppl_models.mixture.layers import paths_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,11 @@ def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.einsum("dk,dkfg->dfg", weights, each + noise[..., None] * np.eye(len(mean.T)))
 
 
+def _blends(size: int) -> Float[np.ndarray, "column 2"]:
+    """Covariances with these tell apart components that have one size and place."""
+    return np.random.default_rng(0).standard_normal((size, 2)) / np.sqrt(size)
+
+
 def describe_layer(
     draws: Values, number: int, center: Any, unit: np.ndarray
 ) -> Float[np.ndarray, "draw label feature"]:
@@ -65,9 +71,7 @@ def describe_layer(
     centres = (loc - center) / unit + (loadings @ mean[:, None, :, None])[..., 0]
     spreading = loadings @ covariance[:, None]
     sds = np.sqrt((spreading * loadings).sum(-1) + noise / unit**2)
-    # Covariances with two fixed blends of the columns tell apart components of one size and place.
-    blends = np.random.default_rng(0).standard_normal((len(unit), 2)) / np.sqrt(len(unit))
-    leaning = (spreading @ (loadings.mT @ blends)).reshape(*weights.shape, -1)
+    leaning = (spreading @ (loadings.mT @ _blends(len(unit)))).reshape(*weights.shape, -1)
     return np.concatenate([centres, sds, leaning, np.sqrt(weights)[..., None]], -1)
 
 
@@ -168,8 +172,14 @@ class DeepLabels:
         return _change_factors(draws, number, order, scale, shift)
 
     def distance(self, a: Values, b: Values) -> float:
-        matched, _ = self.align(one_draw(a), b)
-        return max(
-            float(np.abs(p.pack(matched[name][0]) - p.pack(b[name])).max())
-            for name, p in self.layers[0].parameters.items()
-        )
+        """Between the paths' Gaussians, since unlike parameters can give the same ones."""
+        first, second = (self._describe_paths(values) for values in (a, b))
+        gaps = np.array([np.abs(second - path).max(1) for path in first])
+        return float(max(gaps.min(0).max(), gaps.min(1).max()))
+
+    def _describe_paths(self, values: Values) -> Float[np.ndarray, "path feature"]:
+        paths = paths_of(layers_of(values, "deep"))
+        loadings, blends = paths.loadings / self.unit[:, None], _blends(len(self.unit))
+        sds = np.sqrt((loadings**2).sum(-1) + paths.noise / self.unit**2)
+        leaning = (loadings @ (loadings.mT @ blends)).reshape(len(sds), -1)
+        return np.column_stack([np.exp(paths.log_weight / 2), paths.mean / self.unit, sds, leaning])
