@@ -92,5 +92,5 @@ def simulate_deep_clusters(
             noise * rng.uniform(0.5, 1.5, (count, size)),
         )
         values |= zip(layer_names(number), layer, strict=True)
-        size, slope, noise, separation = depth, 0.4, 0.1, 3.0
+        size, slope, noise, separation = depth, 0.7, 0.1, 3.0
     return _from_mixture(model.with_params(**values), n_rows, rng)

@@ -20,6 +20,8 @@ from ppl_models.mixture.starts import PARTITIONS
 from ppl_models.workflow.model import Model
 
 _STOCHASTIC_ITERATIONS = 100
+# Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
+_ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
 _WEIGHTS = "Dirichlet, one imagined row"
 _LOC = f"Normal(column mean, {parameters.LOC_SCALE:g} column sd)"
 
@@ -245,6 +247,13 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
         size = len(bound.encoding.columns)
         self._require_decreasing((size, *self.n_factors), f", and there are {size} columns")
         return bound
+
+    def fit_bound(
+        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
+    ) -> DeepMixtureFit:
+        if method in ("em", "map") and len(self.sizes) > 1:
+            options = _ALONG_RIDGES | options
+        return super().fit_bound(problem, method, seed, progress, **options)
 
     def weak_priors(self) -> dict[str, str]:
         noise = "Gamma on the precision, one imagined row"

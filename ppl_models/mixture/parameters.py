@@ -21,7 +21,7 @@ COVARIANCE_AXES = {
 # Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
 LOC_SCALE, INNER_LOC_SCALE, LOADING_SCALE = 2.5, 1.0, 1.0
 # Each variance has one imagined row, whose square is this share of the squared local spread.
-COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.2, 0.2
+COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.1, 0.2
 IMAGINED_ROWS = 1.0
 # Without the weak prior, no variance falls below this share of the squared local spread.
 FLOOR = 1e-6
