@@ -13,7 +13,9 @@ from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
 
 def _from_mixture(truth: Any, n_rows: int, rng: np.random.Generator) -> Simulated:
     rows = truth.simulate(n_rows, seed=int(rng.integers(2**31)), components=True)
-    return Simulated(rows[list(truth.model.columns)], truth, rows["component_1"].rename("component"))
+    return Simulated(
+        rows[list(truth.model.columns)], truth, rows["component_1"].rename("component")
+    )
 
 
 def _names(n_columns: int) -> list[str]:

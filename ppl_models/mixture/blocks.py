@@ -21,7 +21,7 @@ _SMALL = 4096
 
 
 class Plain(NamedTuple):
-    """The table without padding, for the textbook program. ``seen`` is None if no cell is missing."""
+    """The unpadded table, for the textbook program. ``seen`` is None if no cell is missing."""
 
     y: Float[np.ndarray, "row column"]
     seen: np.ndarray | None
@@ -132,7 +132,10 @@ def lay_out(
             flat[cells] = per_row[rows]
         return flat.reshape(used, *shape)
 
-    y, weight = _aligned_zeros((room, *shape[:-1], len(origin), shape[-1])), np.zeros((room, *shape))
+    y, weight = (
+        _aligned_zeros((room, *shape[:-1], len(origin), shape[-1])),
+        np.zeros((room, *shape)),
+    )
     for j, column in enumerate(table.values):
         y[:used, ..., j, :] = arranged(column, origin[j])
     weight[:used], label = arranged(table.counts, 0), None

@@ -81,13 +81,13 @@ class BoundMixture(BoundModel):
         return self.n_paths * size * (size if dense else depth + 1)
 
     @cached_property
-    def layout(self) -> Layout:  # type: ignore[override]
+    def layout(self) -> Layout:
         if self._deep:
             return parameters.deep_layout(self.encoding, self.model.sizes, self.model.n_factors)
         return parameters.plain_layout(self.encoding, self.model.structure)
 
     @cached_property
-    def parameters(self) -> dict[str, Parameter]:  # type: ignore[override]
+    def parameters(self) -> dict[str, Parameter]:
         choices = Choices(self.model.priors, self.model.fixed, self.layout)
         if self._deep:
             return parameters.deep_parameters(choices, self.encoding, len(self.model.sizes))
@@ -124,7 +124,7 @@ class BoundMixture(BoundModel):
         return blocks.lay_out(table, placement, self.encoding.center, self.model.sizes[0], at_least)
 
     @cached_property
-    def prepared(self) -> Prepared:  # type: ignore[override]
+    def prepared(self) -> Prepared:
         groups = tuple(self._lay_out(self.training_data, place) for place in self.placements)
         return Prepared(self.parameters, groups, np.ones(()), None, self.model.structure)
 
@@ -177,7 +177,7 @@ class BoundMixture(BoundModel):
         return bool(alike and parameter.varies.all())
 
     @cached_property
-    def labels(self) -> Any:  # type: ignore[override]
+    def labels(self) -> Any:
         center, spread, order = self.encoding.center, self.encoding.spread, self.encoding.order
         if not self._deep:
 

@@ -21,7 +21,9 @@ def n_determined(fixed: Sequence[Layer]) -> int:
     if not all(np.isnan(part).all() for layer in fixed for part in layer[1:]):
         return _rank(_jacobian(fixed))
     sizes = tuple(len(layer.weights) for layer in fixed)
-    return _unrestricted(sizes, (fixed[0].loc.shape[1], *(layer.loadings.shape[2] for layer in fixed)))
+    return _unrestricted(
+        sizes, (fixed[0].loc.shape[1], *(layer.loadings.shape[2] for layer in fixed))
+    )
 
 
 @functools.cache

@@ -157,7 +157,9 @@ def _per_row(frame: pd.DataFrame, given: Any, role: str) -> pd.Series:
         return pd.Series(given, frame.index, name=role)
     if given.index.equals(frame.index):
         return given.rename(role)
-    if not (given.index.is_unique and frame.index.is_unique and frame.index.isin(given.index).all()):
+    if not (
+        given.index.is_unique and frame.index.is_unique and frame.index.isin(given.index).all()
+    ):
         raise DataError(
             f"The index of {role} does not match the data's. Pass {role}.to_numpy() to match "
             "them by position."

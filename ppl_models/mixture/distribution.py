@@ -56,7 +56,13 @@ class DeepMixture(Distribution):
     pytree_data_fields = ("layers",)
 
     def __init__(
-        self, weights: Any, loc: Any, loadings: Any, noise: Any, *, validate_args: bool | None = None
+        self,
+        weights: Any,
+        loc: Any,
+        loadings: Any,
+        noise: Any,
+        *,
+        validate_args: bool | None = None,
     ) -> None:
         if np.ndim(weights[0]) == 0:
             weights, loc, noise = [weights], [loc], [noise]

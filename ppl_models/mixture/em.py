@@ -38,7 +38,9 @@ def em_step(
     layers = data.layers(values)
     stack = levels(layers)
     passes = (
-        kernel.expectations(stack[0].paths, rows, key if key is None else jax.random.fold_in(key, i))
+        kernel.expectations(
+            stack[0].paths, rows, key if key is None else jax.random.fold_in(key, i)
+        )
         for i, rows in enumerate(data.groups)
     )
     score, moments = functools.reduce(functools.partial(jax.tree.map, jnp.add), passes)
@@ -102,13 +104,17 @@ class _MStep:
             shift = self._correlated_means(layer.noise, moments)
         else:
             # With nothing to weigh them against, the rows' means do not depend on the covariance.
-            shift = self._regress(["loc"], moments, jnp.ones(layer.loc.shape) if dense else layer.noise)
+            shift = self._regress(
+                ["loc"], moments, jnp.ones(layer.loc.shape) if dense else layer.noise
+            )
         count, scatter = moments.count, moments.less(shift).square
         if self.structure == "tied":
             count, scatter = count.sum(), scatter.sum(0)
         elif self.structure == "spherical":
             count, scatter = count * scatter.shape[1], scatter.sum(1)
-        self._variance("covariance", count[:, None] if self.structure == "diagonal" else count, scatter)
+        self._variance(
+            "covariance", count[:, None] if self.structure == "diagonal" else count, scatter
+        )
 
     def layer(self, names: tuple[str, ...], moments: Moments) -> None:
         weights, loc, loadings, noise = names

@@ -25,7 +25,7 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 class Moments(NamedTuple):
     """Expected sums over each path's rows: of ``g g'``, ``e g'`` and ``e e'``.
 
-    ``e`` is the row minus the path's mean, and ``g`` is a 1 followed by its standard normal factors.
+    ``e`` is the row minus the path's mean, and ``g`` is a 1 and then its standard normal factors.
     ``square`` has the shape of the paths' noise: whole matrices, or their diagonals.
     """
 

@@ -14,7 +14,7 @@ from ppl_models.mixture import forms
 from ppl_models.mixture.forms import ByPath, Moments
 from ppl_models.mixture.layers import Gaussians, Matrix
 
-# Sums of at most 4,096 shifted densities: a product of this many cannot overflow single precision.
+# Rows share a logarithm. Each sum is at most 4,096, so their product fits even single precision.
 _PER_LOGARITHM = 8
 
 
@@ -24,8 +24,8 @@ class Blocks:
     """Rows in cache-sized blocks, of which the first ``n_blocks`` are in use.
 
     Complete rows are ``[block, column, row]``. Rows with NaN are ``[block, tile, column, row]``,
-    and those of a tile lack the same columns. Padding has ``weight`` zero. ``label`` is a row's known
-    first-layer component, of ``n_labels``, or -1. The paths' means are measured from ``origin``.
+    and those of a tile lack the same columns. Padding has ``weight`` zero. ``label`` is a row's
+    known first-layer component, of ``n_labels``, or -1. Paths' means are measured from ``origin``.
     """
 
     y: Float[Matrix, "block ... column row"]

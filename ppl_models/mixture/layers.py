@@ -31,7 +31,7 @@ class Layer(NamedTuple):
 
 
 class Gaussians(NamedTuple):
-    """Each path's covariance is ``noise + loadings @ loadings.T``; whole matrices have no factors."""
+    """A path's covariance is ``noise + loadings @ loadings.T``; dense noise has no factors."""
 
     log_weight: Float[Matrix, " path"]
     mean: Float[Matrix, "path column"]
@@ -54,7 +54,7 @@ class Gaussians(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The paths from one layer down. Its factors are ``inner_mean + inner_root @ standard normal``."""
+    """The paths from one layer down, whose factors are ``inner_mean + inner_root @ normal``."""
 
     paths: Gaussians
     inner_mean: Float[Matrix, "inner factor"]

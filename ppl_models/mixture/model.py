@@ -67,7 +67,9 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         if components is None or len(components) != self.sizes[0] or _numbered(components):
             components = tuple(range(self.sizes[0]))
         container, ones = "matrix" if _numbered(names) else "frame", np.ones(len(names))
-        return BoundMixture(self, Encoding(names, container, components, 0 * ones, ones, ones), None)
+        return BoundMixture(
+            self, Encoding(names, container, components, 0 * ones, ones, ones), None
+        )
 
     def prepare(self, data: Any, *, weights: Any = None, labels: Any = None) -> Prepared:
         """The one argument of `program` and `enumerated_program`."""

@@ -207,7 +207,10 @@ class Starter:
         """Scatter is shrunk to the pooled variances, so that rows can leave a small part."""
         count, size = self.model.sizes[0], self.points.shape[1]
         weights, loc, residuals = self._parts(self.points, codes, count, self.missing)
-        pooled, parts = (residuals**2).mean(0) + self.least, (residuals[codes == i] for i in range(count))
+        pooled, parts = (
+            (residuals**2).mean(0) + self.least,
+            (residuals[codes == i] for i in range(count)),
+        )
         if self.model.structure in ("full", "tied"):
             scatter = [(p.T @ p + size * np.diag(pooled)) / (len(p) + size) for p in parts]
         else:
@@ -219,7 +222,9 @@ class Starter:
             variances = (covariance * self.spread**2)[:, back]
             return variances.mean(1) if self.model.structure == "spherical" else variances
         covariance = (covariance * np.outer(self.spread, self.spread))[:, back][:, :, back]
-        return np.tensordot(weights, covariance, 1) if self.model.structure == "tied" else covariance
+        return (
+            np.tensordot(weights, covariance, 1) if self.model.structure == "tied" else covariance
+        )
 
     def _layers(self, points: Points, codes: Codes, level: int) -> list[Layer]:
         """Factor-analyse each part, and then treat the scores of all parts as the next rows."""
@@ -264,12 +269,12 @@ class Starter:
         return inner
 
     def neighbours(self, values: Values) -> list[Values]:
-        """Give one component's rows to the others and split another; or start inner layers afresh."""
+        """Dissolve one component and split another; restart the inner layers; or swap layers."""
         count = self.model.sizes[0]
         paths = paths_of(layers_of(values, self.model.structure, self.bound.encoding.center))
         form, rows = forms.exact_form(paths), (self.points * self.spread)[:, np.argsort(self.order)]
         scores = np.hstack([form.read(block.T)[0] for block in np.array_split(rows, 16)])
-        scores = scores.reshape(count, -1, len(rows)).max(1)
+        path, scores = scores.argmax(0), scores.reshape(count, -1, len(rows)).max(1)
         moved = []
         for pair in self.rng.permutation(count * (count - 1))[: _MOVES if count > 2 else 0]:
             spare, split = pair % count, (pair % count + 1 + pair // count) % count
@@ -278,4 +283,7 @@ class Starter:
             codes[members[self._partition(_k_means, self.points[members], 2) == 1]] = spare
             moved.append(self._from(codes))
         again = _MOVES if len(self.model.sizes) > 1 else 0
-        return moved + [self._from(scores.argmax(0)) for _ in range(again)]
+        moved += [self._from(scores.argmax(0)) for _ in range(again)]
+        # The clusters may have ended up in an inner layer.
+        inner = np.unravel_index(path, self.model.sizes)[1:]
+        return moved + [self._from(codes % count) for codes in inner]

@@ -180,7 +180,9 @@ class Covariances(Parameter):
         position[lower] = np.arange(len(lower[0]))
         triangle = grid[..., position] * np.tri(len(position), k=-1) + self._identity
         root = triangle * xp.exp(grid[..., None, position.diagonal()] / 2)
-        return self._held(self._square(root.reshape(*grid.shape[:-2], *self.shape)) + self._lowest())
+        return self._held(
+            self._square(root.reshape(*grid.shape[:-2], *self.shape)) + self._lowest()
+        )
 
     def to_grid(self, value: Numbers) -> Numbers:
         xp, root = namespace(value, self.fixed), self._root(value - self._lowest())

@@ -22,8 +22,8 @@ class DeepGMMResult:
     Attributes
     ----------
     H, w, mu, psi
-        Loadings ``(component, size, factor)``, weights ``(component,)``, means ``(size, component)``
-        and noise covariance matrices ``(component, size, size)``, for the scaled data.
+        For the scaled data: loadings ``(component, size, factor)``, weights ``(component,)``,
+        means ``(size, component)`` and noise covariance matrices ``(component, size, size)``.
     lik
         The log-likelihood after each iteration of the start that won.
     bic, aic, clc, icl_bic

@@ -73,7 +73,8 @@ def _em_row(rng, n_rows, n_columns, n_components, n_iter, target):
         times.pop("ours"),
         times,
         {"scikit-learn": target},
-        note=f"{n_iter} iterations; first call {first:.1f} s, {peak:.0f} MB; means within {gap:.0e}",
+        note=f"{n_iter} iterations; first call {first:.1f} s, {peak:.0f} MB; "
+        f"means within {gap:.0e}",
     )
 
 

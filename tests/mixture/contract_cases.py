@@ -7,7 +7,7 @@ def clusters():
 
 
 def planes():
-    return ppl.datasets.simulate_deep_clusters(3000, 5, 2, 1, seed=2).data
+    return ppl.datasets.simulate_deep_clusters(2000, 8, 2, 1, seed=2).data
 
 
 CASES = [
