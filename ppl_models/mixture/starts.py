@@ -14,6 +14,7 @@ from ppl_models.mixture import forms
 from ppl_models.mixture.blocks import layer_names, layers_of
 from ppl_models.mixture.data import Encoding, Table
 from ppl_models.mixture.layers import Layer, paths_of
+from ppl_models.mixture.registration import refine, register
 
 if TYPE_CHECKING:
     from ppl_models.mixture.bound import BoundMixture
@@ -183,7 +184,7 @@ class Starter:
         means = _means(points, codes, count) / np.maximum(_means(seen * 1.0, codes, count), 1e-9)
         return (sizes + 1) / (sizes + 1).sum(), means, (points - means[codes]) * seen
 
-    def _from(self, codes: Codes, by_labels: bool = False) -> Values:
+    def _from(self, codes: Codes, by_labels: bool = False, inner: Codes | None = None) -> Values:
         codes, back = self._respecting_labels(codes, by_labels), np.argsort(self.order)
         center, spread = self.center[back], self.spread[back]
         if self.model.structure != "deep":
@@ -191,7 +192,7 @@ class Starter:
             covariance = self._in_units(covariance, weights, back)
             values = {"weights": weights, "loc": center + spread * loc[:, back]}
             return self.bound.nearest(values | {"covariance": covariance})
-        first, *rest = self._layers(self.points, codes, 0)
+        first, *rest = self._layers(self.points, codes, 0, inner)
         first = Layer(
             first.weights,
             center + spread * first.loc[:, back],
@@ -226,8 +227,11 @@ class Starter:
             np.tensordot(weights, covariance, 1) if self.model.structure == "tied" else covariance
         )
 
-    def _layers(self, points: Points, codes: Codes, level: int) -> list[Layer]:
-        """Factor-analyse each part, and then treat the scores of all parts as the next rows."""
+    def _layers(self, points: Points, codes: Codes, level: int, given: Codes | None = None) -> list[Layer]:
+        """Factor-analyse each part, and then treat the scores of all parts as the next rows.
+
+        ``given`` holds clusters within each part, if they are known.
+        """
         count, depth = self.model.sizes[level], self.model.n_factors[level]
         weights, loc, residuals = self._parts(points, codes, count, level == 0 and self.missing)
         pooled = (residuals**2).mean(0) + (0.01 if level else self.least)
@@ -242,31 +246,18 @@ class Starter:
         layer = Layer(weights, loc, loadings, noise)
         if level + 1 == len(self.model.sizes):
             return [layer]
-        inner = self._shared_clusters(scores, codes, loadings, self.model.sizes[level + 1])
+        n_inner, inner = self.model.sizes[level + 1], np.zeros(len(points), int)
+        for i in range(count):
+            rows = codes == i
+            inner[rows] = self._within(scores[rows], n_inner) if given is None else given[rows]
+        register(scores, loadings, codes, inner, n_inner, self.rng)
         return [layer, *self._layers(scores, inner, level + 1)]
 
-    def _shared_clusters(
-        self, scores: Points, codes: Codes, loadings: np.ndarray, count: int
-    ) -> Codes:
-        """Cluster each part's scores, and turn its factors so that the parts' clusters coincide.
-
-        A part's factors have no orientation of their own, yet all parts share the next layer.
-        ``scores`` and ``loadings`` are turned in place.
-        """
-        inner, target = np.zeros(len(scores), int), None
-        for i in np.argsort(-np.bincount(codes, minlength=len(loadings)), kind="stable"):
-            rows = codes == i
-            kind = _k_means if self.rng.random() < 0.6 else _few_columns
-            own = self._partition(kind, scores[rows], count)
-            inner[rows] = np.argsort(np.argsort(-np.bincount(own, minlength=count)))[own]
-            centres = _means(scores[rows], inner[rows], count)
-            if target is None:
-                target = centres
-                continue
-            chance = 0.01 * self.rng.standard_normal((scores.shape[1],) * 2)
-            left, _, right = np.linalg.svd(centres.T @ target + chance)
-            scores[rows], loadings[i] = scores[rows] @ left @ right, loadings[i] @ left @ right
-        return inner
+    def _within(self, scores: Points, count: int) -> Codes:
+        if count == 1 or len(scores) <= count:
+            return np.arange(len(scores)) % count
+        tries = (self._partition(kind, scores, count) for kind in (_k_means, _few_columns))
+        return max((refine(scores, codes, count) for codes in tries), key=lambda pair: pair[0])[1]
 
     def neighbours(self, values: Values) -> list[Values]:
         """Dissolve one component and split another; restart the inner layers; or swap layers."""
@@ -282,8 +273,8 @@ class Starter:
             members = np.flatnonzero(codes == split)
             codes[members[self._partition(_k_means, self.points[members], 2) == 1]] = spare
             moved.append(self._from(codes))
-        again = _MOVES if len(self.model.sizes) > 1 else 0
-        moved += [self._from(scores.argmax(0)) for _ in range(again)]
+        codes, *inner = np.unravel_index(path, self.model.sizes)
+        for i in range(_MOVES if inner else 0):
+            moved.append(self._from(codes, inner=inner[0] if i % 2 else None))
         # The clusters may have ended up in an inner layer.
-        inner = np.unravel_index(path, self.model.sizes)[1:]
         return moved + [self._from(codes % count) for codes in inner]

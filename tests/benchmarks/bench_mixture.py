@@ -123,7 +123,7 @@ def _enumerated_nuts(y, centres, seed):
             "scale": np.ones_like(centres),
             "correlation": np.tile(np.eye(size), (count, 1, 1)),
         }
-        kernel = NUTS(program, init_strategy=init_to_value(values=start))
+        kernel = NUTS(program, init_strategy=init_to_value(values=jax.device_put(start)))
         mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=2, progress_bar=False)
         mcmc.run(jax.random.key(seed), jnp.asarray(y))
         return jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
