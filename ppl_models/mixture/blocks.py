@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.runtime import namespace, static
-from ppl_models.mixture.data import Table
+from ppl_models.mixture.data import Table, aligned_zeros
 from ppl_models.mixture.kernel import Blocks
 from ppl_models.mixture.layers import Layer
 
@@ -87,7 +87,7 @@ def block_width(n_rows: int, n_columns: int, n_paths: int, quadratic: bool) -> i
 
 def place_complete(table: Table, width: int) -> Placement:
     rows = np.flatnonzero(table.n_missing == 0)
-    return Placement(rows, np.arange(len(rows)), (width,))
+    return Placement(rows, rows if len(rows) == len(table) else np.arange(len(rows)), (width,))
 
 
 def place_incomplete(table: Table, tile_entries: int, shape: tuple[int, ...] = ()) -> Placement:
@@ -110,37 +110,32 @@ def blocks_needed(placement: Placement) -> int:
     return int(placement.cells[-1]) // math.prod(placement.shape) + 1 if len(placement.rows) else 0
 
 
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
-    buffer = np.zeros(math.prod(shape) + 8)
-    return buffer[-buffer.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
-
-
 def lay_out(
     table: Table, placement: Placement, origin: np.ndarray, n_labels: int, at_least: int = 0
 ) -> Blocks:
     """Spare blocks keep the shapes few, and are never read."""
     rows, cells, shape = placement
     used = blocks_needed(placement)
-    room = max(4, 2 ** math.ceil(math.log2(max(used, at_least, 1))))
+    in_place = len(rows) == len(table) and len(shape) == 1
 
     def arranged(per_row: np.ndarray, fill: Any) -> np.ndarray:
         flat = np.full(used * math.prod(shape), fill, per_row.dtype)
-        if len(rows) == len(table) and len(shape) == 1:
-            flat[: len(rows)] = per_row
-        else:
-            flat[cells] = per_row[rows]
+        flat[slice(len(rows)) if in_place else cells] = per_row if in_place else per_row[rows]
         return flat.reshape(used, *shape)
 
-    y, weight = (
-        _aligned_zeros((room, *shape[:-1], len(origin), shape[-1])),
-        np.zeros((room, *shape)),
-    )
-    for j, column in enumerate(table.values):
-        y[:used, ..., j, :] = arranged(column, origin[j])
+    room = max(4, 2 ** math.ceil(math.log2(max(used, at_least, 1))))
+    if in_place and not at_least:
+        # A second copy of the table would be most of a large fit's memory.
+        table.padded[:, len(table) : used * shape[0]] = origin[:, None]
+        y = table.padded.reshape(len(origin), -1, *shape)
+    else:
+        y = aligned_zeros((len(origin), room, *shape))
+        for column, blocks, fill in zip(table.values, y, origin, strict=True):
+            blocks[:used] = arranged(column, fill)
+    weight = np.zeros(y.shape[1:])
     weight[:used], label = arranged(table.counts, 0), None
     if table.labels is not None:
-        label = np.zeros((room, *shape), np.int32)
+        label = np.zeros(weight.shape, np.int32)
         label[:used] = arranged(table.labels, -1)
     weighted = table.weights is not None
     return Blocks(y, weight, label, origin, np.asarray(used), n_labels, weighted, False)

@@ -209,14 +209,31 @@ class BoundMixture(BoundModel):
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         if count is None and len(self.training_data) > _LARGE + 10 * self.n_paths:
-            pilot = self.with_table(representative(self.training_data, self.encoding, _PILOT))
             found = search(
-                pilot, rng, n_starts=None, init=None, controls=Controls(1e-7), progress=False
+                self._pilot(),
+                rng,
+                n_starts=None,
+                init=None,
+                controls=Controls(1e-7),
+                progress=False,
             )
             return [mode.values for mode in found.modes[:2]]
         starter = Starter(self, rng)
         count = count or (1 if self.n_paths == 1 and not self._deep else N_STARTS)
         return self._wandered([starter.start(i, self.partition) for i in range(count)], rng)
+
+    def _pilot(self) -> "BoundMixture":
+        """A sample of the rows. In blocks of the whole table's shape, it shares its compilation."""
+        table, whole = representative(self.training_data, self.encoding, _PILOT), self.prepared
+        pilot = self.with_table(table)
+        if not self.training_data.n_missing.any():
+            room = len(whole.groups[0].weight)
+            rows = self._lay_out(
+                table, blocks.place_complete(table, *self.placements[0].shape), room
+            )
+            rows = replace(rows, weighted=whole.groups[0].weighted)
+            vars(pilot).update(prepared=replace(whole, groups=(rows,)), _quadratic=self._quadratic)
+        return pilot
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Split and merge; and, where the priors tell components apart, swap two."""

@@ -1,5 +1,6 @@
 """Tables as users have them, read into numbers, and what a fit learns of their columns."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +12,22 @@ import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core import columns
-from ppl_models.core.codec import storable
+from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed, require_known
 
 _QUANTILES = (np.arange(20) + 0.5) / 20
 # The lower quartile of the gaps between those quantiles of a standard normal.
 _NORMAL_GAP = 0.132
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
+    buffer = np.zeros(math.prod(shape) + 8)
+    return buffer[-buffer.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
+def _room_for(n_columns: int, n_rows: int) -> Float[np.ndarray, "column padded_row"]:
+    return aligned_zeros((n_columns, 2 ** math.ceil(math.log2(max(n_rows, 1024)))))
 
 
 @storable("mixture_table")
@@ -29,12 +40,32 @@ class Table:
     weights: Float[np.ndarray, " row"] | None = None
     labels: Int[np.ndarray, " row"] | None = None
 
+    @classmethod
+    def within(cls, padded: np.ndarray, index: pd.Index, *roles: Any) -> "Table":
+        """A table whose values are the first rows of ``padded``, and share its memory."""
+        table = cls(padded[:, : len(index)], index, *roles)
+        vars(table)["padded"] = padded
+        return table
+
+    @cached_property
+    def padded(self) -> Float[np.ndarray, "column padded_row"]:
+        """The values, with room after them up to a power of two."""
+        padded = _room_for(*self.values.shape)
+        padded[:, : len(self)] = self.values
+        return padded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return arguments(self)
+
     def __len__(self) -> int:
         return self.values.shape[1]
 
     @cached_property
     def n_missing(self) -> Int[np.ndarray, " row"]:
-        return np.isnan(self.values).sum(0, dtype=np.int32)
+        counts = np.zeros(len(self), np.int32)
+        for column in self.values:
+            counts += np.isnan(column)
+        return counts
 
     @cached_property
     def counts(self) -> Float[np.ndarray, " row"]:
@@ -85,7 +116,7 @@ class Encoding:
                     f"({listed(self.columns)}). Give one row per observation, with those columns."
                 )
             frame = frame.set_axis(pd.Index(self.columns, tupleize_cols=False), axis=1)
-        return Table(_numbers(frame, self.columns), frame.index)
+        return Table.within(_numbers(frame, self.columns), frame.index)
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
         """Rows in the kind of container that the user gave."""
@@ -122,13 +153,15 @@ def as_frame(data: Any) -> tuple[pd.DataFrame, str]:
     return pd.DataFrame(array, copy=False), "matrix" if array.ndim == 2 else "vector"
 
 
-def _numbers(frame: pd.DataFrame, names: tuple[Hashable, ...]) -> Float[np.ndarray, "column row"]:
+def _numbers(
+    frame: pd.DataFrame, names: tuple[Hashable, ...]
+) -> Float[np.ndarray, "column padded_row"]:
     if not names:
         raise DataError("The data has no columns of measurements.")
     if not len(frame):
         raise DataError("The data has no rows. Check the filter or file that produced it.")
-    values = np.empty((len(names), len(frame)))
-    for row, name in zip(values, names, strict=True):
+    values = _room_for(len(names), len(frame))
+    for row, name in zip(values[:, : len(frame)], names, strict=True):
         require_known("column", name, frame.columns)
         column = frame[name]
         if column.ndim > 1:
@@ -211,9 +244,10 @@ def learn(
         labels = _per_row(frame, labels, "labels")
         components = _components(labels, n_components)
         labels = columns.codes_of(labels, components)
-    profile = [_profile(name, column, weights) for name, column in zip(names, values, strict=True)]
+    table = Table.within(values, frame.index, weights, labels)
+    profile = [_profile(*pair, weights) for pair in zip(names, table.values, strict=True)]
     encoding = Encoding(names, container, components, *np.array(profile).T.copy())
-    return encoding, Table(values, frame.index, weights, labels)
+    return encoding, table
 
 
 def _profile(name: Hashable, column: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
@@ -180,7 +179,6 @@ class Quadratic:
         self.coefficients = jnp.concatenate([constant[:, None], linear, quadratic], 1)
 
     def read(self, block: Block) -> tuple[ByPath, Any]:
-        block = lax.optimization_barrier(block)
         products = block**2
         if self.paths.is_dense:
             products = block[self.pairs[0]] * block[self.pairs[1]]

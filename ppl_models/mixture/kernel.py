@@ -23,12 +23,12 @@ _PER_LOGARITHM = 8
 class Blocks:
     """Rows in cache-sized blocks, of which the first ``n_blocks`` are in use.
 
-    Complete rows are ``[block, column, row]``. Rows with NaN are ``[block, tile, column, row]``,
+    Complete rows are ``[column, block, row]``. Rows with NaN are ``[column, block, tile, row]``,
     and those of a tile lack the same columns. Padding has ``weight`` zero. ``label`` is a row's
     known first-layer component, of ``n_labels``, or -1. Paths' means are measured from ``origin``.
     """
 
-    y: Float[Matrix, "block ... column row"]
+    y: Float[Matrix, "column block ... row"]
     weight: Float[Matrix, "block ... row"]
     label: Int[Matrix, "block ... row"] | None
     origin: Float[Matrix, " column"]
@@ -42,11 +42,11 @@ class Blocks:
         return self.y.ndim == 4
 
     def at(self, i: Array | int) -> tuple[Array, Array, Array | None]:
-        y, weight, label = jax.tree.map(
-            lambda part: lax.dynamic_index_in_dim(part, i, keepdims=False),
-            (self.y, self.weight, self.label),
-        )
-        return y - self.origin[:, None], weight, label
+        def block(part: Matrix, axis: int = 0) -> Array:
+            return lax.dynamic_index_in_dim(part, i, axis, keepdims=False)
+
+        y = jnp.moveaxis(block(self.y, 1), 0, -2) - self.origin[:, None]
+        return lax.optimization_barrier(y), block(self.weight), jax.tree.map(block, self.label)
 
 
 def normalise(
@@ -183,6 +183,6 @@ def per_row(
         jnp.zeros_like(rows.n_blocks),
         rows.n_blocks,
         lambda i, results: results.at[i].set(block(i)),
-        jnp.zeros((len(rows.y), *like.shape), like.dtype),
+        jnp.zeros((len(rows.weight), *like.shape), like.dtype),
     )
     return results.reshape(-1, like.shape[-1])

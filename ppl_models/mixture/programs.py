@@ -110,7 +110,7 @@ class PreparedMixture(DeepMixture):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         rows = super().sample(key, sample_shape + self.rows.weight.shape) + self.rows.origin
-        return jnp.where(jnp.isnan(self.rows.y), jnp.nan, rows.mT)
+        return jnp.where(jnp.isnan(self.rows.y), jnp.nan, jnp.moveaxis(rows, -1, len(sample_shape)))
 
 
 @jax.jit

@@ -81,7 +81,9 @@ def _best_match(own: _Shape, target: _Shape, rng: np.random.Generator) -> tuple[
     pull = (means.mT * own.weights) @ own.means
     turn = _polar(pull + 0.05 * rng.standard_normal(pull.shape))
     # Between positive matrices the agreement is convex in the rotation, so each step raises it.
-    lifted = [x - np.linalg.eigvalsh(x)[..., :1, None] * np.eye(len(pull.T)) for x in (logs, own.logs)]
+    lifted = [
+        x - np.linalg.eigvalsh(x)[..., :1, None] * np.eye(len(pull.T)) for x in (logs, own.logs)
+    ]
     for _ in range(_TURNS):
         bend = lifted[0] @ turn[:, None] @ (own.weights[:, None, None] * lifted[1])
         turn = _polar(pull + 2 * bend.sum(1))

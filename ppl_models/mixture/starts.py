@@ -227,7 +227,9 @@ class Starter:
             np.tensordot(weights, covariance, 1) if self.model.structure == "tied" else covariance
         )
 
-    def _layers(self, points: Points, codes: Codes, level: int, given: Codes | None = None) -> list[Layer]:
+    def _layers(
+        self, points: Points, codes: Codes, level: int, given: Codes | None = None
+    ) -> list[Layer]:
         """Factor-analyse each part, and then treat the scores of all parts as the next rows.
 
         ``given`` holds clusters within each part, if they are known.
