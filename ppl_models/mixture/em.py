@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.core.newton import maximise
-from ppl_models.core.parameters import Parameter, Values, log_prior
+from ppl_models.core.parameters import Values, log_prior
 from ppl_models.core.runtime import compiled, random_key
 from ppl_models.core.workers import Pacer
 from ppl_models.inference.protocol import Update
@@ -141,7 +141,7 @@ class _MStep:
         loc, loadings, inner_loc, inner_loadings, inner_noise = (self.values[n] for n in names)
         matrix = jnp.einsum("kj,kja,kjb->ab", outer, loadings, loadings) + jnp.diag(inner.sum(0))
         slope = inner_pull.sum(0) - (pull[..., None] * loadings).sum((0, 1))
-        shift = _solve(matrix, slope, np.ones(len(slope), bool))
+        shift = _solve(matrix, slope, jnp.ones(len(slope), bool))
         inner_loc += shift
 
         # In t, the squared scale, the log prior is -(falling / t + rising t + power log t) / 2.
@@ -221,7 +221,7 @@ class _MStep:
             self.values[name] = mode
 
     def _climb(self, name: str, gain: Callable[[Array], Array]) -> None:
-        parameter: Parameter = self.parameters[name]
+        parameter = self.parameters[name]
 
         def objective(grid: Array) -> Array:
             value = parameter.from_grid(grid)

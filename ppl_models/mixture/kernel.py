@@ -145,7 +145,8 @@ def _by_fishers_identity(primals: tuple[Gaussians, Blocks], tangents: Any) -> tu
         slopes = shocks.cross / paths.noise[..., None]
         noise = (shocks.square / paths.noise - count[:, None]) / paths.noise / 2
     gradient = Gaussians(count, slopes[..., 0], slopes[..., 1:], noise)
-    return score, sum((g * t).sum() for g, t in zip(gradient, tangents[0], strict=True))
+    changes = [(g * t).sum() for g, t in zip(gradient, tangents[0], strict=True)]
+    return score, sum(changes[1:], changes[0])
 
 
 def describe_rows(

@@ -59,7 +59,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         names = None if self.columns is None else tuple(self.columns)
         if data is not None:
             return BoundMixture(self, *learn(data, names, self.sizes[0], weights, labels))
-        loc = {**self.fixed, **(known or {})}.get(self.loc_name)
+        loc: Any = {**self.fixed, **(known or {})}.get(self.loc_name)
         if np.ndim(loc) != 2:
             raise DataError(f"with_params needs {self.loc_name!r}, of shape (component, column).")
         components, found = [*axis_labels(loc), None, None][:2]

@@ -102,7 +102,7 @@ class PreparedMixture(DeepMixture):
         dist.Distribution.__init__(self, event_shape=rows.y.shape, validate_args=False)
 
     @dist.constraints.dependent_property(is_discrete=False)
-    def support(self) -> dist.constraints.Constraint:  # type: ignore[override]
+    def support(self) -> dist.constraints.Constraint:
         return dist.constraints.independent(dist.constraints.real, self.event_dim)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:

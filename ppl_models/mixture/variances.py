@@ -8,7 +8,7 @@ precision. Its density is taken over the precision, so that the posterior mode i
 The mode over the covariance would divide by a further 2 (columns + 1), and shrink every estimate.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ _SLACK = 0.999
 class WeakVariances(Elementwise):
     """Independent variances, each with ``count`` imagined rows whose squares sum to ``scatter``."""
 
+    _: KW_ONLY
     count: Float[np.ndarray, ""]
     scatter: Float[np.ndarray, "*shape"]
 
@@ -76,7 +77,7 @@ def variances(
         name,
         "flat" if weak else prior,
         fixed,
-        None,  # type: ignore[arg-type]
+        None,
         spread=unit,
         domain=(0, np.inf),
         floor=0 if weak else floor,

@@ -1,5 +1,6 @@
 """Gaussian and deep Gaussian mixtures, through the public calls."""
 
+import resource
 import warnings
 
 import numpy as np
@@ -147,18 +148,19 @@ def bench_nuts(rng):
 
 
 def _default_deep_fit(seed):
-    """The rows are made in parts, so that the peak is the fit's."""
+    """The rows are made in parts, and the peak is read before scoring, so that it is the fit's."""
     truth = ppl.datasets.simulate_deep_clusters(1, 20, (4, 3), (4, 2), seed=seed).truth
     y = np.empty((1_000_000, 20))
     for i, part in enumerate(np.split(y, 50)):
         part[:] = truth.simulate(len(part), seed=i)
     seconds, fit = timed(lambda: ppl.DeepGaussianMixture((4, 3), (4, 2)).fit(y))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     gain = fit.log_likelihood - sum(truth.score(part) for part in np.split(y, 50))
-    return seconds, fit.converged, gain
+    return seconds, peak, fit.converged, gain
 
 
 def bench_million_rows(rng):
-    (seconds, converged, gain), peak = in_new_process(_default_deep_fit, int(rng.integers(2**31)))
+    (seconds, peak, converged, gain), _ = in_new_process(_default_deep_fit, int(rng.integers(2**31)))
     yield Row(
         "Deep mixture default EM fit, a million rows x 20, 12 paths",
         "MB",

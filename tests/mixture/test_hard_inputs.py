@@ -1,6 +1,9 @@
 """Data as users have it, and inputs that have broken other mixture programs."""
 
+import _thread
 import pickle
+import signal
+import threading
 
 import numpy as np
 import pandas as pd
@@ -278,12 +281,11 @@ def test_many_sizes_share_a_compilation(compilations):
 
 @pytest.mark.slow
 def test_an_interrupted_fit_stops_and_the_next_works():
-    import _thread
-    import threading
-
     y = data_for(DEEP)
     expected = quick(DEEP, y).log_likelihood
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        DEEP.fit(y, n_starts=1, tol=0, max_iter=10**6)
+        DEEP.fit(y, n_starts=1, tol=0, max_iter=100_000)
+    signal.signal(signal.SIGINT, previous)
     assert quick(DEEP, y).log_likelihood == expected
