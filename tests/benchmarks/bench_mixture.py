@@ -88,21 +88,21 @@ def bench_em_wide(rng):
     yield _em_row(rng, 20_000, 64, 10, 20, 4)
 
 
-def _our_nuts(y, n_components, seed):
+def _our_nuts(y, n_components, chains, seed):
     model = ppl.GaussianMixture(n_components)
-    runs = [timed(lambda i=i: model.fit(y, "nuts", chains=2, seed=seed + i)) for i in range(2)]
+    runs = [timed(lambda i=i: model.fit(y, "nuts", chains=chains, seed=seed + i)) for i in range(2)]
     return [smallest_ess(fit.draws) / seconds for seconds, fit in runs]
 
 
-def _enumerated_nuts(y, centres, seed):
-    """Two chains on two devices, started at the true centres, so that labels do not switch."""
+def _enumerated_nuts(y, centres, chains, seed):
+    """A device per chain, started at the true centres, so that labels do not switch."""
     import jax
     import jax.numpy as jnp
     import numpyro
     import numpyro.distributions as dist
     from numpyro.infer import MCMC, NUTS, init_to_value
 
-    numpyro.set_host_device_count(2)
+    numpyro.set_host_device_count(chains)
     numpyro.enable_x64()
     count, size = centres.shape
 
@@ -125,7 +125,9 @@ def _enumerated_nuts(y, centres, seed):
             "correlation": np.tile(np.eye(size), (count, 1, 1)),
         }
         kernel = NUTS(program, init_strategy=init_to_value(values=jax.device_put(start)))
-        mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=2, progress_bar=False)
+        mcmc = MCMC(
+            kernel, num_warmup=1000, num_samples=1000, num_chains=chains, progress_bar=False
+        )
         mcmc.run(jax.random.key(seed), jnp.asarray(y))
         return jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
 
@@ -134,17 +136,25 @@ def _enumerated_nuts(y, centres, seed):
     return smallest_ess(draws | {"correlation": draws["correlation"][..., *lower]}) / seconds
 
 
-def bench_nuts(rng):
+def _nuts_row(rng, chains):
     (y, centres), seed = clusters(rng, vary(rng, 10_000), 4, 3), int(rng.integers(2**30))
-    (first, repeat), peak = in_new_process(_our_nuts, y, 3, seed)
-    yield Row(
-        f"Mixture NUTS, {len(y):,} x 4, 3 full covariances, 2 x 1,000 draws, first call",
+    (first, repeat), peak = in_new_process(_our_nuts, y, 3, chains, seed)
+    return Row(
+        f"Mixture NUTS, {len(y):,} x 4, 3 full covariances, {chains} x 1,000 draws, first call",
         "ESS/s",
         first,
-        {"enumerated NumPyro": in_new_process(_enumerated_nuts, y, centres, seed)[0]},
+        {"enumerated NumPyro": in_new_process(_enumerated_nuts, y, centres, chains, seed)[0]},
         {"fastest": 8},
         note=f"repeat call {repeat:,.0f} ESS/s; {peak:.0f} MB",
     )
+
+
+def bench_nuts_two_chains(rng):
+    yield _nuts_row(rng, 2)
+
+
+def bench_nuts_default(rng):
+    yield _nuts_row(rng, 4)
 
 
 def _default_deep_fit(seed):
@@ -160,7 +170,9 @@ def _default_deep_fit(seed):
 
 
 def bench_million_rows(rng):
-    (seconds, peak, converged, gain), _ = in_new_process(_default_deep_fit, int(rng.integers(2**31)))
+    (seconds, peak, converged, gain), _ = in_new_process(
+        _default_deep_fit, int(rng.integers(2**31))
+    )
     yield Row(
         "Deep mixture default EM fit, a million rows x 20, 12 paths",
         "MB",

@@ -26,7 +26,14 @@ def planes():
 @capped
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
-    ("kind", "size"), [("full", 3), ("full", 40), ("tied", 3), ("diag", 3), ("spherical", 3)]
+    ("kind", "size"),
+    [
+        ("full", 3),
+        pytest.param("full", 40, marks=slow),
+        pytest.param("tied", 3, marks=slow),
+        ("diag", 3),
+        pytest.param("spherical", 3, marks=slow),
+    ],
 )
 def test_the_iterates_are_scikit_learns(kind, size):
     y = ppl.datasets.simulate_clusters(600, size, 2, separation=2).data.to_numpy()
@@ -66,6 +73,7 @@ def assert_stationary(fit, tolerance=0.02):
     assert np.abs(point.gradient).max() < tolerance
 
 
+@slow
 def test_deep_em_with_gaps_weights_and_labels_ends_at_a_maximum(planes):
     weights, labels = np.arange(600) % 3 / 2, planes.states.where(np.arange(600) < 30)
     model = ppl.DeepGaussianMixture((2, 2), (2, 1))
@@ -76,6 +84,7 @@ def test_deep_em_with_gaps_weights_and_labels_ends_at_a_maximum(planes):
 HOLES = np.where(np.eye(3), [[-2.0], [0.5], [2.0]], np.nan)
 
 
+@slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -87,25 +96,18 @@ HOLES = np.where(np.eye(3), [[-2.0], [0.5], [2.0]], np.nan)
             },
             fixed={"loc": HOLES},
         ),
-        *(
-            pytest.param(model, marks=slow)
-            for model in [
-                ppl.GaussianMixture(3),
-                ppl.GaussianMixture(3, "tied", priors={"covariance": dist.Wishart(5, np.eye(3))}),
-                ppl.GaussianMixture(3, "diagonal", priors={"covariance": dist.Gamma(9, 9)}),
-                ppl.GaussianMixture(3, "spherical", fixed={"covariance": [1, np.nan, np.nan]}),
-                ppl.GaussianMixture(
-                    3, fixed={"covariance": [np.eye(3), *np.full((2, 3, 3), np.nan)]}
-                ),
-                ppl.DeepGaussianMixture(
-                    3,
-                    1,
-                    priors={"loadings_1": dist.StudentT(4, 0, 0.5), "noise_1": dist.LogNormal()},
-                    fixed={"loc_1": HOLES},
-                ),
-                ppl.DeepGaussianMixture((3, 2), (2, 1), priors={"loc_2": dist.Normal(1, 0.5)}),
-            ]
+        ppl.GaussianMixture(3),
+        ppl.GaussianMixture(3, "tied", priors={"covariance": dist.Wishart(5, np.eye(3))}),
+        ppl.GaussianMixture(3, "diagonal", priors={"covariance": dist.Gamma(9, 9)}),
+        ppl.GaussianMixture(3, "spherical", fixed={"covariance": [1, np.nan, np.nan]}),
+        ppl.GaussianMixture(3, fixed={"covariance": [np.eye(3), *np.full((2, 3, 3), np.nan)]}),
+        ppl.DeepGaussianMixture(
+            3,
+            1,
+            priors={"loadings_1": dist.StudentT(4, 0, 0.5), "noise_1": dist.LogNormal()},
+            fixed={"loc_1": HOLES},
         ),
+        ppl.DeepGaussianMixture((3, 2), (2, 1), priors={"loc_2": dist.Normal(1, 0.5)}),
     ],
     ids=lambda model: model.structure,
 )
@@ -131,6 +133,7 @@ def test_the_default_fit_recovers_the_paths(planes):
     assert np.abs(true[::2] - true[1::2]).max(1).min() > 1
 
 
+@slow
 @pytest.mark.parametrize("init", ["kmeans", "random", "ward", "mixture"])
 def test_every_kind_of_start_finds_the_clusters(init, clusters, planes):
     plain = ppl.GaussianMixture(3).fit(clusters.data, init=init, n_starts=4)

@@ -40,6 +40,7 @@ def test_a_deep_mixture_with_gaps_equals_brute_force(seed):
     np.testing.assert_allclose(truth.transform(y, layer=3), means[:, 10:], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_first_layer_scores_equal_brute_force():
     y, truth, _ = three_layers(0)
     np.testing.assert_allclose(truth.transform(y), oracle.posterior(truth.values, y)[2][:, 5:8])
@@ -57,7 +58,9 @@ def test_a_gaussian_mixture_with_gaps_equals_brute_force(seed, offset):
     np.testing.assert_allclose(known.impute(y), means, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["wine_2_layers", "wine_3_layers"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("wine_2_layers", marks=pytest.mark.slow), "wine_3_layers"]
+)
 def test_the_r_packages_parameters_score_their_true_likelihood(shared, name):
     reference = shared.reference("deep_gmm")["fixed_parameters"][name]
     y = shared.data("wine.csv").drop(columns="class")
@@ -79,11 +82,10 @@ def test_the_r_packages_parameters_score_their_true_likelihood(shared, name):
 @pytest.mark.parametrize(
     "model",
     [
-        ppl.GaussianMixture(3),
         ppl.DeepGaussianMixture((3, 2), (2, 1)),
         *(
             pytest.param(ppl.GaussianMixture(3, kind), marks=pytest.mark.slow)
-            for kind in ("tied", "diagonal", "spherical")
+            for kind in ("full", "tied", "diagonal", "spherical")
         ),
     ],
     ids=lambda model: model.structure,
@@ -166,7 +168,7 @@ def test_a_weight_of_zero_has_finite_gradients():
     assert np.isfinite(gradient[0]).all()
 
 
-@pytest.mark.parametrize("kind", ["weak", "flat"])
+@pytest.mark.parametrize("kind", ["weak", pytest.param("flat", marks=pytest.mark.slow)])
 def test_a_covariances_jacobian_and_prior_are_exact(kind, x64):
     from scipy.stats import wishart
 

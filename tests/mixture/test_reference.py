@@ -34,14 +34,8 @@ def best_of_r(shared, case):
     )
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=() if case[:2] == ("olive", (3,)) else pytest.mark.slow)
-        for case in EXACT_EM
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("case", EXACT_EM, ids=str)
+@pytest.mark.slow
 def test_default_fits_beat_the_r_package(shared, case):
     (name, k, r), theirs = case, best_of_r(shared, case)
     y = measurements(shared, name)
@@ -75,7 +69,14 @@ def test_the_manual_pages_example(shared):
     np.testing.assert_array_equal(result.s[2], shares.reshape(-1, 3, 4).sum(1).argmax(1))
     assert result.summary().loc[0, "bic"] == result.bic
     assert "Layer 2: 2 factors" in repr(result)
-    oracle.assert_fits(ppl.DeepGaussianMixture((3, 4), (3, 2)).fit((y - y.mean()) / y.std()))
+
+
+@pytest.mark.slow
+def test_the_default_fit_of_mtcars_has_no_collapsed_variance(shared):
+    y = shared.data("mtcars.csv", index_col="model")
+    fit = ppl.DeepGaussianMixture((3, 4), (3, 2)).fit(y)
+    oracle.assert_fits(fit)
+    assert (fit.values["noise_1"] / y.var().to_numpy()).min() > 1e-4
 
 
 @pytest.mark.parametrize("init", ["kmeans", "random", "hclass", "mclust"])
