@@ -1,3 +1,5 @@
+import numpy as np
+
 import ppl_models as ppl
 from tests.contract import Case
 
@@ -7,7 +9,14 @@ def clusters():
 
 
 def planes():
-    return ppl.datasets.simulate_deep_clusters(2000, 8, 2, 1, seed=2).data
+    """Loadings of one size, so that no column's noise is confounded with the factor."""
+    truth = ppl.DeepGaussianMixture(2, 1).with_params(
+        weights_1=[0.45, 0.55],
+        loc_1=np.outer([-2, 2], np.ones(5)),
+        loadings_1=np.array([[1, 1, -1, 1, 1], [1, -1, 1, 1, 1]])[..., None],
+        noise_1=0.5,
+    )
+    return truth.simulate(3000)
 
 
 CASES = [
