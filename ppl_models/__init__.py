@@ -4,6 +4,7 @@ from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.emissions import Emission
 from ppl_models.hmm.model import HMM, HMMMixture
+from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
 from ppl_models.results.fit import Fit
 from ppl_models.results.storage import load
 from ppl_models.workflow.calibration import calibrate
@@ -13,9 +14,11 @@ from ppl_models.workflow.program import infer
 __all__ = [
     "HMM",
     "DataError",
+    "DeepGaussianMixture",
     "Emission",
     "Fit",
     "FitWarning",
+    "GaussianMixture",
     "HMMMixture",
     "calibrate",
     "compare",

@@ -1,0 +1,26 @@
+import numpy as np
+
+import ppl_models as ppl
+from tests.contract import Case
+
+
+def clusters():
+    return ppl.datasets.simulate_clusters(3000, 2, 2, seed=3).data
+
+
+def planes():
+    """Loadings of one size, so that no column's noise is confounded with the factor."""
+    truth = ppl.DeepGaussianMixture(2, 1).with_params(
+        weights_1=[0.45, 0.55],
+        loc_1=np.outer([-2, 2], np.ones(5)),
+        loadings_1=np.array([[1, 1, -1, 1, 1], [1, -1, 1, 1, 1]])[..., None],
+        noise_1=0.5,
+    )
+    return truth.simulate(3000)
+
+
+CASES = [
+    Case("mixture", ppl.GaussianMixture(2), clusters),
+    # One layer, since with more the data leaves ridges on which no two engines need agree.
+    Case("factor_mixture", ppl.DeepGaussianMixture(2, 1), planes),
+]
