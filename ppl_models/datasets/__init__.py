@@ -1,6 +1,7 @@
 """Simulated data sets, each with the truth that generated it."""
 
+from ppl_models.datasets.documents import simulate_corpus
 from ppl_models.datasets.sequences import simulate_casino, simulate_panel
 from ppl_models.datasets.simulated import Simulated
 
-__all__ = ["Simulated", "simulate_casino", "simulate_panel"]
+__all__ = ["Simulated", "simulate_casino", "simulate_corpus", "simulate_panel"]
