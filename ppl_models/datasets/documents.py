@@ -1,0 +1,60 @@
+"""Simulated corpora with planted topics."""
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.datasets.simulated import Simulated
+from ppl_models.inference.engines import random_state
+from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.data import Labelled
+from ppl_models.topics.model import LDA, SupervisedLDA
+from ppl_models.topics.simulation import draw_documents
+
+
+def simulate_corpus(
+    n_documents: int = 300,
+    n_words: int = 60,
+    n_topics: int = 3,
+    *,
+    length: float = 60,
+    n_responses: int = 0,
+    missing: float = 0.0,
+    noise: float = 0.3,
+    alpha: float = 0.3,
+    beta: float = 0.2,
+    seed: int = 0,
+) -> Simulated:
+    """Documents of Poisson ``length`` from topics drawn from Dirichlet(``beta``).
+
+    ``data`` is a `Corpus`. With ``n_responses`` it is the pair ``(corpus, y)``, in which the
+    coefficients are standard normal, the noise has sd ``noise``, and a share ``missing`` of ``y`` is
+    NaN. ``states`` holds each document's commonest topic.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> corpus, y = ppl.datasets.simulate_corpus(20, 50, n_responses=2).data
+    >>> corpus.shape, y.shape
+    ((20, 50), (20, 2))
+    """
+    for name, count in (("n_documents", n_documents), ("n_words", n_words)):
+        require_count(name, count)
+    require_count("n_responses", n_responses, 0)
+    if not 0 <= missing <= 1 or not length > 0 or not noise > 0:
+        raise DataError("missing must lie between 0 and 1, and length and noise be positive.")
+    # Checks the sizes and concentrations before anything is drawn.
+    LDA(n_topics, alpha, beta)
+    rng = random_state(seed)
+    words = [f"w{i:0{len(str(n_words - 1))}d}" for i in range(n_words)]
+    topics = pd.DataFrame(rng.dirichlet(np.full(n_words, beta), n_topics), columns=words)
+    known = {"topics": topics, "alpha": alpha, "beta": beta}
+    names = [f"y{j}" for j in range(n_responses)]
+    if names:
+        coef = pd.DataFrame(rng.normal(size=(n_topics, n_responses)), columns=names)
+        known |= {"coef": coef, "sigma": noise}
+    truth = (SupervisedLDA if names else LDA)(n_topics).with_params(**known)
+    drawn = draw_documents(truth.values, rng.poisson(length, n_documents), rng)
+    corpus, states = Corpus(drawn.counts, words), pd.Series(drawn.zbar.argmax(1), name="topic")
+    y = pd.DataFrame(np.where(rng.random(drawn.y.shape) < missing, np.nan, drawn.y), columns=names)
+    return Simulated(Labelled(corpus, y) if names else corpus, truth, states)

@@ -1,0 +1,204 @@
+"""The R package mlstm's ``run_mlstm_vi``, on `SupervisedLDA`'s collapsed EM."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.progress import progress_bar
+from ppl_models.inference.engines import random_state
+from ppl_models.topics import em
+from ppl_models.topics.collapsed import Collapsed
+from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.model import SupervisedLDA
+from ppl_models.topics.supervised import SupervisedFit
+
+
+@dataclass(frozen=True, eq=False)
+class MLSTMResult:
+    """The fields of the R function's result, as arrays, and the ordinary ``fit``.
+
+    Attributes
+    ----------
+    nd, nw, ndsum, nwsum
+        Expected counts: document x topic, topic x word, and their row sums. ``nwsum`` is not rounded.
+    eta, sigma2
+        Topic x response coefficients, and each response's noise variance.
+    IW_upsilon_hat, IW_Omega_hat, Lambda_E
+        The inverse-Wishart posterior of the coefficients' covariance, and the mean of its inverse.
+    phi, theta
+        Word x topic and document x topic probabilities. ``theta`` has seen the responses.
+    elbo, elbo_trace
+        The objective of collapsed EM, as in ``fit.history``. It is not comparable with R's number.
+    label_loglik, label_loglik_trace
+        The expected log-likelihood of the observed responses.
+    n_iter, D, V, K, J, NZ
+        The numbers of sweeps, documents, words, topics, responses and distinct (d, v) pairs.
+    """
+
+    nd: np.ndarray
+    nw: np.ndarray
+    ndsum: np.ndarray
+    nwsum: np.ndarray
+    eta: np.ndarray
+    sigma2: np.ndarray
+    Lambda_E: np.ndarray
+    IW_upsilon_hat: float
+    IW_Omega_hat: np.ndarray
+    phi: np.ndarray
+    theta: np.ndarray
+    elbo: float
+    label_loglik: float
+    elbo_trace: np.ndarray
+    label_loglik_trace: np.ndarray
+    n_iter: int
+    D: int
+    V: int
+    K: int
+    J: int
+    NZ: int
+    fit: SupervisedFit
+
+
+def run_mlstm_vi(
+    count: Any,
+    Y: Any,
+    K: int | None = None,
+    alpha: Any = None,
+    beta: Any = None,
+    mu: Any = 0.0,
+    upsilon: float | None = None,
+    Omega: Any = None,
+    phi: Any = None,
+    seed: int | None = None,
+    max_iter: int = 200,
+    min_iter: int = 50,
+    tol_elbo: float = 1e-4,
+    update_sigma: bool = True,
+    tau: float = 20,
+    exact_second_moment: bool = False,
+    show_progress: bool = True,
+    chunk: int = 5000,
+    verbose: bool = True,
+    sigma2_init: Any = None,
+) -> MLSTMResult:
+    """Fit a supervised topic model with several responses, from one start.
+
+    Parameters
+    ----------
+    count : table of (d, v, c)
+        Documents and words are numbered from 0. The order of the rows does not matter.
+    Y : ``(D, J)``
+        Responses, NaN where missing. They are not standardised: the prior is in their own units.
+    K, alpha, beta, mu, upsilon, Omega
+        As in `SupervisedLDA`, whose defaults apply to those left out. ``K`` yields to ``phi``.
+    phi : ``(V, K)``, optional
+        Topics to start from, whose order is kept. Their columns are normalised.
+    seed : int, optional
+    max_iter, min_iter, tol_elbo
+        After ``min_iter`` sweeps, stop once both traces change by less than ``tol_elbo`` of their size.
+    update_sigma, sigma2_init
+        Whether the noise variances are learnt, and where they start: by default, at the residual
+        variance of a regression on the starting proportions.
+    exact_second_moment : bool
+        Whether the regression uses E[zbar zbar'] or only E[zbar] E[zbar]'.
+    show_progress, verbose
+        A progress bar where somebody is watching, and a printed line per sweep.
+    tau, chunk
+        Accepted without effect: they tune the R package's C++ code, and nothing is pruned here.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ppl_models.ports import run_mlstm_vi
+    >>> count = [[d, d % 2, 20] for d in range(40)]
+    >>> y = np.arange(40) % 2 * 4 + np.resize([0.5, 0.5, -0.5, -0.5], 40)
+    >>> result = run_mlstm_vi(count, y, 2, 0.1, 0.01, [0, 0], 4, np.eye(2), seed=1, verbose=False)
+    >>> np.abs(result.eta[result.phi.argmax(1), 0]).round()
+    array([0., 4.])
+    """
+    em.check_controls(max_iter, tol_elbo)
+    require_count("min_iter", min_iter, 0)
+    init = {}
+    if phi is not None:
+        phi = np.asarray(phi, float)
+        if phi.ndim != 2 or not ((phi >= 0).all() and (phi.sum(0) > 0).all()):
+            raise DataError("phi must be a words x topics matrix of weights, none negative.")
+        K, init["topics"] = phi.shape[1], (phi / phi.sum(0)).T
+    if K is None:
+        raise DataError("Give K, or starting topics as phi.")
+    data = Corpus.from_triplets(count, n_words=None if phi is None else len(phi)), Y
+    model = SupervisedLDA(K, alpha, beta, mu=mu, upsilon=upsilon, Omega=Omega, standardize=False)
+    problem, rng = model.bind(data), random_state(seed)
+    if sigma2_init is not None:
+        if not (np.asarray(sigma2_init, float) > 0).all():
+            raise DataError(f"sigma2_init must be positive, not {sigma2_init!r}.")
+        init["sigma"] = np.sqrt(np.asarray(sigma2_init, float))
+    start = problem.read_values(init, rng)
+
+    def begin(problem: Any) -> em.Climb:
+        sharded = em.Sharded(Collapsed(problem, exact_second_moment), 1)
+        return em.Climb(sharded, start, fresh=phi is None, max_iter=max_iter)
+
+    if not update_sigma:
+        if sigma2_init is None:
+            (first := begin(problem)).step()
+            init["sigma"] = first.values()["sigma"]
+        problem = replace(model, fixed={"sigma": init["sigma"]}).bind(data)
+        start = problem.nearest(start)
+    climb = begin(problem)
+    converged = _run(climb, max_iter, min_iter, tol_elbo, show_progress, verbose)
+    options = {"max_iter": max_iter, "tol": tol_elbo, "seed": seed}
+    fit = SupervisedFit(problem, *em.outcome(climb, converged, options))
+    fit.announce()
+    return _result(climb, fit)
+
+
+def _run(
+    climb: em.Climb, max_iter: int, min_iter: int, tol: float, show_progress: bool, verbose: bool
+) -> bool:
+    with progress_bar(None if show_progress else False, "Sweeps", max_iter) as bar:
+        for sweep in range(1, max_iter + 1):
+            climb.step()
+            bar.update()
+            traces = np.array([climb.ascent.history[-2:], climb.response_history[-2:]])
+            changes = np.abs(traces[:, -1] - traces[:, 0]) / np.maximum(np.abs(traces[:, 0]), 1e-12)
+            if verbose:
+                print(f"sweep {sweep}: ELBO {traces[0, -1]:.3f}, relative change {changes[0]:.3g}")
+            # A sweep that overshoots leaves the traces flat, which is not convergence.
+            if sweep >= min_iter and (changes < tol).all() and climb.converged(tol):
+                return True
+    return False
+
+
+def _result(climb: em.Climb, fit: SupervisedFit) -> MLSTMResult:
+    order, corpus, values = climb.order(), fit.problem.corpus, fit.values
+    nd, nw = climb.document_counts()[:, order], climb.best.word_counts.T[order].astype(float)
+    scale = climb.best.state.regression.scatter[np.ix_(order, order)]
+    n_topics, n_responses = values["coef"].shape
+    freedom = fit.model.pooling[1] + n_responses
+    return MLSTMResult(
+        nd=nd,
+        nw=nw,
+        ndsum=corpus.lengths.copy(),
+        nwsum=nw.sum(1),
+        eta=values["coef"].copy(),
+        sigma2=values["sigma"] ** 2,
+        Lambda_E=freedom * np.linalg.inv(scale),
+        IW_upsilon_hat=freedom,
+        IW_Omega_hat=scale,
+        phi=values["topics"].T.copy(),
+        theta=(nd + values["alpha"]) / (nd + values["alpha"]).sum(1, keepdims=True),
+        elbo=float(fit.history[-1]),
+        label_loglik=climb.response_history[-1],
+        elbo_trace=fit.history,
+        label_loglik_trace=np.array(climb.response_history),
+        n_iter=fit.n_iter,
+        D=corpus.shape[0],
+        V=corpus.shape[1],
+        K=n_topics,
+        J=n_responses,
+        NZ=corpus.counts.nnz,
+        fit=fit,
+    )

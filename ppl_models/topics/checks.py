@@ -1,0 +1,86 @@
+"""Documents as the units of cross-validation, and replicates of a corpus."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import Values
+from ppl_models.results.checks import Variable, row_labels
+from ppl_models.topics import queries
+from ppl_models.topics.simulation import draw_documents
+
+if TYPE_CHECKING:
+    from ppl_models.topics.bound import BoundTopics
+
+_NAME = "distinct_words"
+
+
+def _with_topics(draws: Values) -> Values:
+    if "topics" not in draws:
+        raise DataError(
+            "This fit has too many topics x words to hold draws of its topics, which this check "
+            "needs. Hold some documents out instead, and compare fits by perplexity() or score()."
+        )
+    return draws
+
+
+class DocumentChecks:
+    """Each document that has words, scored with its own proportions integrated out.
+
+    A corpus is described by each document's number of distinct words, which shows burstiness that
+    the model lacks; by each word's number of documents; and by the responses.
+    """
+
+    unit = "document"
+
+    def __init__(self, bound: "BoundTopics") -> None:
+        self.bound, self._kept = bound, bound.corpus.lengths > 0
+
+    def _describe(self, counts: Any, y: np.ndarray) -> Values:
+        described = {
+            _NAME: np.diff(counts.indptr),
+            "document_frequency": np.bincount(counts.indices, minlength=counts.shape[1]),
+        }
+        return described | ({"y": np.where(np.isnan(self.bound.y), np.nan, y)} if y.size else {})
+
+    @cached_property
+    def rows(self) -> dict[str, Variable]:
+        corpus, coords = self.bound.corpus, self.bound.layout.coords
+        documents = {"document": row_labels(corpus.documents)}
+        axes = {
+            _NAME: documents,
+            "document_frequency": {"word": row_labels(corpus.words)},
+            "y": documents | {"response": np.array(coords.get("response", ()))},
+        }
+        described = self._describe(corpus.counts, self.bound.y)
+        return {name: Variable(axes[name], values) for name, values in described.items()}
+
+    @cached_property
+    def units(self) -> dict[str, Variable]:
+        coords, values = self.rows[_NAME]
+        return {_NAME: Variable({"document": coords["document"][self._kept]}, values[self._kept])}
+
+    @property
+    def scored(self) -> dict[str, Variable]:
+        return self.units
+
+    def pointwise(self, draws: Values) -> Iterator[Values]:
+        for scores in self.bound.ask(queries.evidence, _with_topics(draws), responses=True):
+            yield {_NAME: scores[None, self._kept, 0]}
+
+    def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
+        replicates = []
+        for i, seed in enumerate(seeds):
+            values = {name: value[i] for name, value in _with_topics(draws).items()}
+            drawn = draw_documents(values, self.bound.corpus.lengths, np.random.default_rng(seed))
+            replicates.append(self._describe(drawn.counts, drawn.y))
+        return {name: np.stack([one[name] for one in replicates]) for name in self.rows}
+
+    def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
+        return {_NAME: self.replicate_rows(draws, seeds)[_NAME][:, self._kept]}
+
+    def without(self, units: np.ndarray) -> "BoundTopics":
+        return self.bound.subset(np.delete(np.flatnonzero(self._kept), units))

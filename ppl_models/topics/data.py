@@ -1,0 +1,159 @@
+"""What users pass as data, matched to a fit's vocabulary and responses."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from ppl_models.core import columns
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, listed, plain, warn
+from ppl_models.topics.corpus import Corpus
+
+
+class Labelled(NamedTuple):
+    """Documents and their responses. A supervised model takes this pair wherever it takes data."""
+
+    corpus: Corpus
+    y: pd.DataFrame
+
+
+def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
+    """The counts and the responses, whether they came apart or as a pair."""
+    paired = isinstance(data, tuple) and len(data) == 2
+    if not (paired and (isinstance(data[0], Corpus) or getattr(data[0], "ndim", 0) == 2)):
+        return data, y
+    if y is not None:
+        raise DataError("The data already holds responses. Give them once.")
+    return data
+
+
+def as_corpus(counts: Any) -> Corpus:
+    return counts if isinstance(counts, Corpus) else Corpus(counts)
+
+
+def _is_positional(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
+def in_vocabulary(given: Any, words: pd.Index, known: np.ndarray, *, quiet: bool = False) -> Corpus:
+    """``given`` with ``words`` as its columns, and without the words that are not ``known``."""
+    corpus = as_corpus(given)
+    target = words.get_indexer(corpus.words)
+    unlabelled = not isinstance(given, Corpus | pd.DataFrame)
+    if unlabelled or (_is_positional(corpus.words) and words.inferred_type != "integer"):
+        width = corpus.shape[1]
+        if (width < len(words) and unlabelled) or (
+            width > len(words) and not _is_positional(words)
+        ):
+            raise DataError(
+                f"The matrix has {width:,} columns, but the fit has {len(words):,} words. Count with "
+                "the training vocabulary, or pass a Corpus so that words are matched by name."
+            )
+        target = np.where(np.arange(width) < len(words), np.arange(width), -1)
+    elif (target < 0).all() and _is_positional(words):
+        raise DataError(
+            "The fit knows its words only by position, so named words cannot be matched. Fit on a "
+            "Corpus with words=, or pass a matrix with the training columns."
+        )
+    kept = (target >= 0) & known[target]
+    lost = ~kept & (corpus.frequencies > 0)
+    if lost.any() and not quiet:
+        warn(
+            f"Ignored {corpus.frequencies[lost].sum():,} of {corpus.n_tokens:,} tokens, of "
+            f"{lost.sum():,} words unseen in fitting: {listed(corpus.words[lost], 5)}."
+        )
+    if corpus.words.equals(words) and not lost.any():
+        return corpus
+    moves = (np.ones(kept.sum(), np.int32), (np.flatnonzero(kept), target[kept]))
+    counts = corpus.counts @ scipy.sparse.csr_array(moves, (len(kept), len(words)))
+    return Corpus(counts, words, corpus.documents, corpus.open_ended)
+
+
+def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]:
+    """Each document's even and odd tokens, when they are listed in the vocabulary's order."""
+    before = np.concatenate([[0], np.cumsum(counts.data, dtype=np.int64)])
+    position = before[:-1] - np.repeat(before[counts.indptr[:-1]], np.diff(counts.indptr))
+    even = (counts.data + 1 - position % 2) // 2
+    parts = tuple(
+        scipy.sparse.csr_array((data, counts.indices, counts.indptr), counts.shape, copy=True)
+        for data in (even, counts.data - even)
+    )
+    for part in parts:
+        part.eliminate_zeros()
+    return parts
+
+
+def read_responses(corpus: Corpus, y: Any, names: tuple[Hashable, ...] | None = None) -> Labelled:
+    """``y`` as floats with a row per document, and with ``names`` as its columns if they are given."""
+    frame = _as_frame(y)
+    if corpus.open_ended and len(frame) > len(corpus):
+        counts = corpus.counts.copy()
+        counts.resize(len(frame), corpus.shape[1])
+        corpus = Corpus(counts, corpus.words)
+    if len(frame) != len(corpus):
+        raise DataError(
+            f"y has {len(frame):,} rows, but there are {len(corpus):,} documents. Give one row per "
+            "document, with NaN where a response is missing."
+        )
+    if isinstance(y, pd.Series | pd.DataFrame):
+        frame = _by_document(frame, corpus.documents)
+    named = isinstance(y, pd.DataFrame | Mapping) and not _is_positional(frame.columns)
+    if names is not None and not named:
+        if frame.shape[1] != len(names):
+            raise DataError(f"y has {frame.shape[1]} columns, but the fit has {listed(names)}.")
+        frame = frame.set_axis(list(names), axis=1)
+    frame = columns.select(frame, names or list(frame.columns))
+    numbers = {name: columns.numbers(column) for name, column in frame.items()}
+    return Labelled(corpus, pd.DataFrame(numbers, corpus.documents))
+
+
+def _as_frame(y: Any) -> pd.DataFrame:
+    try:
+        if not isinstance(y, Mapping) and np.ndim(y) == 1:
+            name = getattr(y, "name", None)
+            return pd.Series(y).to_frame("y" if name is None else name)
+        frame = pd.DataFrame(y)
+    except ValueError:
+        frame = pd.DataFrame()
+    if not frame.shape[1]:
+        raise DataError("y must be a vector, or a table with a column per response.")
+    return frame
+
+
+def _by_document(frame: pd.DataFrame, documents: pd.Index) -> pd.DataFrame:
+    """Match rows by label, unless the documents have none."""
+    if frame.index.equals(documents) or _is_positional(documents):
+        return frame
+    rows = frame.index.get_indexer(documents) if frame.index.is_unique else np.array([-1])
+    if (rows >= 0).all() and documents.is_unique:
+        return frame.iloc[rows]
+    if _is_positional(frame.index):
+        return frame
+    raise DataError(
+        f"The index of y does not match the documents' labels one to one (see "
+        f"{plain(documents[rows.argmin()])!r}). Reindex y, or pass y.to_numpy() to go by position."
+    )
+
+
+@storable("topic_responses")
+@dataclass(frozen=True, eq=False)
+class Responses:
+    """The responses' names, and the mean and sd that each had in training."""
+
+    names: tuple[Hashable, ...]
+    mean: np.ndarray
+    sd: np.ndarray
+
+    @classmethod
+    def learn(cls, y: pd.DataFrame) -> "Responses":
+        for name, column in y.items():
+            if column.isna().all():
+                raise DataError(
+                    f"Response {name!r} is missing for every document that has words. Leave it out."
+                )
+        sd = y.std().to_numpy()
+        return cls(tuple(y.columns), y.mean().to_numpy(), np.where(sd > 0, sd, 1.0))

@@ -1,0 +1,278 @@
+"""MAP and NUTS: the program's density over parameters and proportions, in coordinates that suit it.
+
+A row of probabilities is a row of weights g over their total S, with log g = x - exp(-x). S is
+independent of the row, and Gamma-distributed about its number of tokens, so that the weights behave
+like independent Gamma variables. The exp(-x) draws in the long left tail that a small Dirichlet
+concentration gives log g, which would otherwise cost very long trajectories.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+from jaxtyping import Float
+from scipy.special import wrightomega
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.progress import progress_bar
+from ppl_models.core.runtime import namespace, on_device
+from ppl_models.inference import laplace, nuts, quasi_newton
+from ppl_models.inference.curvature import Gaussian
+from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.inference.search import like
+from ppl_models.inference.target import Density, Target
+from ppl_models.topics import em, programs
+from ppl_models.topics.collapsed import Collapsed
+
+if TYPE_CHECKING:
+    from ppl_models.topics.bound import BoundTopics
+
+MAX_MAP_COORDINATES = 5_000_000
+MAX_DRAWN_NUMBERS = 200_000_000
+MAX_NUTS_WORK = 20_000_000
+# With more coordinates than this, a run has a fixed length and is never repeated.
+_LARGE = 4000
+_ROWS = ("topics", "proportions")
+
+
+class JointData(NamedTuple):
+    """``totals`` holds, for the topics and the proportions, the Gamma shape of each row's S."""
+
+    prepared: programs.Prepared
+    totals: dict[str, np.ndarray]
+
+
+def _weights(x: Any) -> tuple[Any, Any]:
+    """log g and its slope."""
+    tail = namespace(x).exp(-x)
+    return x - tail, 1 + tail
+
+
+def _rows(
+    x: Array, free: Any, concentration: Any, total: Array, jacobian: Any
+) -> tuple[Float[Array, "row entry"], Array]:
+    """Rows of shares, and their unnormalised Dirichlet density as one of log g, or of ``x``."""
+    logs, slopes = _weights(x)
+    weights = jnp.where(free, jnp.exp(logs), 0)
+    size = jnp.where(jnp.any(free, -1), weights.sum(-1), 1)
+    log_size = jnp.log(size)
+    # A fixed entry's coordinate is idle, and only needs a proper density.
+    entries = jnp.where(
+        free, concentration * (logs - log_size[:, None]) + jacobian * jnp.log(slopes), -(x**2) / 2
+    )
+    sizes = total * (log_size - jnp.log(total) + 1) - size
+    return weights / size[:, None], entries.sum() + sizes.sum()
+
+
+class JointDensity(Density):
+    """Without the Jacobian, its mode is that of the logits of every row, as in collapsed EM."""
+
+    def terms(self, z: Array, data: JointData, jacobian: Any) -> tuple[Array, Array]:
+        parts, parameters = self.split(z), data.prepared.parameters
+        values, density = {name: p.fixed for name, p in parameters.items()}, jnp.zeros(())
+        for name in (name for name in parts if name not in _ROWS):
+            p = parameters[name]
+            values[name] = p.constrain(parts[name])
+            density += p.log_prior(values[name]) + jacobian * p.log_jacobian(p.spread(parts[name]))
+        if "topics" in parts:
+            p: Any = programs.conditional_priors(parameters, values)["topics"]  # type: ignore[no-redef]
+            concentration = 0.0 if p.is_flat else p.concentration
+            shares, prior = _rows(
+                parts["topics"], p.varies, concentration, data.totals["topics"], jacobian
+            )
+            values["topics"] = jnp.where(p.varies, p.remainder * shares, p.fixed)
+            density += prior + p.constant
+        alpha, x = values["alpha"], parts["proportions"]
+        proportions, prior = _rows(x, np.ones(1, bool), alpha, data.totals["proportions"], jacobian)
+        density += prior + len(x) * (gammaln(alpha.sum()) - gammaln(alpha).sum())
+        words, responses = programs.log_likelihoods(values, proportions, data.prepared)
+        log_likelihood = words.sum() + responses.sum()
+        return density + log_likelihood, log_likelihood
+
+
+def _sites(problem: "BoundTopics") -> tuple[tuple[str, tuple[int, ...]], ...]:
+    sites = [
+        (name, p.shape if name == "topics" else (p.size,))
+        for name, p in problem.parameters.items()
+        if p.size
+    ]
+    return *sites, ("proportions", (len(problem.corpus), problem.model.n_topics))
+
+
+def _n_coordinates(problem: "BoundTopics") -> int:
+    return sum(int(np.prod(shape)) for _, shape in _sites(problem))
+
+
+def point_of(climb: em.Climb) -> Values:
+    """A climb's parameters in its own order of topics, with the documents' proportions."""
+    values, order = climb.values(), climb.order()
+    weights = (climb.document_counts() + values["alpha"])[:, order]
+    values = climb.collapsed.bound.labels.reorder(values, order)
+    return values | {"proportions": weights / weights.sum(1, keepdims=True)}
+
+
+def joint_target(problem: "BoundTopics", point: Values) -> Target:
+    """``point`` is a mode, whose numbers of tokens set the scale of the weights."""
+    parameters, lengths = problem.parameters, problem.corpus.lengths
+    topics, proportions = parameters["topics"], point["proportions"]
+    smoothing = 0 if topics.is_flat else topics.concentration * point.get("beta", 1)
+    totals = {
+        "topics": lengths @ proportions + (topics.varies * smoothing).sum(1) + 2,
+        "proportions": lengths + point["alpha"].sum() + 2,
+    }
+    density = JointDensity(programs.program, _sites(problem))
+    sds = {"alpha": len(lengths) ** -0.5, "beta": np.prod(topics.shape) ** -0.5}
+    if problem.responses:
+        information = (proportions**2).T @ problem.observed / point["sigma"] ** 2
+        sds["coef"] = (1 + information * parameters["coef"].unit ** 2) ** -0.5
+        sds["sigma"] = (1 + 2 * problem.observed.sum(0)) ** -0.5
+
+    def constrain(z: np.ndarray) -> Values:
+        parts = density.split(z)
+        return {
+            name: p.nearest(np.exp(_weights(parts[name])[0]))
+            if name == "topics" and p.size
+            else p.constrain(parts.get(name, z[..., :0]))
+            for name, p in parameters.items()
+        }
+
+    def coordinates(name: str, value: np.ndarray) -> np.ndarray:
+        if name not in _ROWS:
+            return parameters[name].unconstrain(value)
+        shares = value / topics.remainder if name == "topics" else value
+        logs = np.log(np.maximum(shares * totals[name][:, None], 1e-12))
+        x = logs + wrightomega(-logs)
+        return (x * topics.varies if name == "topics" else x).ravel()
+
+    def scales(z: np.ndarray) -> np.ndarray:
+        def of(name: str, x: np.ndarray) -> np.ndarray:
+            if name not in _ROWS:
+                p = parameters[name]
+                return np.broadcast_to(sds[name], p.shape).ravel()[p.index]
+            logs, slopes = _weights(x)
+            return ((np.exp(logs) * slopes**2 + 0.5) ** -0.5).ravel()
+
+        return np.concatenate([of(name, x) for name, x in density.split(z).items()])
+
+    def unconstrain(values: Values) -> np.ndarray:
+        return np.concatenate([coordinates(name, values[name]) for name, _ in density.sites])
+
+    data = on_device(JointData(problem.prepared._replace(tokens=None), totals))
+    return Target(density, data, constrain, unconstrain, widest=30.0, scales=scales)
+
+
+def _require_room(engine: str, what: str, size: int, limit: int, remedy: str = "") -> None:
+    if size > limit:
+        raise DataError(
+            f"{engine} needs {what} = {size:,} here, and the limit is {limit:,}. "
+            f"Use {remedy}method='em' or 'svi'."
+        )
+
+
+def fit_map(
+    problem: "BoundTopics",
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    n_starts: int | None = None,
+    max_iter: int = em.MAX_ITER,
+    tol: float = 1e-8,
+    init: Any = None,
+) -> Outcome:
+    """L-BFGS from EM's estimate. Alpha and beta stay there, since their joint mode is degenerate."""
+    em.check_controls(max_iter, tol)
+    _require_room(
+        "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
+    )
+    ((_, best), *_), climbs = em.search(
+        Collapsed(problem), rng, progress, n_starts=n_starts, init=init
+    )
+    point = point_of(best)
+    target = joint_target(problem.holding(point, ("alpha", "beta")), point)
+    z = target.unconstrain(point)
+    gain = tol * max(1, abs(target.evaluate(z, jacobian=False).value))
+    with progress_bar(progress, "MAP") as bar:
+        summit = quasi_newton.climb(
+            target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar
+        )
+    values, objectives, _, converged = summit.as_mode(target)
+    history = objectives[1:] if len(objectives) > 1 else objectives
+    options = {"max_iter": max_iter, "tol": tol}
+    return Outcome(
+        values, None, Report("map", converged, len(history), history, options, None, climbs)
+    )
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """What the shared sampler asks of a problem, with its starting peaks already found."""
+
+    target: Target
+    labels: Any
+    parameters: Mapping[str, Parameter]
+    peaks: tuple[list[laplace.Peak], Values, list[np.ndarray]]
+
+
+def _rivals(problem: "BoundTopics", found: list[tuple[float, em.Climb]]) -> list[Values]:
+    """The distinct modes that might hold comparable mass, with their topics matched to the best's.
+
+    A mode's height says little of its mass in many dimensions, so the margin grows with them.
+    """
+    margin, points = 5 * _n_coordinates(problem) ** 0.5, [point_of(found[0][1])]
+    labels = replace(problem.labels, axes={**problem.labels.axes, "proportions": (1,)})
+    for point in (point_of(climb) for score, climb in found[1:] if score > found[0][0] - margin):
+        if all(labels.distance(point, other) > em.DISTINCT for other in points):
+            points.append(like(_Joint(None, labels, {}, None), point, points[0]))  # type: ignore[arg-type]
+    return points
+
+
+def fit_nuts(
+    problem: "BoundTopics",
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    chains: int = laplace.CHAINS,
+    draws: int = laplace.DRAWS,
+    warmup: int | None = None,
+    target_accept: float | None = None,
+    max_tree_depth: int | None = None,
+    n_starts: int | None = None,
+    init: Any = None,
+) -> Outcome:
+    """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
+    laplace.require_proper(problem, "NUTS")
+    require_count("chains", chains)
+    require_count("draws", draws, 4)
+    size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
+    _require_room("NUTS", "nonzero counts x topics", work, MAX_NUTS_WORK)
+    drawn = "chains x draws x topics x (documents + words)"
+    _require_room(
+        "NUTS", drawn, chains * max(draws, 300) * size, MAX_DRAWN_NUMBERS, "fewer draws, or "
+    )
+    found, climbs = em.search(
+        Collapsed(problem), rng, progress, n_starts=n_starts, init=init, finalists=chains
+    )
+    points = _rivals(problem, found)
+    target = joint_target(problem, points[0])
+    assert target.scales is not None
+    centers = [target.unconstrain(point) for point in points]
+    peaks = [laplace.Peak(Gaussian(z, target.scales(z), np.zeros((0, size))), 0.0) for z in centers]
+    joint: Any = _Joint(target, problem.labels, problem.parameters, (peaks, points[0], climbs))
+    large = size > _LARGE
+    outcome = nuts.fit_nuts(
+        joint,
+        rng,
+        progress,
+        chains=chains,
+        draws=draws,
+        warmup=400 if large and warmup is None else warmup,
+        target_accept=0.8 if large and target_accept is None else target_accept,
+        max_tree_depth=(6 if large else 10) if max_tree_depth is None else max_tree_depth,
+    )
+    # The masses are unknown. `TopicFit` names the modes from where the chains went instead.
+    return outcome._replace(report=replace(outcome.report, mode_scores=()))

@@ -1,0 +1,262 @@
+"""Sums over a corpus's nonzeros, with each token's topic summed out.
+
+A token of word w in document d has topic k with responsibility r_k = theta_dk phi_wk / p, where
+p = sum_k theta_dk phi_wk is its probability. Nothing is stored per token: every function here visits
+one cache-sized block of tiles at a time, and keeps only sums by document and by word.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+# Without it XLA repeats a gather or a division in every expression that uses the result.
+_once = lax.optimization_barrier
+
+
+class Tiles(NamedTuple):
+    """Each tile holds nonzeros of one document, its owner. Unused slots have a count of zero."""
+
+    words: Int[Any, "block tile slot"]
+    counts: Float[Any, "block tile slot"]
+    owners: Int[Any, "block tile"]
+    n_blocks: Int[Any, ""]
+    lengths: Float[Any, " document"]
+
+
+def _over_blocks[Total](step: Callable[..., Total], total: Total, tiles: Tiles) -> Total:
+    words, counts, owners = map(jnp.asarray, tiles[:3])
+    return lax.fori_loop(
+        0, tiles.n_blocks, lambda i, total: step(total, words[i], counts[i], owners[i]), total
+    )
+
+
+def _rows(table: Array, index: Array) -> Array:
+    return _once(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
+
+
+def _add_rows(table: Array, index: Array, rows: Array) -> Array:
+    flat = rows.reshape(-1, *table.shape[1:])
+    return table.at[index.ravel()].add(flat, mode="promise_in_bounds")
+
+
+def _sum(values: Array, axis: int) -> Array:
+    """A short sum as plain additions, which XLA fuses with their inputs and vectorises."""
+    if values.shape[axis] > 16:
+        return values.sum(axis)
+    first, *rest = jnp.unstack(values, axis=axis)
+    return sum(rest, first)
+
+
+def _log_probability(counts: Array, probability: Array) -> Array:
+    return counts * jnp.log(jnp.where(counts > 0, probability, 1))
+
+
+def _responsibilities(
+    weights: Array, topics: Array, words: Array, owners: Array
+) -> tuple[Float[Array, "tile slot topic"], Float[Array, "tile slot"]]:
+    joint = _rows(topics, words) * _rows(weights, owners)[:, None]
+    probability = _once(joint @ jnp.ones(joint.shape[-1], joint.dtype))
+    return joint * _once(1 / jnp.where(probability > 0, probability, 1))[..., None], probability
+
+
+def document_counts(
+    weights: Float[Array, "document topic"], topics: Float[Array, "word topic"], tiles: Tiles
+) -> Float[Array, "document topic"]:
+    """The expected number of each document's tokens in each topic."""
+
+    def step(total: Array, words: Array, counts: Array, owners: Array) -> Array:
+        shares, _ = _responsibilities(weights, topics, words, owners)
+        return _add_rows(total, owners, _sum(shares * counts[..., None], 1))
+
+    return _over_blocks(step, jnp.zeros_like(weights), tiles)
+
+
+class Expected(NamedTuple):
+    """Sums over tokens: of r, of r^2, and per column m of ``masks``, of masks[d, m] r r'."""
+
+    by_document: Float[Array, "document topic"]
+    squares: Float[Array, "document topic"]
+    by_word: Float[Array, "word topic"]
+    log_likelihood: Float[Array, ""]
+    products: Float[Array, "mask topic topic"]
+
+
+def expected_counts(
+    weights: Float[Array, "document topic"],
+    topics: Float[Array, "word topic"],
+    tiles: Tiles,
+    masks: Float[Array, "document mask"],
+) -> Expected:
+    """The E-step. ``weights`` are the documents' proportions, times any factor from responses."""
+    n_masks, n_topics = masks.shape[1], topics.shape[1]
+
+    def step(total: Expected, words: Array, counts: Array, owners: Array) -> Expected:
+        shares, probability = _responsibilities(weights, topics, words, owners)
+        expected, products = _once(shares * counts[..., None]), total.products
+        if n_masks:
+            own = jnp.unstack(_rows(masks, owners)[:, None, None], axis=-1)
+            masked = _once(jnp.concatenate([mask * shares for mask in own], -1))
+            flat = masked.reshape(words.size, -1).T @ expected.reshape(words.size, -1)
+            products += flat.reshape(products.shape)
+        return Expected(
+            _add_rows(total.by_document, owners, _sum(expected, 1)),
+            _add_rows(total.squares, owners, _sum(expected * shares, 1)),
+            _add_rows(total.by_word, words, expected),
+            total.log_likelihood + _log_probability(counts, probability).sum(),
+            products,
+        )
+
+    products = jnp.zeros((n_masks, n_topics, n_topics))
+    zeros = jnp.zeros_like(weights)
+    empty = Expected(zeros, zeros, jnp.zeros_like(topics), jnp.zeros(()), products)
+    return _over_blocks(step, empty, tiles)
+
+
+def count_spread(
+    weights: Float[Array, "document topic"], topics: Float[Array, "word topic"], tiles: Tiles
+) -> Float[Array, "3 document topic"]:
+    """Of a document's tokens in a topic: the variance of their number, the log chance that there
+    are none, and their expected log-probability."""
+
+    def step(total: Array, words: Array, counts: Array, owners: Array) -> Array:
+        shares, _ = _responsibilities(weights, topics, words, owners)
+        terms = (
+            shares * (1 - shares),
+            jnp.log1p(-jnp.minimum(shares, 1 - 1e-15)),
+            _log_probability(shares, _rows(topics, words)),
+        )
+        sums = [_sum(_once(term * counts[..., None]), 1) for term in terms]
+        return _add_rows(total, owners, jnp.stack(sums, 1))
+
+    empty = jnp.zeros((len(weights), 3, weights.shape[1]), weights.dtype)
+    return _over_blocks(step, empty, tiles).swapaxes(0, 1)
+
+
+class Moments(NamedTuple):
+    """Per document: log p(words), the expected topic counts, and the sum over tokens of u u'.
+
+    u = basis' r, so the counts projected on the basis have covariance
+    basis' diag(counts) basis - products. Without a basis, only the first field is filled.
+    """
+
+    log_likelihood: Float[Array, " document"]
+    counts: Float[Array, "document topic"]
+    products: Float[Array, "document basis basis"]
+
+
+def _columns(table: Array, index: Array) -> Array:
+    """Rows of ``table`` with the tiles on the last axis, which suits the few topics of a sampler."""
+    return _once(jnp.asarray(table).at[index].get(mode="promise_in_bounds").T)
+
+
+def _add_columns(table: Array, index: Array, columns: Array) -> Array:
+    """Add to a table whose indexed axis is its last, entry by entry, which needs no transposing."""
+    rows = jnp.arange(0, table.size, table.shape[-1], index.dtype)
+    cells = (rows[:, None] + index.T.ravel()).ravel()
+    added = (
+        table.ravel()
+        .at[cells]
+        .add(columns.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    return added.reshape(table.shape)
+
+
+def _tile_moments(
+    proportions: Float[Array, "topic tile"],
+    topics: Float[Array, "topic slot tile"],
+    basis: Float[Array, "topic basis"],
+    counts: Float[Array, "slot tile"],
+) -> Moments:
+    joint = topics * proportions[:, None]
+    probability = _once(_sum(joint, 0))
+    log_likelihood = _sum(_once(_log_probability(counts, probability)), 0)
+    if not basis.size:
+        return Moments(log_likelihood, proportions[:0], proportions[:0, None][:, :0])
+    shares = joint * _once(1 / jnp.where(probability > 0, probability, 1))
+    projected = _once(_sum(basis[:, :, None, None] * shares[:, None], 0))
+    products = _sum(projected[:, None] * (projected * counts), 2)
+    return Moments(log_likelihood, _sum(shares * counts, 1), products)
+
+
+@jax.custom_vjp
+def moments(
+    proportions: Float[Array, "document topic"],
+    topics: Float[Array, "word topic"],
+    basis: Float[Array, "topic basis"],
+    tiles: Tiles,
+) -> Moments:
+    """What the likelihood needs of each document, differentiable in the first three arguments."""
+
+    def step(total: Moments, words: Array, counts: Array, owners: Array) -> Moments:
+        inputs = _columns(proportions, owners), _columns(topics, words), basis, _once(counts.T)
+        return jax.tree.map(
+            lambda table, part: _add_columns(table, owners, part),
+            total,
+            _once(_tile_moments(*inputs)),
+        )
+
+    (n_documents, n_topics), width = proportions.shape, basis.shape[1]
+    shapes = (), (n_topics if width else 0,), (width, width)
+    empty = Moments(*(jnp.zeros((*shape, n_documents)) for shape in shapes))
+    return jax.tree.map(jnp.transpose, _over_blocks(step, empty, tiles))
+
+
+def _moments_backward(inputs: tuple[Any, ...], cotangent: Moments) -> tuple[Any, ...]:
+    # Differentiating the loop itself would keep every block's temporaries and a copy of the topics.
+    proportions, topics, basis, tiles = inputs
+
+    def step(total: tuple[Array, ...], words: Array, counts: Array, owners: Array) -> Any:
+        theta, phi = _columns(proportions, owners), _columns(topics, words)
+        wanted = jax.tree.map(lambda part: _columns(part, owners), cotangent)
+        probability = _sum(phi * theta[:, None], 0)
+        inverse = _once(1 / jnp.where(probability > 0, probability, 1))
+        ratio, by_basis = _once(counts.T * inverse), total[2]
+        # The derivative with respect to each token's theta_k phi_wk.
+        by_joint = (ratio * wanted.log_likelihood)[None]
+        if basis.size:
+            shares, lift = phi * theta[:, None] * inverse, basis[:, :, None, None]
+            projected = _once(_sum(lift * shares[:, None], 0))
+            symmetric = wanted.products + wanted.products.swapaxes(0, 1)
+            by_projected = _once(_sum(symmetric[:, :, None] * projected, 1))
+            by_shares = wanted.counts[:, None] + _sum(lift * by_projected, 1)
+            by_joint = _once(by_joint + ratio * (by_shares - _once(_sum(by_shares * shares, 0))))
+            by_basis += _sum(shares[:, None] * (by_projected * counts.T), 2)
+        return (
+            _add_columns(total[0], owners, _once(_sum(by_joint * phi, 1))),
+            _add_columns(total[1], words, _once(by_joint * theta[:, None])),
+            by_basis,
+        )
+
+    shapes = proportions.T.shape, topics.T.shape, (*basis.shape, tiles.owners.shape[1])
+    by_proportions, by_topics, by_basis = _over_blocks(step, tuple(map(jnp.zeros, shapes)), tiles)
+    return by_proportions.T, by_topics.T, by_basis.sum(-1), None
+
+
+moments.defvjp(lambda *inputs: (moments(*inputs), inputs), _moments_backward)
+
+
+def response_log_likelihood(
+    mean: Float[Array, "document basis"],
+    covariance: Float[Array, "document basis basis"],
+    loadings: Float[Array, "basis response"],
+    variance: Float[Array, " response"],
+    y: Float[Array, "document response"],
+    observed: Float[Array, "document response"],
+) -> Float[Array, " document"]:
+    """log p(y) when y = loadings' x + noise and x is Gaussian, one observed response at a time."""
+
+    def condition(state: tuple[Array, Array], response: Any) -> tuple[tuple[Array, Array], Array]:
+        (mean, covariance), (loading, noise, value, seen) = state, response
+        cross = _sum(covariance * loading[:, None], 1)
+        spread = noise + _sum(cross * loading[:, None], 0)
+        error = value - _sum(mean * loading[:, None], 0)
+        gain = seen * cross / spread
+        log_density = -seen * (error**2 / spread + jnp.log(2 * jnp.pi * spread)) / 2
+        return (mean + gain * error, covariance - gain[:, None] * cross), log_density
+
+    responses = loadings.T, variance, y.T, observed.T
+    return _sum(lax.scan(condition, (mean.T, covariance.T), responses)[1], 0)

@@ -1,0 +1,145 @@
+"""The topic models' own kinds of parameter, and their one symmetry."""
+
+import dataclasses
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.scipy.special import gammaln
+from jaxtyping import Float, Int
+
+from ppl_models.core.parameters import Elementwise, Simplex, Values
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.parameters.priors import describe
+from ppl_models.core.runtime import namespace
+from ppl_models.inference.alignment import Permutations
+
+
+def _fields(parameter: Any) -> dict[str, Any]:
+    return {field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Smoothed(Simplex):
+    """Rows with a symmetric Dirichlet prior, whose concentration is another parameter."""
+
+    @classmethod
+    def of(cls, name: str, fixed: np.ndarray) -> "Smoothed":
+        return cls(**_fields(Simplex.build(name, "flat", fixed)) | {"concentration": np.ones(())})
+
+    def given(self, beta: Numbers) -> "Smoothed":
+        n_free = self.varies.sum(-1)
+        totals = jnp.where(n_free > 0, gammaln(jnp.maximum(n_free, 1) * beta), 0)
+        return replace(
+            self,
+            concentration=jnp.broadcast_to(beta, self.shape),
+            constant=totals.sum() - n_free.sum() * gammaln(beta),
+        )
+
+    def describe(self) -> str:
+        return "Dirichlet(beta)"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Pooled(Elementwise):
+    """Columns eta_j ~ Normal(mu, Sigma), with Sigma ~ InverseWishart(upsilon, omega) integrated out.
+
+    That leaves a matrix t distribution on eta = (value - origin) / unit.
+    """
+
+    mu: Float[np.ndarray, " topic"]
+    upsilon: Float[np.ndarray, ""]
+    omega: Float[np.ndarray, "topic topic"]
+
+    @classmethod
+    def of(cls, plain: Elementwise, mu: np.ndarray, upsilon: float, omega: np.ndarray) -> "Pooled":
+        return cls(**_fields(plain), mu=mu, upsilon=np.asarray(float(upsilon)), omega=omega)
+
+    @property
+    def is_flat(self) -> bool:
+        return False
+
+    def scatter(self, eta: Numbers) -> Float[Any, "topic topic"]:
+        """The scale of Sigma's inverse-Wishart given standardised coefficients."""
+        offsets = eta - self.mu[:, None]
+        return self.omega + offsets @ offsets.T
+
+    def log_density(self, scatter: Numbers) -> Numbers:
+        """Of the standardised coefficients that have this `scatter`."""
+        xp, (n_topics, n_responses) = namespace(scatter, self.omega), self.shape
+        from scipy import special
+
+        log_gamma = special.gammaln if xp is np else gammaln
+        halves = (self.upsilon - xp.arange(n_topics)) / 2
+        return (
+            (log_gamma(halves + n_responses / 2) - log_gamma(halves)).sum()
+            - n_topics * n_responses * np.log(np.pi) / 2
+            + self.upsilon * xp.log(xp.diag(xp.linalg.cholesky(self.omega))).sum()
+            - (self.upsilon + n_responses) * xp.log(xp.diag(xp.linalg.cholesky(scatter))).sum()
+        )
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        scatter = self.scatter((value - self.origin) / self.unit)
+        return self.log_density(scatter) - jnp.log(self.unit).sum()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        keys = jax.random.split(key)
+        wishart = dist.InverseWishartCholesky(
+            self.upsilon, scale_matrix=self.omega, validate_args=False
+        )
+        eta = self.mu[:, None] + wishart.sample(keys[0]) @ jax.random.normal(keys[1], self.shape)
+        return self.nearest(self.origin + self.unit * eta)
+
+    def describe(self) -> str:
+        wishart = describe("InverseWishart", upsilon=self.upsilon, Omega=np.diag(self.omega))
+        return f"{describe('Normal', mu=self.mu)} with a shared covariance ~ {wishart}"
+
+
+class TopicOrder(Permutations):
+    """Topics are told apart by their words alone, and are exchangeable where all else treats them alike."""
+
+    def _pack(self, values: Values) -> Values:
+        return {"topics": self.parameters["topics"].pack(values["topics"])}
+
+    @functools.cached_property
+    def classes(self) -> Int[np.ndarray, " label"]:
+        traits: list[Any] = []
+        for name in self.axes:
+            p: Any = self.parameters[name]
+            traits += [] if p.varies.all() else [p.fixed]
+            if isinstance(p, Pooled):
+                apart = p.omega[~np.eye(self.n_labels, dtype=bool)]
+                distinct = np.arange(self.n_labels) * (apart != apart[:1]).any()
+                traits += [p.mu, np.diag(p.omega), distinct]
+            elif name in self.custom:
+                leaves = jax.tree.leaves(p.concentration if isinstance(p, Simplex) else p.prior)
+                traits += [np.broadcast_to(leaf, p.shape) for leaf in leaves]
+        first: dict[bytes, int] = {}
+        keys = (b"".join(trait[k].tobytes() for trait in traits) for k in range(self.n_labels))
+        return np.array([first.setdefault(key, k) for k, key in enumerate(keys)])
+
+    @functools.cached_property
+    def _allowed(self) -> Int[np.ndarray, "order label"]:
+        orders = np.array(list(itertools.permutations(range(self.n_labels))))
+        return orders[(self.classes[orders] == self.classes).all(1)]
+
+    def by_size(self, sizes: np.ndarray) -> Int[np.ndarray, " label"]:
+        """The order that puts the largest topics first, as far as they may be exchanged."""
+        order = np.empty(self.n_labels, int)
+        order[np.argsort(self.classes, kind="stable")] = np.lexsort((-sizes, self.classes))
+        return order
+
+    def canonical(self, values: Values) -> Values:
+        return self.reorder(values, self.by_size(self.sort_keys(values)[0]))
+
+    def distance(self, a: Values, b: Values) -> float:
+        """The largest Hellinger distance between matched topics."""
+        matched = self.align({"topics": a["topics"][None]}, b)[0]["topics"][0]
+        return float(np.sqrt(max(0, 1 - np.sqrt(matched * b["topics"]).sum(1).min())))

@@ -1,0 +1,196 @@
+"""The compiled halves of a collapsed update: one over a shard's documents, one over the words.
+
+With the topics and proportions integrated out, the zero-order variational update of a token is
+
+    r_k  proportional to  (n_dk + alpha_k) (n_wk + beta) / (n_k + V beta)  exp(tilt_dk),
+
+where the n are expected counts and the tilt is the pull of the document's responses.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ppl_models.core.runtime import compiled
+from ppl_models.topics import kernel
+
+_SETTLING_MOMENTUM = 0.7
+
+
+class Shard(NamedTuple):
+    """Some documents, with their standardised responses, which are zero where not observed."""
+
+    tiles: kernel.Tiles
+    y: Float[Any, "document response"]
+    observed: Float[Any, "document response"]
+    masks: Float[Any, "document mask"]
+
+
+class Local(NamedTuple):
+    """Expected counts from the last two sweeps, and each response's residual over its variance."""
+
+    counts: Float[Any, "document topic"]
+    before: Float[Any, "document topic"]
+    pulls: Float[Any, "document response"]
+
+
+class Setting(NamedTuple):
+    """What a sweep reads besides the topics. ``settling`` counts passes over documents alone."""
+
+    alpha: Float[Any, " topic"]
+    coef: Float[Any, "topic response"]
+    variance: Float[Any, " response"]
+    momentum: Any
+    settling: Any
+
+
+class Sums(NamedTuple):
+    """Sums over documents. ``fit`` is the tokens' expected log-probability plus their entropy."""
+
+    fit: Any
+    sizes: Float[Any, " topic"]
+    log_proportions: Float[Any, " topic"]
+    tables: Float[Any, " topic"]
+    cross: Float[Any, "topic response"]
+    second: Float[Any, "mask topic topic"]
+
+
+def _leap(counts: Array, before: Array, prior: Array, momentum: Array) -> Array:
+    """Carry on along the last step, on the log scale so that counts stay positive."""
+    return counts * jnp.exp(momentum * jnp.log((counts + prior) / (before + prior)))
+
+
+def _digamma_gap(low: Array, high: Array) -> Array:
+    """digamma(high + 1) - digamma(low + 1), by a series that is far cheaper than the function."""
+    low, high = low + 0.5, high + 0.5
+    return jnp.log(high / low) + (1 / (high**2 + 0.11) - 1 / (low**2 + 0.11)) / 24
+
+
+def _document_tables(counts: Array, squares: Array, alpha: Array) -> Array:
+    """alpha E[digamma(alpha + n) - digamma(alpha)], from the sums of r and of r^2 that make up n.
+
+    A topic's weight in a document is close to a Gamma of mean alpha + counts and shape alpha +
+    squares. That is exact both when every token is sure of its topic and when none has any idea.
+    """
+    shape = alpha + squares
+    logs = jnp.log((alpha + counts) / shape) + _digamma_gap(alpha, shape)
+    return alpha * logs + squares / shape
+
+
+def _word_tables(counts: Array, beta: Array) -> Array:
+    """The same for beta. Squares per word would double a sweep's cost, so n is taken as Poisson."""
+    occupied = 1 - jnp.exp(-counts)
+    others = jnp.where(counts > 1e-2, counts / jnp.maximum(occupied, 1e-3) - 1, 0)
+    return occupied * (1 + beta * _digamma_gap(beta, beta + others))
+
+
+def _total(values: Array) -> Array:
+    """The sum down the first axis, as a product, which XLA does far faster."""
+    return (jnp.ones(len(values), values.dtype) @ values).astype(float)
+
+
+def _pulled(
+    local: Local, shard: Shard, setting: Setting, proportions: Array
+) -> tuple[Array, Array]:
+    """The next pulls, and the log factor by which they favour each topic.
+
+    All of a document's tokens answer its residual at once and would overshoot, so the step is
+    divided by a bound on how far they can move the prediction.
+    """
+    coef, precision = setting.coef, shard.observed / setting.variance
+    lengths = jnp.maximum(shard.tiles.lengths, 1)[:, None]
+    reach = (proportions @ coef**2 - (proportions @ coef) ** 2) * precision / lengths
+    wanted = (shard.y - local.counts @ coef / lengths) * precision
+    pulls = local.pulls + (wanted - local.pulls) / (1 + jnp.abs(reach.sum(1, keepdims=True)))
+    # A token's own share of the prediction, which makes the tilt exact in a one-token document.
+    fitted = shard.y - pulls * setting.variance
+    own = (fitted * precision) @ coef.T - precision @ coef.T**2 / 2
+    tilt = (pulls @ coef.T + own / lengths) / lengths
+    return pulls, jnp.maximum(tilt - tilt.max(1, keepdims=True), -15)
+
+
+@compiled
+def document_step(
+    options: tuple[bool, bool], topics: Array, local: Local, shard: Shard, setting: Setting
+) -> tuple[Local, Float[Array, "word topic"], Sums]:
+    """One update of every token in a shard: the documents' new state, word counts and sums."""
+    (settles, exact_moment), tiles, dtype = options, shard.tiles, topics.dtype
+    alpha, lengths = setting.alpha.astype(dtype), jnp.maximum(tiles.lengths, 1)[:, None]
+
+    def prepare(local: Local, momentum: Array) -> tuple[Array, Array, Array]:
+        guess = _leap(local.counts, local.before, alpha, jnp.asarray(momentum, dtype))
+        guess *= tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20)
+        proportions = (guess + alpha) / (tiles.lengths[:, None] + alpha.sum())
+        if not shard.y.shape[1]:
+            return proportions, jnp.zeros((), dtype), local.pulls
+        pulls, tilt = _pulled(local, shard, setting, proportions)
+        return proportions, tilt.astype(dtype), pulls
+
+    def settle(_: Array, local: Local) -> Local:
+        proportions, tilt, pulls = prepare(local, _SETTLING_MOMENTUM)  # type: ignore[arg-type]
+        counts = kernel.document_counts(proportions * jnp.exp(tilt), topics, tiles)
+        return Local(counts, local.counts, pulls)
+
+    if settles:
+        local = lax.fori_loop(0, setting.settling, settle, local)
+    proportions, tilt, pulls = prepare(local, setting.momentum)
+    masks = (shard.masks / lengths**2).astype(dtype) if exact_moment else shard.masks[:, :0]
+    counts, squares, by_word, fit, products = kernel.expected_counts(
+        proportions * jnp.exp(tilt), topics, tiles, masks
+    )
+    n_topics, present = len(alpha), tiles.lengths[:, None] > 0
+    cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
+    if shard.y.shape[1]:
+        zbar = counts.astype(float) / lengths
+        fit, cross = fit - (counts * tilt).sum(dtype=float), zbar.T @ shard.y
+        second = jnp.einsum("dmk,dl->mkl", shard.masks[..., None] * zbar[:, None], zbar)
+        if exact_moment:
+            second += (shard.masks.T @ (zbar / lengths))[..., None] * jnp.eye(n_topics) - products
+    by_topic = counts, jnp.where(present, jnp.log(proportions), 0), _document_tables(counts, squares, alpha)
+    sums = Sums(fit, *map(_total, by_topic), cross, second)  # type: ignore[call-arg]
+    return Local(counts, local.counts, pulls), by_word, sums
+
+
+class Words(NamedTuple):
+    """Expected counts, the topics for the next sweep, and the sums that beta needs of each."""
+
+    counts: Float[Any, "word topic"]
+    topics: Float[Any, "word topic"]
+    log_topics: Any
+    tables: Any
+
+
+class WordPrior(NamedTuple):
+    """The topics' prior is Dirichlet(beta x weights). ``fixed`` is None if every entry is free."""
+
+    weights: Float[Any, "#word #topic"]
+    fixed: Float[Any, "word topic"] | None
+
+
+@compiled
+def word_step(
+    _: None,
+    parts: list[Array],
+    shares: Array,
+    before: Array,
+    prior: WordPrior,
+    beta: Array,
+    momentum: Array,
+) -> Words:
+    """Add up ``shares`` of the ``parts``, and turn these counts into topics."""
+    dtype = before.dtype
+    counts = sum(share * part for share, part in zip(shares.astype(dtype), parts, strict=True))
+    assert isinstance(counts, Array)
+    free = True if prior.fixed is None else jnp.isnan(prior.fixed)
+    concentration = beta.astype(dtype) * jnp.where(free, prior.weights, 1)
+    guess = jnp.where(
+        free, _leap(counts, before, concentration, momentum.astype(dtype)) + concentration, 0
+    )
+    topics = guess / jnp.maximum(_total(guess), 1e-30).astype(dtype)
+    log_topics = _total(prior.weights * jnp.log(jnp.where(free, topics, 1))).sum()
+    if prior.fixed is not None:
+        topics = jnp.where(free, topics * (1 - jnp.nansum(prior.fixed, 0)), prior.fixed)
+    tables = _total(jnp.where(free, _word_tables(counts, concentration), 0)).sum()
+    return Words(counts, topics, log_topics, tables)

@@ -1,0 +1,70 @@
+"""Lay sparse counts out for the kernel: nonzeros in tiles, tiles in blocks, documents in shards."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ppl_models.topics.kernel import Tiles
+
+# The size of a block's [tile, slot, topic] temporaries, which must stay in the core's own cache.
+_BLOCK_ENTRIES = {"float32": 2**15, "float64": 2**12}
+
+
+def _rounded_up(size: int, least: int) -> int:
+    """One of four sizes per doubling, so that similar data compiles nothing new."""
+    step = max(least, 2 ** (int(size).bit_length() - 3))
+    return int(max(1, -(-size // step)) * step)
+
+
+class Tiler:
+    """Cuts any rows of one matrix into tiles of one width."""
+
+    def __init__(self, counts: scipy.sparse.csr_array, n_topics: int, dtype: Any) -> None:
+        self.counts, self.dtype = counts, dtype
+        self.width = 16 if counts.nnz > 40 * counts.shape[0] else 8
+        height = _BLOCK_ENTRIES[np.dtype(dtype).name] // (self.width * n_topics)
+        self.height = 2 ** (int(np.clip(height, 16, 128)).bit_length() - 1)
+
+    def _n_tiles(self, rows: np.ndarray) -> np.ndarray:
+        return -(-(self.counts.indptr[rows + 1] - self.counts.indptr[rows]) // self.width)
+
+    def split(self, n_shards: int, most_documents: int | None = None) -> list[np.ndarray]:
+        """Runs of documents that hold about equally many tiles."""
+        rows = np.arange(self.counts.shape[0])
+        work = np.cumsum(self._n_tiles(rows) + 1)
+        cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_shards + 1), "right"))
+        step = most_documents or len(rows)
+        return [
+            rows[start : min(start + step, end)]
+            for first, end in itertools.pairwise(cuts)
+            for start in range(first, end, step)
+        ]
+
+    def shape_for(self, shards: list[np.ndarray]) -> tuple[int, int]:
+        """Numbers of blocks and documents that leave room for any of ``shards``."""
+        blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in shards)
+        return _rounded_up(blocks, 64), _rounded_up(max(map(len, shards)), 256)
+
+    def tiles(self, rows: np.ndarray | None = None, shape: tuple[int, int] | None = None) -> Tiles:
+        """Some documents, or all, padded to ``shape`` with tiles that the kernel never visits."""
+        counts = self.counts if rows is None else self.counts[rows]
+        sizes = np.diff(counts.indptr)
+        n_tiles = -(-sizes // self.width)
+        used = -(-n_tiles.sum() // self.height)
+        n_blocks, n_documents = shape or (max(used, 1), len(sizes))
+        grid = (n_blocks, self.height, self.width)
+        words, weights = np.zeros(grid, np.int32), np.zeros(grid, self.dtype)
+        first_slots = (np.cumsum(n_tiles) - n_tiles) * self.width
+        slots = np.repeat(first_slots - counts.indptr[:-1], sizes) + np.arange(counts.nnz)
+        words.reshape(-1)[slots], weights.reshape(-1)[slots] = counts.indices, counts.data
+        owners, lengths = np.zeros(grid[:2], np.int32), np.zeros(n_documents, self.dtype)
+        owners.reshape(-1)[: n_tiles.sum()] = np.repeat(np.arange(len(sizes)), n_tiles)
+        lengths[: len(sizes)] = counts.sum(1, dtype=np.int64)
+        return Tiles(words, weights, owners, np.int32(used), lengths)
+
+
+def padded(rows: np.ndarray, n_documents: int) -> np.ndarray:
+    """Per-document values, with zeros for the documents that pad a shard."""
+    return np.pad(rows, [(0, n_documents - len(rows))] + [(0, 0)] * (rows.ndim - 1))
