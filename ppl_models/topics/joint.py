@@ -24,7 +24,6 @@ from ppl_models.core.runtime import namespace, on_device
 from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.protocol import Outcome, Report
-from ppl_models.inference.search import like
 from ppl_models.inference.target import Density, Target
 from ppl_models.topics import em, programs
 from ppl_models.topics.collapsed import Collapsed
@@ -224,10 +223,12 @@ def _rivals(problem: "BoundTopics", found: list[tuple[float, em.Climb]]) -> list
     A mode's height says little of its mass in many dimensions, so the margin grows with them.
     """
     margin, points = 5 * _n_coordinates(problem) ** 0.5, [point_of(found[0][1])]
-    labels = replace(problem.labels, axes={**problem.labels.axes, "proportions": (1,)})
+    labels = problem.labels
     for point in (point_of(climb) for score, climb in found[1:] if score > found[0][0] - margin):
         if all(labels.distance(point, other) > em.DISTINCT for other in points):
-            points.append(like(_Joint(None, labels, {}, None), point, points[0]))  # type: ignore[arg-type]
+            order = labels.matching(point, points[0])
+            proportions = point["proportions"][:, order]
+            points.append(labels.reorder(point, order) | {"proportions": proportions})
     return points
 
 

@@ -139,7 +139,11 @@ class TopicOrder(Permutations):
     def canonical(self, values: Values) -> Values:
         return self.reorder(values, self.by_size(self.sort_keys(values)[0]))
 
+    def matching(self, values: Values, pivot: Values) -> Int[np.ndarray, " label"]:
+        """The order that makes ``values`` most like ``pivot``."""
+        return self._match(-(np.sqrt(pivot["topics"]) @ np.sqrt(values["topics"]).T)[None])[0]
+
     def distance(self, a: Values, b: Values) -> float:
         """The largest Hellinger distance between matched topics."""
-        matched = self.align({"topics": a["topics"][None]}, b)[0]["topics"][0]
+        matched = a["topics"][self.matching(a, b)]
         return float(np.sqrt(max(0, 1 - np.sqrt(matched * b["topics"]).sum(1).min())))
