@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from scipy.special import digamma, xlogy
 
+from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import on_device
 from ppl_models.core.workers import check_stop, in_parallel, n_cores
@@ -45,7 +46,9 @@ class Score(NamedTuple):
 class Collapsed:
     """A corpus and its priors, ready for collapsed updates."""
 
-    def __init__(self, bound: "BoundTopics", exact_moment: bool = True) -> None:
+    def __init__(
+        self, bound: "BoundTopics", exact_moment: bool = True, leave_one_out: bool | None = False
+    ) -> None:
         corpus, parameters = bound.corpus, bound.parameters
         self.bound, self.exact_moment = bound, exact_moment
         self.n_topics = bound.model.n_topics
@@ -63,6 +66,12 @@ class Collapsed:
             self._weights = topics.concentration.T
         fixed = None if topics.varies.all() else topics.fixed.T.astype(self.dtype, order="C")
         self._prior = on_device(WordPrior(self._weights.astype(self.dtype, order="C"), fixed))
+        if leave_one_out and (fixed is not None or not self._beta):
+            raise DataError("leave_one_out needs topics with no fixed entries and no prior of their own.")
+        # A token's own share matters once a document has few tokens per topic.
+        thin = corpus.n_tokens < 3 * self.n_topics * len(corpus) and self.work > _SINGLE_PRECISION
+        by_default = bool(thin and fixed is None and self._beta)
+        self.leave_one_out = by_default if leave_one_out is None else bool(leave_one_out)
         self._n_free = topics.varies.sum(1)
         self._evenness = -xlogy(self._n_free, self._n_free).sum()
         if self._weights.size > 1:
@@ -93,25 +102,26 @@ class Collapsed:
             Peak(beta, np.zeros(()), 0.0),
             self.regressor.start(values) if self.regressor else regression,
         )
-        counts = topics * self.dtype(self.bound.corpus.n_tokens / self.n_topics)
-        return Words(counts, topics, (logs * self._weights).sum(), 0.0), state
+        unit = np.full(self.n_topics, self.n_topics / self.bound.corpus.n_tokens, self.dtype)
+        return Words(topics / unit, topics, (logs * self._weights).sum(), 0.0, unit), state
 
     def setting(
         self, state: Globals, momentum: float, settling: int, most: Any = np.inf
     ) -> Setting:
         """``most`` caps the responses' variances, which makes their pull stronger."""
         coef, variance = state.regression.coef, np.minimum(state.regression.variance, most)
-        return Setting(state.alpha.value, coef, variance, np.float64(momentum), np.int64(settling))
+        numbers = np.float64(momentum), np.int64(settling), np.float64(state.beta.value)
+        return Setting(state.alpha.value, coef, variance, *numbers)
 
     def sweep(
         self, words: Words, work: list[tuple[Local, Shard]], setting: Setting
     ) -> tuple[list[Local], list[np.ndarray], Sums]:
         """Update some shards at once: their new states, their word counts, and their total sums."""
-        options = bool(setting.settling), self.exact_moment
+        options = sweeps.Options(bool(setting.settling), self.exact_moment, self.leave_one_out)
 
         def update(item: tuple[Local, Shard]) -> tuple[Local, Any, Sums]:
             check_stop()
-            return sweeps.document_step(options, words.topics, *item, setting)
+            return sweeps.document_step(options, words.topics, words.unit, *item, setting)
 
         states, parts, sums = zip(*in_parallel(update, work), strict=True)
         return list(states), list(parts), jax.tree.map(lambda *terms: sum(terms), *sums)
@@ -157,7 +167,12 @@ class Collapsed:
         return state._replace(beta=self._beta.best(words.tables + 1, rate))
 
     def objective(self, score: Score, alpha: np.ndarray, beta: Any) -> float:
-        """The fit, less each document's and topic's divergence from its prior's mean."""
+        """The fit, less each document's and topic's divergence from its prior's mean.
+
+        A fit that leaves each token out cannot gain by overfitting, and needs no such penalty.
+        """
+        if self.leave_one_out:
+            return float(score.fit)
         evenness = self._lengths[1].sum() * np.log(alpha / alpha.sum())
         documents = alpha @ (score.log_proportions - evenness)
         return float(score.fit + documents + beta * (score.log_topics - self._evenness))

@@ -208,13 +208,15 @@ def fit_em(
     init: Any = None,
     accelerate: bool = True,
     exact_second_moment: bool = True,
+    leave_one_out: bool | None = None,
 ) -> Outcome:
     """Stop when a sweep gains less than ``tol`` times the objective, on average over the last few."""
     check_controls(max_iter, tol)
-    collapsed = Collapsed(problem, exact_second_moment)
+    collapsed = Collapsed(problem, exact_second_moment, leave_one_out)
     tol = default_tol(collapsed) if tol is None else tol
     controls: dict[str, Any] = {"max_iter": max_iter, "tol": tol}
     ((_, best), *_), climbs = search(
         collapsed, rng, progress, n_starts=n_starts, init=init, accelerate=accelerate, **controls
     )
-    return outcome(best, best.converged(tol), controls, climbs=climbs)
+    options = controls | {"leave_one_out": collapsed.leave_one_out}
+    return outcome(best, best.converged(tol), options, climbs=climbs)

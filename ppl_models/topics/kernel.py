@@ -55,12 +55,31 @@ def _log_probability(counts: Array, probability: Array) -> Array:
     return counts * jnp.log(jnp.where(counts > 0, probability, 1))
 
 
-def _responsibilities(
-    weights: Array, topics: Array, words: Array, owners: Array
-) -> tuple[Float[Array, "tile slot topic"], Float[Array, "tile slot"]]:
-    joint = _rows(topics, words) * _rows(weights, owners)[:, None]
+class OwnShare(NamedTuple):
+    """What one token adds to a document's weights and to a topic, and what the priors add."""
+
+    weight: Float[Array, "document topic"]
+    topic: Float[Array, " topic"]
+    alpha: Float[Array, " topic"]
+    beta: Float[Array, ""]
+
+
+def _normalised(joint: Array) -> tuple[Array, Array]:
     probability = _once(joint @ jnp.ones(joint.shape[-1], joint.dtype))
     return joint * _once(1 / jnp.where(probability > 0, probability, 1))[..., None], probability
+
+
+def _responsibilities(
+    weights: Array, topics: Array, words: Array, owners: Array, own: OwnShare | None = None
+) -> tuple[Float[Array, "tile slot topic"], Float[Array, "tile slot"]]:
+    """With ``own``, a first answer is taken out of the counts, and the token is asked again."""
+    weights, topics = _rows(weights, owners)[:, None], _rows(topics, words)
+    shares, probability = _normalised(topics * weights)
+    if own is None:
+        return shares, probability
+    weight = _rows(own.weight, owners)[:, None]
+    weights = jnp.maximum(weights - shares * weight, own.alpha * weight)
+    return _normalised(weights * jnp.maximum(topics - shares * own.topic, own.beta * own.topic))
 
 
 def document_counts(
@@ -90,16 +109,17 @@ def expected_counts(
     topics: Float[Array, "word topic"],
     tiles: Tiles,
     masks: Float[Array, "document mask"],
+    own: OwnShare | None = None,
 ) -> Expected:
     """The E-step. ``weights`` are the documents' proportions, times any factor from responses."""
     n_masks, n_topics = masks.shape[1], topics.shape[1]
 
     def step(total: Expected, words: Array, counts: Array, owners: Array) -> Expected:
-        shares, probability = _responsibilities(weights, topics, words, owners)
+        shares, probability = _responsibilities(weights, topics, words, owners, own)
         expected, products = _once(shares * counts[..., None]), total.products
         if n_masks:
-            own = jnp.unstack(_rows(masks, owners)[:, None, None], axis=-1)
-            masked = _once(jnp.concatenate([mask * shares for mask in own], -1))
+            each = jnp.unstack(_rows(masks, owners)[:, None, None], axis=-1)
+            masked = _once(jnp.concatenate([mask * shares for mask in each], -1))
             flat = masked.reshape(words.size, -1).T @ expected.reshape(words.size, -1)
             products += flat.reshape(products.shape)
         return Expected(

@@ -4,7 +4,8 @@ With the topics and proportions integrated out, the zero-order variational updat
 
     r_k  proportional to  (n_dk + alpha_k) (n_wk + beta) / (n_k + V beta)  exp(tilt_dk),
 
-where the n are expected counts and the tilt is the pull of the document's responses.
+where the n are expected counts and the tilt is the pull of the document's responses. Nothing
+is stored per token, so its own share of the n either stays in them or is estimated afresh.
 """
 
 from typing import Any, NamedTuple
@@ -44,6 +45,13 @@ class Setting(NamedTuple):
     variance: Float[Any, " response"]
     momentum: Any
     settling: Any
+    beta: Any
+
+
+class Options(NamedTuple):
+    settles: bool
+    exact_moment: bool
+    leave_one_out: bool
 
 
 class Sums(NamedTuple):
@@ -68,7 +76,7 @@ def _digamma_gap(low: Array, high: Array) -> Array:
     return jnp.log(high / low) + (1 / (high**2 + 0.11) - 1 / (low**2 + 0.11)) / 24
 
 
-def _document_tables(counts: Array, squares: Array, alpha: Array) -> Array:
+def _tables(counts: Array, squares: Array, alpha: Array) -> Array:
     """alpha E[digamma(alpha + n) - digamma(alpha)], from the sums of r and of r^2 that make up n.
 
     A topic's weight in a document is close to a Gamma of mean alpha + counts and shape alpha +
@@ -77,13 +85,6 @@ def _document_tables(counts: Array, squares: Array, alpha: Array) -> Array:
     shape = alpha + squares
     logs = jnp.log((alpha + counts) / shape) + _digamma_gap(alpha, shape)
     return alpha * logs + squares / shape
-
-
-def _word_tables(counts: Array, beta: Array) -> Array:
-    """The same for beta. Squares per word would double a sweep's cost, so n is taken as Poisson."""
-    occupied = 1 - jnp.exp(-counts)
-    others = jnp.where(counts > 1e-2, counts / jnp.maximum(occupied, 1e-3) - 1, 0)
-    return occupied * (1 + beta * _digamma_gap(beta, beta + others))
 
 
 def _total(values: Array) -> Array:
@@ -113,10 +114,10 @@ def _pulled(
 
 @compiled
 def document_step(
-    options: tuple[bool, bool], topics: Array, local: Local, shard: Shard, setting: Setting
+    options: Options, topics: Array, unit: Array, local: Local, shard: Shard, setting: Setting
 ) -> tuple[Local, Float[Array, "word topic"], Sums]:
     """One update of every token in a shard: the documents' new state, word counts and sums."""
-    (settles, exact_moment), tiles, dtype = options, shard.tiles, topics.dtype
+    (settles, exact_moment, leave_one_out), tiles, dtype = options, shard.tiles, topics.dtype
     alpha, lengths = setting.alpha.astype(dtype), jnp.maximum(tiles.lengths, 1)[:, None]
 
     def prepare(local: Local, momentum: Array) -> tuple[Array, Array, Array]:
@@ -137,9 +138,12 @@ def document_step(
         local = lax.fori_loop(0, setting.settling, settle, local)
     proportions, tilt, pulls = prepare(local, setting.momentum)
     masks = (shard.masks / lengths**2).astype(dtype) if exact_moment else shard.masks[:, :0]
-    counts, squares, by_word, fit, products = kernel.expected_counts(
-        proportions * jnp.exp(tilt), topics, tiles, masks
-    )
+    weights, own = proportions * jnp.exp(tilt), None
+    if leave_one_out:
+        others = lengths - 1 + alpha.sum()
+        weights *= (others + 1) / others
+        own = kernel.OwnShare(jnp.exp(tilt) / others, unit, alpha, setting.beta.astype(dtype))
+    counts, squares, by_word, fit, products = kernel.expected_counts(weights, topics, tiles, masks, own)
     n_topics, present = len(alpha), tiles.lengths[:, None] > 0
     cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
     if shard.y.shape[1]:
@@ -148,18 +152,19 @@ def document_step(
         second = jnp.einsum("dmk,dl->mkl", shard.masks[..., None] * zbar[:, None], zbar)
         if exact_moment:
             second += (shard.masks.T @ (zbar / lengths))[..., None] * jnp.eye(n_topics) - products
-    by_topic = counts, jnp.where(present, jnp.log(proportions), 0), _document_tables(counts, squares, alpha)
+    by_topic = counts, jnp.where(present, jnp.log(proportions), 0), _tables(counts, squares, alpha)
     sums = Sums(fit, *map(_total, by_topic), cross, second)  # type: ignore[call-arg]
     return Local(counts, local.counts, pulls), by_word, sums
 
 
 class Words(NamedTuple):
-    """Expected counts, the topics for the next sweep, and the sums that beta needs of each."""
+    """Expected counts, the topics for the next sweep, the sums that beta needs, and 1 / (n_k + V beta)."""
 
     counts: Float[Any, "word topic"]
     topics: Float[Any, "word topic"]
     log_topics: Any
     tables: Any
+    unit: Float[Any, " topic"]
 
 
 class WordPrior(NamedTuple):
@@ -188,9 +193,12 @@ def word_step(
     guess = jnp.where(
         free, _leap(counts, before, concentration, momentum.astype(dtype)) + concentration, 0
     )
-    topics = guess / jnp.maximum(_total(guess), 1e-30).astype(dtype)
+    unit = 1 / jnp.maximum(_total(guess), 1e-30).astype(dtype)
+    topics = guess * unit
     log_topics = _total(prior.weights * jnp.log(jnp.where(free, topics, 1))).sum()
     if prior.fixed is not None:
         topics = jnp.where(free, topics * (1 - jnp.nansum(prior.fixed, 0)), prior.fixed)
-    tables = _total(jnp.where(free, _word_tables(counts, concentration), 0)).sum()
-    return Words(counts, topics, log_topics, tables)
+    # Summing r^2 by word would double a sweep's cost. This is exact for a word that occurs once.
+    squares = counts**2 / jnp.maximum(counts @ jnp.ones(counts.shape[1], dtype), 1e-9)[:, None]
+    tables = _total(jnp.where(free, _tables(counts, squares, concentration), 0)).sum()
+    return Words(counts, topics, log_topics, tables, unit)
