@@ -271,7 +271,7 @@ def fit_nuts(
         progress,
         chains=chains,
         draws=draws,
-        warmup=400 if large and warmup is None else warmup,
+        warmup=300 if large and warmup is None else warmup,
         target_accept=0.8 if large and target_accept is None else target_accept,
         max_tree_depth=(6 if large else 10) if max_tree_depth is None else max_tree_depth,
     )

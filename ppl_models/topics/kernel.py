@@ -168,15 +168,20 @@ class Moments(NamedTuple):
     products: Float[Array, "document basis basis"]
 
 
+def _turned(values: Array) -> Array:
+    """The transpose, really moved in memory: XLA would only relabel the axes and then read strided."""
+    return _once(values.T.ravel()).reshape(values.shape[::-1])
+
+
 def _columns(table: Array, index: Array) -> Array:
     """Rows of ``table`` with the tiles on the last axis, which suits the few topics of a sampler."""
-    return _once(jnp.asarray(table).at[index].get(mode="promise_in_bounds").T)
+    return _turned(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
 
 
 def _add_columns(table: Array, index: Array, columns: Array) -> Array:
     """Add to a table whose indexed axis is its last, entry by entry, which needs no transposing."""
     rows = jnp.arange(0, table.size, table.shape[-1], index.dtype)
-    cells = (rows[:, None] + index.T.ravel()).ravel()
+    cells = (rows[:, None] + _turned(index).ravel()).ravel()
     added = (
         table.ravel()
         .at[cells]
@@ -212,7 +217,7 @@ def moments(
     """What the likelihood needs of each document, differentiable in the first three arguments."""
 
     def step(total: Moments, words: Array, counts: Array, owners: Array) -> Moments:
-        inputs = _columns(proportions, owners), _columns(topics, words), basis, _once(counts.T)
+        inputs = _columns(proportions, owners), _columns(topics, words), basis, _turned(counts)
         return jax.tree.map(
             lambda table, part: _add_columns(table, owners, part),
             total,
@@ -230,11 +235,11 @@ def _moments_backward(inputs: tuple[Any, ...], cotangent: Moments) -> tuple[Any,
     proportions, topics, basis, tiles = inputs
 
     def step(total: tuple[Array, ...], words: Array, counts: Array, owners: Array) -> Any:
-        theta, phi = _columns(proportions, owners), _columns(topics, words)
+        theta, phi, counts = _columns(proportions, owners), _columns(topics, words), _turned(counts)
         wanted = jax.tree.map(lambda part: _columns(part, owners), cotangent)
         probability = _sum(phi * theta[:, None], 0)
         inverse = _once(1 / jnp.where(probability > 0, probability, 1))
-        ratio, by_basis = _once(counts.T * inverse), total[2]
+        ratio, by_basis = _once(counts * inverse), total[2]
         # The derivative with respect to each token's theta_k phi_wk.
         by_joint = (ratio * wanted.log_likelihood)[None]
         if basis.size:
@@ -244,7 +249,7 @@ def _moments_backward(inputs: tuple[Any, ...], cotangent: Moments) -> tuple[Any,
             by_projected = _once(_sum(symmetric[:, :, None] * projected, 1))
             by_shares = wanted.counts[:, None] + _sum(lift * by_projected, 1)
             by_joint = _once(by_joint + ratio * (by_shares - _once(_sum(by_shares * shares, 0))))
-            by_basis += _sum(shares[:, None] * (by_projected * counts.T), 2)
+            by_basis += _sum(shares[:, None] * (by_projected * counts), 2)
         return (
             _add_columns(total[0], owners, _once(_sum(by_joint * phi, 1))),
             _add_columns(total[1], words, _once(by_joint * theta[:, None])),
