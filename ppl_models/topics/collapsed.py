@@ -67,7 +67,9 @@ class Collapsed:
         fixed = None if topics.varies.all() else topics.fixed.T.astype(self.dtype, order="C")
         self._prior = on_device(WordPrior(self._weights.astype(self.dtype, order="C"), fixed))
         if leave_one_out and (fixed is not None or not self._beta):
-            raise DataError("leave_one_out needs topics with no fixed entries and no prior of their own.")
+            raise DataError(
+                "leave_one_out needs topics with no fixed entries and no prior of their own."
+            )
         # A token's own share matters once a document has few tokens per topic.
         thin = corpus.n_tokens < 3 * self.n_topics * len(corpus) and self.work > _SINGLE_PRECISION
         by_default = bool(thin and fixed is None and self._beta)

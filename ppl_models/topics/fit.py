@@ -32,6 +32,11 @@ class TopicFit(Fit[Any]):
     first. ``history`` is described with the engines, in the manual's page on topic models.
     """
 
+    def __init__(self, problem: Any, values: Values, draws: Any = None, report: Any = None) -> None:
+        # Beta has no axes, and arithmetic would leave it a plain number.
+        arrays = {name: np.asarray(value) for name, value in values.items()}
+        super().__init__(problem, arrays, draws, report)
+
     @property
     def _topics(self) -> pd.Index:
         return pd.RangeIndex(self.model.n_topics, name="topic")

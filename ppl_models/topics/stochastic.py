@@ -87,7 +87,9 @@ def _pilot(
     if nonzeros > _PILOT:
         rows = rng.choice(n_documents, -(-n_documents * _PILOT // nonzeros), replace=False)
         problem = problem.subset(np.sort(rows))
-    return em.fit_em(problem, rng, progress, n_starts=n_starts, init=init, leave_one_out=False).values
+    return em.fit_em(
+        problem, rng, progress, n_starts=n_starts, init=init, leave_one_out=False
+    ).values
 
 
 def fit_svi(

@@ -143,7 +143,9 @@ def document_step(
         others = lengths - 1 + alpha.sum()
         weights *= (others + 1) / others
         own = kernel.OwnShare(jnp.exp(tilt) / others, unit, alpha, setting.beta.astype(dtype))
-    counts, squares, by_word, fit, products = kernel.expected_counts(weights, topics, tiles, masks, own)
+    counts, squares, by_word, fit, products = kernel.expected_counts(
+        weights, topics, tiles, masks, own
+    )
     n_topics, present = len(alpha), tiles.lengths[:, None] > 0
     cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
     if shard.y.shape[1]:

@@ -1,0 +1,27 @@
+import ppl_models as ppl
+from tests.contract import Case
+
+OPTIONS = {"nuts": {"chains": 2, "draws": 500}, "svi": {"draws": 250}}
+
+
+def planted():
+    return ppl.datasets.simulate_corpus(
+        40, 10, 2, length=30, n_responses=1, missing=0.1, beta=0.5
+    ).data
+
+
+def corpus():
+    return planted().corpus
+
+
+CASES = [
+    Case("lda", ppl.LDA(2), corpus, options=OPTIONS, em_is_map=False),
+    Case(
+        "supervised_lda",
+        ppl.SupervisedLDA(2),
+        corpus,
+        inputs=lambda: {"y": planted().y},
+        options=OPTIONS,
+        em_is_map=False,
+    ),
+]
