@@ -7,16 +7,18 @@ import numpy as np
 
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.core.progress import progress_bar
 from ppl_models.inference.protocol import Report
 from ppl_models.results.findings import Finding
-from ppl_models.topics import em, queries
+from ppl_models.topics import em
+from ppl_models.topics.collapsed import Collapsed
 
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
 
 # A topic with less than this share of an even split of the tokens is empty.
 _EMPTY = 0.03
-_MERGERS = 5
+_MOST_SPARE, _REFIT = 5, 40
 
 
 def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator[Finding]:
@@ -72,38 +74,58 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             f"{unused:,} documents have responses but no words, so those responses inform nothing.",
             "Check that the vocabulary was not cut too far.",
         )
-    sizes = next(problem.ask(queries.topic_counts, one_draw(values))).sum(0)
+    sizes = problem.occupancy(values)
     empty = sizes < max(_EMPTY * sizes.mean(), 0.5)
     for topic in np.flatnonzero(empty):
         yield Finding(
             "empty",
             False,
-            f"Topic {topic} is empty: it accounts for {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
+            f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
             "Fit fewer topics.",
         )
-    yield from _duplicates(problem, values, sizes, np.flatnonzero(~empty))
+    if problem.parameters["topics"].varies.all():
+        yield from _spare(problem, values, sizes, empty)
 
 
-def _duplicates(
-    problem: "BoundTopics", values: Values, sizes: np.ndarray, used: np.ndarray
+def _without(problem: "BoundTopics", values: Values, dropped: np.ndarray) -> Values:
+    """The fit after some topics lose their tokens, and the prior weight to win any back."""
+    alpha = np.where(dropped, 1e-9, problem.parameters["alpha"].fixed)
+    held = problem.holding({"alpha": alpha}, ["alpha"])
+    start = values | {
+        "topics": np.where(dropped[:, None], 1e-20, values["topics"]),
+        "alpha": np.where(dropped, alpha, values["alpha"]),
+    }
+    climb = em.Climb(em.Sharded(Collapsed(held), 1), start, fresh=False, max_iter=_REFIT)
+    climb.run_to(_REFIT, 1e-6, progress_bar(False, ""))
+    return climb.values()
+
+
+def _spare(
+    problem: "BoundTopics", values: Values, sizes: np.ndarray, dropped: np.ndarray
 ) -> Iterator[Finding]:
-    """Merge the closest pairs, and charge each topic one unit of log-likelihood per word it uses."""
-    roots = np.sqrt(values["topics"][used])
-    overlap = roots @ roots.T - 2 * np.eye(len(used))
-    nearest = {(min(i, j), max(i, j)) for i, j in enumerate(overlap.argmax(1)) if i != j}
-    closest = sorted(nearest, key=lambda pair: (-overlap[pair], pair))[:_MERGERS]
-    full = problem.log_likelihoods(one_draw(values))[0] if closest else 0
-    for i, j in (used[list(pair)] for pair in closest):
-        merged = {name: np.array(value) for name, value in values.items()}
-        for name in merged.keys() & {"topics", "coef"}:
-            merged[name][[i, j]] = np.average(values[name][[i, j]], 0, sizes[[i, j]])
-        merged["alpha"][[i, j]] = values["alpha"][[i, j]].sum(), 1e-9
-        loss = full - problem.log_likelihoods(one_draw(merged))[0]
-        if loss < (merged["topics"][i] * sizes[[i, j]].sum() > 1).sum():
-            yield Finding(
-                "duplicate",
-                False,
-                f"Topics {i} and {j} are near duplicates, so one could be left empty: merging them "
-                f"costs only {max(loss, 0):.1f} in log-likelihood.",
-                "Fit fewer topics, or compare sizes by held-out perplexity.",
-            )
+    """Surplus topics seldom empty themselves: they split real ones. So try the fit without each.
+
+    The suspects are the smallest topic and the smaller of the two most alike. A topic must earn one
+    unit of log-likelihood for each word that it uses.
+    """
+    full, current = problem.log_likelihoods(one_draw(values))[0], values
+    for _ in range(min(_MOST_SPARE, (~dropped).sum() - 1)):
+        kept = np.flatnonzero(~dropped)
+        roots = np.sqrt(current["topics"][kept])
+        pair = kept[list(divmod(np.triu(roots @ roots.T + 1, 1).argmax(), len(kept)))]
+        for topic in dict.fromkeys(group[sizes[group].argmin()] for group in (kept, pair)):
+            fewer = dropped | (np.arange(len(sizes)) == topic)
+            refit = _without(problem, current, fewer)
+            score = problem.log_likelihoods(one_draw(refit))[0]
+            if full - score < (values["topics"][topic] * sizes[topic] > 1).sum():
+                break
+        else:
+            return
+        yield Finding(
+            "empty",
+            False,
+            f"Topic {topic} could be left empty: fitting without it changes the log-likelihood by "
+            f"{score - full:+.1f}.",
+            "Fit fewer topics, or compare sizes by held-out perplexity.",
+        )
+        full, current, dropped = score, refit, fewer

@@ -156,11 +156,11 @@ class SupervisedLDA(TopicModel[SupervisedFit]):
     ----------
     n_topics, alpha, beta, priors, fixed
         As for `LDA`. A Normal prior for ``"coef"``, in the responses' units, replaces the shared one.
-    mu : float or one per topic
-        The prior mean of each response's coefficients.
+    mu : float or one per topic, optional
+        The prior mean of each response's coefficients; by default 0.
     upsilon, Omega : optional
-        The inverse-Wishart's degrees of freedom (``n_topics + 2``) and scale matrix (the identity;
-        a number multiplies it).
+        The inverse-Wishart's degrees of freedom (``n_topics + 2``) and scale matrix. A number
+        multiplies the identity; the default is ``n_topics / 2 + 1``.
     standardize : bool
         Whether ``mu`` and ``Omega`` describe standardised responses. Results are always in the
         responses' own units.
@@ -175,7 +175,7 @@ class SupervisedLDA(TopicModel[SupervisedFit]):
     """
 
     _: KW_ONLY
-    mu: Any = 0.0
+    mu: Any = None
     upsilon: float | None = None
     Omega: Any = None
     standardize: bool = True
@@ -194,21 +194,21 @@ class SupervisedLDA(TopicModel[SupervisedFit]):
         if not np.allclose(omega, omega.T) or np.linalg.eigvalsh(omega)[0] <= 0:
             raise DataError("Omega must be symmetric and positive definite.")
         self._keep("Omega")
-        if not isinstance(self.mu, float):
-            self._keep("mu")
+        self._keep("mu")
 
     @property
     def pooling(self) -> tuple[np.ndarray, float, np.ndarray]:
         """mu, upsilon and Omega in full."""
         size = self.n_topics
-        upsilon = size + 2 if self.upsilon is None else self.upsilon
-        omega = 1.0 if self.Omega is None else self.Omega
+        given = size + 2 if self.upsilon is None else self.upsilon
+        upsilon = float(_numbers("upsilon", given, (), positive=True))
+        omega = size / 2 + 1 if self.Omega is None else self.Omega
         if np.shape(omega) not in ((), (size, size)):
             raise DataError(f"Omega must be a number or {size} x {size}, not {np.shape(omega)}.")
         full = _numbers("Omega", omega, (size, size), positive=False)
         return (
-            _numbers("mu", self.mu, (size,), positive=False),
-            float(_numbers("upsilon", upsilon, (), positive=True)),
+            _numbers("mu", 0.0 if self.mu is None else self.mu, (size,), positive=False),
+            upsilon,
             full if np.ndim(omega) else full * np.eye(size),
         )
 

@@ -93,7 +93,7 @@ class SupervisedFit(TopicFit):
         >>> import ppl_models as ppl
         >>> known = ppl.SupervisedLDA(2).with_params(topics=[[1, 0], [0, 1]], coef=[[1], [1]], sigma=1)
         >>> known.coef_covariance().to_numpy().tolist()
-        [[1.0, 0.5], [0.5, 1.0]]
+        [[1.5, 0.5], [0.5, 1.5]]
         """
         prior = self.problem.parameters["coef"]
         if not isinstance(prior, Pooled):

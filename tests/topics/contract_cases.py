@@ -6,7 +6,7 @@ OPTIONS = {"nuts": {"chains": 2, "draws": 500}, "svi": {"draws": 250}}
 
 def planted():
     return ppl.datasets.simulate_corpus(
-        40, 10, 2, length=30, n_responses=1, missing=0.1, beta=0.5
+        40, 10, 2, length=30, n_responses=1, missing=0.1, alpha=0.5, beta=0.5
     ).data
 
 
@@ -15,10 +15,10 @@ def corpus():
 
 
 CASES = [
-    Case("lda", ppl.LDA(2), corpus, options=OPTIONS, em_is_map=False),
+    Case("lda", ppl.LDA(2, alpha=0.5), corpus, options=OPTIONS, em_is_map=False),
     Case(
         "supervised_lda",
-        ppl.SupervisedLDA(2),
+        ppl.SupervisedLDA(2, alpha=0.5),
         corpus,
         inputs=lambda: {"y": planted().y},
         options=OPTIONS,

@@ -147,9 +147,9 @@ def test_the_two_programs_agree_in_density_and_gradient():
         (COEF - np.nanmean(Y[[0, 2, 4]], 0)) / (sd := np.nanstd(Y[[0, 2, 4]], 0, ddof=1)),
         np.eye(3),
     )
-    ratio = stats.invwishart(5, eye).logpdf(eye) - stats.invwishart(7, eye + eta @ eta.T).logpdf(
-        eye
-    )
+    ratio = stats.invwishart(5, 2.5 * eye).logpdf(eye) - stats.invwishart(
+        7, 2.5 * eye + eta @ eta.T
+    ).logpdf(eye)
     assert sites["coef"] == pytest.approx(
         stats.norm.logpdf(eta).sum() + ratio - 3 * np.log(sd).sum()
     )

@@ -1,0 +1,217 @@
+"""Topic models, through the public calls. Every topic matrix is scored by the same NumPy code."""
+
+import importlib.util
+import statistics
+import warnings
+
+import numpy as np
+import scipy.sparse
+
+import ppl_models as ppl
+from tests.benchmarks.measure import Row, in_new_process, timed, vary
+from tests.conftest import SHARED
+from tests.topics.helpers import newsgroups, poliblog, protocol
+
+warnings.simplefilter("ignore", ppl.FitWarning)
+
+# A peer that has not reached the goal by then is reported with the perplexity that it has.
+PATIENCE = 15
+
+
+def installed(name):
+    return importlib.util.find_spec(name) is not None
+
+
+def news_sample(rng):
+    """About a million tokens without the commonest and rarest words, and held-out documents."""
+    train, test = (newsgroups(SHARED, part)[0] for part in ("train", "test"))
+    spread = (train > 0).sum(0)
+    words = (spread >= 5) & (spread < 0.1 * train.shape[0])
+    train = train[:, words][rng.permutation(train.shape[0])]
+    train = train[(train.sum(1).cumsum() < vary(rng, 1_000_000)) & (train.sum(1) > 0)]
+    seen = train.sum(0) > 0
+    return train[:, seen], test[rng.permutation(test.shape[0])[:600]][:, words][:, seen]
+
+
+def token_lists(counts):
+    tokens = np.repeat(counts.indices, counts.data).astype(str)
+    return [document.tolist() for document in np.split(tokens, counts.sum(1).cumsum()[:-1])]
+
+
+def in_order(topics, vocabulary, n_words):
+    ordered = np.zeros((len(topics), n_words))
+    ordered[:, np.array(vocabulary, int)] = topics
+    return ordered
+
+
+def tomotopy_fit(counts, n_topics, sweeps, y=None):
+    import tomotopy
+
+    options = {"k": n_topics, "alpha": 0.1, "eta": 0.01, "seed": 1}
+    if y is None:
+        model = tomotopy.LDAModel(**options)
+    else:
+        model = tomotopy.SLDAModel(vars="l" * y.shape[1], **options)
+        model.optim_interval = 0
+    for d, document in enumerate(token_lists(counts)):
+        model.add_doc(document, **({} if y is None else {"y": y[d].tolist()}))
+    seconds, _ = timed(lambda: model.train(sweeps, workers=1))
+    topics = [model.get_topic_word_dist(k) for k in range(n_topics)]
+    coef = None if y is None else np.array(model.get_regression_coef()).T
+    return seconds, in_order(topics, list(model.used_vocabs), counts.shape[1]), coef
+
+
+def our_runs(counts, n_topics):
+    for sweeps in (*range(20, 50, 3), 60, 80, 120):
+        seconds, fit = timed(lambda n=sweeps: ppl.LDA(n_topics).fit(counts, max_iter=n))
+        yield seconds, fit.values["topics"]
+
+
+def topica_runs(counts, n_topics):
+    import topica
+
+    documents = token_lists(counts)
+    for sweeps in (24, 32, 42, 55, 72, 95, 125):
+        model = topica.LDA(n_topics, alpha_sum=0.1 * n_topics, sampler="cvb0", num_threads=2)
+        seconds, _ = timed(lambda model=model, n=sweeps: model.fit(documents, iters=n))
+        yield seconds, in_order(model.topic_word, list(model.vocabulary), counts.shape[1])
+
+
+def gensim_runs(counts, n_topics):
+    from gensim.matutils import Sparse2Corpus
+    from gensim.models import LdaModel
+
+    documents, total = list(Sparse2Corpus(scipy.sparse.csc_matrix(counts.T))), 0
+    words = {word: str(word) for word in range(counts.shape[1])}
+    model = LdaModel(None, n_topics, words, alpha=0.1, eta=0.1, eval_every=None, random_state=0)
+    while True:
+        total += timed(lambda: model.update(documents, passes=2))[0]
+        yield total, model.get_topics().astype(float)
+
+
+def sklearn_runs(counts, n_topics):
+    from sklearn.decomposition import LatentDirichletAllocation
+
+    model, total = LatentDirichletAllocation(n_topics, total_samples=counts.shape[0]), 0
+    model.set_params(doc_topic_prior=0.1, topic_word_prior=0.1, batch_size=512, random_state=0)
+    while True:
+        total += timed(lambda: [model.partial_fit(counts) for _ in range(2)])[0]
+        yield total, model.components_
+
+
+def time_to(goal, runs, train, test):
+    """The seconds and perplexity of the first run that is good enough, or else of the last."""
+    for seconds, topics in runs:
+        perplexity = protocol(topics, train, test)
+        if perplexity <= goal or seconds > PATIENCE:
+            break
+    return seconds, perplexity
+
+
+def _first_fit(model, data, method="em", options=None):
+    seconds, fit = timed(lambda: model.fit(data, method, **(options or {})))
+    return seconds, fit.n_iter
+
+
+def equal_perplexity(rng, n_topics):
+    if not (SHARED.is_dir() and installed("tomotopy")):
+        return
+    train, test = news_sample(rng)
+    theirs, topics, _ = tomotopy_fit(train, n_topics, 1000)
+    goal, model = protocol(topics, train, test), ppl.LDA(n_topics)
+    (first, _), peak = in_new_process(_first_fit, model, train)
+    model.fit(train, max_iter=2)
+    whole, fit = timed(lambda: model.fit(train))
+    ours, reached = time_to(goal, our_runs(train, n_topics), train, test)
+    times, notes = {"tomotopy": theirs}, [f"goal {goal:.0f}, ours {reached:.0f}"]
+    for name, runs in (("topica", topica_runs), ("gensim", gensim_runs), ("sklearn", sklearn_runs)):
+        times[name] = None
+        if installed(name):
+            times[name], perplexity = time_to(goal, runs(train, n_topics), train, test)
+            notes.append(f"{name} {perplexity:.0f}" + " (stopped short)" * int(perplexity > goal))
+    default = protocol(fit.values["topics"], train, test)
+    yield Row(
+        f"LDA to the perplexity of tomotopy's 1,000 sweeps, {n_topics} topics, {train.sum():,} tokens",
+        "s",
+        ours if reached <= goal else np.inf,
+        times,
+        {"topica": 2, "tomotopy": 15},
+        note=f"{', '.join(notes)}; default fit {default:.0f} in {whole:.1f} s, first call "
+        f"{first:.1f} s, {peak:.0f} MB",
+    )
+
+
+def bench_20_topics(rng):
+    yield from equal_perplexity(rng, 20)
+
+
+def bench_100_topics(rng):
+    yield from equal_perplexity(rng, 100)
+
+
+def bench_supervised(rng):
+    if not SHARED.is_dir():
+        return
+    (train, y), (test, wanted) = (newsgroups(SHARED, part) for part in ("train", "test"))
+    model, seed = ppl.SupervisedLDA(20), int(rng.integers(2**31))
+    (first, _), peak = in_new_process(_first_fit, model, (train, y), "em", {"seed": seed})
+    runs = [timed(lambda: model.fit(train, y=y, seed=seed)) for _ in range(2)]
+    values, theirs = runs[-1][1].values, None
+    scores = {"ours": protocol(values["topics"], train, test, values["coef"], wanted)}
+    if installed("tomotopy"):
+        theirs, topics, coef = tomotopy_fit(train, 20, 200, y)
+        scores["tomotopy"] = protocol(topics, train, test, coef, wanted)
+    notes = [f"{name} perplexity {a:.0f}, R2 {b:.3f}" for name, (a, b) in scores.items()]
+    yield Row(
+        "Supervised LDA, newsgroups, 4 responses",
+        "s",
+        runs[-1][0],
+        {"tomotopy": theirs},
+        {"tomotopy": 10},
+        note=f"{'; '.join(notes)}; first call {first:.1f} s, {peak:.0f} MB",
+    )
+
+
+def _simulated_fit(n_documents, n_topics, method, options):
+    counts = ppl.datasets.simulate_corpus(
+        n_documents, 50_000, n_topics, length=200, alpha=0.05, beta=0.02
+    )
+    return _first_fit(ppl.LDA(n_topics), counts.data, method, options)
+
+
+def bench_memory(rng):
+    n_documents = max(50_000, vary(rng, 50_000))
+    (seconds, sweeps), peak = in_new_process(_simulated_fit, n_documents, 100, "em", {})
+    work = f"Peak memory, LDA, 100 topics, 50,000 words, {200 * n_documents:,} tokens"
+    note = f"{sweeps} sweeps in {seconds:.0f} s; the whole process, with the simulation"
+    yield Row(work, "MB", peak, {}, limit=2000, note=note)
+
+
+def bench_scaling(rng):
+    """The same tokens in equal and ragged documents, and ten times as many."""
+    truth, size = ppl.datasets.simulate_corpus(1, 10_000, 20, beta=0.05).truth, vary(rng, 4000)
+    ragged = np.append(100_000, rng.integers(5, 196, size - 1000))
+    shapes = {"equal": [100] * size, "ragged": ragged, "tenfold": [100] * 10 * size}
+    times = {}
+    for name, lengths in shapes.items():
+        corpus, options = truth.simulate(lengths), {"max_iter": 20, "tol": 0, "n_starts": 1}
+        runs = [_first_fit(truth.model, corpus, "em", options)[0] for _ in range(3)]
+        times[name] = statistics.median(runs)
+    for name, limit in (("ragged", 1.5), ("tenfold", 12)):
+        yield Row(
+            f"LDA, {name} against equal documents",
+            "x",
+            times[name] / times["equal"],
+            {},
+            limit=limit,
+        )
+
+
+def bench_nuts(rng):
+    if not SHARED.is_dir():
+        return
+    counts, y, _ = poliblog(SHARED)
+    model, seed = ppl.SupervisedLDA(5), int(rng.integers(2**31))
+    seconds, fit = timed(lambda: model.fit(counts, "nuts", y=y, seed=seed))
+    found = " ".join(finding.message for finding in fit.diagnose()) or "No problems found."
+    yield Row("NUTS, supervised LDA, poliblog, 5 topics", "s", seconds, {}, limit=600, note=found)
