@@ -30,6 +30,7 @@ MAX_TOPIC_ENTRIES = 100_000_000
 # Where alpha and beta start, and what they are when known parameters leave them out.
 _STARTING = {"alpha": 0.5, "beta": 0.1}
 _ASSUMED = {"alpha": 0.1, "beta": 0.01}
+_ROUNDING = 0.1
 _POSITIVE = (0.0, np.inf)
 
 
@@ -73,7 +74,7 @@ class BoundTopics(BoundModel):
             responses = Responses.learn(table[corpus.lengths > 0])
         elif "coef" in tables:
             names = _columns("coef", tables["coef"])
-            responses = Responses(tuple(names), np.zeros(len(names)), np.ones(len(names)))
+            responses = Responses(tuple(names), *np.outer([0.0, 1.0, 0.0], np.ones(len(names))))
         words = _columns("topics", tables.get("topics")) if corpus is None else corpus.words
         if model.n_topics * len(words) > MAX_TOPIC_ENTRIES:
             raise DataError(
@@ -163,7 +164,8 @@ class BoundTopics(BoundModel):
             coef = build("coef", None, center=origin, spread=unit)
             pooled = choices.prior("coef") == "weak"
             parameters["coef"] = Pooled.of(coef, *self.model.pooling) if pooled else coef  # type: ignore[attr-defined]
-            floor = 1e-3 * sd
+            # Topics can match a few repeated values exactly, a spike of the likelihood.
+            floor = np.maximum(1e-3 * sd, _ROUNDING * self.responses.step)
             parameters["sigma"] = build(
                 "sigma", ShiftedGamma(floor, sd), spread=sd, domain=_POSITIVE, floor=floor
             )

@@ -19,7 +19,7 @@ from ppl_models.topics.tiles import Tiler, padded
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
 
-# Passes that bring documents from even proportions to those that suit the topics.
+# Passes that bring documents from the prior's proportions to those that suit the topics.
 SETTLING = 25
 # Above this many nonzeros x topics, counts are held in float32; their sums stay in float64.
 _SINGLE_PRECISION = 2_000_000
@@ -88,9 +88,9 @@ class Collapsed:
         parts = (padded(part, shape[1]) for part in (y, observed, observed[:, columns]))
         return on_device(Shard(self.tiler.tiles(rows, shape), *parts))
 
-    def even(self, shard: Shard) -> Local:
-        """Documents spread evenly over the topics."""
-        share = np.full(self.n_topics, 1 / self.n_topics, self.dtype)
+    def unread(self, shard: Shard, state: Globals) -> Local:
+        """Documents at the prior's mean proportions."""
+        share: Any = (state.alpha.value / state.alpha.value.sum()).astype(self.dtype)
         counts = np.outer(shard.tiles.lengths, share)
         return Local(counts, counts, np.zeros(shard.y.shape))
 
@@ -131,7 +131,7 @@ class Collapsed:
     def settled(self, words: Words, state: Globals, rows: np.ndarray, shape: Any) -> Any:
         """The word counts and sums of some documents, which keep no state between visits."""
         shards = [self.shard(part, shape) for part in self.halved(rows)]
-        work = [(self.even(shard), shard) for shard in shards]
+        work = [(self.unread(shard, state), shard) for shard in shards]
         return self.sweep(words, work, self.setting(state, 0, SETTLING))[1:]
 
     def halved(self, rows: np.ndarray) -> list[np.ndarray]:

@@ -142,11 +142,12 @@ def _by_document(frame: pd.DataFrame, documents: pd.Index) -> pd.DataFrame:
 @storable("topic_responses")
 @dataclass(frozen=True, eq=False)
 class Responses:
-    """The responses' names, and the mean and sd that each had in training."""
+    """The responses' names, and each one's mean, sd and smallest difference in training."""
 
     names: tuple[Hashable, ...]
     mean: np.ndarray
     sd: np.ndarray
+    step: np.ndarray
 
     @classmethod
     def learn(cls, y: pd.DataFrame) -> "Responses":
@@ -156,4 +157,10 @@ class Responses:
                     f"Response {name!r} is missing for every document that has words. Leave it out."
                 )
         sd = y.std().to_numpy()
-        return cls(tuple(y.columns), y.mean().to_numpy(), np.where(sd > 0, sd, 1.0))
+        # Only values that repeat show a scale's resolution: a few distinct ones may just lie far apart.
+        levels = [np.unique(column.dropna()) for _, column in y.items()]
+        step = [
+            np.diff(values).min() if 1 < len(values) <= count / 5 else 0.0
+            for values, count in zip(levels, y.count(), strict=True)
+        ]
+        return cls(tuple(y.columns), y.mean().to_numpy(), np.where(sd > 0, sd, 1.0), np.array(step))

@@ -24,6 +24,8 @@ _MOMENTUM = 0.9
 _FORMING = 10
 # Sweeps during which the responses pull harder than they should, to steer the topics as they form.
 _STEERING = 40
+# Their variance starts at this share of the whole, over the length of a document.
+_STEERED = 1
 _WINDOW = 8
 _HEAT = 70
 # Nonzeros x topics: the most in one compiled call, and the least that is worth a core of its own.
@@ -67,7 +69,7 @@ class Climb:
     ) -> None:
         self._sharded, self.collapsed = sharded, sharded.collapsed
         self._words, self._state = self.collapsed.start(values)
-        self._documents = [self.collapsed.even(shard) for shard in sharded.shards]
+        self._documents = [self.collapsed.unread(shard, self._state) for shard in sharded.shards]
         self._fresh, self._accelerate, self._streak = fresh, accelerate, 0
         self._forming = min(_FORMING, max_iter // 2) * fresh
         self._steering = min(_STEERING, max_iter // 2) * fresh * bool(self.collapsed.regressor)
@@ -80,7 +82,7 @@ class Climb:
         if len(self.ascent) >= self._steering or not (regressor and bound.responses):
             return np.inf
         length = bound.corpus.n_tokens / len(bound.corpus)
-        least = min(1, 2 * len(regressor.unit) ** 0.5 / length)
+        least = min(1, _STEERED * len(regressor.unit) ** 0.5 / length)
         share = least ** (1 - len(self.ascent) / self._steering)
         return share * (bound.responses.sd / regressor.unit) ** 2
 
@@ -148,7 +150,7 @@ def ranked(climbs: list[Climb]) -> list[tuple[float, Climb]]:
 
 def default_tol(collapsed: Collapsed) -> float:
     """Tight where sweeps are cheap; on a large corpus, where held-out fit has stopped improving."""
-    return float(np.clip(1e-12 * collapsed.work, 1e-9, 2e-5))
+    return max(1e-9, 2e-5 * min(1, collapsed.work / 5e5) ** 2)
 
 
 def search(

@@ -7,7 +7,6 @@ import numpy as np
 
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
-from ppl_models.core.progress import progress_bar
 from ppl_models.inference.protocol import Report
 from ppl_models.results.findings import Finding
 from ppl_models.topics import em
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 # A topic with less than this share of an even split of the tokens is empty.
 _EMPTY = 0.03
-_MOST_SPARE, _REFIT = 5, 40
+_MOST_REFITS = 5
 
 
 def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator[Finding]:
@@ -83,49 +82,41 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
             "Fit fewer topics.",
         )
-    if problem.parameters["topics"].varies.all():
-        yield from _spare(problem, values, sizes, empty)
+    if not problem.labels.classes.any() and not empty.any():
+        yield from _surplus(problem, values, sizes)
 
 
-def _without(problem: "BoundTopics", values: Values, dropped: np.ndarray) -> Values:
-    """The fit after some topics lose their tokens, and the prior weight to win any back."""
+def _fit_of(problem: "BoundTopics", n_kept: int) -> Values:
+    """A fresh fit whose later topics have no tokens, nor the prior weight to win any."""
+    dropped = np.arange(problem.model.n_topics) >= n_kept
     alpha = np.where(dropped, 1e-9, problem.parameters["alpha"].fixed)
     held = problem.holding({"alpha": alpha}, ["alpha"])
-    start = values | {
-        "topics": np.where(dropped[:, None], 1e-20, values["topics"]),
-        "alpha": np.where(dropped, alpha, values["alpha"]),
-    }
-    climb = em.Climb(em.Sharded(Collapsed(held), 1), start, fresh=False, max_iter=_REFIT)
-    climb.run_to(_REFIT, 1e-6, progress_bar(False, ""))
-    return climb.values()
+    found, _ = em.search(Collapsed(held), np.random.default_rng(0), False, n_starts=None, init=None)
+    return found[0][1].values()
 
 
-def _spare(
-    problem: "BoundTopics", values: Values, sizes: np.ndarray, dropped: np.ndarray
-) -> Iterator[Finding]:
-    """Surplus topics seldom empty themselves: they split real ones. So try the fit without each.
+def _surplus(problem: "BoundTopics", values: Values, sizes: np.ndarray) -> Iterator[Finding]:
+    """Surplus topics seldom empty themselves: they split real ones. So fit again with fewer.
 
-    The suspects are the smallest topic and the smaller of the two most alike. A topic must earn one
-    unit of log-likelihood for each word that it uses.
+    Each topic must earn a unit of log-likelihood for each word that the smallest one uses.
     """
-    full, current = problem.log_likelihoods(one_draw(values))[0], values
-    for _ in range(min(_MOST_SPARE, (~dropped).sum() - 1)):
-        kept = np.flatnonzero(~dropped)
-        roots = np.sqrt(current["topics"][kept])
-        pair = kept[list(divmod(np.triu(roots @ roots.T + 1, 1).argmax(), len(kept)))]
-        for topic in dict.fromkeys(group[sizes[group].argmin()] for group in (kept, pair)):
-            fewer = dropped | (np.arange(len(sizes)) == topic)
-            refit = _without(problem, current, fewer)
-            score = problem.log_likelihoods(one_draw(refit))[0]
-            if full - score < (values["topics"][topic] * sizes[topic] > 1).sum():
-                break
-        else:
-            return
-        yield Finding(
-            "empty",
-            False,
-            f"Topic {topic} could be left empty: fitting without it changes the log-likelihood by "
-            f"{score - full:+.1f}.",
-            "Fit fewer topics, or compare sizes by held-out perplexity.",
-        )
-        full, current, dropped = score, refit, fewer
+    n_topics, smallest = len(sizes), sizes.argmin()
+    price = (values["topics"][smallest] * sizes[smallest] > 1).sum()
+    full, enough = problem.log_likelihoods(one_draw(values))[0], None
+    for n_kept in range(n_topics - 1, max(0, n_topics - 1 - _MOST_REFITS), -1):
+        refit = _fit_of(problem, n_kept)
+        change = problem.log_likelihoods(one_draw(refit))[0] - full
+        if change < -price * (n_topics - n_kept):
+            break
+        enough = n_kept, refit, change
+    if enough:
+        n_kept, refit, change = enough
+        refit["topics"][n_kept:] = 0
+        for topic in np.sort(problem.labels.matching(values, refit)[n_kept:]):
+            yield Finding(
+                "empty",
+                False,
+                f"Topic {topic} could be left empty: it has no counterpart in a fit of {n_kept} "
+                f"topics, whose log-likelihood differs by {change:+.1f}.",
+                "Fit fewer topics, or compare sizes by held-out perplexity.",
+            )
