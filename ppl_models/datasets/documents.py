@@ -28,8 +28,8 @@ def simulate_corpus(
     """Documents of Poisson ``length`` from topics drawn from Dirichlet(``beta``).
 
     ``data`` is a `Corpus`. With ``n_responses`` it is the pair ``(corpus, y)``, in which the
-    coefficients are standard normal, the noise has sd ``noise``, and a share ``missing`` of ``y`` is
-    NaN. ``states`` holds each document's commonest topic.
+    coefficients are standard normal, the noise has sd ``noise``, and a share ``missing`` of ``y``
+    is NaN. ``states`` holds each document's commonest topic.
 
     Examples
     --------

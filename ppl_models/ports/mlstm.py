@@ -22,7 +22,7 @@ class MLSTMResult:
     Attributes
     ----------
     nd, nw, ndsum, nwsum
-        Expected counts: document x topic, topic x word, and their row sums. ``nwsum`` is not rounded.
+        Expected counts: document x topic, topic x word, and their row sums, never rounded.
     eta, sigma2
         Topic x response coefficients, and each response's noise variance.
     IW_upsilon_hat, IW_Omega_hat, Lambda_E
@@ -97,7 +97,7 @@ def run_mlstm_vi(
         Topics to start from, whose order is kept. Their columns are normalised.
     seed : int, optional
     max_iter, min_iter, tol_elbo
-        After ``min_iter`` sweeps, stop once both traces change by less than ``tol_elbo`` of their size.
+        After ``min_iter`` sweeps, stop once both traces change by under ``tol_elbo``, relatively.
     update_sigma, sigma2_init
         Whether the noise variances are learnt, and where they start: by default, at the residual
         variance of a regression on the starting proportions.

@@ -44,7 +44,7 @@ def _log_priors(values: Values, parameters: Mapping[str, Any]) -> Values:
 @storable("bound_topics")
 @dataclass(frozen=True, eq=False)
 class BoundTopics(BoundModel):
-    """``source`` is the corpus and ``table`` its responses. ``known`` marks the words with topics."""
+    """``source`` is the corpus, ``table`` its responses, and ``known`` marks the words seen."""
 
     model: "TopicModel"
     words: pd.Index
@@ -91,7 +91,8 @@ class BoundTopics(BoundModel):
         corpus, table = in_vocabulary(counts, self.words, self.known), None
         if y is not None:
             self.model.require_responses()
-            corpus, table = read_responses(corpus, y, self.responses and self.responses.names)
+            names = self.responses.names if self.responses else None
+            corpus, table = read_responses(corpus, y, names)
         return self._sharing_parameters(replace(self, source=corpus, table=table))
 
     def subset(self, rows: np.ndarray) -> "BoundTopics":
@@ -142,7 +143,7 @@ class BoundTopics(BoundModel):
         return Layout({name: shapes[name] for name in self.model.parameter_names}, coords)
 
     @cached_property
-    def parameters(self) -> dict[str, Any]:  # type: ignore[override]
+    def parameters(self) -> dict[str, Any]:
         choices = Choices(self.model.priors, self.model.held, self.layout)
         prior, fixed = choices.prior("topics"), choices.held("topics")
         smoothed = "beta" in self.layout.dims
@@ -172,16 +173,17 @@ class BoundTopics(BoundModel):
         return parameters
 
     @cached_property
-    def prepared(self) -> programs.Prepared:  # type: ignore[override]
+    def prepared(self) -> programs.Prepared:
         counts, n_topics, tokens = self.corpus.counts, self.model.n_topics, None
         if self.corpus.n_tokens * n_topics <= programs.MAX_ENUMERATED:
             tokens = np.repeat(counts.tocoo().coords, counts.data, 1)
-        tiles = Tiler(counts, n_topics, np.float64).tiles()
+        tiler = Tiler(counts, n_topics, np.float64)
+        tiles = tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], counts.shape[0]))
         y = np.where(self.observed, self.y, 0)
         return programs.Prepared(self.parameters, tiles, y, self.observed * 1.0, tokens)
 
     @cached_property
-    def labels(self) -> TopicOrder:  # type: ignore[override]
+    def labels(self) -> TopicOrder:
         plain = self._permutations(("topic",), lambda values: self.occupancy(values)[None])
         return TopicOrder(**vars(plain))
 

@@ -241,7 +241,7 @@ class Ascent:
         return np.maximum.accumulate(self._levels) + (self.objective - self._highest)
 
     def levelled(self, window: int, tol: float) -> bool:
-        """Whether the last ``window`` steps raised it by under ``tol`` times its size, on average."""
+        """Whether the last ``window`` steps gained under ``tol`` times its size, on average."""
         if len(self) <= window:
             return False
         gain = self._highest - max(self._levels[:-window])

@@ -65,14 +65,15 @@ class Corpus:
     def from_texts(cls, texts: Iterable[str], *, documents: Any = None, **options: Any) -> "Corpus":
         """Count the words of raw texts with scikit-learn's ``CountVectorizer``.
 
-        ``options`` (``stop_words``, ``min_df``, ``vocabulary``, ...) go to the vectoriser. By default
-        a word is a lower-cased run of two or more letters, digits or combining marks in any script,
-        or a lone CJK character. A Series or a dict supplies the documents' labels.
+        ``options`` (``stop_words``, ``min_df``, ``vocabulary``, ...) go to the vectoriser. By
+        default a word is a lower-cased run of two or more letters, digits or combining marks, or a
+        lone CJK character. A Series or a dict supplies the documents' labels.
 
         Examples
         --------
         >>> import ppl_models as ppl
-        >>> ppl.Corpus.from_texts(["The café is null", "the end"], stop_words=["the"]).words.tolist()
+        >>> corpus = ppl.Corpus.from_texts(["The café is null", "the end"], stop_words=["the"])
+        >>> corpus.words.tolist()
         ['café', 'end', 'is', 'null']
         """
         from sklearn.feature_extraction.text import CountVectorizer
@@ -221,7 +222,7 @@ def _distinct_words(words: pd.Index) -> pd.Index:
     words = words.to_flat_index()
     if words.hasnans:
         raise DataError(
-            f"Word {int(words.isna().argmax())} is missing. Words such as 'null' and 'NA' look like "
+            f"Word {int(words.isna().argmax())} is missing. Words like 'null' and 'NA' look like "
             "missing values: read the vocabulary with keep_default_na=False."
         )
     if not words.is_unique:

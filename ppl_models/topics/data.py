@@ -50,7 +50,7 @@ def in_vocabulary(given: Any, words: pd.Index, known: np.ndarray, *, quiet: bool
             width > len(words) and not _is_positional(words)
         ):
             raise DataError(
-                f"The matrix has {width:,} columns, but the fit has {len(words):,} words. Count with "
+                f"The matrix has {width:,} columns, but the fit has {len(words):,} words. Use "
                 "the training vocabulary, or pass a Corpus so that words are matched by name."
             )
         target = np.where(np.arange(width) < len(words), np.arange(width), -1)
@@ -88,7 +88,7 @@ def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]
 
 
 def read_responses(corpus: Corpus, y: Any, names: tuple[Hashable, ...] | None = None) -> Labelled:
-    """``y`` as floats with a row per document, and with ``names`` as its columns if they are given."""
+    """``y`` as floats with a row per document, and any given ``names`` as its columns."""
     frame = _as_frame(y)
     if corpus.open_ended and len(frame) > len(corpus):
         counts = corpus.counts.copy()
@@ -157,7 +157,7 @@ class Responses:
                     f"Response {name!r} is missing for every document that has words. Leave it out."
                 )
         sd = y.std().to_numpy()
-        # Only values that repeat show a scale's resolution: a few distinct ones may just lie far apart.
+        # Only repeated values show a scale's resolution: a few distinct ones may lie far apart.
         levels = [np.unique(column.dropna()) for _, column in y.items()]
         step = [
             np.diff(values).min() if 1 < len(values) <= count / 5 else 0.0

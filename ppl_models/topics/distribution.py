@@ -32,8 +32,8 @@ class TopicMixture(dist.Distribution):
 
     Notes
     -----
-    `log_prob` takes a dense array ``(..., word)``, or a sparse matrix or `Corpus` with a row per row
-    of ``proportions``. NumPyro's ``obs=`` takes only arrays, so observe sparse counts with
+    `log_prob` takes a dense array ``(..., word)``, or a sparse matrix or `Corpus` with a row per
+    row of ``proportions``. NumPyro's ``obs=`` takes only arrays, so observe sparse counts with
     ``numpyro.factor("words", mixture.log_prob(counts))``.
 
     Examples

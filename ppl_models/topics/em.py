@@ -1,4 +1,4 @@
-"""Collapsed variational EM: many starts on a small corpus, every core on one start of a large one."""
+"""Collapsed variational EM: many starts on a small corpus, or one start on every core."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -135,7 +135,7 @@ class Climb:
 
 
 def ranked(climbs: list[Climb]) -> list[tuple[float, Climb]]:
-    """Best first, by the objective at their mean alpha and beta: smaller ones would flatter a start."""
+    """Best first, by the objective at their mean alpha and beta: small ones flatter a start."""
     states = [climb.best.state for climb in climbs]
     alpha = np.mean([np.sort(state.alpha.value) for state in states], 0)
     beta = np.mean([state.beta.value for state in states])
@@ -212,7 +212,7 @@ def fit_em(
     exact_second_moment: bool = True,
     leave_one_out: bool | None = None,
 ) -> Outcome:
-    """Stop when a sweep gains less than ``tol`` times the objective, on average over the last few."""
+    """Stop when a sweep gains under ``tol`` times the objective, on average over the last few."""
     check_controls(max_iter, tol)
     collapsed = Collapsed(problem, exact_second_moment, leave_one_out)
     tol = default_tol(collapsed) if tol is None else tol

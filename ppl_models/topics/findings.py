@@ -7,10 +7,10 @@ import numpy as np
 
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.inference import engines
 from ppl_models.inference.protocol import Report
 from ppl_models.results.findings import Finding
-from ppl_models.topics import em
-from ppl_models.topics.collapsed import Collapsed
+from ppl_models.topics import em, queries
 
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
@@ -42,9 +42,9 @@ def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator
         yield Finding(
             "modes",
             True,
-            f"The chains lie in {len(groups)} distinct modes that are not relabellings of each other "
-            f"(chains {'; '.join(map(str, groups))}), which differ in topics {moved}. The chains do "
-            "not tell the modes' masses, and params averages over them.",
+            f"The chains lie in {len(groups)} distinct modes that are not relabellings "
+            f"(chains {'; '.join(map(str, groups))}), which differ in topics {moved}. "
+            "The chains do not tell the modes' masses, and params averages over them.",
             "Read topics and coefficients one mode at a time, as in summary(coords={'chain': "
             f"{groups[0]}}}), or sample one mode with init=. Predictions may be pooled.",
         )
@@ -52,7 +52,7 @@ def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator
         yield Finding(
             "modes",
             False,
-            f"The chains started in {len(set(report.chain_modes))} distinct modes of EM's objective, "
+            f"The chains started in {len(set(report.chain_modes))} distinct modes found by EM, "
             "and came to the same topics.",
             "Nothing needs doing.",
         )
@@ -63,7 +63,7 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
         yield Finding(
             "mean_field",
             False,
-            "The guide takes the tokens' expected topics as given, so its intervals are too narrow.",
+            "The guide takes the tokens' expected topics as given, so its intervals are narrow.",
             "Use method='nuts' for intervals that include the uncertainty in the topics.",
         )
     if unused := int((~np.isnan(problem.y) & ~problem.observed).any(1).sum()):
@@ -86,37 +86,38 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
         yield from _surplus(problem, values, sizes)
 
 
-def _fit_of(problem: "BoundTopics", n_kept: int) -> Values:
-    """A fresh fit whose later topics have no tokens, nor the prior weight to win any."""
-    dropped = np.arange(problem.model.n_topics) >= n_kept
-    alpha = np.where(dropped, 1e-9, problem.parameters["alpha"].fixed)
-    held = problem.holding({"alpha": alpha}, ["alpha"])
-    found, _ = em.search(Collapsed(held), np.random.default_rng(0), False, n_starts=None, init=None)
-    return found[0][1].values()
-
-
 def _surplus(problem: "BoundTopics", values: Values, sizes: np.ndarray) -> Iterator[Finding]:
-    """Surplus topics seldom empty themselves: they split real ones. So fit again with fewer.
+    """Surplus topics seldom empty themselves: they split real ones. So fit the words with fewer.
 
     Each topic must earn a unit of log-likelihood for each word that the smallest one uses.
     """
+    from scipy.optimize import linear_sum_assignment
+
+    from ppl_models.topics.model import LDA
+
+    def score(values: Values) -> float:
+        answers = queries.ask(queries.evidence, one_draw(values), problem.corpus.counts)
+        return float(next(answers)[:, 0].sum())
+
     n_topics, smallest = len(sizes), sizes.argmin()
     price = (values["topics"][smallest] * sizes[smallest] > 1).sum()
-    full, enough = problem.log_likelihoods(one_draw(values))[0], None
+    held = {name: values[name].flat[0] for name in problem.model.held.keys() & {"alpha", "beta"}}
+    full, enough = score(values), None
     for n_kept in range(n_topics - 1, max(0, n_topics - 1 - _MOST_REFITS), -1):
-        refit = _fit_of(problem, n_kept)
-        change = problem.log_likelihoods(one_draw(refit))[0] - full
+        smaller: Any = LDA(n_kept, **held).bind(problem.corpus)
+        refit = engines.run(smaller, "em", 0, False).values
+        change = score(refit) - full
         if change < -price * (n_topics - n_kept):
             break
-        enough = n_kept, refit, change
+        enough = refit["topics"], change
     if enough:
-        n_kept, refit, change = enough
-        refit["topics"][n_kept:] = 0
-        for topic in np.sort(problem.labels.matching(values, refit)[n_kept:]):
+        topics, change = enough
+        matched = linear_sum_assignment(-np.sqrt(topics) @ np.sqrt(values["topics"]).T)[1]
+        for topic in np.setdiff1d(np.arange(n_topics), matched):
             yield Finding(
                 "empty",
                 False,
-                f"Topic {topic} could be left empty: it has no counterpart in a fit of {n_kept} "
-                f"topics, whose log-likelihood differs by {change:+.1f}.",
+                f"Topic {topic} could be left empty: it has no counterpart in a fit of "
+                f"{len(topics)} topics, where the words' log-likelihood differs by {change:+.1f}.",
                 "Fit fewer topics, or compare sizes by held-out perplexity.",
             )

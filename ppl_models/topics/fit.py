@@ -153,7 +153,7 @@ class TopicFit(Fit[Any]):
         return self._ranked(proportions.index, summaries.largest(proportions.to_numpy().T, n))
 
     def coherence(self, data: Any = None, n: int = 10) -> pd.Series:
-        """Each topic's NPMI, from -1 to 1, by how its top ``n`` words share the documents of ``data``.
+        """Each topic's NPMI, from -1 to 1, by how its top ``n`` words share ``data``'s documents.
 
         Examples
         --------

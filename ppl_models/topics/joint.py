@@ -53,7 +53,7 @@ def _weights(x: Any) -> tuple[Any, Any]:
 
 
 def _rows(
-    x: Array, free: Any, concentration: Any, total: Array, jacobian: Any
+    x: Array, free: Any, concentration: Any, total: Any, jacobian: Any
 ) -> tuple[Float[Array, "row entry"], Array]:
     """Rows of shares, and their unnormalised Dirichlet density as one of log g, or of ``x``."""
     logs, slopes = _weights(x)
@@ -183,7 +183,7 @@ def fit_map(
     tol: float = 1e-8,
     init: Any = None,
 ) -> Outcome:
-    """L-BFGS from EM's estimate. Alpha and beta stay there, since their joint mode is degenerate."""
+    """L-BFGS from EM's estimate. Alpha and beta stay there: their joint mode is degenerate."""
     em.check_controls(max_iter, tol)
     _require_room(
         "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
@@ -246,7 +246,7 @@ def fit_nuts(
     init: Any = None,
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
-    laplace.require_proper(problem, "NUTS")
+    laplace.require_proper(problem, "NUTS")  # type: ignore[arg-type]
     require_count("chains", chains)
     require_count("draws", draws, 4)
     size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics

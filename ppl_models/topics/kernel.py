@@ -1,7 +1,7 @@
 """Sums over a corpus's nonzeros, with each token's topic summed out.
 
 A token of word w in document d has topic k with responsibility r_k = theta_dk phi_wk / p, where
-p = sum_k theta_dk phi_wk is its probability. Nothing is stored per token: every function here visits
+p = sum_k theta_dk phi_wk is its probability. Nothing is stored per token: each function visits
 one cache-sized block of tiles at a time, and keeps only sums by document and by word.
 """
 
@@ -169,12 +169,12 @@ class Moments(NamedTuple):
 
 
 def _turned(values: Array) -> Array:
-    """The transpose, really moved in memory: XLA would only relabel the axes and then read strided."""
+    """The transpose, really moved in memory: XLA would relabel the axes and read with strides."""
     return _once(values.T.ravel()).reshape(values.shape[::-1])
 
 
 def _columns(table: Array, index: Array) -> Array:
-    """Rows of ``table`` with the tiles on the last axis, which suits the few topics of a sampler."""
+    """Rows of ``table`` with the tiles on the last axis, which suits a sampler's few topics."""
     return _turned(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
 
 

@@ -134,7 +134,7 @@ class LDA(TopicModel[TopicFit]):
     Examples
     --------
     >>> import ppl_models as ppl
-    >>> texts = ["cats purr cats nap", "cats nap purr", "stocks fell stocks rose", "stocks rose fell"]
+    >>> texts = ["cats purr cats nap", "cats nap purr", "stocks fell stocks rose", "stocks rose"]
     >>> fit = ppl.LDA(2).fit(ppl.Corpus.from_texts(texts * 5 + ["cats"]))
     >>> fit.top_words(1)[1].tolist()
     ['cats', 'stocks']
@@ -155,7 +155,7 @@ class SupervisedLDA(TopicModel[SupervisedFit]):
     Parameters
     ----------
     n_topics, alpha, beta, priors, fixed
-        As for `LDA`. A Normal prior for ``"coef"``, in the responses' units, replaces the shared one.
+        As for `LDA`. A Normal prior for ``"coef"``, in the responses' units, ends the sharing.
     mu : float or one per topic, optional
         The prior mean of each response's coefficients; by default 0.
     upsilon, Omega : optional

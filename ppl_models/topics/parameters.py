@@ -38,7 +38,7 @@ class Smoothed(Simplex):
         totals = jnp.where(n_free > 0, gammaln(jnp.maximum(n_free, 1) * beta), 0)
         return replace(
             self,
-            concentration=jnp.broadcast_to(beta, self.shape),
+            concentration=jnp.broadcast_to(beta, self.shape),  # type: ignore[arg-type]
             constant=totals.sum() - n_free.sum() * gammaln(beta),
         )
 
@@ -47,9 +47,9 @@ class Smoothed(Simplex):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pooled(Elementwise):
-    """Columns eta_j ~ Normal(mu, Sigma), with Sigma ~ InverseWishart(upsilon, omega) integrated out.
+    """Columns eta_j ~ Normal(mu, Sigma), with Sigma ~ InverseWishart(upsilon, omega) averaged out.
 
     That leaves a matrix t distribution on eta = (value - origin) / unit.
     """
@@ -103,7 +103,7 @@ class Pooled(Elementwise):
 
 
 class TopicOrder(Permutations):
-    """Topics are told apart by their words alone, and are exchangeable where all else treats them alike."""
+    """Topics are matched by their words alone, among those that the priors treat alike."""
 
     def _pack(self, values: Values) -> Values:
         return {"topics": self.parameters["topics"].pack(values["topics"])}

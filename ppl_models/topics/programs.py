@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
     parameters: Mapping[str, Any]
     tiles: kernel.Tiles
     y: Float[np.ndarray, "document response"]
-    observed: Float[np.ndarray, "document response"]
+    observed: Float[Any, "document response"]
     tokens: Int[np.ndarray, "2 token"] | None
 
 
@@ -52,7 +52,7 @@ def draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
 
 def _proportions(values: Values, data: Prepared) -> Float[Array, "document topic"]:
     with numpyro.plate("document", len(data.y)):
-        return numpyro.sample("proportions", dist.Dirichlet(values["alpha"]))  # type: ignore[return-value]
+        return numpyro.sample("proportions", dist.Dirichlet(values["alpha"]))
 
 
 def log_likelihoods(values: Values, proportions: Array, data: Prepared) -> tuple[Array, Array]:
@@ -62,9 +62,9 @@ def log_likelihoods(values: Values, proportions: Array, data: Prepared) -> tuple
     """
     n_topics, n_responses = len(values["alpha"]), data.y.shape[1]
     if not n_responses:
-        words = kernel.moments(proportions, values["topics"].T, np.zeros((n_topics, 0)), data.tiles)
-        return words.log_likelihood, jnp.zeros(len(proportions))
-    # zbar sums to 1, so a shift moves from the coefficients to y; without it large means would cancel.
+        alone = kernel.moments(proportions, values["topics"].T, np.zeros((n_topics, 0)), data.tiles)
+        return alone.log_likelihood, jnp.zeros(len(proportions))
+    # zbar sums to 1, so a shift can move from the coefficients to y. Large means would cancel.
     shift = data.parameters["coef"].origin[0]
     coef = values["coef"] - shift
     narrow = n_responses < n_topics

@@ -1,4 +1,4 @@
-"""What fixed parameters say about documents. Each document's answer depends on that document alone."""
+"""What fixed parameters say about documents. Each answer depends on its document alone."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Documents(NamedTuple):
 
 
 def _fold_in(values: Values, tiles: kernel.Tiles, passes: int) -> tuple[Array, Array]:
-    """From even proportions: the last weights n + alpha that were used, and the counts they gave."""
+    """From even proportions: the last weights n + alpha, and the counts that they gave."""
     alpha, topics = values["alpha"], values["topics"]
 
     def update(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

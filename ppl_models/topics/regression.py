@@ -33,7 +33,7 @@ class Regression(NamedTuple):
 
 
 class Regressor:
-    """``y`` is standardised, and zero where missing. Responses that miss the same rows share a mask."""
+    """``y`` is standardised, and zero where missing. Responses missing alike share a mask."""
 
     def __init__(self, bound: "BoundTopics") -> None:
         self._coef: Any = bound.parameters["coef"]

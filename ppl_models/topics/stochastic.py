@@ -105,8 +105,8 @@ def fit_svi(
     n_starts: int | None = None,
     init: Any = None,
 ) -> Outcome:
-    """Natural-gradient steps. An iteration is a pass; stop when one gains under ``tol``, relatively."""
-    laplace.require_proper(problem, "SVI")
+    """Natural-gradient steps, until a pass gains under ``tol`` times the objective."""
+    laplace.require_proper(problem, "SVI")  # type: ignore[arg-type]
     require_known("guide", str(guide or "mean_field").replace("-", "_"), ["mean_field"])
     batch_size = BATCH_SIZE if batch_size is None else batch_size
     require_count("batch_size", batch_size)

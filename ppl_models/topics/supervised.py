@@ -56,7 +56,8 @@ class SupervisedFit(TopicFit):
         Examples
         --------
         >>> import ppl_models as ppl
-        >>> known = ppl.SupervisedLDA(2).with_params(topics=[[1, 0], [0, 1]], coef=[[0], [8]], sigma=1)
+        >>> model = ppl.SupervisedLDA(2)
+        >>> known = model.with_params(topics=[[1, 0], [0, 1]], coef=[[0], [8]], sigma=1)
         >>> known.predict([[3, 1]], interval=0.95).round(2).to_numpy().tolist()
         [[2.0, 0.04, 3.96]]
         """
@@ -91,7 +92,8 @@ class SupervisedFit(TopicFit):
         Examples
         --------
         >>> import ppl_models as ppl
-        >>> known = ppl.SupervisedLDA(2).with_params(topics=[[1, 0], [0, 1]], coef=[[1], [1]], sigma=1)
+        >>> model = ppl.SupervisedLDA(2)
+        >>> known = model.with_params(topics=[[1, 0], [0, 1]], coef=[[1], [1]], sigma=1)
         >>> known.coef_covariance().to_numpy().tolist()
         [[1.5, 0.5], [0.5, 1.5]]
         """

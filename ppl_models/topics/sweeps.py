@@ -160,7 +160,7 @@ def document_step(
 
 
 class Words(NamedTuple):
-    """Expected counts, the topics for the next sweep, the sums that beta needs, and 1 / (n_k + V beta)."""
+    """Expected counts, the next sweep's topics, two sums for beta, and 1 / (n_k + V beta)."""
 
     counts: Float[Any, "word topic"]
     topics: Float[Any, "word topic"]

@@ -131,7 +131,7 @@ def equal_perplexity(rng, n_topics):
             notes.append(f"{name} {perplexity:.0f}" + " (stopped short)" * int(perplexity > goal))
     default = protocol(fit.values["topics"], train, test)
     yield Row(
-        f"LDA to the perplexity of tomotopy's 1,000 sweeps, {n_topics} topics, {train.sum():,} tokens",
+        f"LDA to tomotopy's perplexity at 1,000 sweeps, {n_topics} topics, {train.sum():,} tokens",
         "s",
         ours if reached <= goal else np.inf,
         times,

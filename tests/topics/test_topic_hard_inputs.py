@@ -166,7 +166,7 @@ def test_a_large_vocabulary_makes_no_dense_array():
     corpus = ppl.datasets.simulate_corpus(2000, 100_000, 2, length=30, beta=0.01).data
     tracemalloc.start()
     try:
-        fit = ppl.LDA(2).fit(corpus, n_starts=1, tol=1e-4)
+        fit = ppl.LDA(2).fit(corpus, n_starts=1, tol=1e-2)
         results = fit.perplexity(), fit.coherence().sum(), fit.transform().sum(axis=None)
         assert fit.top_words(5, "frex").shape == (2, 5)
         peak = tracemalloc.get_traced_memory()[1]

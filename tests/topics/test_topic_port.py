@@ -19,7 +19,7 @@ def run(count=COUNT, y=Y, **options):
 
 def test_the_fields_are_consistent_with_missing_responses():
     result = run()
-    assert (result.D, result.V, result.K, result.J, result.NZ) == (200, 30, 3, 2, len(COUNT))
+    assert (200, 30, 3, 2, len(COUNT)) == (result.D, result.V, result.K, result.J, result.NZ)
     np.testing.assert_allclose(result.nd.sum(1), result.ndsum)
     np.testing.assert_allclose(result.nd.sum(0), result.nwsum)
     np.testing.assert_allclose(result.phi, ((result.nw + 0.2) / (result.nwsum[:, None] + 6)).T)
