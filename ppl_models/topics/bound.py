@@ -103,7 +103,7 @@ class BoundTopics(BoundModel):
         """The same problem with some positive parameters fixed at ``values``."""
         held = self._sharing_parameters(replace(self))
         vars(held)["parameters"] = {
-            name: Elementwise.build(name, "flat", values[name], None, domain=_POSITIVE)  # type: ignore[arg-type]
+            name: Elementwise.build(name, "flat", values[name], None, domain=_POSITIVE)
             if name in names
             else p
             for name, p in self.parameters.items()

@@ -1,7 +1,7 @@
 """What may be wrong with a topic model's fit, beyond the engine's own run."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 

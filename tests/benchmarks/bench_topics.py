@@ -15,7 +15,7 @@ from tests.topics.helpers import newsgroups, poliblog, protocol
 warnings.simplefilter("ignore", ppl.FitWarning)
 
 # A peer that has not reached the goal by then is reported with the perplexity that it has.
-PATIENCE = 15
+PATIENCE = 12
 
 
 def installed(name):
