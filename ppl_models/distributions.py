@@ -2,5 +2,6 @@
 
 from ppl_models.hmm.distribution import HiddenMarkov
 from ppl_models.mixture.distribution import DeepMixture
+from ppl_models.topics.distribution import TopicMixture
 
-__all__ = ["DeepMixture", "HiddenMarkov"]
+__all__ = ["DeepMixture", "HiddenMarkov", "TopicMixture"]

@@ -1,6 +1,7 @@
 """Simulated data sets, each with the truth that generated it."""
 
 from ppl_models.datasets.clusters import simulate_clusters, simulate_deep_clusters
+from ppl_models.datasets.documents import simulate_corpus
 from ppl_models.datasets.sequences import simulate_casino, simulate_panel
 from ppl_models.datasets.simulated import Simulated
 
@@ -8,6 +9,7 @@ __all__ = [
     "Simulated",
     "simulate_casino",
     "simulate_clusters",
+    "simulate_corpus",
     "simulate_deep_clusters",
     "simulate_panel",
 ]

@@ -1,0 +1,123 @@
+"""What may be wrong with a topic model's fit, beyond the engine's own run."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl_models.core.mapping import one_draw
+from ppl_models.core.parameters import Values
+from ppl_models.inference import engines
+from ppl_models.inference.protocol import Report
+from ppl_models.results.findings import Finding
+from ppl_models.topics import em, queries
+
+if TYPE_CHECKING:
+    from ppl_models.topics.bound import BoundTopics
+
+# A topic with less than this share of an even split of the tokens is empty.
+_EMPTY = 0.03
+_MOST_REFITS = 5
+
+
+def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator[Finding]:
+    """Group the chains by their mean topics, wherever they started."""
+    halves = np.array_split(draws["topics"], 2, 1)
+    early, late = ([{"topics": mean} for mean in half.mean(1)] for half in halves)
+    means, distance = (
+        [{"topics": mean} for mean in draws["topics"].mean(1)],
+        problem.labels.distance,
+    )
+    # Short chains differ by chance as much as their own halves do.
+    limit = max(em.DISTINCT / 2, 2 * float(np.median(list(map(distance, early, late)))))
+    groups: list[list[int]] = []
+    for chain, mean in enumerate(means):
+        home = next((group for group in groups if distance(mean, means[group[0]]) < limit), None)
+        if home is None:
+            groups.append(home := [])
+        home.append(chain)
+    if len(groups) > 1:
+        roots = np.sqrt([mean["topics"] for mean in means])
+        moved = np.flatnonzero(1 - (roots * roots[0]).sum(-1).min(0) > limit**2).tolist()
+        yield Finding(
+            "modes",
+            True,
+            f"The chains lie in {len(groups)} distinct modes that are not relabellings "
+            f"(chains {'; '.join(map(str, groups))}), which differ in topics {moved}. "
+            "The chains do not tell the modes' masses, and params averages over them.",
+            "Read topics and coefficients one mode at a time, as in summary(coords={'chain': "
+            f"{groups[0]}}}), or sample one mode with init=. Predictions may be pooled.",
+        )
+    elif len(set(report.chain_modes)) > 1:
+        yield Finding(
+            "modes",
+            False,
+            f"The chains started in {len(set(report.chain_modes))} distinct modes found by EM, "
+            "and came to the same topics.",
+            "Nothing needs doing.",
+        )
+
+
+def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Iterator[Finding]:
+    if report.method == "svi":
+        yield Finding(
+            "mean_field",
+            False,
+            "The guide takes the tokens' expected topics as given, so its intervals are narrow.",
+            "Use method='nuts' for intervals that include the uncertainty in the topics.",
+        )
+    if unused := int((~np.isnan(problem.y) & ~problem.observed).any(1).sum()):
+        yield Finding(
+            "empty_documents",
+            False,
+            f"{unused:,} documents have responses but no words, so those responses inform nothing.",
+            "Check that the vocabulary was not cut too far.",
+        )
+    sizes = problem.occupancy(values)
+    empty = sizes < max(_EMPTY * sizes.mean(), 0.5)
+    for topic in np.flatnonzero(empty):
+        yield Finding(
+            "empty",
+            False,
+            f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
+            "Fit fewer topics.",
+        )
+    if not problem.labels.classes.any() and not empty.any():
+        yield from _surplus(problem, values, sizes)
+
+
+def _surplus(problem: "BoundTopics", values: Values, sizes: np.ndarray) -> Iterator[Finding]:
+    """Surplus topics seldom empty themselves: they split real ones. So fit the words with fewer.
+
+    Each topic must earn a unit of log-likelihood for each word that the smallest one uses.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    from ppl_models.topics.model import LDA
+
+    def score(values: Values) -> float:
+        answers = queries.ask(queries.evidence, one_draw(values), problem.corpus.counts)
+        return float(next(answers)[:, 0].sum())
+
+    n_topics, smallest = len(sizes), sizes.argmin()
+    price = (values["topics"][smallest] * sizes[smallest] > 1).sum()
+    held = {name: values[name].flat[0] for name in problem.model.held.keys() & {"alpha", "beta"}}
+    full, enough = score(values), None
+    for n_kept in range(n_topics - 1, max(0, n_topics - 1 - _MOST_REFITS), -1):
+        smaller: Any = LDA(n_kept, **held).bind(problem.corpus)
+        refit = engines.run(smaller, "em", 0, False).values
+        change = score(refit) - full
+        if change < -price * (n_topics - n_kept):
+            break
+        enough = refit["topics"], change
+    if enough:
+        topics, change = enough
+        matched = linear_sum_assignment(-np.sqrt(topics) @ np.sqrt(values["topics"]).T)[1]
+        for topic in np.setdiff1d(np.arange(n_topics), matched):
+            yield Finding(
+                "empty",
+                False,
+                f"Topic {topic} could be left empty: it has no counterpart in a fit of "
+                f"{len(topics)} topics, where the words' log-likelihood differs by {change:+.1f}.",
+                "Fit fewer topics, or compare sizes by held-out perplexity.",
+            )
