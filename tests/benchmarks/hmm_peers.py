@@ -113,7 +113,11 @@ def enumerated_nuts(y, n_states, seed):
                 state = numpyro.sample(
                     "state", dist.Categorical(moves[previous]), infer={"enumerate": "parallel"}
                 )
-                numpyro.sample("y", dist.Normal(jnp.asarray(loc)[state], jnp.asarray(scale)[state]), obs=observed)
+                numpyro.sample(
+                    "y",
+                    dist.Normal(jnp.asarray(loc)[state], jnp.asarray(scale)[state]),
+                    obs=observed,
+                )
             return state, None
 
         scan(step, jnp.full(y.shape[0], n_states), y.T)

@@ -92,7 +92,14 @@ def test_every_family_has_a_case():
     assert set(CASES) == {*FAMILIES, "own"}
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = ("normal", "negative_binomial", "von_mises", "multivariate_normal", "own")
+
+
+def cases(names, quick=QUICK):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(CASES))
 def test_a_family_scores_like_scipy_and_recovers_its_parameters(name, tmp_path):
     truth, (_, arguments, reference) = known(name), CASES[name]
     data = truth.simulate(length=16_000).astype(float)
@@ -152,7 +159,8 @@ def test_every_family_works_under_every_engine(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["normal", "categorical", "poisson", "multinomial", "multivariate_normal"]
+    "name",
+    cases(["normal", "categorical", "poisson", "multinomial", "multivariate_normal"], ["poisson"]),
 )
 def test_families_that_hmmlearn_has_reach_its_best_likelihood(name):
     truth = known(name)

@@ -1,5 +1,7 @@
 """Known states, weights, stationary starts, forecasts, residuals, pooling and mixtures."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,7 +111,7 @@ def test_known_states_pin_the_labels_and_wholly_known_ones_give_counts():
     np.testing.assert_allclose(every.params["transition"], counts.iloc[::-1, ::-1])
 
 
-@pytest.mark.parametrize("method", ["em", "map"])
+@pytest.mark.parametrize("method", ["em", pytest.param("map", marks=pytest.mark.slow)])
 def test_a_weight_of_two_is_the_sequence_twice(method):
     def model(**options):
         return ppl.HMM(
@@ -138,7 +140,7 @@ def test_a_weight_of_two_is_the_sequence_twice(method):
     )
 
 
-@pytest.mark.parametrize("transition", [None, "reward"])
+@pytest.mark.parametrize("transition", [None, pytest.param("reward", marks=pytest.mark.slow)])
 def test_a_stationary_start(transition):
     model = ppl.HMM(
         2, {"rt": "normal"}, initial="stationary", transition=transition, sequence="subject"
@@ -288,16 +290,8 @@ def test_a_mixture_separates_sequences_by_their_dynamics():
     assert fit.diagnose().codes == []
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda emissions, **keys: ppl.HMM(5, emissions, **keys),
-        pytest.param(
-            lambda emissions, **keys: ppl.HMMMixture(2, 4, emissions, **keys),
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [partial(ppl.HMM, 5), partial(ppl.HMMMixture, 2, 4)])
 def test_biofam_as_three_channels(shared, make):
     frame, emissions = (
         shared.data("biofam3c.csv.gz"),
