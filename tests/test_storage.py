@@ -1,5 +1,6 @@
 """Saved fits."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -93,6 +94,18 @@ def test_format_1_still_opens_whole():
             np.testing.assert_allclose(value, expected[name], rtol=1e-9, atol=1e-12)
     assert fit.idata["sample_stats"].sizes == {"chain": 2, "draw": 20}
     assert "TruncatedDistribution" in repr(fit.model)
+
+
+OTHERS = json.loads((FIXTURES / "format_1_others.json").read_text())
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_format_1_of_every_other_model_still_opens(name):
+    fit = ppl.load(FIXTURES / f"format_1_{name}.nc")
+    assert {key: (value**2).sum().item() for key, value in fit.params.items()} == pytest.approx(
+        OTHERS[name]["sums"]
+    )
+    assert fit.score() == pytest.approx(OTHERS[name]["score"], rel=1e-5)
 
 
 def test_known_parameters_can_be_saved(tmp_path):

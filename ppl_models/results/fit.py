@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, require_count, require_known, warn
+from ppl_models.core.errors import DataError, require_count, warn
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import scope
@@ -21,6 +21,7 @@ from ppl_models.results import diagnostics, display
 from ppl_models.results.bound import BoundModel, Subject
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.loo import cross_validate
+from ppl_models.results.summary import tabulate
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -208,41 +209,7 @@ class Fit[Bound: Subject]:
         A point fit adds its ``estimate``; ``sd`` is then the Laplace standard error, and is NaN for
         an entry that the data and priors leave undetermined.
         """
-        layout, parameters = self.problem.layout, self.problem.parameters
-        names = [var_names] if isinstance(var_names, str) else list(var_names or layout.dims)
-        for name in names:
-            require_known("parameter", name, layout.dims)
-        chosen = {
-            name: parameters[name].varies
-            if self.report and name in parameters
-            else np.ones(layout.shape(name), bool)
-            for name in names
-        }
-        entries = [entry for name, mask in chosen.items() for entry in layout.entries(name, mask)]
-
-        def flat(values: Values) -> np.ndarray:
-            return np.concatenate(
-                [np.asarray(values[name])[..., mask] for name, mask in chosen.items()], -1
-            )
-
-        estimate = pd.DataFrame({"estimate": flat(self.values)}, entries)
-        if self.report is None:
-            return estimate
-        import arviz as az
-
-        # As one variable, because ArviZ does not label several in the order of their own axes.
-        draws, undetermined = self._approximation
-        options = {
-            "kind": "all" if self.method == "nuts" else "stats",
-            "round_to": "none",
-        } | options
-        with np.errstate(invalid="ignore", divide="ignore"):
-            table = pd.DataFrame(
-                az.summary(az.from_dict({"posterior": {"entry": flat(draws)}}), **options)
-            ).set_axis(entries)
-        if undetermined:
-            table.loc[flat(undetermined)] = np.nan
-        return table if self.draws is not None else pd.concat([estimate, table], axis=1)
+        return tabulate(self, self._approximation if self.report else None, var_names, options)
 
     @cached_property
     def _run_findings(self) -> list[Finding]:
