@@ -18,6 +18,7 @@ from jaxtyping import Float
 
 from ppl_models.core.newton import maximise
 from ppl_models.core.parameters import Values, log_prior
+from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.core.runtime import compiled, random_key
 from ppl_models.core.workers import Pacer
 from ppl_models.inference.protocol import Update
@@ -25,7 +26,7 @@ from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.forms import Moments
 from ppl_models.mixture.layers import Layer, Level, levels
-from ppl_models.mixture.variances import Covariances, WeakVariances, variance_mode
+from ppl_models.mixture.variances import WeakVariances, variance_mode
 
 # Holds the coefficients of a component that has no rows where they are.
 _RIDGE = 1e-10
@@ -85,7 +86,7 @@ def _log_density(variance: Array, count: Array, scatter: Array, dense: bool) -> 
     """Of zero-mean normal rows with this count and scatter, up to a constant."""
     if not dense:
         return -(count * jnp.log(variance) + scatter / variance).sum() / 2
-    whiten, log_determinant = forms.whitener(variance)
+    whiten, log_determinant = whitener(variance)
     return -((count * log_determinant).sum() + ((whiten @ scatter) * whiten).sum()) / 2
 
 
@@ -194,7 +195,7 @@ class _MStep:
         return shift()
 
     def _correlated_means(self, covariance: Array, moments: Moments) -> Array:
-        before, whiten = self.values["loc"], forms.whitener(covariance)[0]
+        before, whiten = self.values["loc"], whitener(covariance)[0]
         inverse, (precision, pull, free) = whiten.mT @ whiten, self._normal_prior("loc")
         curvature, slope = (moments.gram + _RIDGE) * inverse, (inverse @ moments.cross)[..., 0]
         matrix = curvature + precision[..., None] * np.eye(before.shape[1])

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
+from ppl_models.core.parameters.covariances import whitener
 from ppl_models.core.runtime import namespace
 from ppl_models.mixture.layers import Gaussians, Matrix
 
@@ -42,17 +42,6 @@ class Moments(NamedTuple):
         if self.square.ndim == 2:
             return Moments(self.gram, cross, self.square - (slopes * (self.cross + cross)).sum(-1))
         return Moments(self.gram, cross, self.square - slopes @ self.cross.mT - cross @ slopes.mT)
-
-
-def whitener(matrices: Float[Matrix, "*batch n n"]) -> tuple[Matrix, Float[Matrix, "*batch"]]:
-    """The inverse of each Cholesky factor, and each log determinant."""
-    xp = namespace(matrices)
-    root = xp.linalg.cholesky(matrices)
-    log_determinant = 2 * xp.log(xp.diagonal(root, 0, -2, -1)).sum(-1)
-    if xp is np:
-        return np.linalg.inv(root), log_determinant
-    identity = jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=root.dtype), root.shape)
-    return solve_triangular(root, identity, lower=True), log_determinant
 
 
 def bordered(matrices: Matrix, corner: float) -> Matrix:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ppl_models.core.parameters.covariances import whitener
 from ppl_models.core.runtime import static
 from ppl_models.mixture import forms
 from ppl_models.mixture.forms import ByPath, Moments
@@ -136,7 +137,7 @@ def _by_fishers_identity(primals: tuple[Gaussians, Blocks], tangents: Any) -> tu
     score, moments = _pass(paths, rows, None)
     count = moments.count
     if paths.is_dense:
-        whiten = forms.whitener(paths.noise)[0]
+        whiten = whitener(paths.noise)[0]
         precision = whiten.mT @ whiten
         slopes = precision @ moments.cross
         noise = precision @ (moments.square - count[:, None, None] * paths.noise) @ precision / 2

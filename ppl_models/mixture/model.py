@@ -85,7 +85,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         weights: Any = None,
         labels: Any = None,
         **options: Any,
-    ) -> Result:
+    ) -> Any:
         """Fit the model, with the options of `Model.fit` and these.
 
         Parameters
@@ -109,12 +109,13 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         """
         if data is None or (weights is None and labels is None):
             return super().fit(data, method, seed=seed, progress=progress, **options)
+        if (by := options.pop("by", None)) is not None:
+            problems = self.bind_each(data, by, weights=weights, labels=labels)
+            return self.fit_each(problems, by, method, seed, progress, **options)
         problem = self.bind(data, weights=weights, labels=labels)
         return self.fit_bound(problem, method, seed, progress, **options)
 
-    def fit_bound(
-        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
-    ) -> Result:
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if isinstance(options.get("init"), str):
             require_known("kind of start", options["init"], PARTITIONS)
             problem = replace(problem, partition=options.pop("init"))
@@ -122,7 +123,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
             stochastic = _STOCHASTIC_ITERATIONS if stochastic is True else stochastic
             require_count("stochastic", stochastic)
             problem = replace(problem, stochastic=stochastic)
-        return super().fit_bound(problem, method, seed, progress, **options)
+        return super().configure(problem, method, options)
 
 
 def _numbered(labels: tuple[Hashable, ...]) -> bool:
@@ -250,12 +251,10 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
         self._require_decreasing((size, *self.n_factors), f", and there are {size} columns")
         return bound
 
-    def fit_bound(
-        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
-    ) -> DeepMixtureFit:
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if method in ("em", "map") and len(self.sizes) > 1:
-            options = _ALONG_RIDGES | options
-        return super().fit_bound(problem, method, seed, progress, **options)
+            options |= _ALONG_RIDGES | options
+        return super().configure(problem, method, options)
 
     def weak_priors(self) -> dict[str, str]:
         noise = "Gamma on the precision, one imagined row"

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex
+from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.priors import normal
 from ppl_models.mixture.blocks import layer_names
 from ppl_models.mixture.data import Encoding
-from ppl_models.mixture.variances import Covariances, variances
+from ppl_models.mixture.variances import variances
 
 COVARIANCE_AXES = {
     "full": ("component", "column", "other_column"),

@@ -1,12 +1,4 @@
-"""Variances and covariance matrices as parameters.
-
-Their weak prior is ``count`` imagined rows with a given scatter: a Wishart, or a Gamma, on the
-precision. Its density is taken over the precision, so that the posterior mode is
-
-    (imagined scatter + scatter) / (imagined count + count).
-
-The mode over the covariance would divide by a further 2 (columns + 1), and shrink every estimate.
-"""
+"""Independent variances as parameters, under the weak prior of `core.parameters.covariances`."""
 
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
@@ -14,21 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import lax
 from jaxtyping import Float
-from scipy.special import multigammaln
 
-from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import Elementwise, Parameter, priors
+from ppl_models.core.parameters import Elementwise, priors
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.runtime import namespace, static
-from ppl_models.mixture.forms import whitener
+from ppl_models.core.parameters.covariances import Covariances
 
 # Keeps the estimate of a component that has no rows finite.
 TINY = 1e-100
-# Coordinates reach this far below the floor, so that a matrix on it still has some.
-_SLACK = 0.999
 
 
 @jax.tree_util.register_dataclass
@@ -87,196 +73,6 @@ def variances(
     parts = {field.name: getattr(plain, field.name) for field in fields(plain)}
     scatter = np.full(fixed.shape, count * typical)
     return WeakVariances(**parts, count=np.asarray(float(count)), scatter=scatter)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Covariances(Parameter):
-    """Matrices ``floor + S U D U' S``, with ``S`` the columns' ``unit`` and ``U`` unit triangular.
-
-    Coordinates are the entries of ``U`` and the logarithms of the diagonal ``D``. A conjugate prior
-    is held as ``count`` and ``scatter``; ``floor`` is a diagonal, or None under such a prior.
-    """
-
-    unit: Float[np.ndarray, " column"]
-    floor: Float[np.ndarray, " column"] | None
-    count: Float[np.ndarray, "*matrix"]
-    scatter: Float[np.ndarray, "*matrix column column"]
-    constant: Float[np.ndarray, "*matrix"]
-    prior: dist.Distribution | None
-    kind: str = static()
-
-    @classmethod
-    def build(
-        cls,
-        name: str,
-        prior: Any,
-        fixed: np.ndarray,
-        *,
-        unit: np.ndarray,
-        typical: np.ndarray,
-        count: float,
-        floor: np.ndarray,
-    ) -> "Covariances":
-        size, varies = len(unit), np.isnan(fixed)
-        free = varies.all((-2, -1))
-        if (varies.any((-2, -1)) != free).any():
-            raise DataError(
-                f"fixed[{name!r}] must give each matrix whole, or leave it all NaN. For zero "
-                "correlations use covariance='diagonal'."
-            )
-        kind = prior if isinstance(prior, str) else "custom"
-        if kind == "custom":
-            priors.require_shape(name, prior, fixed.shape)
-            if size > 1 and prior.event_shape[-2:] != (size, size):
-                raise DataError(
-                    f"The prior of {name!r} must be over {size} x {size} matrices, as an "
-                    "InverseWishart is. For priors on variances use covariance='diagonal'."
-                )
-        freedom, scatter = np.asarray(size + 1.0 + count), np.diag(count * typical)
-        counts = np.asarray(count)
-        if isinstance(prior, dist.InverseWishart):
-            kind, freedom = "conjugate", np.asarray(prior.concentration, float)
-            counts, scatter = freedom + size + 1, np.asarray(prior.scale_matrix, float)
-        constant = freedom / 2 * np.linalg.slogdet(scatter / 2)[1] - multigammaln(freedom / 2, size)
-        conjugate = kind in ("weak", "conjugate")
-        movable = np.repeat(free.reshape(-1, 1), size * (size + 1) // 2, 1)
-        parameter = cls(
-            fixed,
-            movable,
-            np.flatnonzero(movable),
-            unit,
-            None if conjugate else floor,
-            np.full(free.shape, counts * conjugate, float),
-            np.full(fixed.shape, scatter * conjugate, float),
-            np.full(free.shape, constant, float),
-            prior if kind == "custom" else None,
-            kind,
-        )
-        if flaw := parameter.flaw(fixed[~free]):
-            raise DataError(f"fixed[{name!r}] {flaw}.")
-        return parameter
-
-    @property
-    def _identity(self) -> np.ndarray:
-        return np.eye(self.shape[-1])
-
-    def _held(self, value: Numbers) -> Numbers:
-        return namespace(value, self.fixed).where(self.varies, value, self.fixed)
-
-    def _lowest(self) -> Numbers:
-        return 0 if self.floor is None else _SLACK * self.floor * self._identity
-
-    def _root(self, value: Numbers) -> Numbers:
-        xp, scaled = namespace(value, self.fixed), value / (self.unit * self.unit[:, None])
-        return xp.linalg.cholesky(xp.where(self.varies, scaled, self._identity))
-
-    def _square(self, root: Numbers) -> Numbers:
-        root = self.unit[:, None] * root
-        return root @ root.mT
-
-    def from_grid(self, grid: Numbers) -> Numbers:
-        xp, lower = namespace(grid, self.fixed), np.tril_indices(self.shape[-1])
-        position = np.zeros(self.shape[-2:], int)
-        position[lower] = np.arange(len(lower[0]))
-        triangle = grid[..., position] * np.tri(len(position), k=-1) + self._identity
-        root = triangle * xp.exp(grid[..., None, position.diagonal()] / 2)
-        return self._held(
-            self._square(root.reshape(*grid.shape[:-2], *self.shape)) + self._lowest()
-        )
-
-    def to_grid(self, value: Numbers) -> Numbers:
-        xp, root = namespace(value, self.fixed), self._root(value - self._lowest())
-        diagonal = xp.diagonal(root, 0, -2, -1)[..., None, :]
-        entries = xp.where(self._identity > 0, 2 * xp.log(diagonal), root / diagonal)
-        i, j = np.tril_indices(self.shape[-1])
-        lead = value.shape[: value.ndim - self.fixed.ndim]
-        return entries[..., i, j].reshape(*lead, *self.movable.shape)
-
-    def log_jacobian(self, grid: Numbers) -> Numbers:
-        size, (i, j) = self.shape[-1], np.tril_indices(self.shape[-1])
-        powers, units = size - j, (size + 1) * jnp.log(self.unit).sum()
-        if self.kind == "weak":
-            powers, units = powers - (size + 1), -units
-        terms = (grid * powers * (i == j)).sum(-1) + units
-        return jnp.where(self.movable[:, 0], terms, 0).sum(-1)
-
-    def pack(self, value: Numbers) -> Numbers:
-        return self._root(value)
-
-    def unpack(self, packed: Numbers) -> Numbers:
-        return self.nearest(self._square(packed))
-
-    def nearest(self, value: Numbers) -> Numbers:
-        """Raising eigenvalues to the floor also gives the most likely matrix above it."""
-        if self.floor is None:
-            return self._held(value)
-        xp = namespace(value, self.fixed)
-        scale = xp.sqrt(self.floor) * xp.sqrt(self.floor)[:, None]
-
-        def raised(value: Numbers) -> Numbers:
-            sizes, axes = xp.linalg.eigh(value / scale)
-            return value + (axes * xp.maximum(1 - sizes, 0)[..., None, :]) @ axes.mT * scale
-
-        if xp is np:
-            return self._held(raised(value))
-        above = jnp.isfinite(jnp.linalg.cholesky(value / scale - self._identity)).all()
-        return self._held(lax.cond(above, lambda value: value, raised, value))
-
-    @property
-    def is_flat(self) -> bool:
-        return self.kind == "flat"
-
-    def log_prior(self, value: Numbers) -> Numbers:
-        if self.is_flat:
-            return 0.0
-        if self.prior is not None:
-            terms = self.prior.log_prob(value)
-            if terms.size != self.count.size:
-                return terms.sum()
-        else:
-            whiten, log_determinant = whitener(jnp.asarray(value))
-            trace = ((whiten @ self.scatter) * whiten).sum((-2, -1))
-            terms = self.constant - (self.count * log_determinant + trace) / 2
-        return jnp.where(self.movable[:, 0], terms.ravel(), 0).sum()
-
-    def _inverse_wishart(self) -> dict[str, Any]:
-        size = self.shape[-1] + 1
-        return {
-            "concentration": self.count + (size if self.kind == "weak" else -size),
-            "scale_matrix": self.scatter,
-        }
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        if self.is_flat:
-            return self.constrain(jax.random.normal(key, (self.size,)))
-        prior = self.prior or dist.InverseWishart(**self._inverse_wishart(), validate_args=False)
-        batch = self.shape[: len(self.shape) - prior.event_dim]
-        return self.nearest(priors.draw(prior, key, batch))
-
-    def describe(self) -> str:
-        if self.floor is not None:
-            return priors.describe_distribution(self.prior or "flat")
-        freedom, scatter = self._inverse_wishart().values()
-        diagonal = scatter.reshape(-1, *self.shape[-2:])[0].diagonal()
-        return priors.describe("InverseWishart", concentration=freedom, scale_diagonal=diagonal)
-
-    def flaw(self, value: np.ndarray) -> str | None:
-        diagonal = np.diagonal(value, 0, -2, -1)
-        if (diagonal > 0).all():
-            scaled = value / np.sqrt(diagonal[..., None] * diagonal[..., None, :])
-            if np.allclose(scaled, scaled.mT, 0, 1e-6) and (np.linalg.eigvalsh(scaled) > 0).all():
-                return None
-        return "must hold symmetric, positive definite matrices"
-
-    def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        if self.floor is None:
-            return np.zeros(self.shape, bool)
-        smallest = np.linalg.eigvalsh(value / np.sqrt(np.outer(self.floor, self.floor)))[..., :1]
-        return self.varies & (smallest[..., None] < 1.1)
-
-    def collapsed(self, value: np.ndarray) -> bool:
-        return bool(self.at_boundary(value).any())
 
 
 def variance_mode(parameter: Any, count: Numbers, scatter: Numbers) -> Numbers | None:
