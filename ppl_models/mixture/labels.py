@@ -5,13 +5,12 @@ component. Other factors must keep the next layer's noise diagonal, so they may 
 negated, scaled and shifted, in all components alike.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
@@ -22,21 +21,9 @@ from ppl_models.mixture.layers import paths_of
 
 @dataclass(frozen=True, eq=False)
 class Components(Permutations):
-    """One layer's components. Those that rows are known to belong to are ``pinned``."""
+    """One layer's components, which ``describe`` may tell apart better than their entries do."""
 
-    pinned: tuple[int, ...] = ()
     describe: Callable[[Values], Float[np.ndarray, "draw label feature"]] | None = None
-
-    def _are_symmetries(self, orders: Int[np.ndarray, "order label"]) -> np.ndarray:
-        pinned = list(self.pinned)
-        return super()._are_symmetries(orders) & (orders[:, pinned] == pinned).all(1)
-
-    @functools.cached_property
-    def classes(self) -> Int[np.ndarray, " label"]:
-        classes = Permutations.classes.func(self).copy()  # type: ignore[attr-defined]
-        loose = ~np.isin(np.arange(self.n_labels), self.pinned)
-        lowest = (loose & (classes == classes[:, None])).argmax(1)
-        return np.where(loose, lowest, np.arange(self.n_labels))
 
     def features(self, draws: Values) -> Float[np.ndarray, "draw label feature"]:
         return super().features(draws) if self.describe is None else self.describe(draws)
