@@ -97,9 +97,7 @@ class TopicModel[Result: TopicFit](Model[Result]):
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> BoundTopics:
         return BoundTopics.learn(self, data, known or {})
 
-    def fit_bound(
-        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
-    ) -> Result:
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if not isinstance(method, str):
             raise DataError("The second argument of fit is the method. Pass responses as y=.")
         if (y := options.pop("y", None)) is not None:
@@ -110,7 +108,7 @@ class TopicModel[Result: TopicFit](Model[Result]):
             raise DataError("A supervised model needs responses: fit(counts, y=...).")
         if not problem.n_observations:
             raise DataError("Every document is empty, so there is nothing to fit.")
-        return super().fit_bound(problem, method, seed, progress, **options)
+        return super().configure(problem, method, options)
 
 
 @storable("lda")
