@@ -101,7 +101,10 @@ def test_a_saved_fit_comes_back_whole(name, method, tmp_path):
     np.testing.assert_array_equal(loaded.history, fit.history)
 
 
-@every_engine
+@pytest.mark.parametrize(
+    "method",
+    ["em", "map", *(pytest.param(name, marks=pytest.mark.slow) for name in ("svi", "nuts"))],
+)
 @every_case
 def test_one_seed_repeats_exactly(name, method):
     assert fit_case(name, method).params.identical(fitted(name, method).params)

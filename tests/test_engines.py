@@ -103,7 +103,12 @@ def test_alignment_undoes_any_relabelling(n_states, seed):
 
 @pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 @pytest.mark.parametrize(
-    "options", [{"guide": "low_rank"}, {"guide": "mean_field"}, {"batch_size": 25}]
+    "options",
+    [
+        {"guide": "low_rank"},
+        pytest.param({"guide": "mean_field"}, marks=pytest.mark.slow),
+        {"batch_size": 25},
+    ],
 )
 def test_other_guides_and_minibatches_find_the_posterior(posterior, options):
     fit = MODEL.fit(PANEL, "svi", **options)

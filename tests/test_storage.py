@@ -149,7 +149,7 @@ def test_a_saved_formula_cannot_call_other_code(saved, tmp_path, holder, code):
     target, field = (
         (fit.model, "transition")
         if holder == "model"
-        else (fit.problem.encoding.transition, "formula")
+        else (fit.problem.encoding.designs["transition"], "formula")
     )
     object.__setattr__(target, field, code.format(marker))
     fit.save(tmp_path / "fit.nc")

@@ -30,7 +30,7 @@ def unweighted(values: Values, data: Prepared) -> Chain:
 
 def by_row(bound: "BoundHMM", cells: np.ndarray) -> np.ndarray:
     """``[step, ..., lane]`` results as ``[row, ...]``, in the user's row order."""
-    return bound.sequences.unsort(bound.grid.collect(cells))
+    return np.require(bound.sequences.unsort(bound.grid.collect(cells)), requirements="W")
 
 
 def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]) -> None:

@@ -219,6 +219,7 @@ class ProgramProblem:
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         z = over_draws(_typical, rng.integers(2**31, size=count or 12), static=(self._density,))
+        z = z.copy()
         # A vague prior's draws are far from any data, so every other start is near zero instead.
         z[1::2] = rng.uniform(-2, 2, z[1::2].shape)
         values = self.target.constrain(z)

@@ -153,10 +153,6 @@ def bench_nuts_two_chains(rng):
     yield _nuts_row(rng, 2)
 
 
-def bench_nuts_default(rng):
-    yield _nuts_row(rng, 4)
-
-
 def _default_deep_fit(seed):
     """The rows are made in parts, and the peak is read before scoring, so that it is the fit's."""
     truth = ppl.datasets.simulate_deep_clusters(1, 20, (4, 3), (4, 2), seed=seed).truth

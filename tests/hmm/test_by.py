@@ -28,7 +28,8 @@ def model(**options):
 
 
 @pytest.mark.parametrize(
-    ("method", "options"), [("em", {}), ("em", {"transition": "reward"}), ("map", {})]
+    ("method", "options"),
+    [("em", {}), pytest.param("em", {"transition": "reward"}, marks=pytest.mark.slow), ("map", {})],
 )
 def test_by_equals_separate_fits(method, options):
     fits = model(**options).fit(PANEL, method, by="site")

@@ -92,7 +92,7 @@ def test_every_family_has_a_case():
     assert set(CASES) == {*FAMILIES, "own"}
 
 
-QUICK = ("normal", "negative_binomial", "von_mises", "multivariate_normal", "own")
+QUICK = ("normal", "poisson", "von_mises", "multivariate_normal", "own")
 
 
 def cases(names, quick=QUICK):

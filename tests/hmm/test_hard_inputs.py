@@ -10,7 +10,7 @@ import ppl_models as ppl
 
 PANEL, TRUTH, _ = ppl.datasets.simulate_panel(12, 40)
 MODEL = TRUTH.model
-ENGINES = ["em", "map", "svi", "nuts"]
+ENGINES = ["em", "map", *(pytest.param(name, marks=pytest.mark.slow) for name in ("svi", "nuts"))]
 
 
 @pytest.fixture(scope="module")

@@ -213,7 +213,7 @@ def test_depmixs4_s_optima_on_any_seed(shared, name, emissions, transition):
     assert "boundary" in fit.diagnose().codes
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 40), marks=pytest.mark.slow)])
 def test_biofam_beats_both_r_packages_on_any_seed(shared, seeds):
     frame = shared.data("biofam3c.csv.gz").query("sequence_id <= 300")
     model = ppl.HMM(

@@ -224,6 +224,7 @@ def test_the_marginal_s_gradient_matches_its_value(study):
     )
 
 
+@pytest.mark.slow
 def test_new_subjects_are_integrated_over(study, tmp_path):
     _, data, fit = study
     rows, rng = data.query("subject == 3").assign(subject=-1), np.random.default_rng(0)

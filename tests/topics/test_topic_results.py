@@ -99,6 +99,7 @@ def test_a_loaded_fit_answers_as_before(tmp_path):
         ppl.load(tmp_path / "cut.nc")
 
 
+@pytest.mark.slow
 def test_loo_leaves_out_documents_with_their_proportions_integrated_out():
     fit = fitted("nuts")
     loo = fit.loo()

@@ -156,7 +156,8 @@ class Family:
         return jnp.where(missing, 0, member.log_prob(y.astype(int) if self.is_symbolic else y))
 
     def sample(self, arguments: Values, key: Array) -> Float[Array, "*cell column"]:
-        drawn = self.distribution(arguments).sample(key).astype(float)
+        counts = {name: arguments[name].astype(int) for name in self.given}
+        drawn = self.distribution(arguments | counts).sample(key).astype(float)
         return drawn if self.is_vector else drawn[..., None]
 
     def mean(self, arguments: Values) -> Float[Array, "*cell column"]:
