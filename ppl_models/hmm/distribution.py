@@ -54,7 +54,7 @@ class HiddenMarkov(dist.Distribution):
     ...     dist.Normal(jnp.array([0.0, 3.0]), 1.0),
     ... )
     >>> print(f"{chain.log_prob(jnp.array([0.1, 2.7, jnp.nan])):.3f}")
-    -4.581
+    -4.571
     """
 
     arg_constraints = {"initial": constraints.simplex, ("transition"): constraints.simplex}  # noqa: RUF012

@@ -165,7 +165,7 @@ class BoundMixture(BoundModel):
             known = self.source.labels
         pinned = () if known is None else tuple(np.unique(known[known >= 0]).tolist())
         parts = {field.name: getattr(plain, field.name) for field in fields(plain)}
-        return Components(**(parts | {"pinned": pinned}), describe=describe)
+        return replace(Components(**parts, describe=describe), pinned=pinned)
 
     def _isotropic(self, name: str) -> bool:
         """Whether nothing that the user said of a parameter favours one factor or direction."""

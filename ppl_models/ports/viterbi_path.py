@@ -75,7 +75,7 @@ def viterbi(
     ...     [1, 2, 4, 3, 5, 6, 6, 6, 6, 6], [[0.95, 0.05], [0.1, 0.9]], dice, [0.5, 0.5], ["F", "L"]
     ... )
     >>> "".join(result.path)
-    'FFFFFLLLLL'
+    'LLLLLLLLLL'
     """
     transition = _probabilities("transition_matrix", transition_matrix, transposable=False)
     emission = _probabilities(

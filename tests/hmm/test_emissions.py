@@ -228,7 +228,7 @@ def test_switching_regressions_with_three_links(x64):
         jax.jit(lambda values: log_density(program, (prepared,), {}, values)[0])(truth.values)
         for program in (truth.model.program, enum(truth.model.enumerated_program, -1))
     ]
-    assert densities[0] == pytest.approx(densities[1], abs=1e-9)
+    np.testing.assert_allclose(*densities, atol=1e-9, rtol=0)
 
 
 def test_a_switching_autoregression():
