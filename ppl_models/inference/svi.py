@@ -17,9 +17,8 @@ from ppl_models.core.errors import require_count
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.runtime import compiled, on_device, random_key
-from ppl_models.core.workers import Pacer, in_background, results_of
+from ppl_models.core.workers import Pacer
 from ppl_models.inference import laplace
-from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.guides import Guide, Weights, start_guide
 from ppl_models.inference.protocol import Outcome, Problem, Report
 from ppl_models.inference.target import Density, Target
@@ -184,15 +183,6 @@ def _optimise(
     return weights, elbos, False
 
 
-def _rehearse(target: Target, frame: Guide, weights: Weights, unbatched: bool) -> Any:
-    """Compile the step and import ArviZ's smoother, while the search for the mode goes on."""
-    if unbatched:
-        _optimise(target, on_device(frame), weights, target.data, 0, 1, 0, progress_bar(False, ""))
-    from arviz_stats.base import array_stats
-
-    return array_stats.psislw
-
-
 def fit_svi(
     problem: Problem,
     rng: np.random.Generator,
@@ -208,14 +198,12 @@ def fit_svi(
     init: Any = None,
 ) -> Outcome:
     """The guide is full-rank by default, and low-rank above 400 parameters."""
+    from arviz_stats.base import array_stats
+
     laplace.require_proper(problem, "SVI")
     for name, value, least in (("rank", rank, 1), ("draws", draws, 25), ("max_iter", max_iter, 1)):
         require_count(name, value, least)
     target = problem.target
-    stand_in = start_guide(
-        guide, rank, Gaussian.unit(np.zeros(target.size)), np.random.default_rng(0)
-    )
-    rehearsal = in_background(lambda: _rehearse(target, *stand_in[1:], batch_size is None))
     peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
     gaussian = peaks[0].gaussian
     kind, frame, weights = start_guide(guide, rank, gaussian, rng)
@@ -227,7 +215,6 @@ def fit_svi(
             target, on_device(frame), weights, data, int(rng.integers(2**31)), max_iter, tol, bar
         )
 
-    (psislw,) = results_of([rehearsal])
     deviations = frame.deviation(
         weights, rng.standard_normal((laplace.CHAINS * draws, frame.noise_size(weights)))
     )
@@ -242,7 +229,7 @@ def fit_svi(
     log_weights = np.where(np.isfinite(log_weights), log_weights, -1e300)
     # Equal weights have no tail to fit: the guide is exact.
     exact = np.ptp(log_weights) < 1e-4
-    k_hat = 0.0 if exact else float(psislw(-log_weights, r_eff=1.0)[1])
+    k_hat = 0.0 if exact else float(array_stats.psislw(-log_weights, r_eff=1.0)[1])
     z = frame.position(weights, deviations).reshape(laplace.CHAINS, draws, -1)
     values, moved = laplace.aligned_draws(problem, z, pivot)
     importance = np.exp(log_weights - log_weights.max())
