@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -9,6 +10,8 @@ import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
 
+# A run started in the background inherits an ignored Ctrl-C, and the tests of it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 matplotlib.use("agg")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
