@@ -84,12 +84,12 @@ def test_alignment_undoes_any_relabelling(n_states, seed):
         rng.permuted(np.tile(np.arange(n_states), (40, 1)), axis=1),
     )
     scrambled = problem.labels.permute(draws, orders)
-    aligned, moved = problem.labels.align(
+    aligned, former = problem.labels.align(
         scrambled, {name: value[0] for name, value in draws.items()}
     )
     for name, value in draws.items():
         np.testing.assert_array_equal(aligned[name], value)
-    np.testing.assert_array_equal(moved, (orders != np.arange(n_states)).any(1))
+    np.testing.assert_array_equal(former, orders.argsort(1))
     if n_states == 3:
         np.testing.assert_allclose(
             problem.log_likelihoods(scrambled), problem.log_likelihoods(draws), rtol=1e-12

@@ -1,14 +1,20 @@
 """Safeguarded Newton ascent, for M-steps that have no closed form."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-type Grid = Float[Array, "block coordinate"]
+from ppl_models.core.parameters import Parameter, Values, log_prior
+from ppl_models.core.runtime import namespace
+
+type Grid = Float[Any, "block coordinate"]
+type Derivatives = tuple[Any, Grid, Float[Any, "block coordinate coordinate"]]
 
 # Coordinates are logits or standard deviations, so a longer step has left the quadratic model.
 _LONGEST_STEP = 3.0
@@ -17,58 +23,120 @@ _HALVINGS = 30
 
 class Ascent(NamedTuple):
     position: Grid
-    converged: Bool[Array, " block"]
-    steps: Array
+    converged: Bool[Any, " block"]
+    steps: Any
 
 
-def maximise(
-    objective: Callable[[Grid], Array],
-    start: Grid,
-    free: Bool[Array, "block coordinate"],
-    max_steps: Array | int,
-) -> Ascent:
-    """Climb ``objective`` in the ``free`` coordinates. No step lowers it.
+def derivatives(objective: Callable[[Grid], Array], free: Grid, position: Grid) -> Derivatives:
+    """The value, the gradient and the Hessian's blocks.
 
     The objective should be a sum over blocks, as an M-step's is over states. The Hessian is then
     block-diagonal, and one derivative pass per coordinate gives that column of every block.
     """
-    size = start.shape[1]
-    identity = jnp.eye(size, dtype=start.dtype)
+    (value, gradient), along = jax.linearize(jax.value_and_grad(objective), position)
+    units = jnp.eye(position.shape[1], dtype=position.dtype)
+    columns = lax.map(lambda unit: along(jnp.where(free, unit, 0))[1], units)
+    return value, gradient, columns.swapaxes(0, 1)
+
+
+def _repeat[State](
+    going: Callable[[State], Any], step: Callable[[State], State], state: State
+) -> State:
+    while going(state):
+        state = step(state)
+    return state
+
+
+def maximise(
+    objective: Callable[[Grid], Any],
+    measure: Callable[[Grid], Derivatives],
+    start: Grid,
+    free: Bool[Any, "block coordinate"],
+    max_steps: Any,
+) -> Ascent:
+    """Climb ``objective`` in the ``free`` coordinates. No step lowers it.
+
+    From a NumPy ``start`` the loops run on the host, so the two functions may ask other machines.
+    """
+    xp = namespace(start, free, max_steps)
+    loop: Any = _repeat if xp is np else lax.while_loop
 
     def step(state: Ascent) -> Ascent:
         position = state.position
-        (value, gradient), along = jax.linearize(jax.value_and_grad(objective), position)
-        columns = lax.map(lambda unit: along(jnp.where(free, unit, 0))[1], identity)
-        curvature = jnp.where(free[:, :, None] & free[:, None], -columns.swapaxes(0, 1), identity)
-        gradient = jnp.where(free, gradient, 0)
+        value, gradient, hessian = measure(position)
+        usable = free[:, :, None] & free[:, None] & xp.isfinite(hessian)
+        gradient = xp.where(free, gradient, 0)
 
         # Absolute eigenvalues point uphill where the objective is not concave.
-        sizes, axes = jnp.linalg.eigh(curvature)
-        sizes = jnp.abs(sizes) + 1e-14 * jnp.abs(sizes).max(-1, keepdims=True) + 1e-14
-        lengths = jnp.clip(
+        sizes, axes = xp.linalg.eigh(xp.where(usable, -hessian, np.eye(start.shape[1])))
+        sizes = xp.abs(sizes) + 1e-14 * xp.abs(sizes).max(-1, keepdims=True) + 1e-14
+        lengths = xp.clip(
             (axes * gradient[:, :, None]).sum(1) / sizes, -_LONGEST_STEP, _LONGEST_STEP
         )
-        move = jnp.where(free, (axes * lengths[:, None]).sum(2), 0)
+        move = xp.where(free, (axes * lengths[:, None]).sum(2), 0)
         promised = (gradient * move).sum(1)
 
         # Near the optimum the gain is below the objective's rounding error, and the step is safe.
-        rounding = 1e-14 * (1 + jnp.abs(value))
+        rounding = 1e-14 * (1 + xp.abs(value))
 
-        def halve(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        def halve(search: tuple[Any, Any]) -> tuple[Any, Any]:
             halvings = search[0] + 1
             return halvings, objective(position + move * 0.5**halvings) >= value - rounding
 
-        halvings, climbed = lax.while_loop(
-            lambda search: ~search[1] & (search[0] < _HALVINGS),
+        halvings, climbed = loop(
+            lambda search: ~search[1] & (search[0] < _HALVINGS) & xp.isfinite(value),
             halve,
-            (jnp.asarray(-1.0), jnp.asarray(False)),
+            (xp.asarray(-1.0), xp.asarray(False)),
         )
-        position = jnp.where(climbed, position + move * 0.5**halvings, position)
-        steps = jnp.where(climbed, state.steps + 1, max_steps)
-        return Ascent(position, promised < 1e-4, steps)
+        position = xp.where(climbed, position + move * 0.5**halvings, position)
+        return Ascent(position, promised < 1e-4, xp.where(climbed, state.steps + 1, max_steps))
 
-    return lax.while_loop(
+    return loop(
         lambda state: (state.steps < max_steps) & ~state.converged.all(),
         step,
-        Ascent(start, jnp.zeros(len(start), bool), jnp.asarray(0)),
+        Ascent(start, xp.zeros(len(start), bool), xp.asarray(0)),
     )
+
+
+class Joined(NamedTuple):
+    """Some parameters with the same blocks, side by side in one grid."""
+
+    parameters: Mapping[str, Parameter]
+
+    def _join(self, grids: list[Grid]) -> Grid:
+        return namespace(*grids).concatenate(grids, 1)
+
+    @property
+    def free(self) -> Bool[Any, "block coordinate"]:
+        return self._join([p.movable for p in self.parameters.values()])
+
+    def grid(self, values: Values) -> Grid:
+        return self._join([p.to_grid(values[name]) for name, p in self.parameters.items()])
+
+    def values(self, grid: Grid) -> Values:
+        edges = np.cumsum([p.movable.shape[1] for p in self.parameters.values()])[:-1]
+        parts = zip(self.parameters.items(), namespace(grid).split(grid, edges, 1), strict=True)
+        return {name: p.from_grid(part) for (name, p), part in parts}
+
+    def objective(self, gain: Callable[[Values], Array], prior_share: Any, grid: Grid) -> Array:
+        values = self.values(grid)
+        return gain(values) + prior_share * log_prior(self.parameters, values)
+
+    def improve(
+        self,
+        gain: Callable[[Values], Array],
+        current: Values,
+        steps: Any,
+        proposal: Values | None = None,
+    ) -> tuple[Values, Bool[Array, " block"]]:
+        """Raise ``gain`` plus the log prior, from the better of two points; and is that its top?"""
+        objective, start = (
+            functools.partial(self.objective, gain, 1),
+            jnp.asarray(self.grid(current)),
+        )
+        if proposal is not None:
+            other = self.grid(proposal)
+            start = jnp.where(objective(other) >= objective(start), other, start)
+        measure = functools.partial(derivatives, objective, self.free)
+        ascent = maximise(objective, measure, start, self.free, steps)
+        return self.values(ascent.position), ascent.converged

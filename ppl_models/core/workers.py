@@ -4,11 +4,13 @@ Compiled calls release the interpreter lock, so threads are enough, and they wor
 where JAX has already started with one device.
 """
 
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 from ppl_models.core.runtime import scope
 
@@ -22,25 +24,40 @@ def n_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _pool(size: int, process: int) -> ThreadPoolExecutor:
+    """Threads that outlive a call keep their memory mapped. A forked process needs its own."""
+    return ThreadPoolExecutor(size, "ppl_models")
+
+
+@contextmanager
+def on_one_core(stop: threading.Event | None = None) -> Iterator[None]:
+    """For a job that has fellows on the other cores: its own jobs then run in turn."""
+    outer = getattr(_local, "stop", None)
+    _local.stop = stop or outer or threading.Event()
+    try:
+        yield
+    finally:
+        _local.stop = outer
+
+
 def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) -> list[Out]:
     """``[job(item) for item in items]``. Jobs that start jobs of their own run them in turn."""
     items = list(items)
-    if hasattr(_local, "stop") or len(items) < 2:
+    if len(items) < 2 or getattr(_local, "stop", None):
         return [job(item) for item in items]
-    stop = threading.Event()
+    stop, pool = threading.Event(), _pool(n_cores(), os.getpid())
 
     def run(item: Item) -> Out:
-        _local.stop = stop
-        return job(item)
+        with on_one_core(stop):
+            check_stop()
+            return job(item)
 
-    pool = ThreadPoolExecutor(n_cores())
     try:
         with scope():
-            futures = [pool.submit(run, item) for item in items]
-            return results_of(futures)
+            return results_of([pool.submit(run, item) for item in items])
     finally:
         stop.set()
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def results_of[Out](futures: list[Future[Out]]) -> list[Out]:
@@ -63,7 +80,7 @@ def in_background[Out](job: Callable[[], Out]) -> Future[Out]:
 
 def check_stop() -> None:
     """End a job whose caller has been interrupted."""
-    if hasattr(_local, "stop") and _local.stop.is_set():
+    if (stop := getattr(_local, "stop", None)) and stop.is_set():
         raise CancelledError
 
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
+from ppl_models.core import columns, hardware
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.core.runtime import bucket
+from ppl_models.core.workers import in_parallel
 from ppl_models.hmm import kernel, programs, queries
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.checks import SequenceChecks, StepChecks
@@ -27,6 +29,7 @@ from ppl_models.hmm.parameterisation import (
 from ppl_models.hmm.sequences import Sequences, as_frame
 from ppl_models.hmm.starts import Starter
 from ppl_models.inference.alignment import Permutations
+from ppl_models.inference.search import piloted
 from ppl_models.results.bound import BoundModel, digest
 
 if TYPE_CHECKING:
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 MAX_CELLS = 500_000_000
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
 _PANEL = 10
+# Where it saves more than a second compilation costs, the default search runs on so many rows.
+PILOT = 30_000
 
 
 def read_frame(model: "MarkovModel", data: Any, *, training: bool) -> pd.DataFrame:
@@ -59,7 +64,7 @@ class BoundHMM(BoundModel):
 
     label_noun = "state"
     program = staticmethod(programs.program)
-    em_step = staticmethod(em_step)
+    em_step = em_step
 
     @classmethod
     def learn(cls, model: "MarkovModel", data: Any, known: Mapping[str, Any]) -> "BoundHMM":
@@ -141,42 +146,79 @@ class BoundHMM(BoundModel):
     def grid(self) -> kernel.Grid:
         return self._plan[0]
 
-    @cached_property
-    def prepared(self) -> Prepared:
+    def _laid_out(
+        self, rows: Rows, plan: tuple[kernel.Grid, kernel.Lanes], **room: Any
+    ) -> Prepared:
         return Prepared(
             self.parameters,
             self.parameterisation.allowed,
-            self._plan[1],
-            **lay_out(self.rows, self.grid, self.model.n_states),
+            plan[1],
+            **lay_out(rows, plan[0], self.model.n_states, **room),
             weight=np.ones(()),
             channels=self.channels,
             scalable=False if self._has_zeros else None,
         )
 
-    def engine_data(self) -> Prepared:
-        # Under a proper prior the engines keep plain transitions off zero, so one arithmetic will
-        # do.
+    @cached_property
+    def prepared(self) -> Prepared:
+        return self._laid_out(self.rows, self._plan)
+
+    def _for_engines(self, data: Prepared) -> Prepared:
+        # Under a proper prior the engines keep plain transitions off zero: one arithmetic will do.
         plain = self.parameters.get("transition")
         interior = plain is not None and not plain.is_flat and not self._has_zeros
-        return replace(self.prepared, scalable=True) if interior else self.prepared
+        return replace(data, scalable=True) if interior else data
+
+    def engine_data(self) -> Prepared:
+        return self._for_engines(self.prepared)
+
+    @cached_property
+    def _entries(self) -> int:
+        """About how many numbers a pass stores: its messages, and more for each table's rows."""
+        rows, n_states = self.rows, self.model.n_states
+        distinct = 0 if rows.transition is None else len(rows.transition.table) * n_states
+        distinct += sum(
+            rows.y.shape[1]
+            for channel in self.channels
+            if not channel.is_fused and (channel.regressed or not channel.family.is_discrete)
+        )
+        return rows.y.shape[1] * max(n_states, 4) + 2 * distinct * n_states
+
+    @property
+    def _part_rows(self) -> int:
+        share = hardware.sizes().part_entries / self._entries
+        return max(2**14, hardware.power_below(share * self.rows.y.shape[1]))
+
+    @property
+    def is_large(self) -> bool:
+        n_rows = self.rows.y.shape[1]
+        return n_rows > max(self._part_rows, 2**15) and 2 * self.rows.lengths.max() <= n_rows
+
+    def parts(self) -> list[Prepared]:
+        """Runs of whole sequences, few enough at a time that their messages stay in the cache."""
+        most = self._part_rows - min(int(self.rows.lengths.max()), self._part_rows // 2)
+        count = -(-self.rows.y.shape[1] // most)
+
+        def part(rows: Rows) -> Prepared:
+            plan = kernel.plan(rows.lengths, forgets=not self._has_zeros)
+            return self._for_engines(self._laid_out(rows, plan, rounded=lambda n: bucket(n, 4)))
+
+        return in_parallel(part, self.rows.split(count + count % 2 if count > 1 else 1))
 
     def batches(self, size: int, rng: np.random.Generator) -> list[Prepared]:
         """``size`` counts sequences; a sequence is never cut."""
-        lengths, whole = self.rows.lengths, self.engine_data()
+        lengths = self.rows.lengths
         count = -(-len(lengths) // size)
         # Dealing the sequences out by length makes batches of nearly equal size.
         batch = np.argsort(np.lexsort((rng.random(len(lengths)), lengths))) % count
         parts = [self.rows.take(batch == i) for i in range(count)]
         n_rows = max(part.y.shape[1] for part in parts)
-        plans = (kernel.plan(part.lengths, at_least=n_rows) for part in parts)
+        batches = (
+            self._laid_out(part, kernel.plan(part.lengths, at_least=n_rows), like=parts)
+            for part in parts
+        )
         return [
-            replace(
-                whole,
-                lanes=lanes,
-                weight=np.asarray(float(count)),
-                **lay_out(part, grid, self.model.n_states, parts),
-            )
-            for part, (grid, lanes) in zip(parts, plans, strict=True)
+            replace(self._for_engines(data), weight=np.asarray(1.0 * count)) for data in batches
         ]
 
     @cached_property
@@ -190,7 +232,17 @@ class BoundHMM(BoundModel):
         labels = replace(self._permutations(STATE_DIMS, sort_keys), pinned=self.encoding.pinned)
         return within_clusters(labels, self.model)
 
+    @property
+    def _has_pilot(self) -> bool:
+        return self.rows.y.shape[1] > 2 * PILOT and self._entries > 4 * hardware.CPU.part_entries
+
+    def sample(self, size: int) -> pd.DataFrame:
+        """About ``size`` of the data's rows, in runs spread evenly through it."""
+        return self.training_data.iloc[self.sequences.sample(size)]
+
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+        if count is None and self._has_pilot:
+            return piloted(self.on(self.sample(PILOT)), rng)
         starter = Starter(self, rng)
         return [
             starter.start(index)
@@ -199,6 +251,8 @@ class BoundHMM(BoundModel):
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
+        if self._has_pilot:
+            return []
         n_states, labels = self.model.n_states, self.labels
         if self.model.n_clusters > 1:
             return Starter(self, rng).regrouped(values, 12)

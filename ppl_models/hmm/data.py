@@ -1,5 +1,7 @@
 """Validated rows as the padded arrays that the programs take."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ from ppl_models.core.parameters import Parameter
 from ppl_models.core.runtime import bucket, static
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.kernel import Grid, Lanes
+
+# How many rows to give a table that needs so many. The coarser it is, the more data shares a shape.
+type Room = Callable[[int], int]
 
 
 def _distinct(
@@ -42,8 +47,8 @@ class Covariates(NamedTuple):
         examples, codes = _distinct(matrix)
         return cls(matrix[examples], codes)
 
-    def take(self, chosen: np.ndarray) -> "Covariates":
-        used, codes = np.unique(self.codes[chosen], return_inverse=True)
+    def take(self, chosen: np.ndarray | slice) -> "Covariates":
+        codes, used = pd.factorize(self.codes[chosen])
         return Covariates(self.table[used], codes.astype(np.int32))
 
 
@@ -62,13 +67,24 @@ class Rows(NamedTuple):
     weights: Float[np.ndarray, " row"] | None
 
     def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "Rows":
-        rows = np.repeat(chosen, self.lengths)
+        return self._at(chosen, *(np.repeat(chosen, self.lengths - less) for less in (0, 1)))
+
+    def split(self, count: int) -> list["Rows"]:
+        """At most ``count`` runs of whole sequences, with about equally many rows."""
+        edges = np.append(0, np.cumsum(self.lengths))
+        cuts = np.unique(np.searchsorted(edges, np.linspace(0, edges[-1], count + 1)))
+        return [
+            self._at(slice(a, b), slice(edges[a], edges[b]), slice(edges[a] - a, edges[b] - b))
+            for a, b in itertools.pairwise(cuts)
+        ]
+
+    def _at(self, chosen: Any, rows: Any, arrivals: Any) -> "Rows":
         return Rows(
             self.lengths[chosen],
             self.y[:, rows],
             tuple(table and table.take(rows) for table in self.tables),
             self.initial and self.initial.take(chosen),
-            self.transition and self.transition.take(np.repeat(chosen, self.lengths - 1)),
+            self.transition and self.transition.take(arrivals),
             *(None if part is None else part[rows] for part in (self.known, self.weights)),
         )
 
@@ -126,12 +142,12 @@ def _padded(table: np.ndarray, at_least: int, fill: float = 0) -> np.ndarray:
     )
 
 
-def _compact(table: Table, grid: Grid, at_least: int) -> tuple[Table, np.ndarray]:
+def _compact(table: Table, grid: Grid, at_least: int, rounded: Room) -> tuple[Table, np.ndarray]:
     """The distinct rows, then at least one that is missing, which the padding cells use."""
     examples, codes = _distinct(
         np.column_stack([table.y, *table.given.values(), *table.designs.values(), table.subject])
     )
-    at_least, distinct = max(at_least, len(examples) + 1), table.take(examples)
+    at_least, distinct = rounded(max(at_least, len(examples) + 1)), table.take(examples)
     given, designs, subject = jax.tree.map(
         lambda part: _padded(np.nan_to_num(part), at_least), distinct[1:4]
     )
@@ -142,12 +158,12 @@ def _compact(table: Table, grid: Grid, at_least: int) -> tuple[Table, np.ndarray
 
 
 def lay_out(
-    rows: Rows, grid: Grid, n_states: int, like: "list[Rows] | None" = None
+    rows: Rows, grid: Grid, n_states: int, like: Sequence[Rows] = (), rounded: Room = int
 ) -> dict[str, Any]:
     """The fields of `Prepared` that come from the rows, in shapes that all of ``like`` share."""
 
-    def room(size_of: Any) -> int:
-        return max(map(size_of, like or [rows]))
+    def room(size_of: Callable[[Any], int]) -> int:
+        return rounded(max(map(size_of, like or [rows])))
 
     initial_design = rows.initial and _padded(
         rows.initial.table, room(lambda part: len(part.initial.table))
@@ -163,9 +179,10 @@ def lay_out(
             _padded(rows.transition.table, room(lambda part: max(1, len(part.transition.table)))),
             grid.spread(codes, 0),
         )
-    most_rows = room(lambda part: part.y.shape[1] + 1) if like else 0
+    most_rows = max((part.y.shape[1] + 1 for part in like), default=0)
     tables = [
-        (None, None) if table is None else _compact(table, grid, most_rows) for table in rows.tables
+        (None, None) if table is None else _compact(table, grid, most_rows, rounded)
+        for table in rows.tables
     ]
     return {
         "y": grid.spread(rows.y, np.nan),

@@ -13,6 +13,7 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
 from ppl_models.core.formulas import Design, variables
 from ppl_models.core.parameters import Values
+from ppl_models.core.parts import Parts
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.data import Covariates, Rows
 from ppl_models.hmm.emissions import Profile
@@ -41,8 +42,7 @@ def without_data(model: "MarkovModel", tables: Mapping[str, Any]) -> Encoding:
         )
     profiles = tuple(
         c.family.profile(
-            np.zeros((0, len(c.columns))),
-            dict.fromkeys(c.family.given, np.zeros(0)),
+            Parts([(np.zeros((0, len(c.columns))), dict.fromkeys(c.family.given, np.zeros(0)))]),
             _symbols(c, None, tables),
         )
         for c in model.channels
@@ -73,7 +73,9 @@ class Reader:
         model, frame, profiles = self.model, self.frame, []
         for channel in model.channels:
             symbols = _symbols(channel, frame, tables)
-            profiles.append(channel.family.profile(*self._observations(channel, symbols), symbols))
+            profiles.append(
+                channel.family.profile(Parts([self._observations(channel, symbols)]), symbols)
+            )
         designs = {}
         for stem, formula in model.formulas.items():
             rows = self._rows_for(stem, formula)

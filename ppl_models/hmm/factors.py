@@ -17,21 +17,28 @@ from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.distribution import safe_log
 from ppl_models.hmm.kernel import Chain, Lookup, Shared, Term
 from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
+from ppl_models.hmm.logits import Coefficients, Logit, rows_first, rows_last
 
 
-def log_probabilities(
+def logit_of(
     stem: str,
     values: Values,
     parameters: Mapping[str, Any],
     allowed: Mapping[str, Any],
     design: Float[Numbers, "row term"],
-) -> Float[Array, "row ... state"]:
-    """A multinomial logit over the allowed states, for each row of a `Covariates` table."""
-    coefficients = parameters[f"{stem}_coef"].standardised(values[f"{stem}_coef"])
-    logits = jnp.einsum("rp,...pk->r...k", design[:, : coefficients.shape[-2]], coefficients)
+) -> tuple[Coefficients, Logit]:
+    """A multinomial logit over the allowed states, for the rows of a `Covariates` table."""
+    coefficients, offsets = parameters[f"{stem}_coef"].standardised(values[f"{stem}_coef"]), None
     if f"{stem}_z" in values:
-        logits += effects(values, stem, design[:, -1].astype(int))
-    return jax.nn.log_softmax(jnp.where(allowed[stem], logits, IMPOSSIBLE))
+        offsets = rows_last(effects(values, stem, design[:, -1].astype(int)))
+    terms = rows_last(jnp.asarray(design)[:, : coefficients.shape[-2]])
+    return coefficients, Logit(terms, allowed[stem], offsets)
+
+
+def log_probabilities(stem: str, values: Values, *table: Any) -> Float[Array, "row ... state"]:
+    """For the arguments of `logit_of`."""
+    coefficients, logit = logit_of(stem, values, *table)
+    return rows_first(logit.log_probabilities(coefficients))
 
 
 def stationary(

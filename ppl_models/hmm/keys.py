@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError
+from ppl_models.core.parts import Parts
 from ppl_models.hmm.bound import BoundHMM, read_frame
 from ppl_models.hmm.data import Rows
 from ppl_models.hmm.encoding import Encoding, Reader
@@ -60,7 +61,7 @@ def bind_each(model: "MarkovModel", data: Any, by: Any) -> dict[Hashable, BoundH
                 if not len(used):
                     return None
                 symbols = tuple(symbols[int(code)] for code in used)
-            profiles.append(channel.family.profile(own[:, None], {}, symbols))
+            profiles.append(channel.family.profile(Parts([(own[:, None], {})]), symbols))
         encoding, alphabet = (
             Encoding(tuple(profiles), {}),
             tuple(profile.symbols for profile in profiles),

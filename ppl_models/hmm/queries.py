@@ -15,7 +15,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
 from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data import Prepared
-from ppl_models.hmm.em import em_step_and_checks
+from ppl_models.hmm.em import em_step
 from ppl_models.hmm.kernel import Chain, Dense, states
 from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
 
@@ -157,7 +157,9 @@ def occupancy(bound: "BoundHMM", values: Values) -> Float[np.ndarray, " state"]:
 
 
 def _m_step_checks(values: Values, data: Prepared, newton_steps: Array) -> Array:
-    return em_step_and_checks(values, data, newton_steps)[1]
+    results = em_step.regress(values, em_step.expect(values, data)[1], data, newton_steps)
+    n_chain = len(values.keys() & {"initial_coef", "transition_coef"})
+    return jnp.concatenate([jnp.ones(0, bool), *(reached for _, reached in results[:n_chain])])
 
 
 def m_step_converges(bound: "BoundHMM", values: Values, newton_steps: int) -> np.ndarray:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from ppl_models.core import columns
 from ppl_models.core.errors import DataError, listed, plain
+from ppl_models.core.parts import require_in_memory
 
 # Arrays and lists of sequences become frames indexed by these two levels.
 SEQUENCE_LEVEL = "sequence number"
 _LEVELS = [SEQUENCE_LEVEL, "step number"]
+_RUN = 500
 
 
 def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
@@ -25,6 +27,7 @@ def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
     """
     if isinstance(data, pd.DataFrame):
         return data
+    require_in_memory(data)
     if isinstance(data, pd.Series) and len(channels) == 1:
         return data.to_frame(channels[0])
     if isinstance(data, dict):
@@ -184,6 +187,18 @@ class Sequences:
     def steps(self) -> NDArray[np.intp]:
         """How far each sorted position is into its sequence."""
         return np.arange(len(self.rows)) - np.repeat(self.starts, self.lengths)
+
+    def sample(self, size: int) -> NDArray[np.intp]:
+        """About ``size`` of the frame's rows: whole short sequences, and runs from long ones."""
+        if len(self.rows) <= size:
+            return self.rows
+        pieces = -(-self.lengths // _RUN)
+        run = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+        firsts = np.repeat(self.starts, pieces) + _RUN * run
+        lengths = np.diff(firsts, append=len(self.rows))
+        # Multiples of the golden ratio are evenly spread, and follow no period in the data.
+        turns = np.arange(len(firsts)) * (5**0.5 - 1) / 2 % 1
+        return self.rows[np.repeat(turns < size / len(self.rows), lengths)]
 
     @cached_property
     def _in_order(self) -> bool:

@@ -10,9 +10,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ppl_models.core.formulas import INTERCEPT
+from ppl_models.core.kmeans import k_means
 from ppl_models.core.mapping import one_draw, over_draws
 from ppl_models.core.parameters import Values
-from ppl_models.core.partitions import k_means
 from ppl_models.hmm import factors, queries
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.data import Prepared

@@ -161,7 +161,7 @@ class Permutations:
             )
             if (orders == before).all():
                 break
-        return self.permute(draws, orders), (orders != np.arange(self.n_labels)).any(1)
+        return self.permute(draws, orders), orders
 
     def canonical(self, values: Values) -> Values:
         # Rounding lets a later key decide between labels that tie on an earlier one.

@@ -11,8 +11,10 @@ from ppl_models.core.errors import DataError
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.workers import in_parallel
 from ppl_models.inference import em
-from ppl_models.inference.protocol import EMStep, Outcome
+from ppl_models.inference.climb import Climb
+from ppl_models.inference.protocol import Outcome
 from ppl_models.inference.search import Request, Steps
+from ppl_models.inference.step import Divided, EMStep
 
 # Above this many numbers, a problem fills a call by itself.
 _SMALL = 2**17
@@ -24,10 +26,13 @@ def _run(run: tuple[em.State, Any, Any], em_step: EMStep, controls: em.Controls)
     return em.iterate(em_step, state, data, controls, count)
 
 
-def _advance(climbs: Sequence[tuple[em.Climb, int]], bar: Any) -> None:
+def _advance(climbs: Sequence[tuple[Climb, int]], bar: Any) -> None:
     """Make, in stacked calls, as many of these passes as need no decision by the host."""
     kinds, flattened = defaultdict(list), {}
     for climb, n_iter in climbs:
+        climb.aim_at(n_iter)
+        if isinstance(climb.data, Divided):
+            continue
         if id(climb.data) not in flattened:
             leaves, structure = jax.tree.flatten(climb.data)
             shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)

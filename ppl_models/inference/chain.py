@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpyro.infer import hmc_util
 
+from ppl_models.core.checkpoints import Checkpoint
 from ppl_models.core.runtime import compiled, random_key
 from ppl_models.core.workers import Pacer
 from ppl_models.inference.curvature import Gaussian
@@ -130,11 +131,16 @@ class Chain:
     """
 
     def __init__(
-        self, target: Target, frame: Gaussian, rng: np.random.Generator, max_tree_depth: int
+        self,
+        target: Target,
+        frame: Gaussian,
+        rng: np.random.Generator,
+        max_tree_depth: int,
+        checkpoint: Checkpoint,
     ) -> None:
         self._target, self._max_tree_depth = target, np.int64(max_tree_depth)
         self._seed, self._pacer = rng.integers(2**31), Pacer(_CHUNK)
-        self._iteration = np.int64(0)
+        self._iteration, self._checkpoint = np.int64(0), checkpoint
         offset = 2 * rng.standard_normal(target.size)
         top = target.evaluate(frame.center, jacobian=True).value
         # Twice the sd costs about 2 per coordinate; a far larger fall means that the frame is too
@@ -176,16 +182,19 @@ class Chain:
             np.float64(target_accept or 0),
             self._max_tree_depth,
         )
-        target, chunks = self._target, []
+        target, chunks, run = self._target, [], self._checkpoint.within(settings, self._state, n)
+
+        def transitions(size: int) -> tuple[State, Segment]:
+            return _transitions(target.density, target.data, self._state, settings, np.int64(size))
+
+        def some() -> tuple[State, list[np.ndarray]]:
+            done, (state, segment) = self._pacer.run(transitions, n)
+            return state, [part[:done].copy() for part in segment]
+
         while n:
-            done, (self._state, segment) = self._pacer.run(
-                lambda size: _transitions(
-                    target.density, target.data, self._state, settings, np.int64(size)
-                ),
-                n,
-            )
-            chunks.append([part[:done].copy() for part in segment])
-            n -= done
-            bar.update(done)
+            state, chunk = run.within(n).recall(some)
+            self._state, n = State(*state), n - len(chunk[0])
+            chunks.append(chunk)
+            bar.update(len(chunk[0]))
         self._iteration = self._state.iteration
         return Segment(*map(np.concatenate, zip(*chunks, strict=True)))

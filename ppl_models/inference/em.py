@@ -1,14 +1,9 @@
-"""EM from one start, accelerated by SQUAREM with a monotone safeguard.
+"""EM's iteration, accelerated by SQUAREM with a monotone safeguard.
 
 An iteration is one pass over the data. They come in threes: two plain updates, then a trial of the
 point extrapolated from them, which is kept only if it scores at least as well.
-
-A climb that is still going after many iterations is on a curved ridge, which any long extrapolation
-leaves. It then moves in strides: repeat the last stride's move, iterate back onto the ridge, and
-only then judge the result.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,13 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.runtime import compiled
-from ppl_models.core.workers import Pacer
-from ppl_models.inference.protocol import EMStep, Mode, Update
+from ppl_models.inference.step import EMStep, Update
 
 CHUNK = 128
 _FIRST, _SECOND, _TRIAL = 0, 1, 2
-_PATIENCE, _STRIDE = 120, 12
 
 
 class Controls(NamedTuple):
@@ -36,6 +28,11 @@ class Controls(NamedTuple):
     accelerate: Any = True
     newton_steps: Any = 3
     param_tol: Any = 0.0
+
+    def typed(self) -> "Controls":
+        """With one type for each number, so that no other spelling compiles again."""
+        kinds = np.float64, np.bool_, np.int64, np.float64
+        return Controls(*(kind(value) for kind, value in zip(kinds, self, strict=True)))
 
 
 class State(NamedTuple):
@@ -163,87 +160,3 @@ def iterate(
         iteration,
         (jnp.asarray(0), state, jnp.zeros((CHUNK, 2))),
     )
-
-
-_iterate = compiled(iterate)
-
-
-class Climb:
-    """One start's progress, which can be carried on in stages."""
-
-    def __init__(
-        self, em_step: EMStep, data: Any, start: Values, controls: Controls, pacer: Pacer
-    ) -> None:
-        self.em_step, self.data, self._pacer = em_step, data, pacer
-        kinds = np.float64, np.bool_, np.int64, np.float64
-        self.controls = Controls(
-            *(kind(value) for kind, value in zip(kinds, controls, strict=True))
-        )
-        self.state = init(start)
-        self._scores = np.zeros((0, 2))
-        self._behind: Values | None = None
-        self._momentum = 1.0
-
-    @property
-    def mode(self) -> Mode:
-        return Mode(
-            self.state.best, self._scores[:, 0], self._scores[:, 1], bool(self.state.converged)
-        )
-
-    def has_reached(self, n_iter: int) -> bool:
-        """Whether ``n_iter`` updates have been made and scored, or the climb is over."""
-        return bool(len(self._scores) > n_iter or self.state.converged or self.state.failed)
-
-    def plain_passes(self, n_iter: int) -> int:
-        """How many passes towards ``n_iter`` updates come before any stride."""
-        end = min(n_iter + 1, _PATIENCE) if self.controls.accelerate else n_iter + 1
-        return 0 if self.has_reached(n_iter) else max(0, end - len(self._scores))
-
-    def record(self, state: State, scores: np.ndarray) -> None:
-        self.state, self._scores = state, np.concatenate([self._scores, scores])
-
-    def run_to(self, n_iter: int, bar: Any) -> Mode:
-        while not self.has_reached(n_iter):
-            if count := self.plain_passes(n_iter):
-                self.record(*self._passes(self.state, count, bar))
-            else:
-                scores = self._stride(min(n_iter + 1 - len(self._scores), _STRIDE), bar)
-                self.record(self.state, scores)
-        return self.mode
-
-    def _passes(self, state: State, count: int, bar: Any) -> tuple[State, np.ndarray]:
-        scores = np.zeros((0, 2))
-        while len(scores) < count and not (state.converged or state.failed):
-            chunk = functools.partial(_iterate, self.em_step, state, self.data, self.controls)
-            _, (done, state, more) = self._pacer.run(chunk, count - len(scores))
-            scores = np.concatenate([scores, more[:done]])
-            bar.update(int(done))
-        return state, scores
-
-    @functools.cached_property
-    def _parameters(self) -> Mapping[str, Parameter]:
-        return jax.tree.map(np.asarray, dict(self.data.parameters))
-
-    def _stride(self, count: int, bar: Any) -> np.ndarray:
-        here, behind = self.state, self._behind
-        if behind is None:
-            self._behind, self._momentum = here.best, 1.0
-            self.state, scores = self._passes(here, count, bar)
-            return scores
-        ahead = {
-            name: p.unpack(
-                (1 + self._momentum) * p.pack(here.best[name])
-                - self._momentum * p.pack(behind[name])
-            )
-            for name, p in self._parameters.items()
-        }
-        fresh = init(ahead)._replace(slowness=here.slowness)
-        trial, scores = self._passes(fresh, count, bar)
-        if trial.objective > here.objective and not trial.failed:
-            self.state, self._behind = trial, here.best
-            self._momentum = min(1.3 * self._momentum, 1.2)
-            return np.where(scores[:, :1] > here.objective, scores, self._scores[-1])
-        self._momentum /= 3
-        if self._momentum < 0.2:
-            self._behind = None
-        return np.tile(self._scores[-1], (len(scores), 1))

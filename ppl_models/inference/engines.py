@@ -1,12 +1,15 @@
 """The engines by name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ppl_models.core import checkpoints
+from ppl_models.core.checkpoints import Checkpoint
 from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.runtime import scope
@@ -53,18 +56,39 @@ def _seeded(outcome: Outcome, seed: int | None) -> Outcome:
     )
 
 
+@contextmanager
+def _resuming(
+    problems: Iterable[Problem], seed: int | None, path: Any
+) -> Iterator[tuple[int | None, Checkpoint | None]]:
+    """The open checkpoint, if one is wanted, and the seed; an unseeded fit must keep the same."""
+    if path is None or isinstance(path, Checkpoint):
+        yield seed, path
+        return
+    random_state(seed)
+    identity = checkpoints.signature([problem.identity for problem in problems], str(seed))
+    with checkpoints.opened(path, identity) as checkpoint:
+        if seed is None:
+            seed = checkpoint.within("seed").recall(lambda: int(random_state(None).integers(2**31)))
+        yield seed, checkpoint
+
+
+def _saving_to(
+    checkpoint: Checkpoint | None, options: dict[str, Any], *place: Any
+) -> dict[str, Any]:
+    others = {name: value for name, value in options.items() if name != "checkpoint"}
+    return others | ({"checkpoint": checkpoint.within(*place)} if checkpoint else {})
+
+
 @scope()
 def run(
     problem: Problem, method: str, seed: int | None, progress: bool | None, **options: Any
 ) -> Outcome:
     """A problem with local variables may bring ``engines`` of its own, under the same names."""
     check_options(problem, method, options)
-    return _seeded(
-        getattr(problem, "engines", ENGINES)[method](
-            problem, random_state(seed), progress, **options
-        ),
-        seed,
-    )
+    engine = getattr(problem, "engines", ENGINES)[method]
+    with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
+        options = _saving_to(checkpoint, options)
+        return _seeded(engine(problem, random_state(seed), progress, **options), seed)
 
 
 @scope()
@@ -77,16 +101,11 @@ def run_each(
     """What `run` gives for each problem with its options, or the error with which it refuses."""
     first, options = next(iter(jobs.values()))
     check_options(first, method, options)
-    if method == "em" and not hasattr(first, "engines") and not marginal_of(first):
-        with progress_bar(progress, "Finding modes") as bar:
 
-            def steps(problem: Any, options: dict[str, Any]) -> Steps[Outcome]:
-                outcome = yield from em_steps(
-                    problem, problem.engine_data(), random_state(seed), bar, **options
-                )
-                return _seeded(outcome, seed)
-
-            return run_together({key: steps(*job) for key, job in jobs.items()}, bar)
+    def steps(problem: Any, options: dict[str, Any]) -> Steps[Outcome]:
+        rng = random_state(seed)
+        outcome = yield from em_steps(problem, problem.unplaced_em_data(), rng, bar, **options)
+        return _seeded(outcome, seed)
 
     def alone(job: tuple[Any, dict[str, Any]]) -> Outcome | DataError:
         try:
@@ -96,5 +115,14 @@ def run_each(
         finally:
             bar.update()
 
-    with progress_bar(progress, "Fitting", len(jobs)) as bar:
-        return dict(zip(jobs, in_parallel(alone, jobs.values()), strict=True))
+    problems = (problem for problem, _ in jobs.values())
+    with _resuming(problems, seed, options.get("checkpoint")) as (seed, checkpoint):
+        jobs = {
+            key: (problem, _saving_to(checkpoint, own, i))
+            for i, (key, (problem, own)) in enumerate(jobs.items())
+        }
+        if method == "em" and not hasattr(first, "engines") and not marginal_of(first):
+            with progress_bar(progress, "Finding modes") as bar:
+                return run_together({key: steps(*job) for key, job in jobs.items()}, bar)
+        with progress_bar(progress, "Fitting", len(jobs)) as bar:
+            return dict(zip(jobs, in_parallel(alone, jobs.values()), strict=True))

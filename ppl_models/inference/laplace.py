@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Values
 from ppl_models.inference import quasi_newton
@@ -50,6 +51,7 @@ def find_peaks(
     n_starts: int | None,
     init: Any,
     progress: bool | None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> tuple[list[Peak], Values, list[np.ndarray]]:
     """The distinct peaks of comparable mass, heaviest first; the labels' pivot; and the climbs.
 
@@ -58,7 +60,13 @@ def find_peaks(
     if hasattr(problem, "peaks"):
         return problem.peaks
     found = search(
-        problem, rng, n_starts=n_starts, init=init, controls=Controls(1e-8), progress=progress
+        problem,
+        rng,
+        n_starts=n_starts,
+        init=init,
+        controls=Controls(1e-8),
+        progress=progress,
+        checkpoint=checkpoint,
     )
     target, peaks = problem.target, list[Peak]()
     candidates = (peak_near(problem, mode.values) for mode in found.modes[:_MOST_MODES])
@@ -89,11 +97,18 @@ def require_proper(problem: Problem, purpose: str) -> None:
 
 
 def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Values, np.ndarray]:
-    """``[chain, draw, size]`` positions as aligned values, and which draws were relabelled."""
-    draws, moved = problem.labels.align(problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot)
-    return {
-        name: value.reshape(z.shape[:2] + value.shape[1:]) for name, value in draws.items()
-    }, moved.reshape(z.shape[:2])
+    """``[chain, draw, size]`` positions as aligned values, and where their labels were before."""
+    draws, orders = problem.labels.align(
+        problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot
+    )
+    by_chain = {name: value.reshape(z.shape[:2] + value.shape[1:]) for name, value in draws.items()}
+    return by_chain, orders.astype(np.int16).reshape(*z.shape[:2], orders.shape[1])
+
+
+def share_relabelled(orders: np.ndarray) -> float:
+    """A chain that is relabelled throughout merely started in another arrangement."""
+    moved = (orders != np.arange(orders.shape[-1])).any(-1).mean(1)
+    return float(np.minimum(moved, 1 - moved).mean())
 
 
 def mean_of(draws: Values) -> Values:

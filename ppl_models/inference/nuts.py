@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import in_background, in_parallel, results_of
@@ -67,6 +68,7 @@ def fit_nuts(
     max_tree_depth: int = 10,
     n_starts: int | None = None,
     init: Any = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """Unless ``warmup`` is given, it grows by itself when the curvature at the mode misleads."""
     laplace.require_proper(problem, "NUTS")
@@ -84,9 +86,11 @@ def fit_nuts(
         )
     target = problem.target
     compiling = in_background(lambda: precompile(target))
-    peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
+    peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress, checkpoint)
     homes = _homes([peak.log_mass for peak in peaks], chains)
-    started = [Chain(target, peaks[home].gaussian, rng, max_tree_depth) for home in homes]
+    started = [
+        Chain(target, peaks[home].gaussian, rng, max_tree_depth, checkpoint) for home in homes
+    ]
     results_of([compiling])
 
     def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Any, np.ndarray]:
@@ -114,7 +118,7 @@ def fit_nuts(
         elif rest and warmup is not None:
             sampler.run(rest, accept)
 
-        segments, values, moved = sample()
+        segments, values, orders = sample()
         mixed, thinned = mixing(values), 0
         diverged = any(s.stat("diverging").any() for s in segments)
         stuck = (
@@ -127,7 +131,7 @@ def fit_nuts(
             accept = target_accept or _ACCEPT[2 if diverged else 1]
             sampler.extend(150 + draws)
             sampler.adapt(segments, 150, accept)
-            segments, values, moved = sample()
+            segments, values, orders = sample()
             mixed = mixing(values)
 
         # A near miss is most often chance: run as long again, and keep every other draw.
@@ -136,7 +140,7 @@ def fit_nuts(
             if enough or mixed.r_hat > 1.05:
                 break
             sampler.extend(draws)
-            segments, values, moved = sample(segments)
+            segments, values, orders = sample(segments)
             mixed, thinned = mixing(values), thinned + draws
 
     kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
@@ -166,8 +170,8 @@ def fit_nuts(
         mode_scores=tuple(peak.log_mass for peak in peaks),
         chain_modes=tuple(homes),
         sample_stats=stats,
-        # A chain that is relabelled throughout merely started in another arrangement.
-        relabelled=float(np.minimum(moved.mean(1), 1 - moved.mean(1)).mean()),
+        relabelled=laplace.share_relabelled(orders),
+        orders=orders,
     )
     return Outcome(laplace.mean_of(values), values, report)
 
@@ -175,9 +179,8 @@ def fit_nuts(
 def _thinned(first: Segment, second: Segment) -> Segment:
     """Every other draw of the two, without losing a divergence."""
     both = Segment(*map(np.concatenate, zip(first, second, strict=True)))
-    both.stat("diverging")[1::2] = np.maximum(
-        both.stat("diverging")[::2], both.stat("diverging")[1::2]
-    )
+    diverging: Any = both.stat("diverging")
+    diverging[1::2] = diverging.reshape(-1, 2).max(1)
     return Segment(*(part[1::2] for part in both))
 
 

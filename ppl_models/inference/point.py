@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.progress import progress_bar
 from ppl_models.inference import quasi_newton
@@ -31,13 +32,22 @@ def em_steps(
     accelerate: bool | None = None,
     newton_steps: int = 3,
     param_tol: float = 0.0,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Outcome]:
     """With ``tol=0`` the iterates are by default those of textbook EM, without acceleration."""
     _check(max_iter, min(tol, param_tol))
     require_count("newton_steps", newton_steps)
     controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps, param_tol)
     found = yield from search_steps(
-        problem, data, rng, bar, n_starts=n_starts, init=init, controls=controls, max_iter=max_iter
+        problem,
+        data,
+        rng,
+        bar,
+        n_starts=n_starts,
+        init=init,
+        controls=controls,
+        max_iter=max_iter,
+        checkpoint=checkpoint,
     )
     return _outcome("em", found, max_iter, tol)
 
@@ -53,13 +63,12 @@ def fit_em(
     if marginal_of(problem):
         # EM finds the basins without the random effects, and has no step for the integrated
         # density.
-        shared = {
-            name: options[name] for name in options.keys() & {"n_starts", "max_iter", "tol", "init"}
-        }
+        names = options.keys() & {"n_starts", "max_iter", "tol", "init", "checkpoint"}
+        shared = {name: options[name] for name in names}
         outcome = fit_map(problem, rng, progress, **shared)
         return outcome._replace(report=replace(outcome.report, method="em"))
     with progress_bar(progress, "Finding modes") as bar:
-        return drive(em_steps(problem, problem.target.data, rng, bar, **options), bar)
+        return drive(em_steps(problem, problem.em_data, rng, bar, **options), bar)
 
 
 def fit_map(
@@ -71,6 +80,7 @@ def fit_map(
     max_iter: int = MAX_ITER,
     tol: float = TOL,
     init: Any = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
     _check(max_iter, tol)
@@ -83,6 +93,7 @@ def fit_map(
             init=init,
             controls=Controls(_BASIN_TOL),
             progress=progress,
+            checkpoint=checkpoint,
         )
         starts = [
             mode.values for mode in found.modes if mode.objective > found.modes[0].objective - 3
@@ -102,7 +113,13 @@ def fit_map(
             gain = tol * max(1, abs(value))
             modes.append(
                 quasi_newton.climb(
-                    target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar
+                    target,
+                    z,
+                    jacobian=False,
+                    gain=gain,
+                    max_iter=max_iter,
+                    bar=bar,
+                    checkpoint=checkpoint,
                 ).as_mode(target)
             )
     modes.sort(key=lambda mode: -mode.objective)

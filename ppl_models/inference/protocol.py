@@ -1,28 +1,15 @@
 """What an engine needs from a model bound to data, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jax import Array
 
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Parameter, Values
+from ppl_models.inference.step import EMStep
 from ppl_models.inference.target import Target
-
-
-class Update(NamedTuple):
-    """One EM iteration: the scores of the values that went in, and the next values."""
-
-    objective: Array
-    log_likelihood: Array
-    values: Values
-
-
-# (values, data, the most Newton steps in an M-step). Compilations are kept by this function's
-# identity, so it is defined at module level. ``data.parameters`` must describe ``values``.
-type EMStep = Callable[[Values, Any, Array], Update]
 
 
 class Labels(Protocol):
@@ -32,7 +19,7 @@ class Labels(Protocol):
         """The one arrangement of ``values`` that seeds and engines agree on."""
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        """``[draw, ...]`` values rearranged to resemble ``pivot``, and which draws that changed."""
+        """``[draw, ...]`` values rearranged to resemble ``pivot``, and where each label was."""
 
     def distance(self, a: Values, b: Values) -> float:
         """The largest scale-free difference between two points, in their closest arrangement."""
@@ -58,6 +45,14 @@ class Problem(Protocol):
 
     @property
     def em_step(self) -> EMStep | None: ...
+
+    @property
+    def em_data(self) -> Any:
+        """What `em_step` reads: the target's data, or the same rows `Divided`."""
+
+    @property
+    def identity(self) -> str:
+        """A digest of the data and the priors, by which a checkpoint knows its fit."""
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         """Different starting values; as many as the model thinks wise when ``count`` is None."""
@@ -92,7 +87,8 @@ class Report:
 
     ``mode_scores`` are the log masses of distinct modes (their objectives for a point engine),
     best first, and ``chain_modes`` says where each chain began. ``climbs`` holds the objective
-    along every start. ``relabelled`` is the share of draws whose labels alignment changed.
+    along every start. ``relabelled`` is the share of draws whose labels alignment changed, and
+    ``orders[chain, draw]`` says where each of a draw's labels was before.
     For SVI, ``efficiency`` is the effective share of the guide's draws after importance weighting,
     and ``narrowness`` the smallest ratio of the guide's sds to those that the curvature implies.
     """
@@ -111,6 +107,7 @@ class Report:
     pareto_k: float | None = None
     efficiency: float = 1.0
     narrowness: float = 1.0
+    orders: np.ndarray | None = None
 
 
 class Outcome(NamedTuple):

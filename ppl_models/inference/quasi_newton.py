@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.parameters import Values
 from ppl_models.core.workers import check_stop
 from ppl_models.inference.curvature import Gaussian, gaussian_at
@@ -70,29 +71,35 @@ def _lbfgs(
 
 
 def climb(
-    target: Target, z: np.ndarray, *, jacobian: bool, gain: float, max_iter: int, bar: Any = None
+    target: Target,
+    z: np.ndarray,
+    *,
+    jacobian: bool,
+    gain: float,
+    max_iter: int,
+    bar: Any = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Summit:
-    """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter``
-    iterations.
-    """
-    path = [target.evaluate(z, jacobian=jacobian)]
-    gaussian, stalled = gaussian_at(target, z, jacobian=jacobian), False
+    """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter`` steps."""
+    place, stalled = checkpoint.within(z, jacobian, gain, max_iter), False
+    if saved := place.get():
+        gaussian, path, stalled = (
+            Gaussian(*saved[0]),
+            [Point(*point) for point in saved[1]],
+            saved[2],
+        )
+    else:
+        path = [target.evaluate(z, jacobian=jacobian)]
+        gaussian = gaussian_at(target, z, jacobian=jacobian)
     while True:
+        place.put((gaussian, list(path), stalled))
         promised = (gaussian.pull_back(path[-1].gradient) ** 2).sum() / 2
         # A climb that rounding error stops is converged if little was left to gain.
         converged = gain > 0 and bool(promised < gain or (stalled and promised < 1e-3))
         if converged or len(path) > max_iter or (stalled and gain > 0):
             return Summit(gaussian, path, converged)
-        before = path[-1].value
-        z = _lbfgs(
-            target,
-            gaussian,
-            path,
-            jacobian,
-            min(_RESTART, max_iter + 1 - len(path)),
-            gain / 10,
-            bar,
-        )
+        before, most = path[-1].value, min(_RESTART, max_iter + 1 - len(path))
+        z = _lbfgs(target, gaussian, path, jacobian, most, gain / 10, bar)
         stalled = path[-1].value <= before
         gaussian = (
             gaussian._replace(center=z) if stalled else gaussian_at(target, z, jacobian=jacobian)

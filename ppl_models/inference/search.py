@@ -1,15 +1,18 @@
 """Find the best modes: try many starts briefly, and carry on with the promising, distinct ones."""
 
+import functools
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton
+from ppl_models.inference.climb import Climb
 from ppl_models.inference.protocol import Mode, Problem
 
 TOL = 1e-10
@@ -32,7 +35,7 @@ class Search(NamedTuple):
 
 # A search is written as a generator, so that many can share compiled calls. It yields climbs with
 # the number of iterations that they should reach, and is sent where they got to.
-type Request = tuple[list[em.Climb], int]
+type Request = tuple[list[Climb], int]
 type Steps[Out] = Generator[Request, list[Mode], Out]
 
 
@@ -51,7 +54,21 @@ def search(
     problem: Problem, rng: np.random.Generator, *, progress: bool | None, **options: Any
 ) -> Search:
     with progress_bar(progress, "Finding modes") as bar:
-        return drive(search_steps(problem, problem.target.data, rng, bar, **options), bar)
+        return drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
+
+
+def piloted(sample: Problem, rng: np.random.Generator) -> list[Values]:
+    """Starts for large data: the best modes of a ``sample`` of it.
+
+    They are moved off the edges, where whatever the sample lacks would be impossible.
+    """
+    found = search(
+        sample, rng, n_starts=None, init=None, controls=em.Controls(1e-7), progress=False
+    )
+    return [
+        {name: p.inward(mode.values[name]) for name, p in sample.parameters.items()}
+        for mode in found.modes[:2]
+    ]
 
 
 def search_steps(
@@ -64,6 +81,7 @@ def search_steps(
     init: Any,
     controls: em.Controls,
     max_iter: int = MAX_ITER,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Search]:
     """Labels come back in canonical order, unless ``init`` chose them."""
     if n_starts is not None:
@@ -72,7 +90,8 @@ def search_steps(
     if init is None or (n_starts or 1) > 1:
         starts += problem.starts(rng, n_starts and n_starts - len(starts))
 
-    modes, climbs = yield from _race(problem, data, starts, [], controls, max_iter, bar)
+    race = functools.partial(_race, problem, data, controls.typed(), max_iter, checkpoint, bar)
+    modes, climbs = yield from race(starts, [])
     if not modes:
         raise DataError(
             "The data is impossible at every starting value. Check fixed= and init= for zeros "
@@ -82,9 +101,7 @@ def search_steps(
     agreed = sum(climb[-1] > modes[0].objective - 0.5 for climb in climbs) > 0.7 * len(climbs)
     for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
         best = modes[0]
-        modes, more = yield from _race(
-            problem, data, problem.neighbours(best.values, rng), modes, controls, max_iter, bar
-        )
+        modes, more = yield from race(problem.neighbours(best.values, rng), modes)
         climbs += more
         if modes[0].objective < best.objective + 0.01:
             break
@@ -107,26 +124,25 @@ def like(problem: Problem, values: Values, pivot: Values) -> Values:
 def _race(
     problem: Problem,
     data: Any,
-    starts: list[Values],
-    known: list[Mode],
     controls: em.Controls,
     max_iter: int,
+    checkpoint: Checkpoint,
     bar: Any,
+    starts: list[Values],
+    known: list[Mode],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
     """The distinct modes among ``known`` and those that ``starts`` lead to."""
     going = list(range(len(starts)))
     if problem.em_step is None:
-        most = min(max_iter, 1000)
-        reached = dict(
-            enumerate(
-                in_parallel(
-                    lambda start: quasi_newton.explore(problem.target, start, most, bar), starts
-                )
-            )
+        explore = functools.partial(
+            quasi_newton.explore, problem.target, max_iter=min(max_iter, 1000), bar=bar
         )
+        reached = dict(enumerate(in_parallel(explore, starts)))
     else:
         pacer, reached = Pacer(em.CHUNK), {}
-        climbs = [em.Climb(problem.em_step, data, start, controls, pacer) for start in starts]
+        climbs = [
+            Climb(problem.em_step, data, start, controls, pacer, checkpoint) for start in starts
+        ]
         for n_iter, share in _ROUNDS if len(starts) > 1 else ():
             if n_iter < max_iter:
                 reached |= zip(going, (yield [climbs[i] for i in going], n_iter), strict=True)

@@ -231,7 +231,7 @@ def fit_svi(
     exact = np.ptp(log_weights) < 1e-4
     k_hat = 0.0 if exact else float(array_stats.psislw(-log_weights, r_eff=1.0)[1])
     z = frame.position(weights, deviations).reshape(laplace.CHAINS, draws, -1)
-    values, moved = laplace.aligned_draws(problem, z, pivot)
+    values, orders = laplace.aligned_draws(problem, z, pivot)
     importance = np.exp(log_weights - log_weights.max())
     frame_volume = gaussian.log_volume if frame.unit is None else np.log(frame.unit).sum()
     report = Report(
@@ -242,7 +242,8 @@ def fit_svi(
         options={"guide": kind, "rank": rank, "batch_size": batch_size, "max_iter": max_iter},
         climbs=climbs,
         mode_scores=tuple(peak.log_mass for peak in peaks),
-        relabelled=float(min(moved.mean(), 1 - moved.mean())),
+        relabelled=laplace.share_relabelled(orders),
+        orders=orders,
         pareto_k=k_hat,
         efficiency=float(importance.sum() ** 2 / (importance**2).sum() / len(importance)),
         narrowness=float(np.min(z.std((0, 1)) / np.linalg.norm(gaussian.factor, axis=1)))

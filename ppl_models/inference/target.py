@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from numpyro.distributions.transforms import biject_to
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.runtime import compiled, on_device
+from ppl_models.inference.step import Divided
 
 
 class Density(NamedTuple):
@@ -78,6 +79,12 @@ def _evaluate(
     return jax.value_and_grad(density.terms, has_aux=True)(z, data, jacobian)
 
 
+def _share(part: Any, density: Density, z: np.ndarray, jacobian: Any, size: int) -> Any:
+    """A part's term of the density: its own likelihood, and an equal share of the prior."""
+    terms = _evaluate(density, z, replace(part, weight=np.asarray(float(size))), jacobian)
+    return jax.tree.map(lambda term: term / size, terms)
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """A density with its data, and the maps between the vector and the parameters' values.
@@ -114,7 +121,8 @@ class Target:
                 [p.unconstrain(values[name]) for name, p in parameters.items()], -1
             )
 
-        return cls(density, on_device(data), constrain, unconstrain, widest=30.0)
+        data = data if isinstance(data, Divided) else on_device(data)
+        return cls(density, data, constrain, unconstrain, widest=30.0)
 
     @property
     def size(self) -> int:
@@ -123,7 +131,11 @@ class Target:
     def evaluate(self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: Any = None) -> Point:
         """The log density and its gradient; minus infinity wherever either is not finite."""
         data = self.data if data is None else data
-        (value, log_likelihood), gradient = _evaluate(self.density, z, data, np.float64(jacobian))
+        (value, log_likelihood), gradient = (
+            data.parts.total(_share, self.density, z, np.float64(jacobian), data.size)
+            if isinstance(data, Divided)
+            else _evaluate(self.density, z, data, np.float64(jacobian))
+        )
         if np.isfinite(value) and np.isfinite(gradient).all():
             return Point(float(value), float(log_likelihood), gradient)
         return Point(-np.inf, -np.inf, np.zeros_like(z))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from ppl_models.core import hardware
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.runtime import namespace, static
 from ppl_models.mixture.data import Table, aligned_zeros
@@ -34,12 +35,12 @@ class Plain(NamedTuple):
 class Prepared:
     """``groups`` holds the complete rows, the incomplete ones, or both.
 
-    ``structure`` is ``"deep"`` or a kind of covariance, and ``scale`` multiplies the likelihood.
+    ``structure`` is ``"deep"`` or a kind of covariance, and ``weight`` multiplies the likelihood.
     """
 
     parameters: Mapping[str, Parameter]
     groups: tuple[Blocks, ...]
-    scale: Float[np.ndarray, ""]
+    weight: Float[np.ndarray, ""]
     plain: Plain | None
     structure: str = static()
 
@@ -82,7 +83,8 @@ def block_width(n_rows: int, n_columns: int, n_paths: int, quadratic: bool) -> i
     widest = 256
     if quadratic and n_rows > _SMALL:
         widest = min(max(2**15 // (n_columns**2 // 2 + n_columns + 3 * n_paths), 128), 1024)
-    return 2 ** int(math.log2(max(min(widest, _BLOCK_ENTRIES // (n_paths * n_columns)), 8)))
+    width = max(min(widest, _BLOCK_ENTRIES // (n_paths * n_columns)), 8)
+    return hardware.power_below(max(width, min(width * hardware.sizes().widening, n_rows)))
 
 
 def place_complete(table: Table, width: int) -> Placement:
@@ -138,7 +140,17 @@ def lay_out(
         label = np.zeros(weight.shape, np.int32)
         label[:used] = arranged(table.labels, -1)
     weighted = table.weights is not None
-    return Blocks(y, weight, label, origin, np.asarray(used), n_labels, weighted, False)
+    return Blocks(y, weight, label, origin, np.array([0, used]), n_labels, weighted, False)
+
+
+def split(data: Prepared, count: int) -> list[Prepared]:
+    """Equal runs of each group's blocks. They share the arrays, and so one compilation."""
+    cuts = [np.linspace(*group.used, count + 1).astype(int) for group in data.groups]
+    pairs = list(zip(data.groups, cuts, strict=True))
+    return [
+        replace(data, groups=tuple(replace(group, used=own[i : i + 2]) for group, own in pairs))
+        for i in range(count)
+    ]
 
 
 def by_features(data: Prepared) -> Prepared:

@@ -10,13 +10,15 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import entr
 
+from ppl_models.core import hardware
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Choices, Layout, Parameter, Values
-from ppl_models.core.workers import in_parallel
-from ppl_models.inference.em import Controls
-from ppl_models.inference.search import search
+from ppl_models.core.parts import Parts
+from ppl_models.core.workers import in_parallel, n_cores
+from ppl_models.inference.search import piloted
+from ppl_models.inference.step import Divided
 from ppl_models.mixture import blocks, parameters, programs, queries
 from ppl_models.mixture.blocks import Placement, Plain, Prepared, layer_names, layers_of
 from ppl_models.mixture.checks import RowChecks
@@ -30,7 +32,7 @@ from ppl_models.results.bound import BoundModel, digest
 MAX_ENTRIES = 20_000_000
 N_STARTS = 24
 # With more rows than the first, the default search runs on as many as the second.
-_LARGE, _PILOT = 50_000, 20_000
+_LARGE, PILOT = 50_000, 20_000
 # Quadratic features pay up to these many columns, and are accurate within this many local spreads.
 _FEATURE_COLUMNS = {"full": 32, "tied": 32, "deep": 20}
 _FEATURE_REACH = 300
@@ -49,7 +51,7 @@ class BoundMixture(BoundModel):
 
     label_noun = "component"
     program = staticmethod(programs.program)
-    em_step = staticmethod(em_step)
+    em_step = em_step
 
     def __post_init__(self) -> None:
         if (entries := self._path_entries) > MAX_ENTRIES:
@@ -134,6 +136,18 @@ class BoundMixture(BoundModel):
     def engine_data(self) -> Prepared:
         return self._fastest(self.prepared)
 
+    @property
+    def is_large(self) -> bool:
+        work = len(self.training_data) * (self._path_entries + 30 * self.n_paths)
+        return work > 64 * hardware.sizes().part_entries
+
+    def unplaced_em_data(self) -> Any:
+        """The kernel already goes block by block, so a part is only a range of blocks."""
+        if not self.is_large:
+            return self.engine_data()
+        parts = blocks.split(self.target.data, n_cores())
+        return Divided(self.engine_data(), Parts(parts), len(parts))
+
     def for_programs(self) -> Prepared:
         table = self.training_data
         seen = ~np.isnan(table.values.T) if table.n_missing.any() else None
@@ -156,7 +170,7 @@ class BoundMixture(BoundModel):
             ]
             most = max(map(blocks.blocks_needed, places))
             groups.append([self._lay_out(*pair, most) for pair in zip(parts, places, strict=True)])
-        scaled = replace(self.prepared, scale=np.asarray(float(count)))
+        scaled = replace(self.prepared, weight=np.asarray(float(count)))
         return [self._fastest(replace(scaled, groups=own)) for own in zip(*groups, strict=True)]
 
     def _components(self, dim: str, sort_keys: Any, describe: Any = None) -> Components:
@@ -209,22 +223,14 @@ class BoundMixture(BoundModel):
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         if count is None and len(self.training_data) > _LARGE + 10 * self.n_paths:
-            found = search(
-                self._pilot(),
-                rng,
-                n_starts=None,
-                init=None,
-                controls=Controls(1e-7),
-                progress=False,
-            )
-            return [mode.values for mode in found.modes[:2]]
+            return piloted(self._pilot(), rng)
         starter = Starter(self, rng)
         count = count or (1 if self.n_paths == 1 and not self._deep else N_STARTS)
         return self._wandered([starter.start(i, self.partition) for i in range(count)], rng)
 
     def _pilot(self) -> "BoundMixture":
         """A sample of the rows. In blocks of the whole table's shape, it shares its compilation."""
-        table, whole = representative(self.training_data, self.encoding, _PILOT), self.prepared
+        table, whole = representative(self.training_data, self.encoding, PILOT), self.prepared
         pilot = self.with_table(table)
         if not self.training_data.n_missing.any():
             room = len(whole.groups[0].weight)

@@ -11,9 +11,10 @@ import pandas as pd
 import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
-from ppl_models.core import columns
+from ppl_models.core import columns, statistics
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed, require_known
+from ppl_models.core.parts import Parts, require_in_memory
 
 _QUANTILES = (np.arange(20) + 0.5) / 20
 # The lower quartile of the gaps between those quantiles of a standard normal.
@@ -128,6 +129,7 @@ class Encoding:
 
 def as_frame(data: Any) -> tuple[pd.DataFrame, str]:
     """``data`` as a frame, without copying it, and the kind of container that it came in."""
+    require_in_memory(data)
     if hasattr(data, "to_pandas"):
         data = data.to_pandas()
     if scipy.sparse.issparse(data):
@@ -245,42 +247,32 @@ def learn(
         components = _components(labels, n_components)
         labels = columns.codes_of(labels, components)
     table = Table.within(values, frame.index, weights, labels)
-    profile = [_profile(*pair, weights) for pair in zip(names, table.values, strict=True)]
-    encoding = Encoding(names, container, components, *np.array(profile).T.copy())
-    return encoding, table
+    return Encoding(
+        names, container, components, *profile(names, Parts([(table.values, weights)]))
+    ), table
 
 
-def _profile(name: Hashable, column: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:
-    if weights is None:
-        ordered = np.sort(column)[: np.count_nonzero(column == column)]
-    else:
-        rows = np.flatnonzero((weights > 0) & ~np.isnan(column))
-        rows = rows[np.argsort(column[rows])]
-        ordered, weights = column[rows], weights[rows]
-    if not len(ordered):
+def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's mean, sd and `local_spread`, from parts that are `statistics.Columns`."""
+    found = statistics.moments(parts)
+    if not found.count.all():
         raise DataError(
-            f"Column {name!r} is missing in every row that counts, so nothing can be learnt of it. "
-            "Drop it, or check the weights."
+            f"Column {names[found.count.argmin()]!r} is missing in every row that counts, so "
+            "nothing can be learnt of it. Drop it, or check the weights."
         )
-    if ordered[0] == ordered[-1]:
-        return ordered[0], 1.0, 1.0
-    center = np.average(ordered, weights=weights)
-    spread = np.sqrt(np.average((ordered - center) ** 2, weights=weights))
-    return center, spread, local_spread(ordered, weights, spread)
+    constant = found.low == found.high
+    spread = np.where(constant, 1, np.sqrt(found.variance))
+    local = map(local_spread, statistics.quantiles(parts, found, _QUANTILES), spread)
+    return np.where(constant, found.low, found.mean), spread, np.array(list(local))
 
 
-def local_spread(ordered: np.ndarray, weights: np.ndarray | None, spread: float) -> float:
-    """The sd of a normal as dense as the denser parts of a sorted column.
+def local_spread(quantiles: np.ndarray, spread: float) -> float:
+    """The sd of a normal as dense as the denser parts of a column.
 
     The sd itself grows with the distance between clusters, and a prior scaled to it would widen
     exactly those that are best separated.
     """
-    if weights is None:
-        positions = np.ceil(_QUANTILES * len(ordered)).astype(int) - 1
-    else:
-        totals = np.cumsum(weights)
-        positions = np.searchsorted(totals, _QUANTILES * totals[-1])
-    gaps = np.diff(ordered[positions])
+    gaps = np.diff(quantiles)
     gaps = gaps[gaps > 1e-12 * spread]
     local = np.quantile(gaps, 0.25) / _NORMAL_GAP if len(gaps) else spread
     return float(np.clip(local, 1e-7 * spread, spread))

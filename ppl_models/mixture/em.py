@@ -6,6 +6,7 @@ steps under any other.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,36 +17,37 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jaxtyping import Float
 
-from ppl_models.core.newton import maximise
+from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Values, log_prior
 from ppl_models.core.parameters.covariances import Covariances, whitener
+from ppl_models.core.parts import added
 from ppl_models.core.runtime import compiled, random_key
 from ppl_models.core.workers import Pacer
-from ppl_models.inference.protocol import Update
+from ppl_models.inference.step import EMStep, Update
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.forms import Moments
-from ppl_models.mixture.layers import Layer, Level, levels
+from ppl_models.mixture.layers import Layer, Level, levels, paths_of
 from ppl_models.mixture.variances import WeakVariances, variance_mode
 
 # Holds the coefficients of a component that has no rows where they are.
 _RIDGE = 1e-10
 
 
-def em_step(
-    values: Values, data: Prepared, newton_steps: Array | int, key: Array | None = None
+def expect(
+    values: Values, data: Prepared, key: Array | None = None
+) -> tuple[tuple[Array, Moments], None]:
+    """With a ``key``, the E-step of stochastic EM."""
+    paths = paths_of(data.layers(values))
+    keys = (key if key is None else jax.random.fold_in(key, i) for i in itertools.count())
+    return added(map(functools.partial(kernel.expectations, paths), data.groups, keys)), None
+
+
+def maximise(
+    values: Values, statistics: tuple[Array, Moments], data: Prepared, newton_steps: Array | int
 ) -> Update:
-    """With a ``key``, a step of stochastic EM."""
-    layers = data.layers(values)
-    stack = levels(layers)
-    passes = (
-        kernel.expectations(
-            stack[0].paths, rows, key if key is None else jax.random.fold_in(key, i)
-        )
-        for i, rows in enumerate(data.groups)
-    )
-    score, moments = functools.reduce(functools.partial(jax.tree.map, jnp.add), passes)
-    step = _MStep(values, data, newton_steps)
+    (score, moments), layers = statistics, data.layers(values)
+    stack, step = levels(layers), _MStep(values, data, newton_steps)
     if data.structure == "deep":
         for number, level in enumerate(stack, 1):
             if number > 1:
@@ -56,6 +58,9 @@ def em_step(
     else:
         step.plain(layers[0], moments)
     return Update(score + log_prior(data.parameters, values), score, step.values)
+
+
+em_step = EMStep(expect, maximise)
 
 
 def _of_factors(level: Level, moments: Moments) -> Moments:
@@ -222,21 +227,15 @@ class _MStep:
             self.values[name] = mode
 
     def _climb(self, name: str, gain: Callable[[Array], Array]) -> None:
-        parameter = self.parameters[name]
-
-        def objective(grid: Array) -> Array:
-            value = parameter.from_grid(grid)
-            return gain(value) + parameter.log_prior(value)
-
-        start = parameter.to_grid(self.values[name])
-        end = maximise(objective, start, parameter.movable, self.newton_steps).position
-        self.values[name] = parameter.from_grid(end)
+        joined, steps = Joined({name: self.parameters[name]}), self.newton_steps
+        self.values |= joined.improve(lambda changed: gain(changed[name]), self.values, steps)[0]
 
 
 @compiled
 def _wander(_: None, values: Values, data: Prepared, seed: Array, done: Array, n: Array) -> Values:
     def step(i: Array, values: Values) -> Values:
-        return em_step(values, data, 3, jax.random.fold_in(random_key(seed), i)).values
+        statistics, _ = expect(values, data, jax.random.fold_in(random_key(seed), i))
+        return maximise(values, statistics, data, 3).values
 
     return lax.fori_loop(done, done + n, step, values)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ppl_models.core.layouts import fold, once
 from ppl_models.core.parameters.covariances import whitener
 from ppl_models.core.runtime import static
 from ppl_models.mixture import forms
@@ -22,7 +23,7 @@ _PER_LOGARITHM = 8
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Rows in cache-sized blocks, of which the first ``n_blocks`` are in use.
+    """Rows in cache-sized blocks, of which those in the range ``used`` count.
 
     Complete rows are ``[column, block, row]``. Rows with NaN are ``[column, block, tile, row]``,
     and those of a tile lack the same columns. Padding has ``weight`` zero. ``label`` is a row's
@@ -33,7 +34,7 @@ class Blocks:
     weight: Float[Matrix, "block ... row"]
     label: Int[Matrix, "block ... row"] | None
     origin: Float[Matrix, " column"]
-    n_blocks: Int[Matrix, ""]
+    used: Int[Matrix, " 2"]
     n_labels: int = static()
     weighted: bool = static()
     quadratic: bool = static()
@@ -47,7 +48,7 @@ class Blocks:
             return lax.dynamic_index_in_dim(part, i, axis, keepdims=False)
 
         y = jnp.moveaxis(block(self.y, 1), 0, -2) - self.origin[:, None]
-        return lax.optimization_barrier(y), block(self.weight), jax.tree.map(block, self.label)
+        return once(y), block(self.weight), jax.tree.map(block, self.label)
 
 
 def normalise(
@@ -57,19 +58,13 @@ def normalise(
     if label is not None:
         owner = jnp.arange(len(log_joint))[:, None] // (len(log_joint) // n_labels)
         log_joint = jnp.where((label < 0) | (label == owner), log_joint, -jnp.inf)
-    top = lax.optimization_barrier(_over_paths(jnp.maximum, lax.stop_gradient(log_joint)))
-    shifted = lax.optimization_barrier(jnp.exp(log_joint - top))
-    return shifted, lax.optimization_barrier(_over_paths(jnp.add, shifted)), top
+    top = once(_over_paths(jnp.maximum, lax.stop_gradient(log_joint)))
+    shifted = once(jnp.exp(log_joint - top))
+    return shifted, once(_over_paths(jnp.add, shifted)), top
 
 
 def _over_paths(combine: Any, values: ByPath) -> Float[Array, " row"]:
-    """A reduction, written out where paths are few so that it runs along the rows."""
-    if len(values) > 32:
-        return combine.reduce(values, 0)
-    result = values[0]
-    for i in range(1, len(values)):
-        result = combine(result, values[i])
-    return result
+    return fold(combine, values, most=32)
 
 
 def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, Moments]:
@@ -84,7 +79,7 @@ def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, Mom
         if luck is not None:
             chosen = (jnp.cumsum(shifted, 0)[:-1] <= luck * total).sum(0)
             shifted = total * (jnp.arange(len(shifted))[:, None] == chosen)
-        return score, form.sums(work, shifted * lax.optimization_barrier(weight / total))
+        return score, form.sums(work, shifted * once(weight / total))
 
     def tile(y: Array, *rest: Any) -> tuple[Array, Moments]:
         form = forms.exact_form(paths, ~jnp.isnan(y[:, 0]))
@@ -102,10 +97,10 @@ def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, Mom
         return visit(shared, *rows.at(i), luck)
 
     score, sums = lax.fori_loop(
-        jnp.zeros_like(rows.n_blocks),
-        rows.n_blocks,
+        rows.used[0],
+        rows.used[1],
         lambda i, totals: jax.tree.map(jnp.add, totals, block(i)),
-        jax.tree.map(jnp.zeros_like, block.eval_shape(rows.n_blocks)),
+        jax.tree.map(jnp.zeros_like, block.eval_shape(rows.used[0])),
     )
     return score, sums if rows.has_gaps else shared.moments(sums)
 
@@ -180,10 +175,10 @@ def per_row(
         y, _, label = rows.at(i)
         return (jax.vmap(tile) if rows.has_gaps else tile)(y, label)
 
-    like = block.eval_shape(rows.n_blocks)
+    like = block.eval_shape(rows.used[0])
     results = lax.fori_loop(
-        jnp.zeros_like(rows.n_blocks),
-        rows.n_blocks,
+        rows.used[0],
+        rows.used[1],
         lambda i, results: results.at[i].set(block(i)),
         jnp.zeros((len(rows.weight), *like.shape), like.dtype),
     )

@@ -125,17 +125,17 @@ class DeepLabels:
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
         """Inner factors also get the pivot's means and sds, which the likelihood leaves open."""
         n_draws = len(draws["loc_1"])
-        moved, targets = np.zeros(n_draws, bool), one_draw(pivot)
+        orders, targets = np.zeros((n_draws, 0), int), one_draw(pivot)
         for number, components in enumerate(self.layers, 1):
-            draws, switched = components.align(draws, pivot)
-            moved |= switched
+            draws, own = components.align(draws, pivot)
+            orders = np.hstack([orders, orders.shape[1] + own])
             if not self.turnable[number - 1]:
                 continue
             match = self._rotate if number == len(self.layers) else self._match_factors
             draws = match(draws, targets, self._loadings(targets, number), number)
             for _ in range(2 if n_draws >= 20 else 0):
                 draws = match(draws, targets, self._loadings(draws, number).mean(0), number)
-        return draws, moved
+        return draws, orders
 
     def _rotate(self, draws: Values, pivot: Values, target: np.ndarray, number: int) -> Values:
         left, _, right = np.linalg.svd(self._loadings(draws, number).mT @ target)

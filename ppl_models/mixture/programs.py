@@ -32,7 +32,7 @@ from ppl_models.mixture.layers import Layer, paths_of
 def program(data: Prepared) -> None:
     """The model with its components summed out by the kernel."""
     layers = data.layers(sample_sites(data.parameters))
-    with handlers.scale(scale=data.scale):
+    with handlers.scale(scale=data.weight):
         for rows in data.groups:
             name = "incomplete_observations" if rows.has_gaps else "observations"
             numpyro.sample(name, PreparedMixture(layers, rows), obs=rows.y)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float, Int
 
+from ppl_models.core.kmeans import k_means
 from ppl_models.core.parameters import Values
-from ppl_models.core.partitions import k_means
 from ppl_models.core.workers import check_stop
 from ppl_models.mixture import forms
 from ppl_models.mixture.blocks import layer_names, layers_of

@@ -162,8 +162,8 @@ def _run(
         for sweep in range(1, max_iter + 1):
             climb.step()
             bar.update()
-            traces = np.array([climb.ascent.history[-2:], climb.response_history[-2:]])
-            changes = np.abs(traces[:, -1] - traces[:, 0]) / np.maximum(np.abs(traces[:, 0]), 1e-12)
+            traces: Any = np.array([climb.ascent.history[-2:], climb.response_history[-2:]])
+            changes = abs(traces[:, -1] - traces[:, 0]) / abs(traces[:, 0]).clip(1e-12)
             if verbose:
                 print(f"sweep {sweep}: ELBO {traces[0, -1]:.3f}, relative change {changes[0]:.3g}")
             # A sweep that overshoots leaves the traces flat, which is not convergence.

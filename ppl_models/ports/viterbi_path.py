@@ -1,5 +1,6 @@
 """Viterbi's algorithm with its working shown, for teaching."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ def viterbi(
     states: Sequence[Hashable] | None = None,
     *,
     symbols: Sequence[Hashable] | None = None,
-    base: float = np.e,
+    base: float = math.e,
 ) -> ViterbiResult:
     """Decode one sequence of symbols under known probabilities.
 

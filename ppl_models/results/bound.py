@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
@@ -9,12 +10,16 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
+from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.core.parts import Parts
+from ppl_models.core.runtime import on_device
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.protocol import Problem
+from ppl_models.inference.step import Divided
 from ppl_models.inference.target import Target, site_log_prob
 from ppl_models.results.checks import Checks
 
@@ -115,11 +120,42 @@ class BoundModel:
         return self.prepared
 
     @property
+    def is_large(self) -> bool:
+        """Whether one pass over the rows is worth dividing among the cores."""
+        return False
+
+    def parts(self) -> list[Any]:
+        """`engine_data` in pieces of bounded size, whose statistics add up to the whole's."""
+        return [self.engine_data()]
+
+    def unplaced_em_data(self) -> Any:
+        """`em_data`, with small data left on the host, where it can be stacked with other data."""
+        if not self.is_large:
+            return self.engine_data()
+        parts = self.parts()
+        return Divided(parts[0], Parts(on_device(parts)), len(parts))
+
+    @cached_property
+    def em_data(self) -> Any:
+        return self.unplaced_em_data() if self.is_large else self.target.data
+
+    @property
+    def identity(self) -> str:
+        return signature(self.title, self.prepared)
+
+    def without_data(self) -> Self:
+        return replace(self, source=None)  # type: ignore[type-var]
+
+    def release(self) -> None:
+        """Let go of what only the engine's run needed."""
+        vars(self).pop("em_data", None)
+
+    @property
     def training_data(self) -> Any:
         if self.source is None:
             raise DataError(
-                "These parameters were given, not fitted, so there is no training data. Pass "
-                "some data."
+                "This fit has no training data in memory: its parameters were given, or it was "
+                "fitted on Dask. Pass some data."
             )
         return self.source
 
@@ -132,9 +168,14 @@ class BoundModel:
         return Target.of_parameters(self.program, self.engine_data(), self.parameters)
 
     @property
+    def n_free(self) -> int:
+        """The number of coordinates that an engine moves."""
+        return sum(p.size for p in self.parameters.values())
+
+    @property
     def n_parameters(self) -> int:
         local = getattr(self, "local", None)
-        return sum(p.size for p in self.parameters.values()) - (0 if local is None else local.size)
+        return self.n_free - (0 if local is None else local.size)
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         return over_draws(_log_likelihood, draws, self.prepared, static=(self.program,))

@@ -10,6 +10,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import Pacer
 from ppl_models.inference import em
+from ppl_models.inference.climb import Climb
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
 from ppl_models.inference.laplace import COMPARABLE
 from ppl_models.inference.protocol import Report
@@ -231,8 +232,6 @@ def _merged_log_likelihood(problem: Subject, labels: Any, values: Values, i: int
             name: p.unpack((p.pack(values[name]) + p.pack(swapped[name])) / 2)
             for name, p in problem.parameters.items()
         }
-        climb = em.Climb(
-            problem.em_step, problem.target.data, values, em.Controls(0), Pacer(em.CHUNK)
-        )
+        climb = Climb(problem.em_step, problem.em_data, values, em.Controls(0).typed(), Pacer(1))
         values, _, log_likelihoods, _ = climb.run_to(1, bar)
     return float(log_likelihoods[0])

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-# Without it XLA repeats a gather or a division in every expression that uses the result.
-_once = lax.optimization_barrier
+from ppl_models.core.layouts import fold, once, turned
 
 
 class Tiles(NamedTuple):
@@ -35,7 +34,7 @@ def _over_blocks[Total](step: Callable[..., Total], total: Total, tiles: Tiles) 
 
 
 def _rows(table: Array, index: Array) -> Array:
-    return _once(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
+    return once(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
 
 
 def _add_rows(table: Array, index: Array, rows: Array) -> Array:
@@ -44,11 +43,7 @@ def _add_rows(table: Array, index: Array, rows: Array) -> Array:
 
 
 def _sum(values: Array, axis: int) -> Array:
-    """A short sum as plain additions, which XLA fuses with their inputs and vectorises."""
-    if values.shape[axis] > 16:
-        return values.sum(axis)
-    first, *rest = jnp.unstack(values, axis=axis)
-    return sum(rest, first)
+    return fold(jnp.add, values, axis, most=16)
 
 
 def _log_probability(counts: Array, probability: Array) -> Array:
@@ -65,8 +60,8 @@ class OwnShare(NamedTuple):
 
 
 def _normalised(joint: Array) -> tuple[Array, Array]:
-    probability = _once(joint @ jnp.ones(joint.shape[-1], joint.dtype))
-    return joint * _once(1 / jnp.where(probability > 0, probability, 1))[..., None], probability
+    probability = once(joint @ jnp.ones(joint.shape[-1], joint.dtype))
+    return joint * once(1 / jnp.where(probability > 0, probability, 1))[..., None], probability
 
 
 def _responsibilities(
@@ -116,10 +111,10 @@ def expected_counts(
 
     def step(total: Expected, words: Array, counts: Array, owners: Array) -> Expected:
         shares, probability = _responsibilities(weights, topics, words, owners, own)
-        expected, products = _once(shares * counts[..., None]), total.products
+        expected, products = once(shares * counts[..., None]), total.products
         if n_masks:
             each = jnp.unstack(_rows(masks, owners)[:, None, None], axis=-1)
-            masked = _once(jnp.concatenate([mask * shares for mask in each], -1))
+            masked = once(jnp.concatenate([mask * shares for mask in each], -1))
             flat = masked.reshape(words.size, -1).T @ expected.reshape(words.size, -1)
             products += flat.reshape(products.shape)
         return Expected(
@@ -149,7 +144,7 @@ def count_spread(
             jnp.log1p(-jnp.minimum(shares, 1 - 1e-15)),
             _log_probability(shares, _rows(topics, words)),
         )
-        sums = [_sum(_once(term * counts[..., None]), 1) for term in terms]
+        sums = [_sum(once(term * counts[..., None]), 1) for term in terms]
         return _add_rows(total, owners, jnp.stack(sums, 1))
 
     empty = jnp.zeros((len(weights), 3, weights.shape[1]), weights.dtype)
@@ -168,20 +163,15 @@ class Moments(NamedTuple):
     products: Float[Array, "document basis basis"]
 
 
-def _turned(values: Array) -> Array:
-    """The transpose, really moved in memory: XLA would relabel the axes and read with strides."""
-    return _once(values.T.ravel()).reshape(values.shape[::-1])
-
-
 def _columns(table: Array, index: Array) -> Array:
     """Rows of ``table`` with the tiles on the last axis, which suits a sampler's few topics."""
-    return _turned(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
+    return turned(jnp.asarray(table).at[index].get(mode="promise_in_bounds"))
 
 
 def _add_columns(table: Array, index: Array, columns: Array) -> Array:
     """Add to a table whose indexed axis is its last, entry by entry, which needs no transposing."""
     rows = jnp.arange(0, table.size, table.shape[-1], index.dtype)
-    cells = (rows[:, None] + _turned(index).ravel()).ravel()
+    cells = (rows[:, None] + turned(index).ravel()).ravel()
     added = (
         table.ravel()
         .at[cells]
@@ -197,12 +187,12 @@ def _tile_moments(
     counts: Float[Array, "slot tile"],
 ) -> Moments:
     joint = topics * proportions[:, None]
-    probability = _once(_sum(joint, 0))
-    log_likelihood = _sum(_once(_log_probability(counts, probability)), 0)
+    probability = once(_sum(joint, 0))
+    log_likelihood = _sum(once(_log_probability(counts, probability)), 0)
     if not basis.size:
         return Moments(log_likelihood, proportions[:0], proportions[:0, None][:, :0])
-    shares = joint * _once(1 / jnp.where(probability > 0, probability, 1))
-    projected = _once(_sum(basis[:, :, None, None] * shares[:, None], 0))
+    shares = joint * once(1 / jnp.where(probability > 0, probability, 1))
+    projected = once(_sum(basis[:, :, None, None] * shares[:, None], 0))
     products = _sum(projected[:, None] * (projected * counts), 2)
     return Moments(log_likelihood, _sum(shares * counts, 1), products)
 
@@ -217,11 +207,11 @@ def moments(
     """What the likelihood needs of each document, differentiable in the first three arguments."""
 
     def step(total: Moments, words: Array, counts: Array, owners: Array) -> Moments:
-        inputs = _columns(proportions, owners), _columns(topics, words), basis, _turned(counts)
+        inputs = _columns(proportions, owners), _columns(topics, words), basis, turned(counts)
         return jax.tree.map(
             lambda table, part: _add_columns(table, owners, part),
             total,
-            _once(_tile_moments(*inputs)),
+            once(_tile_moments(*inputs)),
         )
 
     (n_documents, n_topics), width = proportions.shape, basis.shape[1]
@@ -235,24 +225,24 @@ def _moments_backward(inputs: tuple[Any, ...], cotangent: Moments) -> tuple[Any,
     proportions, topics, basis, tiles = inputs
 
     def step(total: tuple[Array, ...], words: Array, counts: Array, owners: Array) -> Any:
-        theta, phi, counts = _columns(proportions, owners), _columns(topics, words), _turned(counts)
+        theta, phi, counts = _columns(proportions, owners), _columns(topics, words), turned(counts)
         wanted = jax.tree.map(lambda part: _columns(part, owners), cotangent)
         probability = _sum(phi * theta[:, None], 0)
-        inverse = _once(1 / jnp.where(probability > 0, probability, 1))
-        ratio, by_basis = _once(counts * inverse), total[2]
+        inverse = once(1 / jnp.where(probability > 0, probability, 1))
+        ratio, by_basis = once(counts * inverse), total[2]
         # The derivative with respect to each token's theta_k phi_wk.
         by_joint = (ratio * wanted.log_likelihood)[None]
         if basis.size:
             shares, lift = phi * theta[:, None] * inverse, basis[:, :, None, None]
-            projected = _once(_sum(lift * shares[:, None], 0))
+            projected = once(_sum(lift * shares[:, None], 0))
             symmetric = wanted.products + wanted.products.swapaxes(0, 1)
-            by_projected = _once(_sum(symmetric[:, :, None] * projected, 1))
+            by_projected = once(_sum(symmetric[:, :, None] * projected, 1))
             by_shares = wanted.counts[:, None] + _sum(lift * by_projected, 1)
-            by_joint = _once(by_joint + ratio * (by_shares - _once(_sum(by_shares * shares, 0))))
+            by_joint = once(by_joint + ratio * (by_shares - once(_sum(by_shares * shares, 0))))
             by_basis += _sum(shares[:, None] * (by_projected * counts), 2)
         return (
-            _add_columns(total[0], owners, _once(_sum(by_joint * phi, 1))),
-            _add_columns(total[1], words, _once(by_joint * theta[:, None])),
+            _add_columns(total[0], owners, once(_sum(by_joint * phi, 1))),
+            _add_columns(total[1], words, once(by_joint * theta[:, None])),
             by_basis,
         )
 

@@ -1,5 +1,6 @@
 """The variational regression of responses on zbar, in the units in which its prior is stated."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -98,7 +99,9 @@ class Regressor:
             scatter = p.scatter(coef.T) + covariance.sum(0) if isinstance(p, Pooled) else None
 
         log_likelihood = -(errors / variance + self._n * np.log(2 * np.pi * variance)).sum() / 2
-        entropy = (np.linalg.slogdet(inverse)[1].sum() + free.sum() * np.log(2 * np.pi * np.e)) / 2
+        entropy = (
+            np.linalg.slogdet(inverse)[1].sum() + free.sum() * np.log(2 * np.pi * math.e)
+        ) / 2
         if scatter is None:
             spread = ((coef - mean) * _times(prior, coef - mean)).sum() + (prior * covariance).sum()
             log_prior = -spread / 2

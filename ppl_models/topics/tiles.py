@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from ppl_models.core import hardware
 from ppl_models.topics.kernel import Tiles
 
 # The size of a block's [tile, slot, topic] temporaries, which must stay in the core's own cache.
 _BLOCK_ENTRIES = {"float32": 2**15, "float64": 2**12}
+_LEAST_BLOCKS = 64
 
 
 def _rounded_up(size: int, least: int) -> int:
@@ -25,7 +27,11 @@ class Tiler:
         self.counts, self.dtype = counts, dtype
         self.width = 16 if counts.nnz > 40 * counts.shape[0] else 8
         height = _BLOCK_ENTRIES[np.dtype(dtype).name] // (self.width * n_topics)
-        self.height = 2 ** (int(np.clip(height, 16, 128)).bit_length() - 1)
+        height = int(np.clip(height, 16, 128))
+        widened = min(
+            height * hardware.sizes().widening, counts.nnz // (_LEAST_BLOCKS * self.width)
+        )
+        self.height = hardware.power_below(max(height, widened))
 
     def _n_tiles(self, rows: np.ndarray) -> np.ndarray:
         return -(-(self.counts.indptr[rows + 1] - self.counts.indptr[rows]) // self.width)
@@ -45,7 +51,7 @@ class Tiler:
     def shape_for(self, shards: list[np.ndarray]) -> tuple[int, int]:
         """Numbers of blocks and documents that leave room for any of ``shards``."""
         blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in shards)
-        return _rounded_up(blocks, 64), _rounded_up(max(map(len, shards)), 256)
+        return _rounded_up(blocks, _LEAST_BLOCKS), _rounded_up(max(map(len, shards)), 256)
 
     def tiles(self, rows: np.ndarray | None = None, shape: tuple[int, int] | None = None) -> Tiles:
         """Some documents, or all, padded to ``shape`` with tiles that the kernel never visits."""

@@ -14,6 +14,7 @@ from numpyro.distributions.distribution import Unit
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible, init_to_median
 
+from ppl_models.core.checkpoints import signature
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.mapping import chunks_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
@@ -125,7 +126,7 @@ class _Unlabelled:
         return values
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        return draws, np.zeros(len(next(iter(draws.values()))), bool)
+        return draws, np.zeros((len(next(iter(draws.values()))), 0), int)
 
     def distance(self, a: Values, b: Values) -> float:
         pairs = (
@@ -142,7 +143,7 @@ class _Unlabelled:
 class ProgramProblem:
     """It is its own `Checks`, with each batch element of an observed site as a unit."""
 
-    em_step = None
+    em_step = em_data = None
     parameters: Mapping[str, Parameter] = {}
     labels = _Unlabelled()
     unit = "observation"
@@ -246,6 +247,12 @@ class ProgramProblem:
     @cached_property
     def fingerprint(self) -> str:
         return digest(*self._data.values())
+
+    @property
+    def identity(self) -> str:
+        """What the program computes can only be seen from its value somewhere."""
+        probe = np.random.default_rng(0).uniform(-1, 1, self.target.size)
+        return signature(self._data, self.target.evaluate(probe, jacobian=True))
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         zeros = np.zeros(len(next(iter(draws.values()))))

@@ -215,7 +215,8 @@ class Covariances(Parameter):
     def flaw(self, value: np.ndarray) -> str | None:
         diagonal = np.diagonal(value, 0, -2, -1)
         if (diagonal > 0).all():
-            scaled = value / np.sqrt(diagonal[..., None] * diagonal[..., None, :])
+            sds: Any = np.sqrt(diagonal)
+            scaled = value / (sds[..., None] * sds[..., None, :])
             if np.allclose(scaled, scaled.mT, 0, 1e-6) and (np.linalg.eigvalsh(scaled) > 0).all():
                 return None
         return "must hold symmetric, positive definite matrices"

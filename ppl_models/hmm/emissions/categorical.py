@@ -13,6 +13,7 @@ from ppl_models.core import columns
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Simplex, Values
 from ppl_models.core.parameters.specification import axis_labels
+from ppl_models.core.parts import Parts
 from ppl_models.hmm.distribution import safe_log
 from ppl_models.hmm.emissions.arguments import Profile
 from ppl_models.hmm.emissions.family import Family
@@ -57,7 +58,7 @@ class Categorical(Family):
     def write(self, y: np.ndarray, profile: Profile) -> Any:
         return pd.Index(profile.symbols, tupleize_cols=False).array[y.astype(int)]
 
-    def profile(self, y: np.ndarray, given: Values, symbols: tuple[Hashable, ...]) -> Profile:
+    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
         return Profile(symbols)
 
     def features(self, y: np.ndarray, given: Values, profile: Profile) -> np.ndarray:

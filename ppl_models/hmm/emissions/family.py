@@ -1,7 +1,7 @@
 """What the hidden Markov model asks of an emission family, with defaults that suit most."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -11,12 +11,17 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core import columns
+from ppl_models.core import columns, statistics
 from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parts import Parts
 from ppl_models.hmm.emissions.arguments import Kind, Profile
 from ppl_models.hmm.kernel import Term
 
 type Observations = Float[np.ndarray, "row column"]
+# A part of the data: its observations, and the arguments that it gives for them.
+type Observed = tuple[Observations, Values]
+
+_LITTLE = 1e-3
 
 
 def _as_they_are(y: np.ndarray, **_: Any) -> np.ndarray:
@@ -92,17 +97,29 @@ class Family:
         return names if self.is_vector else ()
 
     def points(self, y: Observations, given: Values) -> Observations:
+        if self.summarised is _as_they_are:
+            return y
         with np.errstate(invalid="ignore", divide="ignore"):
             return self.summarised(y, **{name: value[:, None] for name, value in given.items()})
 
-    def profile(self, y: Observations, given: Values, symbols: tuple[Hashable, ...]) -> Profile:
-        described = np.array([_describe(column) for column in self.points(y, given).T]).T
-        center, spread, resolution = described if self.is_vector else described[:, 0].tolist()
-        profile = Profile(symbols, center, spread, float(np.min(resolution)))
+    def _columns(self, part: Observed) -> statistics.Columns:
+        return self.points(*part).T, None
+
+    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
+        """Of training data whose parts are `Observed`."""
+        points = parts.derive(self._columns)
+        count, center, variance, low, high = statistics.moments(points)
+        varies = high > low
+        center = np.where(low == high, low, center)
+        spread = np.where(varies, np.sqrt(variance), np.abs(center) + (center == 0))
+        step = 0.0 if self.is_vector else statistics.resolution(points, count[0], 1e-6 * spread[0])
         if self.is_fused:
-            return replace(profile, typical={"loc": center, "scale": spread})
-        typical = self.guess(y, np.ones((len(y), 1)), given, profile, None)
-        return replace(profile, typical={name: value[0] for name, value in typical.items()})
+            typical = {"loc": center, "scale": spread}
+        else:
+            variance = (count * variance * varies + spread**2) / (count + 1 + _LITTLE)
+            typical = self.rough(center[None], variance[None], None)
+        place = (center, spread) if self.is_vector else (float(center[0]), float(spread[0]))
+        return Profile(symbols, *place, step, {name: value[0] for name, value in typical.items()})
 
     def features(
         self, y: Observations, given: Values, profile: Profile
@@ -119,7 +136,7 @@ class Family:
     ) -> tuple[Float[np.ndarray, "state column"], Float[np.ndarray, "state column"]]:
         """Means and variances, kept usable by a little weight on a narrow state in the middle."""
         offsets = self.points(y, given) - profile.center
-        count = weights.T @ np.isfinite(offsets) + 1e-3
+        count = weights.T @ np.isfinite(offsets) + _LITTLE
         offsets = np.where(np.isfinite(offsets), offsets, 0)
         mean = weights.T @ offsets / count
         squares = np.maximum(weights.T @ offsets**2 - count * mean**2, 0)
@@ -136,7 +153,15 @@ class Family:
         rng: np.random.Generator | None,
     ) -> Values:
         """Rough arguments for states that own the rows in these proportions."""
-        mean, variance = self.weighted_moments(y, weights, given, profile)
+        return self.rough(*self.weighted_moments(y, weights, given, profile), rng)
+
+    def rough(
+        self,
+        mean: Float[np.ndarray, "state column"],
+        variance: Float[np.ndarray, "state column"],
+        rng: np.random.Generator | None,
+    ) -> Values:
+        """Arguments that give about these moments."""
         return (
             self.moments(mean, variance)
             if self.is_vector
@@ -186,11 +211,8 @@ class Family:
         """For a fused family: a closed-form step, and whether it is already the exact M-step."""
         raise NotImplementedError
 
+    def __reduce__(self) -> Any:
+        # Compiled code is kept by a family's identity, which must survive the trip to a worker.
+        from ppl_models.hmm.emissions.specification import name_of, resolve
 
-def _describe(values: Float[np.ndarray, " row"]) -> tuple[float, float, float]:
-    values = np.sort(values[np.isfinite(values)])
-    gaps = np.diff(values)
-    if not gaps.any():
-        return (values[0], abs(values[0]) or 1.0, 0.0) if len(values) else (0.0, 1.0, 0.0)
-    # Without ties there is no sign that the values were rounded.
-    return values.mean(), values.std(), 0.0 if gaps.all() else gaps[gaps > 0].min()
+        return resolve, (name_of(self),)

@@ -14,19 +14,25 @@ from jax import Array
 from ppl_models.core import columns
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.covariances import whitener
+from ppl_models.core.parts import Parts
 from ppl_models.hmm.emissions.arguments import Profile
-from ppl_models.hmm.emissions.family import Family
+from ppl_models.hmm.emissions.family import Family, Observed
 
 
 def _wrapped(angle: Any, center: Any = 0.0) -> Any:
     return (angle - center + np.pi) % (2 * np.pi) + center - np.pi
 
 
+def _by_direction(part: Observed) -> np.ndarray:
+    y = part[0]
+    return np.histogram(_wrapped(y[~np.isnan(y)]), 72, (-np.pi, np.pi))[0]
+
+
 class VonMises(Family):
-    def profile(self, y: np.ndarray, given: Values, symbols: tuple[Hashable, ...]) -> Profile:
+    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
         """``center`` is opposite the direction in which the data is sparsest."""
         directions = np.linspace(-np.pi, np.pi, 72, endpoint=False)
-        counts = np.histogram(_wrapped(y[~np.isnan(y)]), 72, (-np.pi, np.pi))[0]
+        counts = parts.total(_by_direction)
         density = np.exp(4 * np.cos(directions[:, None] - directions)) @ counts
         profile = Profile(
             center=float(_wrapped(directions[density.argmin()] + np.pi)) if counts.any() else 0.0
@@ -126,11 +132,8 @@ class MultivariateNormal(Family):
     def distribution(self, arguments: Values) -> Any:
         return self.make(arguments["loc"], arguments["covariance_matrix"], validate_args=False)
 
-    def guess(
-        self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
-    ) -> Values:
-        mean, variance = self.weighted_moments(y, weights, given, profile)
-        return {"loc": mean, "covariance_matrix": variance[:, None] * np.eye(y.shape[1])}
+    def rough(self, mean: np.ndarray, variance: np.ndarray, rng: Any) -> Values:
+        return {"loc": mean, "covariance_matrix": variance[:, None] * np.eye(mean.shape[1])}
 
     def probability_below(self, arguments: Values, y: Array) -> Array:
         scale = jnp.sqrt(jnp.diagonal(arguments["covariance_matrix"], 0, -2, -1))

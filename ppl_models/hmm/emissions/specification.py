@@ -60,15 +60,7 @@ class Emission:
 
     @property
     def resolved(self) -> Family:
-        if isinstance(self.family, type) and issubclass(self.family, dist.Distribution):
-            return _family_of(self.family)
-        if not isinstance(self.family, str):
-            raise DataError(
-                "An emission is a family's name or a NumPyro distribution class such as "
-                f"dist.Laplace, not {self.family!r}."
-            )
-        require_known("emission family", self.family, FAMILIES)
-        return FAMILIES[self.family]
+        return resolve(self.family)
 
     def __repr__(self) -> str:
         parts = [
@@ -78,21 +70,29 @@ class Emission:
         return f"Emission({', '.join(parts)})"
 
 
-class _Inspected(Family):
-    def guess(
-        self,
-        y: np.ndarray,
-        weights: np.ndarray,
-        given: Values,
-        profile: kind.Profile,
-        rng: np.random.Generator | None,
-    ) -> Values:
-        """How an unknown argument follows the mean is unknown, so each start tries a
-        random power.
-        """
-        mean, variance = (
-            moment[:, 0] for moment in self.weighted_moments(y, weights, given, profile)
+def resolve(family: Any) -> Family:
+    if isinstance(family, type) and issubclass(family, dist.Distribution):
+        return _family_of(family)
+    if not isinstance(family, str):
+        raise DataError(
+            "An emission is a family's name or a NumPyro distribution class such as "
+            f"dist.Laplace, not {family!r}."
         )
+    require_known("emission family", family, FAMILIES)
+    return FAMILIES[family]
+
+
+def name_of(family: Family) -> Any:
+    """The inverse of `resolve`."""
+    return next((name for name, own in FAMILIES.items() if own is family), family.make)
+
+
+class _Inspected(Family):
+    def rough(
+        self, mean: np.ndarray, variance: np.ndarray, rng: np.random.Generator | None
+    ) -> Values:
+        """How an argument follows the mean is unknown, so each start tries a random power."""
+        mean, variance = mean[:, 0], variance[:, 0]
         size, values = np.sqrt(mean**2 + variance), {}
         for name, argument in self.arguments.items():
             power = np.log(size) * (0 if rng is None else rng.integers(-1, 2)) + (

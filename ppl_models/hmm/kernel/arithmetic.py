@@ -7,12 +7,13 @@ leading state. Below that bound, and so with structural zeros, the logarithmic o
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
+
+from ppl_models.core.layouts import fold, once
 
 type Vector = Float[Array, "state lane"]
 type Matrix = Float[Array, "state state #lane"]
@@ -31,22 +32,6 @@ def smallest_scalable(dtype: DTypeLike) -> float:
 def tolerance(dtype: DTypeLike) -> float:
     """How closely the messages on the two sides of a cut must agree."""
     return float(jnp.finfo(dtype).eps) ** 0.8
-
-
-def once(value: Array) -> Array:
-    """Compute ``value`` once; XLA would otherwise repeat the work inside everything that
-    reads it.
-    """
-    return lax.optimization_barrier(value)
-
-
-def fold(combine: Callable[[Array, Array], Array], parts: Array) -> Array:
-    """Reduce the first axis. XLA vectorises this over lanes when unrolled, but not as a
-    reduction.
-    """
-    if len(parts) >= MANY_STATES:
-        return parts.sum(0) if combine is jnp.add else parts.max(0)
-    return functools.reduce(combine, list(parts))
 
 
 def is_large(matrix: Matrix) -> bool:

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Int, Shaped
 from numpy.typing import NDArray
 
+from ppl_models.core import hardware
 from ppl_models.core.runtime import bucket
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
@@ -76,7 +77,9 @@ def plan(
     """
     n_rows, longest = int(lengths.sum()), int(lengths.max())
     cells = bucket(max(n_rows, at_least), 1024)
-    n_lanes = int(np.clip(np.sqrt(cells) // 2, 16, 128))
+    # A lane should be several run-ups long, once there are enough lanes to fill a vector.
+    wanted = max(cells**0.5 / 2, cells / (4 * _RUN_UP))
+    n_lanes = min(hardware.power_below(wanted), hardware.sizes().lanes)
     if not forgets and not at_least and longest * n_lanes > 4 * n_rows:
         n_lanes = 16 if longest * 4 <= n_rows else 1
     capacity = cells // n_lanes

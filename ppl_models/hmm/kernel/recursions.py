@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.layouts import fold, once
 from ppl_models.core.runtime import static
 from ppl_models.hmm.kernel import arithmetic as ar
-from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector, once
+from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle
 from ppl_models.hmm.kernel.terms import Dense, Lookup, Shared, Term, put_row, row
 
@@ -137,7 +138,7 @@ def backward(
             pairs = (before @ ratio.T)[..., None] if by_product else before[:, None] * ratio
         else:
             pairs = once(_origins(before, matrix) * arriving)
-            previous = ar.fold(jnp.add, pairs.swapaxes(0, 1))
+            previous = fold(jnp.add, pairs.swapaxes(0, 1))
             pairs = chain.counted(t, pairs)
         previous = jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before))
         return previous, (put_row(cells, t, smoothed), moves.tally(counts, t, pairs))
@@ -157,8 +158,8 @@ def backward(
 def _origins(log_before: Vector, log_matrix: Matrix) -> Float[Array, "state state lane"]:
     """p(previous state i | next state j, rows so far)."""
     joint = log_before[:, None] + log_matrix
-    weight = once(jnp.exp(joint - once(ar.fold(jnp.maximum, joint))))
-    return weight * once(1 / ar.fold(jnp.add, weight))
+    weight = once(jnp.exp(joint - once(fold(jnp.maximum, joint))))
+    return weight * once(1 / fold(jnp.add, weight))
 
 
 def expected_counts(chain: Chain) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ppl_models.core.layouts import fold, once
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, settle
@@ -67,11 +68,11 @@ def draw_path(chain: Chain, key: Array) -> Beliefs:
 
 def _largest(scores: Vector) -> Int[Array, " lane"]:
     """The first state with the highest score."""
-    scores = ar.once(scores)
+    scores = once(scores)
     states = jnp.arange(len(scores), dtype=jnp.int32)[:, None]
-    return -ar.fold(
+    return -fold(
         jnp.maximum,
-        jnp.where(scores == ar.once(ar.fold(jnp.maximum, scores)), -states, 1 - len(scores)),
+        jnp.where(scores == once(fold(jnp.maximum, scores)), -states, 1 - len(scores)),
     )
 
 

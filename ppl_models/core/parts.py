@@ -1,0 +1,77 @@
+"""Data in parts. A job runs where each part is, and only what it returns travels."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.workers import in_parallel
+
+type Job = Callable[..., Any]
+
+
+def is_dask(data: Any) -> bool:
+    return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(data)
+
+
+def require_in_memory(data: Any) -> None:
+    if is_dask(data):
+        raise DataError(
+            "This call does not work partition by partition. Pass rows that fit in memory, such "
+            "as data.get_partition(0).compute()."
+        )
+
+
+def added(terms: Iterable[Any]) -> Any:
+    """The sum of some trees of arrays, in order."""
+    return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), *terms)
+
+
+class Parts:
+    """Parts in this process, shared among its cores. `cluster.Scattered` holds them on Dask.
+
+    Each method calls ``job(part, *args)``. An argument that is itself `Parts` gives its own part.
+    """
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = list(items)
+
+    def map(self, job: Job, *args: Any) -> list[Any]:
+        """Every result, in order."""
+
+        def run(i: int) -> Any:
+            return job(*(arg._items[i] if isinstance(arg, Parts) else arg for arg in (self, *args)))
+
+        return in_parallel(run, range(len(self._items)))
+
+    def total(self, job: Job, *args: Any) -> Any:
+        """The sum of the results."""
+        return added(self.map(job, *args))
+
+    def derive(self, job: Job, *args: Any) -> "Parts":
+        """The results as parts, which need not be stored."""
+        return Parts(self.map(job, *args))
+
+    def step(self, job: Job, *args: Any) -> tuple[list[Any], "Parts"]:
+        """For a job that returns a term of a sum and a part to keep: terms, and the kept parts.
+
+        Some of the terms may already have been added together.
+        """
+        terms, kept = zip(*self.map(job, *args), strict=True)
+        return list(terms), Parts(kept)
+
+    def share(self, value: Any) -> Any:
+        """A large argument, in the form in which it reaches every part most cheaply."""
+        return value
+
+    def collect(self) -> list[Any]:
+        """The parts themselves, in a form that `like` accepts."""
+        return self._items
+
+    def like(self, collected: list[Any]) -> "Parts":
+        """Parts that were collected earlier, each beside the one of these in its place."""
+        return Parts(collected)

@@ -1,0 +1,144 @@
+"""EM from one start, carried on in stages.
+
+A climb that is still going after many iterations is on a curved ridge, which any long extrapolation
+leaves. It then moves in strides: repeat the last stride's move, iterate back onto the ridge, and
+only then judge the result.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.runtime import compiled
+from ppl_models.core.workers import Pacer
+from ppl_models.inference import em
+from ppl_models.inference.protocol import Mode
+from ppl_models.inference.step import Divided, EMStep
+
+_PATIENCE, _STRIDE = 120, 12
+
+_iterate = compiled(em.iterate)
+
+
+@compiled
+def _conclude(
+    step: EMStep,
+    state: em.State,
+    statistics: Any,
+    changed: Values,
+    head: Any,
+    controls: em.Controls,
+) -> em.State:
+    update = step.maximise(state.upcoming, statistics, head, controls.newton_steps)
+    update.values.update(changed)
+    return em.advance(state, update, head.parameters, controls)
+
+
+class Climb:
+    """One start's progress. ``controls`` must be typed."""
+
+    def __init__(
+        self,
+        em_step: EMStep,
+        data: Any,
+        start: Values,
+        controls: em.Controls,
+        pacer: Pacer,
+        checkpoint: Checkpoint = NOWHERE,
+    ) -> None:
+        self.em_step, self.data, self.controls, self._pacer = em_step, data, controls, pacer
+        self.state = em.init(start)
+        self._scores = np.zeros((0, 2))
+        self._behind: Values | None = None
+        self._momentum = 1.0
+        self._stages, self._stage = checkpoint.within(start, controls), NOWHERE
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(
+            self.state.best, self._scores[:, 0], self._scores[:, 1], bool(self.state.converged)
+        )
+
+    def has_reached(self, n_iter: int) -> bool:
+        """Whether ``n_iter`` updates have been made and scored, or the climb is over."""
+        return bool(len(self._scores) > n_iter or self.state.converged or self.state.failed)
+
+    def plain_passes(self, n_iter: int) -> int:
+        """How many passes towards ``n_iter`` updates come before any stride."""
+        end = min(n_iter + 1, _PATIENCE) if self.controls.accelerate else n_iter + 1
+        return 0 if self.has_reached(n_iter) else max(0, end - len(self._scores))
+
+    def aim_at(self, n_iter: int) -> None:
+        """Begin the stage that ends at ``n_iter``, from wherever an earlier run got to in it."""
+        stage = self._stages.within(n_iter)
+        if stage != self._stage and (saved := stage.get()):
+            state, self._scores, self._behind, self._momentum = saved
+            self.state = em.State(*state)
+        self._stage = stage
+
+    def record(self, state: em.State, scores: np.ndarray) -> None:
+        self.state, self._scores = state, np.concatenate([self._scores, scores])
+        self._stage.put((tuple(state), self._scores, self._behind, self._momentum))
+
+    def run_to(self, n_iter: int, bar: Any) -> Mode:
+        self.aim_at(n_iter)
+        while not self.has_reached(n_iter):
+            if count := self.plain_passes(n_iter):
+                self.record(*self._some_passes(self.state, count, bar))
+            else:
+                scores = self._stride(min(n_iter + 1 - len(self._scores), _STRIDE), bar)
+                self.record(self.state, scores)
+        return self.mode
+
+    def _some_passes(self, state: em.State, most: int, bar: Any) -> tuple[em.State, np.ndarray]:
+        step, data, controls = self.em_step, self.data, self.controls
+        if isinstance(data, Divided):
+            read = data.expect(step, state.upcoming, controls.newton_steps)
+            state = _conclude(step, state, *read, data.head, controls)
+            scores = np.array([[state.objective, state.log_likelihood]])
+        else:
+            chunk = functools.partial(_iterate, step, state, data, controls)
+            _, (done, state, scores) = self._pacer.run(chunk, most)
+            scores = scores[:done]
+        bar.update(len(scores))
+        return state, scores
+
+    def _passes(self, state: em.State, count: int, bar: Any) -> tuple[em.State, np.ndarray]:
+        scores = np.zeros((0, 2))
+        while len(scores) < count and not (state.converged or state.failed):
+            state, more = self._some_passes(state, count - len(scores), bar)
+            scores = np.concatenate([scores, more])
+        return state, scores
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, Parameter]:
+        return jax.tree.map(np.asarray, dict(self.data.parameters))
+
+    def _stride(self, count: int, bar: Any) -> np.ndarray:
+        here, behind = self.state, self._behind
+        if behind is None:
+            self._behind, self._momentum = here.best, 1.0
+            self.state, scores = self._passes(here, count, bar)
+            return scores
+        ahead = {
+            name: p.unpack(
+                (1 + self._momentum) * p.pack(here.best[name])
+                - self._momentum * p.pack(behind[name])
+            )
+            for name, p in self._parameters.items()
+        }
+        fresh = em.init(ahead)._replace(slowness=here.slowness)
+        trial, scores = self._passes(fresh, count, bar)
+        if trial.objective > here.objective and not trial.failed:
+            self.state, self._behind = trial, here.best
+            self._momentum = min(1.3 * self._momentum, 1.2)
+            return np.where(scores[:, :1] > here.objective, scores, self._scores[-1])
+        self._momentum /= 3
+        if self._momentum < 0.2:
+            self._behind = None
+        return np.tile(self._scores[-1], (len(scores), 1))
