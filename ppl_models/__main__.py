@@ -4,10 +4,10 @@ import argparse
 import time
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pandas as pd
 
 import ppl_models as ppl
-from ppl_models.hmm.plots import plot_decoded
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -31,7 +31,12 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"NUTS:\n{table.to_string()}\n\n{posterior.diagnose()}")
     print(f"Viterbi recovers {(posterior.decode() == states).mean():.1%} of the true states.")
 
-    plot_decoded(posterior, "rt", truth=states).savefig(options.figure, dpi=120)
+    figure, axes = plt.subplots(3, figsize=(9.5, 5), sharex=True, layout="constrained")
+    for subject, ax in enumerate(axes):
+        posterior.plot_states(data, "rt", subject, truth=states, legend=not subject, ax=ax)
+        ax.label_outer()
+    figure.suptitle("Shading: state probabilities. Points: the Viterbi path, circled where wrong.")
+    figure.savefig(options.figure, dpi=120)
     print(f"Wrote {options.figure} ({time.perf_counter() - started:.0f} s in all).")
 
 

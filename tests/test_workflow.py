@@ -4,10 +4,12 @@ import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 from scipy.stats import kstest, norm
 
 import ppl_models as ppl
+from ppl_models.inference import pareto
 from ppl_models.results import loo
 
 PANEL, TRUTH, _ = ppl.datasets.simulate_panel(200, 20, seed=3)
@@ -178,3 +180,12 @@ def test_default_nuts_is_calibrated(model, simulate):
     )
     print(result)
     assert result.passed == (simulate is None)
+
+
+@pytest.mark.parametrize(("n_draws", "r_eff"), [(100, 1.0), (4000, 0.4)])
+def test_pareto_smoothing_gives_arvizs_numbers(n_draws, r_eff):
+    scales = np.array([[0.01], [0.3], [1], [3]])
+    log_likelihoods = -scales * np.random.default_rng(0).chisquare(1, (4, n_draws))
+    log_weights, k = array_stats.psislw(log_likelihoods, r_eff=r_eff)
+    wanted = logsumexp(log_weights + log_likelihoods, 1), k
+    np.testing.assert_allclose(pareto.smooth(-log_likelihoods, r_eff), wanted, rtol=1e-9)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpyro.distributions import Distribution
 
 from ppl_models.core import codec
 from ppl_models.core.errors import DataError
@@ -30,7 +31,11 @@ _SECONDS_BETWEEN_WRITES = 1.0
 def signature(*trees: Any) -> str:
     """A digest of some trees of arrays, numbers and text."""
     total = hashlib.sha256()
-    for leaf in jax.tree.leaves(trees):
+    for leaf in jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, Distribution)):
+        if isinstance(leaf, Distribution):
+            # NumPyro lists a distribution's arrays in an order that varies between processes.
+            fields = sorted(leaf.gather_pytree_data_fields())
+            leaf = signature(type(leaf).__name__, [vars(leaf).get(name) for name in fields])
         array = np.asarray(leaf)
         total.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
     return total.hexdigest()

@@ -11,9 +11,11 @@ from ppl_models.core.errors import DataError, listed, plain, require_known
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
 
 
-def select(frame: pd.DataFrame, names: Sequence[Hashable]) -> pd.DataFrame:
+def select(
+    frame: pd.DataFrame, names: Sequence[Hashable], *, may_be_empty: bool = False
+) -> pd.DataFrame:
     """The named columns, which may also be levels of the index, with the frame's own index."""
-    if len(frame) == 0:
+    if len(frame) == 0 and not may_be_empty:
         raise DataError("The data has no rows. Check the filter or file that produced it.")
     wanted = list(dict.fromkeys(names))
     if (

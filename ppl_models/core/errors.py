@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -44,6 +45,11 @@ def require_known(kind: str, name: object, known: Collection[object]) -> None:
     close = difflib.get_close_matches(str(name).lower(), spellings, n=1)
     hint = f" Did you mean {spellings[close[0]]!r}?" if close else ""
     raise DataError(f"Unknown {kind} {name!r}.{hint} Choose from {listed(known, 30)}.")
+
+
+def require_probability(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not 0 < value < 1:
+        raise DataError(f"{name} must be a probability between 0 and 1, not {value!r}.")
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -6,16 +6,17 @@ import functools
 import re
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ppl_models.core import columns
+from ppl_models.core import columns, statistics
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed
+from ppl_models.core.parts import Parts
 
 INTERCEPT = "Intercept"
 MAX_TERMS = 500
@@ -113,16 +114,26 @@ class Design:
             raise DataError(
                 f"The formula {formula!r} has no terms. Use '1' for an intercept alone."
             )
-        constant = matrix.min(0) == matrix.max(0)
-        center = np.where(constant, matrix[0], matrix.mean(0))
-        scale = np.where(constant, 1, matrix.std(0, ddof=min(1, len(matrix) - 1)))
-        center = center * (np.arange(len(terms)) > 0) * (terms[0] == INTERCEPT)
         coded = {
             expression: list(state["categories"])
             for expression, (_, state) in spec.encoder_state.items()
             if "categories" in state
         }
-        return cls(formula, levels, coded, spec.transform_state, terms, center, scale)
+        design = cls(formula, levels, coded, spec.transform_state, terms, *_unscaled(len(terms)))
+        return design.scaled_to(Parts([(matrix.T, None)]))
+
+    def raw_columns(self, frame: pd.DataFrame) -> statistics.Columns:
+        """The terms before they are standardised."""
+        center, scale = _unscaled(len(self.terms))
+        return replace(self, center=center, scale=scale).matrix(frame).T, None
+
+    def scaled_to(self, parts: Parts) -> "Design":
+        """With the centres and scales of parts that are `raw_columns`."""
+        count, mean, variance, low, high = statistics.moments(parts)
+        center = np.where(low == high, low, mean) * (self.terms[0] == INTERCEPT)
+        center[0] = 0
+        scale = np.where(low == high, 1, np.sqrt(variance * count / np.maximum(count - 1, 1)))
+        return replace(self, center=center, scale=scale)
 
     @classmethod
     def without_data(cls, formula: str) -> "Design":
@@ -136,8 +147,7 @@ class Design:
                 f"The formula {formula!r} learns from data. Pass that data first: "
                 "with_params(data, ...)."
             )
-        n_terms = len(design.terms)
-        return cls(formula, {}, {}, {}, design.terms, np.zeros(n_terms), np.ones(n_terms))
+        return cls(formula, {}, {}, {}, design.terms, *_unscaled(len(design.terms)))
 
     def matrix(self, frame: pd.DataFrame) -> Float[np.ndarray, "row term"]:
         """The standardised design matrix of ``frame``."""
@@ -147,6 +157,10 @@ class Design:
             self.formula, frame, self.levels, self.coded_levels, self.transform_state
         )
         return (matrix - self.center) / self.scale
+
+
+def _unscaled(n_terms: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros(n_terms), np.ones(n_terms)
 
 
 def _is_factor(column: pd.Series, formula: str) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl_models.core.errors import require_count
 from ppl_models.core.runtime import compiled, on_device
 from ppl_models.core.workers import check_stop, in_parallel, n_cores
 
@@ -107,6 +108,17 @@ def mean_over_draws(
     ):
         total = part if total is None else jax.tree.map(np.add, total, part)
     return jax.tree.map(lambda part: part / n_draws, total)
+
+
+def pooled(draws: Any, count: int | None = None) -> Any:
+    """``[chain, draw, ...]`` as ``[draw, ...]``: all, or at most ``count`` evenly spaced ones."""
+    flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in draws.items()}
+    if count is None:
+        return flat
+    require_count("draws", count)
+    total = len(next(iter(flat.values())))
+    chosen = np.linspace(0, total - 1, min(count, total)).astype(int)
+    return {name: value[chosen] for name, value in flat.items()}
 
 
 def one_draw(values: Any) -> Any:

@@ -68,8 +68,12 @@ class Parts:
         """A large argument, in the form in which it reaches every part most cheaply."""
         return value
 
+    def retrying[Out](self, run: Callable[[], Out]) -> Out:
+        """``run()``, again from its beginning if parts that it made are lost."""
+        return run()
+
     def collect(self) -> list[Any]:
-        """The parts themselves, in a form that `like` accepts."""
+        """The parts themselves, in nested lists that `like` accepts."""
         return self._items
 
     def like(self, collected: list[Any]) -> "Parts":

@@ -81,10 +81,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        with scope():
-            return jax.tree.map(np.asarray, jitted()(*args))
+        return to_host(lambda: jitted()(*args))
 
     return call
+
+
+def to_host(run: Callable[[], Any]) -> Any:
+    """The result of a JAX computation, once it has finished, in NumPy."""
+    with scope():
+        return jax.tree.map(np.asarray, run())
 
 
 def on_device[Tree](tree: Tree) -> Tree:
@@ -100,7 +105,10 @@ def random_key(seed: Any, *, simple: bool = False) -> jax.Array:
 
 def namespace(*arrays: Any) -> Any:
     """NumPy for host arrays, so that small one-off sums compile nothing; otherwise JAX."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
 
 
 def static(**options: Any) -> Any:

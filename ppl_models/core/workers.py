@@ -5,6 +5,7 @@ where JAX has already started with one device.
 """
 
 import functools
+import itertools
 import os
 import threading
 import time
@@ -42,9 +43,14 @@ def on_one_core(stop: threading.Event | None = None) -> Iterator[None]:
 
 
 def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) -> list[Out]:
-    """``[job(item) for item in items]``. Jobs that start jobs of their own run them in turn."""
-    items = list(items)
-    if len(items) < 2 or getattr(_local, "stop", None):
+    """``[job(item) for item in items]``. Jobs that start jobs of their own run them in turn.
+
+    The first jobs run while a lazy ``items`` is still making the later ones.
+    """
+    items = iter(items)
+    first = list(itertools.islice(items, 2))
+    items = itertools.chain(first, items)
+    if len(first) < 2 or getattr(_local, "stop", None):
         return [job(item) for item in items]
     stop, pool = threading.Event(), _pool(n_cores(), os.getpid())
 

@@ -1,6 +1,7 @@
 """A hidden Markov model bound to data: its arrays, and what the engines ask of it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,7 @@ class BoundHMM(BoundModel):
     label_noun = "state"
     program = staticmethod(programs.program)
     em_step = em_step
+    _table_room = int
 
     @classmethod
     def learn(cls, model: "MarkovModel", data: Any, known: Mapping[str, Any]) -> "BoundHMM":
@@ -161,7 +163,7 @@ class BoundHMM(BoundModel):
 
     @cached_property
     def prepared(self) -> Prepared:
-        return self._laid_out(self.rows, self._plan)
+        return self._laid_out(self.rows, self._plan, rounded=self._table_room)
 
     def _for_engines(self, data: Prepared) -> Prepared:
         # Under a proper prior the engines keep plain transitions off zero: one arithmetic will do.
@@ -189,21 +191,37 @@ class BoundHMM(BoundModel):
         share = hardware.sizes().part_entries / self._entries
         return max(2**14, hardware.power_below(share * self.rows.y.shape[1]))
 
-    @property
+    @cached_property
     def is_large(self) -> bool:
         n_rows = self.rows.y.shape[1]
         return n_rows > max(self._part_rows, 2**15) and 2 * self.rows.lengths.max() <= n_rows
 
-    def parts(self) -> list[Prepared]:
-        """Runs of whole sequences, few enough at a time that their messages stay in the cache."""
+    @cached_property
+    def pieces(self) -> list["BoundHMM"]:
+        """Runs of whole sequences in order, few enough at a time that a pass stays in the cache."""
         most = self._part_rows - min(int(self.rows.lengths.max()), self._part_rows // 2)
-        count = -(-self.rows.y.shape[1] // most)
+        count, sequences = -(-self.rows.y.shape[1] // most), self.sequences
+        return [
+            replace(self, source=self.training_data.iloc[sequences.positions(span)]).knowing(
+                parameterisation=self.parameterisation,
+                sequences=Sequences(
+                    np.arange(rows.y.shape[1]), rows.lengths, sequences.ids[chosen]
+                ),
+                rows=rows,
+                is_large=False,
+                _table_room=functools.partial(bucket, smallest=4),
+            )
+            for rows, chosen, span in self.rows.split(count + count % 2 if count > 1 else 1)
+        ]
 
-        def part(rows: Rows) -> Prepared:
-            plan = kernel.plan(rows.lengths, forgets=not self._has_zeros)
-            return self._for_engines(self._laid_out(rows, plan, rounded=lambda n: bucket(n, 4)))
+    def parts(self) -> list[Prepared]:
+        return in_parallel(BoundHMM.engine_data, self.pieces)
 
-        return in_parallel(part, self.rows.split(count + count % 2 if count > 1 else 1))
+    def log_likelihoods(self, draws: Values) -> np.ndarray:
+        pieces = self.pieces if self.is_large else [self]
+        return np.sum(
+            in_parallel(lambda piece: BoundModel.log_likelihoods(piece, draws), pieces), 0
+        )
 
     def batches(self, size: int, rng: np.random.Generator) -> list[Prepared]:
         """``size`` counts sequences; a sequence is never cut."""
@@ -240,14 +258,12 @@ class BoundHMM(BoundModel):
         """About ``size`` of the data's rows, in runs spread evenly through it."""
         return self.training_data.iloc[self.sequences.sample(size)]
 
-    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._has_pilot:
             return piloted(self.on(self.sample(PILOT)), rng)
-        starter = Starter(self, rng)
-        return [
-            starter.start(index)
-            for index in range(count or (1 if self.model.n_states == 1 else 24))
-        ]
+        return map(
+            Starter(self, rng).start, range(count or (1 if self.model.n_states == 1 else 24))
+        )
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
@@ -276,11 +292,13 @@ class BoundHMM(BoundModel):
         return ~np.isnan(self.rows.y).all(0)
 
     @property
-    def n_observations(self) -> int:
+    def total_weight(self) -> float:
         weights = self.rows.weights
-        return int(
-            self.observed.sum() if weights is None else np.ceil(weights[self.observed].sum() - 1e-6)
-        )
+        return float(self.observed.sum() if weights is None else weights[self.observed].sum())
+
+    @staticmethod
+    def counted(total_weight: float) -> int:
+        return int(np.ceil(total_weight - 1e-6))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,7 @@
 """Validated rows as the padded arrays that the programs take."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,14 +69,13 @@ class Rows(NamedTuple):
     def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "Rows":
         return self._at(chosen, *(np.repeat(chosen, self.lengths - less) for less in (0, 1)))
 
-    def split(self, count: int) -> list["Rows"]:
-        """At most ``count`` runs of whole sequences, with about equally many rows."""
+    def split(self, count: int) -> Iterator[tuple["Rows", slice, slice]]:
+        """At most ``count`` about equal runs of whole sequences, with their sequences and rows."""
         edges = np.append(0, np.cumsum(self.lengths))
         cuts = np.unique(np.searchsorted(edges, np.linspace(0, edges[-1], count + 1)))
-        return [
-            self._at(slice(a, b), slice(edges[a], edges[b]), slice(edges[a] - a, edges[b] - b))
-            for a, b in itertools.pairwise(cuts)
-        ]
+        for a, b in itertools.pairwise(cuts):
+            places = slice(a, b), slice(edges[a], edges[b])
+            yield self._at(*places, slice(edges[a] - a, edges[b] - b)), *places
 
     def _at(self, chosen: Any, rows: Any, arrivals: Any) -> "Rows":
         return Rows(

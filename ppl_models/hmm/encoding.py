@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -43,7 +44,7 @@ def without_data(model: "MarkovModel", tables: Mapping[str, Any]) -> Encoding:
     profiles = tuple(
         c.family.profile(
             Parts([(np.zeros((0, len(c.columns))), dict.fromkeys(c.family.given, np.zeros(0)))]),
-            _symbols(c, None, tables),
+            symbols_of(c, None, tables),
         )
         for c in model.channels
     )
@@ -53,7 +54,7 @@ def without_data(model: "MarkovModel", tables: Mapping[str, Any]) -> Encoding:
     )
 
 
-def _symbols(
+def symbols_of(
     channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
 ) -> tuple[Hashable, ...]:
     table = tables.get(next(iter(channel.names.values())))
@@ -72,21 +73,22 @@ class Reader:
         """Fixed or known parameter values in ``tables`` may declare symbols."""
         model, frame, profiles = self.model, self.frame, []
         for channel in model.channels:
-            symbols = _symbols(channel, frame, tables)
-            profiles.append(
-                channel.family.profile(Parts([self._observations(channel, symbols)]), symbols)
-            )
+            symbols = symbols_of(channel, frame, tables)
+            # In sorted order, so that the order of the user's rows changes no last digit.
+            observed = jax.tree.map(self.sequences.sort, self.observations(channel, symbols))
+            profiles.append(channel.family.profile(Parts([observed]), symbols))
         designs = {}
         for stem, formula in model.formulas.items():
-            rows = self._rows_for(stem, formula)
-            designs[stem] = Design.learn(formula.plain, rows if len(rows) else self._with_lags)
+            rows = self.rows_for(stem, formula)
+            designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
         subjects = (
             () if model.subject is None else columns.labels_of(frame[model.subject].astype(object))
         )
-        pinned = (
-            () if (known := self._known) is None else tuple(np.unique(known[known >= 0]).tolist())
-        )
-        return Encoding(tuple(profiles), designs, subjects, pinned)
+        return Encoding(tuple(profiles), designs, subjects, self.pinned())
+
+    def pinned(self) -> tuple[int, ...]:
+        """The states that occur among the known ones."""
+        return () if (known := self.known) is None else tuple(np.unique(known[known >= 0]).tolist())
 
     def read(self, encoding: Encoding) -> Rows:
         model, sequences, designs = self.model, self.sequences, encoding.designs
@@ -116,12 +118,12 @@ class Reader:
                 initial = covariates("transition", firsts, self.frame.iloc[firsts])
         if "initial" in designs:
             initial = covariates(
-                "initial", firsts, self._rows_for("initial", model.formulas["initial"])
+                "initial", firsts, self.rows_for("initial", model.formulas["initial"])
             )
         known = (
             None
-            if self._known is None
-            else sequences.sort(np.where(self._known < 0, model.n_states, self._known))
+            if self.known is None
+            else sequences.sort(np.where(self.known < 0, model.n_states, self.known))
         )
         parts = [sequences.sort(y).T for y, _ in observed]
         y = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -154,7 +156,7 @@ class Reader:
             columns.refuse_rows(column, differs, f"changes within sequence {sequence!r}", remedy)
 
     @cached_property
-    def _with_lags(self) -> pd.DataFrame:
+    def with_lags(self) -> pd.DataFrame:
         sequences, lagged = self.sequences, {}
         for formula in self.model.formulas.values():
             for name, (source, steps) in formula.lags.items():
@@ -169,9 +171,9 @@ class Reader:
             for argument in channel.regressed
             for name in self.model.formulas[channel.name(argument)].lags
         ]
-        return self._with_lags[names].notna().all(axis=1).to_numpy()
+        return self.with_lags[names].notna().all(axis=1).to_numpy()
 
-    def _rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
+    def rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
         """The rows on which a formula is evaluated."""
         sequences = self.sequences
         if stem == "transition":
@@ -182,9 +184,9 @@ class Reader:
                     name, "An initial covariate needs the same value in every row of a sequence."
                 )
             return self.frame.iloc[sequences.rows[sequences.starts]]
-        return self._with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
+        return self.with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
 
-    def _observations(
+    def observations(
         self, channel: Channel, symbols: tuple[Hashable, ...]
     ) -> tuple[np.ndarray, Values]:
         family, named, given = channel.family, [self.frame[name] for name in channel.columns], {}
@@ -216,7 +218,7 @@ class Reader:
         self, channel: Channel, profile: Profile, encoding: Encoding, subject: np.ndarray | None
     ) -> tuple[np.ndarray, Table | None]:
         """The observations in the user's order, and a table with one row per sorted row."""
-        y, given = self._observations(channel, profile.symbols)
+        y, given = self.observations(channel, profile.symbols)
         if channel.is_fused:
             return y, None
         designs, feedback, sort = {}, {}, self.sequences.sort
@@ -230,10 +232,10 @@ class Reader:
             means = {
                 name: design.center[design.terms.index(name)]
                 if name in design.terms
-                else self._with_lags[name].mean()
+                else self.with_lags[name].mean()
                 for name in formula.lags
             }
-            designs[argument] = sort(design.matrix(self._with_lags.fillna(means)))
+            designs[argument] = sort(design.matrix(self.with_lags.fillna(means)))
             if (picks := self._feedback(formula, design)).any():
                 feedback[argument] = picks
         y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
@@ -265,7 +267,7 @@ class Reader:
         return picks
 
     @cached_property
-    def _known(self) -> np.ndarray | None:
+    def known(self) -> np.ndarray | None:
         if self.model.known is None or self.model.known not in self.frame:
             return None
         return columns.codes_of(self.frame[self.model.known], self.model.state_labels)

@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, require_count, require_known
+from ppl_models.core.errors import require_count, require_known, require_probability
 from ppl_models.core.mapping import one_draw
-from ppl_models.hmm import forecasts, queries, subjects
+from ppl_models.hmm import forecasts, plots, queries, subjects
 from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.checks import sequence_log_likelihoods
 from ppl_models.hmm.residuals import pseudo_residuals
 from ppl_models.hmm.templates import simulate_like
 from ppl_models.inference.engines import random_state
+from ppl_models.results import lazy
 from ppl_models.results.fit import Fit
 
 if TYPE_CHECKING:
@@ -23,9 +24,13 @@ if TYPE_CHECKING:
 _INTERVAL_DRAWS = 1000
 
 
-def _require_probability(prob: float) -> None:
-    if not 0 < prob < 1:
-        raise DataError(f"prob must lie between 0 and 1, not {prob!r}.")
+def _no_sequences(fit: Any) -> pd.Index:
+    return pd.Index([], int, name=fit.model.sequence)
+
+
+def _no_shares(fit: Any, *_: Any) -> pd.DataFrame:
+    clusters = pd.RangeIndex(fit.model.n_clusters, name="cluster")
+    return pd.DataFrame(index=_no_sequences(fit), columns=clusters, dtype=float)
 
 
 @storable("hmm_fit")
@@ -37,9 +42,18 @@ class HMMFit(Fit[BoundHMM]):
     Intervals are equal-tailed and hold ``prob``.
     """
 
+    plot_states = plots.plot_states
+    plot_sequences = plots.plot_sequences
+    plot_trellis = plots.plot_trellis
+    plot_transitions = plots.plot_transitions
+    plot_effects = plots.plot_effects
+    plot_emissions = plots.plot_emissions
+    plot_residuals = plots.plot_residuals
+
     def _states(self, name: str | None = "state") -> pd.Index:
         return pd.Index(self.model.state_labels, name=name, tupleize_cols=False)
 
+    @lazy.per_row(lambda fit, *_: pd.Series(fit._states().array[:0], name="state"))
     def decode(
         self, data: Any = None, method: str = "viterbi", *, draws: int | None = None
     ) -> pd.Series:
@@ -69,6 +83,7 @@ class HMMFit(Fit[BoundHMM]):
             self._states().array.take(codes), bound.training_data.index, name="state", copy=False
         )
 
+    @lazy.per_row(lambda fit, *_: pd.DataFrame(columns=fit._states(), dtype=float))
     def state_probabilities(
         self, data: Any = None, kind: str = "smoothed", *, draws: int | None = None
     ) -> pd.DataFrame:
@@ -96,11 +111,13 @@ class HMMFit(Fit[BoundHMM]):
             self._states().to_numpy()[codes], bound.training_data.index
         ).rename_axis(columns="path")
 
+    @lazy.summed
     def score(self, data: Any = None) -> float:
         """The log-likelihood of ``data`` at `params`; new subjects' effects are integrated out."""
         bound, values, integrated = subjects.adapt(self, data, one_draw(self.values))
         return float(bound.log_likelihoods(values)[0]) if integrated is None else integrated
 
+    @lazy.per_group(lambda fit, *_: pd.Series([], _no_sequences(fit), float, "log_likelihood"))
     def score_sequences(self, data: Any = None) -> pd.Series:
         """The log-likelihood of each sequence at `params`, given its subject's effects."""
         bound, values, _ = subjects.adapt(self, data, one_draw(self.values))
@@ -157,7 +174,7 @@ class HMMFit(Fit[BoundHMM]):
         0.333
         """
         require_count("horizon", horizon)
-        _require_probability(prob)
+        require_probability("prob", prob)
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
         return forecasts.forecast(bound, sample, horizon, future, prob, random_state(seed))
 
@@ -208,11 +225,10 @@ class HMMFit(Fit[BoundHMM]):
     ) -> pd.DataFrame:
         from ppl_models.hmm.dynamics import Setting
 
-        _require_probability(prob)
+        require_probability("prob", prob)
         setting = Setting(self.problem, newdata)
         table = {"estimate": quantity(setting.matrices(self._sample(_INTERVAL_DRAWS))).mean(0)}
-        if self.report is not None:
-            sample = Fit(self.problem, self.values, self.sampled)._sample(_INTERVAL_DRAWS)
+        if sample := self._uncertain(_INTERVAL_DRAWS):
             limits = np.quantile(
                 quantity(setting.matrices(sample)),
                 [(1 - prob) / 2, (1 + prob) / 2],
@@ -286,6 +302,7 @@ class HMMFit(Fit[BoundHMM]):
 class HMMMixtureFit(HMMFit):
     """A fitted `HMMMixture`, which also says to which cluster each sequence belongs."""
 
+    @lazy.per_group(_no_shares)
     def predict_proba(self, data: Any = None, *, draws: int | None = None) -> pd.DataFrame:
         """Each sequence's probability of each cluster."""
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
@@ -298,6 +315,7 @@ class HMMMixtureFit(HMMFit):
             columns="cluster"
         )
 
+    @lazy.per_group(lambda fit, *_: pd.Series([], _no_sequences(fit), int, "cluster"))
     def predict(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
         """Each sequence's most probable cluster."""
         return self.predict_proba(data, draws=draws).idxmax(axis=1).rename("cluster")

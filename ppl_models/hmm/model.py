@@ -209,6 +209,12 @@ class MarkovModel[Result: HMMFit](Model[Result]):
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
         return bind_each(self, data, by) or super().bind_each(data, by)
 
+    @property
+    def _on_dask(self) -> Any:
+        from ppl_models.hmm import partitioned
+
+        return partitioned
+
     def weak_priors(self) -> dict[str, str]:
         plain = dict.fromkeys(self.chain_stems, "Dirichlet, one imagined observation per row")
         plain |= {

@@ -1,7 +1,9 @@
 """Questions about the hidden states, for one point or averaged over draws."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from ppl_models.core.errors import DataError, plain
 from ppl_models.core.mapping import mean_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
+from ppl_models.core.workers import in_parallel
 from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.em import em_step
@@ -48,10 +51,26 @@ def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]
         )
 
 
+def _in_pieces[**Rest](
+    query: Callable[Concatenate["BoundHMM", Rest], np.ndarray],
+) -> Callable[Concatenate["BoundHMM", Rest], np.ndarray]:
+    """Let a query with a result per row take large data piece by piece, on every core."""
+
+    @functools.wraps(query)
+    def divided(bound: "BoundHMM", /, *args: Rest.args, **options: Rest.kwargs) -> np.ndarray:
+        if not bound.is_large:
+            return query(bound, *args, **options)
+        answers = in_parallel(lambda piece: query(piece, *args, **options), bound.pieces)
+        return bound.sequences.unsort(np.concatenate(answers))
+
+    return divided
+
+
 def _probabilities(values: Values, smoothed: bool, data: Prepared) -> states.Beliefs:
     return states.probabilities(unweighted(values, data), smoothed=smoothed)
 
 
+@_in_pieces
 def probabilities(
     bound: "BoundHMM", draws: Values, *, smoothed: bool
 ) -> Float[np.ndarray, "row state"]:
@@ -86,6 +105,7 @@ def _best_path_for_factors(
     )[0]
 
 
+@_in_pieces
 def viterbi(bound: "BoundHMM", draws: Values) -> Int[np.ndarray, " row"]:
     """The path with the highest log-probability on average over the draws."""
     first = {name: value[:1] for name, value in draws.items()}
@@ -104,6 +124,8 @@ def trellis(
     """For one sequence, the log-probability of the best path into each state, and its
     last origin.
     """
+    from ppl_models.hmm.dynamics import Setting
+
     beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
     require_possible(bound, beliefs.evidence[0])
     scores = (
@@ -111,8 +133,12 @@ def trellis(
         + np.cumsum(bound.grid.collect(beliefs.evidence[0]))[:, None]
     )
     scores = np.where(scores < IMPOSSIBLE / 2, -np.inf, scores)
+    if len(scores) == 1:
+        return scores, np.arange(scores.shape[1])[None]
+    leaving = bound.training_data.iloc[bound.sequences.leaving]
+    moves = Setting(bound, leaving).matrices(one_draw(values))[0]
     with np.errstate(divide="ignore"):
-        origins = (scores[:-1, :, None] + np.log(values["transition"])).argmax(1)
+        origins = (scores[:-1, :, None] + np.log(moves)).argmax(1)
     return scores, np.vstack([np.arange(scores.shape[1]), origins])
 
 
@@ -127,6 +153,11 @@ def sample_paths(
         require_possible(bound, beliefs.evidence[0])
         return beliefs.cells.astype(np.uint8)
 
+    if bound.is_large:
+        # Pieces must not share their random numbers.
+        jobs = zip(bound.pieces, seeds + 2**31 * np.arange(len(bound.pieces))[:, None], strict=True)
+        answers = in_parallel(lambda job: sample_paths(job[0], draws, job[1]), jobs)
+        return bound.sequences.unsort(np.concatenate(answers))
     return by_row(
         bound, over_draws(_draw_path, (draws, seeds), bound.prepared, then=paths).swapaxes(0, 1)
     )

@@ -204,6 +204,10 @@ class Sequences:
     def _in_order(self) -> bool:
         return bool((self.rows[1:] > self.rows[:-1]).all())
 
+    def positions(self, span: slice) -> slice | NDArray[np.intp]:
+        """Where the frame has these sorted rows."""
+        return span if self._in_order else self.rows[span]
+
     def sort(self, values: NDArray) -> NDArray:
         """The frame's ``[row, ...]`` values in sorted order."""
         return values if self._in_order else values[self.rows]

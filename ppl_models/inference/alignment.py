@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -172,12 +172,20 @@ class Permutations:
         )
         return self.reorder(values, self._match(np.outer(weights, ranks)[None])[0])
 
-    def distance(self, a: Values, b: Values) -> float:
-        matched, _ = self.align({name: value[None] for name, value in a.items()}, b)
-        gaps = [0.0]
+    def distances(self, points: Sequence[Values], pivot: Values) -> Float[np.ndarray, " point"]:
+        every = {name: np.array([point[name] for point in (*points, pivot)]) for name in pivot}
+        features = self.features(every)
+        features -= features[-1].mean(0)
+        orders = self._match(self._cost(features, features[-1], np.ones_like(features[-1])))
+        orders[-1] = np.arange(self.n_labels)
+        matched, gaps = self.permute(every, orders), np.zeros(len(points))
         for name, p in self.parameters.items():
-            gap = np.abs(p.pack(matched[name][0]) - p.pack(b[name]))
-            # Estimates that are running off to infinity differ only in how far they have got.
-            runaway = (p.at_boundary(matched[name][0]) | p.at_boundary(b[name])).any()
-            gaps.append(0.0 if runaway and not isinstance(p, Simplex) else float(gap.max()))
-        return max(gaps)
+            packed = p.pack(matched[name]).reshape(len(orders), -1)
+            gap = np.abs(packed[:-1] - packed[-1]).max(1)
+            if not isinstance(p, Simplex):
+                # Estimates that are running off to infinity differ only in how far they have got.
+                edge = np.broadcast_to(p.at_boundary(matched[name]), matched[name].shape)
+                runaway = edge.reshape(len(orders), -1).any(1)
+                gap[runaway[:-1] | runaway[-1]] = 0
+            gaps = np.maximum(gaps, gap)
+        return gaps

@@ -79,7 +79,8 @@ def run_together(
         requests: dict[Any, Request] = {}
         for key, reply in replies.items():
             try:
-                requests[key] = searches[key].send(reply)
+                climbs, n_iter = searches[key].send(reply)
+                requests[key] = list(climbs), n_iter
             except StopIteration as finished:
                 results[key] = finished.value
             except DataError as error:

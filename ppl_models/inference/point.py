@@ -13,7 +13,16 @@ from ppl_models.inference import quasi_newton
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Mode, Outcome, Problem, Report
-from ppl_models.inference.search import MAX_ITER, TOL, Search, Steps, drive, search, search_steps
+from ppl_models.inference.search import (
+    MAX_ITER,
+    SAME,
+    TOL,
+    Search,
+    Steps,
+    drive,
+    search,
+    search_steps,
+)
 
 # EM hands a basin to the quasi-Newton climb at this tolerance.
 _BASIN_TOL = 1e-6
@@ -126,7 +135,8 @@ def fit_map(
     modes = [
         mode
         for i, mode in enumerate(modes)
-        if all(problem.labels.distance(mode.values, other.values) > 0.03 for other in modes[:i])
+        if not i
+        or problem.labels.distances([m.values for m in modes[:i]], mode.values).min() > SAME
     ]
     if init is None:
         modes[0] = modes[0]._replace(values=problem.labels.canonical(modes[0].values))

@@ -1,6 +1,6 @@
 """What an engine needs from a model bound to data, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -21,8 +21,8 @@ class Labels(Protocol):
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
         """``[draw, ...]`` values rearranged to resemble ``pivot``, and where each label was."""
 
-    def distance(self, a: Values, b: Values) -> float:
-        """The largest scale-free difference between two points, in their closest arrangement."""
+    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
+        """Each point's largest scale-free difference from ``pivot``, in its closest arrangement."""
 
 
 class Problem(Protocol):
@@ -54,7 +54,7 @@ class Problem(Protocol):
     def identity(self) -> str:
         """A digest of the data and the priors, by which a checkpoint knows its fit."""
 
-    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         """Different starting values; as many as the model thinks wise when ``count`` is None."""
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:

@@ -1,6 +1,7 @@
 """Find the best modes: try many starts briefly, and carry on with the promising, distinct ones."""
 
 import functools
+import itertools
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ _FINALISTS = 3
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
 _HOPELESS = 25.0
+# Modes closer than this, by `Labels.distances`, are one.
+SAME = 0.03
 
 
 class Search(NamedTuple):
@@ -35,7 +38,7 @@ class Search(NamedTuple):
 
 # A search is written as a generator, so that many can share compiled calls. It yields climbs with
 # the number of iterations that they should reach, and is sent where they got to.
-type Request = tuple[list[Climb], int]
+type Request = tuple[Iterable[Climb], int]
 type Steps[Out] = Generator[Request, list[Mode], Out]
 
 
@@ -86,9 +89,11 @@ def search_steps(
     """Labels come back in canonical order, unless ``init`` chose them."""
     if n_starts is not None:
         require_count("n_starts", n_starts)
-    starts = [] if init is None else [problem.read_values(init, rng)]
+    starts: Iterable[Values] = [] if init is None else [problem.read_values(init, rng)]
     if init is None or (n_starts or 1) > 1:
-        starts += problem.starts(rng, n_starts and n_starts - len(starts))
+        starts = itertools.chain(
+            starts, problem.starts(rng, n_starts and n_starts - (init is not None))
+        )
 
     race = functools.partial(_race, problem, data, controls.typed(), max_iter, checkpoint, bar)
     modes, climbs = yield from race(starts, [])
@@ -128,68 +133,59 @@ def _race(
     max_iter: int,
     checkpoint: Checkpoint,
     bar: Any,
-    starts: list[Values],
+    starts: Iterable[Values],
     known: list[Mode],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
     """The distinct modes among ``known`` and those that ``starts`` lead to."""
-    going = list(range(len(starts)))
     if problem.em_step is None:
         explore = functools.partial(
             quasi_newton.explore, problem.target, max_iter=min(max_iter, 1000), bar=bar
         )
-        reached = dict(enumerate(in_parallel(explore, starts)))
-    else:
-        pacer, reached = Pacer(em.CHUNK), {}
-        climbs = [
-            Climb(problem.em_step, data, start, controls, pacer, checkpoint) for start in starts
-        ]
-        for n_iter, share in _ROUNDS if len(starts) > 1 else ():
-            if n_iter < max_iter:
-                reached |= zip(going, (yield [climbs[i] for i in going], n_iter), strict=True)
-                ahead = _distinct(problem, [*known, *(reached[i] for i in going)], n_iter)
-                places = [id(mode) for mode in ahead if not any(mode is other for other in known)]
-                going = [
-                    i
-                    for i in going
-                    if id(reached[i]) in places[: max(_FINALISTS, int(share * len(starts)))]
-                ]
-        reached |= zip(going, (yield [climbs[i] for i in going], max_iter), strict=True)
+        ends = in_parallel(explore, starts)
+        return _distinct(problem, [*known, *ends], 0), [mode.objectives for mode in ends]
+    pacer, step = Pacer(em.CHUNK), problem.em_step
+    # The first round runs while the later starts are still being made.
+    each = (Climb(step, data, start, controls, pacer, checkpoint) for start in starts)
+    first, lazily, made = itertools.tee(each, 3)
+    several = len(list(itertools.islice(first, 2))) > 1
+    rounds = [(n_iter, share) for n_iter, share in _ROUNDS if several and n_iter < max_iter]
+    stages = [*(n_iter for n_iter, _ in rounds), max_iter]
+    reached = dict(enumerate((yield lazily, stages[0])))
+    climbs, going = list(made), list(reached)
+    for (n_iter, share), goal in zip(rounds, stages[1:], strict=True):
+        ahead = _distinct(problem, [*known, *(reached[i] for i in going)], n_iter)
+        places = [id(mode) for mode in ahead if not any(mode is other for other in known)]
+        places = places[: max(_FINALISTS, int(share * len(climbs)))]
+        going = [i for i in going if id(reached[i]) in places]
+        reached |= zip(going, (yield [climbs[i] for i in going], goal), strict=True)
     modes = _distinct(problem, [*known, *(reached[i] for i in going)], 0)
     return modes, [mode.objectives for mode in reached.values()]
 
 
 def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mode]:
-    """Best first, without repeats, and without those that ``patience`` more iterations
-    cannot save.
-    """
+    """Best first, without repeats or those that ``patience`` more iterations cannot save."""
+    left = sorted((m for m in modes if np.isfinite(m.objective)), key=lambda m: -m.objective)
+    if len(left) < 2:
+        return left
 
-    def rank(mode: Mode) -> tuple[bool, float]:
-        return any(
-            p.collapsed(mode.values[name]) for name, p in problem.parameters.items()
-        ), -mode.objective
+    def is_sound(mode: Mode) -> bool:
+        return not any(p.collapsed(mode.values[name]) for name, p in problem.parameters.items())
 
-    kept: list[Mode] = []
-    finite = [mode for mode in modes if np.isfinite(mode.objective)]
-    for mode in sorted(finite, key=rank) if len(finite) > 1 else finite:
-        if kept:
-            pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
-            early = 0 < patience <= _ROUNDS[0][0] and not mode.converged
-            if rank(mode)[0] > rank(kept[0])[0] or not (
-                early or mode.objective + 3 * patience * pace > kept[0].objective - _HOPELESS
-            ):
-                continue
-        twins = [
-            i
-            for i, other in enumerate(kept)
-            if other.objective - mode.objective < 0.1
-            and problem.labels.distance(mode.values, other.values) < 0.03
-        ]
-        if not twins:
-            kept.append(mode)
-        elif (
-            mode.converged
-            and not kept[twins[0]].converged
-            and kept[twins[0]].objective - mode.objective < 1e-6
-        ):
-            kept[twins[0]] = mode
+    def has_hope(mode: Mode) -> bool:
+        pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
+        early = 0 < patience <= _ROUNDS[0][0] and not mode.converged
+        return early or mode.objective + 3 * patience * pace > left[0].objective - _HOPELESS
+
+    left = list(filter(is_sound, left)) or left
+    left, kept = [left[0], *filter(has_hope, left[1:])], []
+    while left:
+        best, *left = left
+        close = [mode for mode in left if best.objective - mode.objective < 0.1]
+        gaps = (
+            problem.labels.distances([mode.values for mode in close], best.values) if close else ()
+        )
+        twins = [mode for mode, gap in zip(close, gaps, strict=True) if gap < SAME]
+        settled = (m for m in (best, *twins) if m.converged and best.objective - m.objective < 1e-6)
+        kept.append(next(settled, best))
+        left = [mode for mode in left if not any(mode is twin for twin in twins)]
     return kept

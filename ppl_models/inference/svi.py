@@ -18,7 +18,7 @@ from ppl_models.core.mapping import over_draws
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.runtime import compiled, on_device, random_key
 from ppl_models.core.workers import Pacer
-from ppl_models.inference import laplace
+from ppl_models.inference import laplace, pareto
 from ppl_models.inference.guides import Guide, Weights, start_guide
 from ppl_models.inference.protocol import Outcome, Problem, Report
 from ppl_models.inference.target import Density, Target
@@ -198,8 +198,6 @@ def fit_svi(
     init: Any = None,
 ) -> Outcome:
     """The guide is full-rank by default, and low-rank above 400 parameters."""
-    from arviz_stats.base import array_stats
-
     laplace.require_proper(problem, "SVI")
     for name, value, least in (("rank", rank, 1), ("draws", draws, 25), ("max_iter", max_iter, 1)):
         require_count(name, value, least)
@@ -229,7 +227,7 @@ def fit_svi(
     log_weights = np.where(np.isfinite(log_weights), log_weights, -1e300)
     # Equal weights have no tail to fit: the guide is exact.
     exact = np.ptp(log_weights) < 1e-4
-    k_hat = 0.0 if exact else float(array_stats.psislw(-log_weights, r_eff=1.0)[1])
+    k_hat = 0.0 if exact else float(pareto.smooth(log_weights[None])[1][0])
     z = frame.position(weights, deviations).reshape(laplace.CHAINS, draws, -1)
     values, orders = laplace.aligned_draws(problem, z, pivot)
     importance = np.exp(log_weights - log_weights.max())

@@ -122,7 +122,9 @@ def lay_out(
 
     def arranged(per_row: np.ndarray, fill: Any) -> np.ndarray:
         flat = np.full(used * math.prod(shape), fill, per_row.dtype)
-        flat[slice(len(rows)) if in_place else cells] = per_row if in_place else per_row[rows]
+        flat[slice(len(rows)) if len(shape) == 1 else cells] = (
+            per_row if in_place else per_row.take(rows)
+        )
         return flat.reshape(used, *shape)
 
     room = max(4, 2 ** math.ceil(math.log2(max(used, at_least, 1))))

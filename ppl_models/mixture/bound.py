@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,9 @@ class BoundMixture(BoundModel):
 
     def on(self, data: Any) -> "BoundMixture":
         return self.with_table(self.encoding.read(data))
+
+    def on_partition(self, frame: Any, **inputs: Any) -> "BoundMixture":
+        return self.with_table(self.encoding.read(frame, **inputs))
 
     def with_table(self, table: Table) -> "BoundMixture":
         return self._sharing_parameters(replace(self, source=table))
@@ -140,6 +144,17 @@ class BoundMixture(BoundModel):
     def is_large(self) -> bool:
         work = len(self.training_data) * (self._path_entries + 30 * self.n_paths)
         return work > 64 * hardware.sizes().part_entries
+
+    @property
+    def run_length(self) -> int:
+        """The most rows that are read and laid out at a time, where they need not all be."""
+        width = max(len(self.encoding.columns), 4)
+        return max(4096, hardware.power_below(hardware.sizes().part_entries / width))
+
+    def parts(self) -> list[Prepared]:
+        table = self.training_data
+        runs = np.array_split(np.arange(len(table)), -(-len(table) // self.run_length))
+        return [self.with_table(table.take(rows)).engine_data() for rows in runs]
 
     def unplaced_em_data(self) -> Any:
         """The kernel already goes block by block, so a part is only a range of blocks."""
@@ -221,12 +236,13 @@ class BoundMixture(BoundModel):
     def sample(self) -> Table:
         return Starter.sample_of(self.training_data, self.encoding, self.n_paths)
 
-    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and len(self.training_data) > _LARGE + 10 * self.n_paths:
             return piloted(self._pilot(), rng)
         starter = Starter(self, rng)
         count = count or (1 if self.n_paths == 1 and not self._deep else N_STARTS)
-        return self._wandered([starter.start(i, self.partition) for i in range(count)], rng)
+        starts = (starter.start(i, self.partition) for i in range(count))
+        return self._wandered(list(starts), rng) if self.stochastic else starts
 
     def _pilot(self) -> "BoundMixture":
         """A sample of the rows. In blocks of the whole table's shape, it shares its compilation."""
@@ -263,11 +279,9 @@ class BoundMixture(BoundModel):
             zip(starts, rng.spawn(len(starts)), strict=True),
         )
 
-    @cached_property
-    def n_observations(self) -> int:
-        """The total weight of the rows that have a value, which need not be whole."""
-        total = float(self.training_data.counts.sum())
-        return int(total) if total.is_integer() else total  # type: ignore[return-value]
+    @property
+    def total_weight(self) -> float:
+        return float(self.training_data.counts.sum())
 
     @cached_property
     def fingerprint(self) -> str:

@@ -106,7 +106,10 @@ class Encoding:
         keys = [(0, name) if isinstance(name, int) else (1, str(name)) for name in self.columns]
         return np.array(sorted(range(len(keys)), key=keys.__getitem__))
 
-    def read(self, data: Any) -> Table:
+    def read(self, data: Any, weights: Any = None, labels: Any = None) -> Table:
+        return table_of(self.named(data), self.columns, self.components, weights, labels)
+
+    def named(self, data: Any) -> pd.DataFrame:
         """New data: a frame's columns are found by name, and an array's by position."""
         frame, container = as_frame(data)
         numbered = self.columns == tuple(range(len(self.columns)))
@@ -117,7 +120,7 @@ class Encoding:
                     f"({listed(self.columns)}). Give one row per observation, with those columns."
                 )
             frame = frame.set_axis(pd.Index(self.columns, tupleize_cols=False), axis=1)
-        return Table.within(_numbers(frame, self.columns), frame.index)
+        return frame
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
         """Rows in the kind of container that the user gave."""
@@ -175,13 +178,13 @@ def _numbers(
     return values
 
 
-def _is_name(given: Any) -> bool:
+def is_name(given: Any) -> bool:
     return given is not None and pd.api.types.is_scalar(given)
 
 
 def _per_row(frame: pd.DataFrame, given: Any, role: str) -> pd.Series:
     """A column by name, a Series matched by its index, or one value per row in order."""
-    if _is_name(given):
+    if is_name(given):
         return columns.select(frame, [given])[given]
     if np.ndim(given) != 1 or len(given) != len(frame):
         raise DataError(
@@ -210,7 +213,7 @@ def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
     return weights
 
 
-def _components(column: pd.Series, count: int) -> tuple[Hashable, ...]:
+def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
     """Labels 0 to ``count - 1`` are components; any others name the first of them."""
     named = columns.labels_of(column)
     whole = [label for label in named if isinstance(label, int)]
@@ -236,20 +239,29 @@ def learn(
     frame, container = as_frame(data)
     if container in ("matrix", "vector"):
         weights, labels = (x.array if isinstance(x, pd.Series) else x for x in (weights, labels))
-    roles = [given for given in (weights, labels) if _is_name(given)]
+    roles = [given for given in (weights, labels) if is_name(given)]
     names = names or tuple(name for name in frame.columns if name not in roles)
-    values = _numbers(frame, names)
     components: tuple[Hashable, ...] = tuple(range(n_components))
+    if labels is not None:
+        components = components_of(_per_row(frame, labels, "labels"), n_components)
+    table = table_of(frame, names, components, weights, labels)
+    found = profile(names, Parts([(table.values, table.weights)]))
+    return Encoding(names, container, components, *found), table
+
+
+def table_of(
+    frame: pd.DataFrame,
+    names: tuple[Hashable, ...],
+    components: tuple[Hashable, ...],
+    weights: Any,
+    labels: Any,
+) -> Table:
+    values = _numbers(frame, names)
     if weights is not None:
         weights = _weights(_per_row(frame, weights, "weights"))
     if labels is not None:
-        labels = _per_row(frame, labels, "labels")
-        components = _components(labels, n_components)
-        labels = columns.codes_of(labels, components)
-    table = Table.within(values, frame.index, weights, labels)
-    return Encoding(
-        names, container, components, *profile(names, Parts([(table.values, weights)]))
-    ), table
+        labels = columns.codes_of(_per_row(frame, labels, "labels"), components)
+    return Table.within(values, frame.index, weights, labels)
 
 
 def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

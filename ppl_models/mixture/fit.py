@@ -1,5 +1,6 @@
 """What users ask of a fitted mixture."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,17 +12,39 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Layout
 from ppl_models.inference.engines import random_state
-from ppl_models.mixture import queries
+from ppl_models.mixture import plots, queries
 from ppl_models.mixture.blocks import layers_of
 from ppl_models.mixture.bound import BoundMixture
 from ppl_models.mixture.data import as_frame
 from ppl_models.mixture.layers import paths_of
+from ppl_models.results import lazy
 from ppl_models.results.fit import Fit
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _MOST_PATH_ENTRIES = 200_000_000
+
+
+def _no_shares(fit: Any, _: Any, options: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(columns=fit._components(options["layer"]), dtype=float)
+
+
+def _no_components(fit: Any, _: Any, options: dict[str, Any]) -> pd.Series:
+    return pd.Series(fit._components(options["layer"])[:0], name="component")
+
+
+def _nothing_imputed(fit: Any, given: pd.DataFrame | None, _: Any) -> pd.DataFrame:
+    names = list(fit.problem.encoding.columns)
+    return (pd.DataFrame(columns=names) if given is None else given).astype(
+        dict.fromkeys(names, float)
+    )
+
+
+def _no_scores(fit: Any, _: Any, options: dict[str, Any]) -> pd.DataFrame:
+    fit._components(options["layer"])
+    factors = pd.RangeIndex(fit.model.n_factors[options["layer"] - 1], name="factor")
+    return pd.DataFrame(columns=factors, dtype=float)
 
 
 @storable("mixture_fit")
@@ -33,10 +56,20 @@ class MixtureFit(Fit[BoundMixture]):
     ``draws`` evenly spaced ones.
     """
 
+    plot_clusters = plots.plot_clusters
+    plot_uncertainty = plots.plot_uncertainty
+
     @property
     def clc(self) -> float:
         """The classification likelihood criterion: -2 log-likelihood + 2 entropy."""
         return 2 * self.problem.entropy(self.values) - 2 * self.log_likelihood
+
+    def _runs(self, data: Any) -> list[Any]:
+        frame, most = self.problem.encoding.named(data), self.problem.run_length
+        if len(frame) <= most:
+            return [frame]
+        edges = np.linspace(0, len(frame), -(-len(frame) // most) + 1).astype(int)
+        return [frame.iloc[a:b] for a, b in itertools.pairwise(edges)]
 
     def _components(self, layer: int) -> pd.Index:
         sizes = self.model.sizes
@@ -46,6 +79,7 @@ class MixtureFit(Fit[BoundMixture]):
         names = self.problem.encoding.components if layer == 1 else range(sizes[layer - 1])
         return pd.Index(list(names), name="component", tupleize_cols=False)
 
+    @lazy.per_row(_no_shares)
     def predict_proba(
         self, data: Any = None, *, layer: int = 1, draws: int | None = None
     ) -> pd.DataFrame:
@@ -63,6 +97,7 @@ class MixtureFit(Fit[BoundMixture]):
         probabilities = queries.probabilities(bound, self._sample(draws), layer)
         return pd.DataFrame(probabilities, bound.training_data.index, components, copy=False)
 
+    @lazy.per_row(_no_components)
     def predict(self, data: Any = None, *, layer: int = 1, draws: int | None = None) -> pd.Series:
         """Each row's most probable component.
 
@@ -75,6 +110,7 @@ class MixtureFit(Fit[BoundMixture]):
         table = self.predict_proba(data, layer=layer, draws=draws)
         return pd.Series(table.columns[table.to_numpy().argmax(1)], table.index, name="component")
 
+    @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
     def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
         """The log density of each row's observed cells; on a posterior, the predictive one.
 
@@ -105,6 +141,7 @@ class MixtureFit(Fit[BoundMixture]):
             frame[name] = column
         return frame if container == "frame" else frame.iloc[:, 0].rename(data.name)
 
+    @lazy.per_row(_nothing_imputed, every_column=True)
     def impute(self, data: Any = None, *, draws: int | None = None) -> Any:
         """The data with each missing cell replaced by its mean given the rest of its row.
 
@@ -199,6 +236,10 @@ class MixtureFit(Fit[BoundMixture]):
 class DeepMixtureFit(MixtureFit):
     """A fitted `DeepGaussianMixture`. Layers are numbered from 1, next to the data."""
 
+    plot_loadings = plots.plot_loadings
+    plot_flow = plots.plot_flow
+
+    @lazy.per_row(_no_scores)
     def transform(
         self, data: Any = None, *, layer: int = 1, draws: int | None = None
     ) -> pd.DataFrame:

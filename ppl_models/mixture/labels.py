@@ -5,7 +5,7 @@ component. Other factors must keep the next layer's noise diagonal, so they may 
 negated, scaled and shifted, in all components alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,11 +158,15 @@ class DeepLabels:
         shift = goal - scale * np.take_along_axis(mean, order, 1)
         return _change_factors(draws, number, order, scale, shift)
 
-    def distance(self, a: Values, b: Values) -> float:
+    def distances(self, points: Sequence[Values], pivot: Values) -> Float[np.ndarray, " point"]:
         """Between the paths' Gaussians, since unlike parameters can give the same ones."""
-        first, second = (self._describe_paths(values) for values in (a, b))
-        gaps = np.array([np.abs(second - path).max(1) for path in first])
-        return float(max(gaps.min(0).max(), gaps.min(1).max()))
+        wanted = self._describe_paths(pivot)
+
+        def distance(point: Values) -> float:
+            gaps = np.array([np.abs(wanted - path).max(1) for path in self._describe_paths(point)])
+            return float(max(gaps.min(0).max(), gaps.min(1).max()))
+
+        return np.array([distance(point) for point in points])
 
     def _describe_paths(self, values: Values) -> Float[np.ndarray, "path feature"]:
         paths = paths_of(layers_of(values, "deep"))

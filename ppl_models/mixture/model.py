@@ -17,6 +17,7 @@ from ppl_models.mixture.data import Encoding, learn
 from ppl_models.mixture.distribution import require_few_paths
 from ppl_models.mixture.fit import DeepMixtureFit, MixtureFit
 from ppl_models.mixture.starts import PARTITIONS
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
 
 _STOCHASTIC_ITERATIONS = 100
@@ -34,6 +35,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     structure: Any
     loc_name: ClassVar[str]
 
+    inputs = ("weights", "labels")
     program = staticmethod(programs.program)
     enumerated_program = staticmethod(programs.enumerated_program)
 
@@ -58,7 +60,9 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     ) -> BoundMixture:
         names = None if self.columns is None else tuple(self.columns)
         if data is not None:
-            return BoundMixture(self, *learn(data, names, self.sizes[0], weights, labels))
+            return self.checked(
+                BoundMixture(self, *learn(data, names, self.sizes[0], weights, labels))
+            )
         loc: Any = {**self.fixed, **(known or {})}.get(self.loc_name)
         if np.ndim(loc) != 2:
             raise DataError(f"with_params needs {self.loc_name!r}, of shape (component, column).")
@@ -67,9 +71,18 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         if components is None or len(components) != self.sizes[0] or _numbered(components):
             components = tuple(range(self.sizes[0]))
         container, ones = "matrix" if _numbered(names) else "frame", np.ones(len(names))
-        return BoundMixture(
-            self, Encoding(names, container, components, 0 * ones, ones, ones), None
-        )
+        encoding = Encoding(names, container, components, 0 * ones, ones, ones)
+        return self.checked(BoundMixture(self, encoding, None))
+
+    def checked(self, bound: BoundMixture) -> BoundMixture:
+        """``bound``, unless its columns do not suit the model."""
+        return bound
+
+    @property
+    def _on_dask(self) -> Any:
+        from ppl_models.mixture import partitioned
+
+        return partitioned
 
     def prepare(self, data: Any, *, weights: Any = None, labels: Any = None) -> Prepared:
         """The one argument of `program` and `enumerated_program`."""
@@ -107,15 +120,12 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         >>> ppl.GaussianMixture(2).fit(y, labels=labels).predict([4.9, 0.3]).tolist()
         ['big', 'small']
         """
-        if data is None or (weights is None and labels is None):
-            return super().fit(data, method, seed=seed, progress=progress, **options)
-        if (by := options.pop("by", None)) is not None:
-            problems = self.bind_each(data, by, weights=weights, labels=labels)
-            return self.fit_each(problems, by, method, seed, progress, **options)
-        problem = self.bind(data, weights=weights, labels=labels)
-        return self.fit_bound(problem, method, seed, progress, **options)
+        roles = {"weights": weights, "labels": labels}
+        return super().fit(data, method, seed=seed, progress=progress, **roles, **options)
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        if isinstance(problem, Partitioned):
+            return problem.knowing(sample=_Mixture.configure(self, problem.sample, method, options))
         if isinstance(options.get("init"), str):
             require_known("kind of start", options["init"], PARTITIONS)
             problem = replace(problem, partition=options.pop("init"))
@@ -245,8 +255,7 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     def sizes(self) -> tuple[int, ...]:
         return self.n_components
 
-    def bind(self, data: Any, known: Mapping[str, Any] | None = None, **roles: Any) -> BoundMixture:
-        bound = super().bind(data, known, **roles)
+    def checked(self, bound: BoundMixture) -> BoundMixture:
         size = len(bound.encoding.columns)
         self._require_decreasing((size, *self.n_factors), f", and there are {size} columns")
         return bound

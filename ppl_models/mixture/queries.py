@@ -74,10 +74,10 @@ def _in_order(bound: "BoundMixture", cells: list[np.ndarray]) -> np.ndarray:
     n_rows = len(bound.training_data)
     if len(cells) == 1 and not bound.prepared.groups[0].has_gaps:
         return cells[0][..., :n_rows, :].copy()
-    rows = np.empty((*cells[0].shape[:-2], n_rows, cells[0].shape[-1]))
+    places, offset = np.empty(n_rows, np.intp), 0
     for placement, part in zip(bound.placements, cells, strict=True):
-        rows[..., placement.rows, :] = part[..., placement.cells, :]
-    return rows
+        places[placement.rows], offset = offset + placement.cells, offset + part.shape[-2]
+    return np.concatenate(cells, -2).take(places, -2)
 
 
 def _mean(query: Callable[..., Cells], bound: "BoundMixture", draws: Values, *static: int) -> Any:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ppl_models.core import columns
 from ppl_models.core.errors import DataError, FitWarning, listed, require_count, require_known, warn
+from ppl_models.core.parts import is_dask
 from ppl_models.hmm.model import HMM
 from ppl_models.inference.engines import random_state
 from ppl_models.workflow.keys import key_codes
@@ -50,7 +51,7 @@ class HMMTables(Mapping[str, pd.DataFrame]):
 
 
 def hmm_unsupervised(
-    data: pd.DataFrame,
+    data: Any,
     seq_column: Hashable,
     obs_column: Hashable,
     hidden_state_num: int,
@@ -69,7 +70,8 @@ def hmm_unsupervised(
     Parameters
     ----------
     data, seq_column, obs_column, order_column
-        One row per step. The symbols are those of the whole table, and case matters.
+        A pandas or Dask DataFrame with one row per step. The symbols are those of the whole
+        table, and case matters.
     hidden_state_num : int
     model_column : optional
         One model is trained for each of its values.
@@ -105,17 +107,10 @@ def hmm_unsupervised(
     if init_methods == "flat":
         warn("EM cannot leave a flat start: every state stays identical. Use 'random' or 'input'.")
 
-    if skip_column is not None:
-        data = data[~_flags(columns.select(data, [skip_column])[skip_column])]
-    frame = columns.select(
-        data,
-        [name for name in (model_column, seq_column, order_column, obs_column) if name is not None],
-    )
-    symbols = columns.labels_of(frame[obs_column].astype(object))
-    frame[obs_column] = pd.Categorical.from_codes(
-        columns.codes_of(frame[obs_column], symbols), list(symbols), ordered=True
-    )
-    keys: list[Hashable] = [None] if model_column is None else key_codes(frame, model_column)[1]
+    read = [
+        name for name in (model_column, seq_column, order_column, obs_column) if name is not None
+    ]
+    frame, symbols, keys = _table(data, read, obs_column, model_column, skip_column)
     rng = random_state(seed)
     shapes = {
         "initial": (hidden_state_num,),
@@ -181,6 +176,43 @@ def hmm_unsupervised(
         fit,
         names,
     )
+
+
+def _kept(data: pd.DataFrame, names: list[Hashable], skip_column: Hashable) -> pd.DataFrame:
+    if skip_column is not None and len(data):
+        data = data[~_flags(columns.select(data, [skip_column])[skip_column])]
+    return columns.select(data, names, may_be_empty=True)
+
+
+def _coded(frame: pd.DataFrame, name: Hashable, symbols: tuple[Hashable, ...]) -> pd.DataFrame:
+    frame = frame.copy(deep=False)
+    codes = columns.codes_of(frame[name], symbols)
+    frame[name] = pd.Categorical.from_codes(codes, list(symbols), ordered=True)
+    return frame
+
+
+def _table(
+    data: Any,
+    names: list[Hashable],
+    obs_column: Hashable,
+    model_column: Hashable,
+    skip_column: Hashable,
+) -> tuple[Any, tuple[Hashable, ...], list[Hashable]]:
+    """The rows to fit, with the whole table's symbols declared; those symbols; and the keys."""
+
+    def each(frame: Any, change: Any, *args: Any) -> Any:
+        if not is_dask(frame):
+            return change(frame, *args)
+        return frame.map_partitions(
+            lambda part: change(part, *args), meta=change(frame._meta, *args)
+        )
+
+    frame = each(data, _kept, names, skip_column)
+    distinct = frame[list({obs_column, model_column} - {None})].drop_duplicates()
+    distinct = columns.select(distinct.compute() if is_dask(data) else distinct, distinct.columns)
+    symbols = columns.labels_of(distinct[obs_column].astype(object))
+    keys: list[Hashable] = [None] if model_column is None else key_codes(distinct, model_column)[1]
+    return each(frame, _coded, obs_column, symbols), symbols, keys
 
 
 def _flags(column: pd.Series) -> np.ndarray:

@@ -39,6 +39,10 @@ class ViterbiResult:
     def prob_history(self) -> pd.DataFrame:
         return self.trellis
 
+    def plot(self, steps: int = 20, *, ax: Any = None) -> Any:
+        """The trellis of the first ``steps``, as `HMMFit.plot_trellis` draws it."""
+        return self.fit.plot_trellis(steps=steps, ax=ax)
+
 
 def viterbi(
     symbol_sequence: Any,

@@ -1,7 +1,8 @@
 """A model bound to data: what a `Fit` needs of one, and the part that all families share."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
@@ -71,7 +72,7 @@ def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
     return {name: p.log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
 
 
-class BoundModel:
+class BoundModel(ABC):
     """The base of each family's bound model, a storable dataclass with ``model`` and ``source``.
 
     ``source`` is the training data, or None for known parameters. A family supplies the members
@@ -104,7 +105,7 @@ class BoundModel:
         """The same parameters and encoding, bound to other data."""
         raise NotImplementedError
 
-    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         raise NotImplementedError
 
     def occupancy(self, values: Values) -> np.ndarray:
@@ -142,6 +143,32 @@ class BoundModel:
     @property
     def identity(self) -> str:
         return signature(self.title, self.prepared)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.source is not None
+
+    @property
+    def total_weight(self) -> float:
+        """How many times the observed rows count, together."""
+        raise NotImplementedError
+
+    @staticmethod
+    def counted(total_weight: float) -> Any:
+        """A `total_weight` as the number of observations."""
+        return int(total_weight) if float(total_weight).is_integer() else float(total_weight)
+
+    @cached_property
+    def n_observations(self) -> int:
+        return self.counted(self.total_weight)
+
+    def from_partition(self, frame: Any) -> Any:
+        """A part of a Dask DataFrame, as the data that `on` takes."""
+        return frame
+
+    def on_partition(self, frame: Any, **inputs: Any) -> Self:
+        """`on`, for a part of the training data."""
+        return self.on(frame)
 
     def without_data(self) -> Self:
         return replace(self, source=None)  # type: ignore[type-var]
@@ -219,7 +246,9 @@ class BoundModel:
             raise DataError("init must be a fit, or map parameter names to starting values.")
         values = self.read_known(given)
         return self.nearest(
-            values if len(values) == len(self.parameters) else self.starts(rng, 1)[0] | values
+            values
+            if len(values) == len(self.parameters)
+            else next(iter(self.starts(rng, 1))) | values
         )
 
     def __getstate__(self) -> dict[str, Any]:

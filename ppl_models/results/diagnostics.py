@@ -177,7 +177,16 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
             "Use priors='weak', or hold such entries with fixed=.",
         )
     if isinstance(problem, BoundModel):
-        yield from _of_labels(problem, values)
+        yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]
+
+
+def unchecked(problem: BoundModel) -> Finding:
+    return Finding(
+        "unchecked",
+        False,
+        f"Without the data, empty and duplicate {problem.label_noun}s were not looked for.",
+        "Diagnose the fit before saving it, or fit a sample in memory.",
+    )
 
 
 def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:

@@ -4,23 +4,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, warn
-from ppl_models.core.mapping import one_draw
+from ppl_models.core.mapping import one_draw, pooled
 from ppl_models.core.parameters import Values
+from ppl_models.core.parts import require_in_memory
 from ppl_models.core.runtime import scope
 from ppl_models.inference import engines, laplace
 from ppl_models.inference.convergence import mixing
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
-from ppl_models.results import diagnostics, display
+from ppl_models.results import diagnostics, display, lazy, plots
 from ppl_models.results.bound import BoundModel, Subject
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.loo import cross_validate
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.results.summary import tabulate
 
 if TYPE_CHECKING:
@@ -47,6 +49,10 @@ class Fit[Bound: Subject]:
     values: Values
     draws: Values | None = None
     report: Report | None = None
+
+    plot_climbs = plots.plot_climbs
+    plot_engines = plots.plot_engines
+    plot_alignment = plots.plot_alignment
 
     def announce(self) -> None:
         """Warn if the fit should not be trusted."""
@@ -146,21 +152,39 @@ class Fit[Bound: Subject]:
             )
         return self.problem.on(data)
 
+    def _runs(self, data: Any) -> list[Any]:
+        """``data`` in runs that can be answered one by one, where that is faster."""
+        return [data]
+
+    def _in_memory(self, data: Any) -> Any:
+        """``data``, for a call that would otherwise get a lazy result that it cannot use."""
+        require_in_memory(data)
+        if data is None and isinstance(self.problem, Partitioned):
+            raise DataError("This fit was made on Dask. Pass some rows that fit in memory.")
+        return data
+
+    def _portable(self, options: dict[str, Any]) -> Self:
+        """The fit without its training data, to answer a call with these options elsewhere."""
+        return type(self)(self.problem.without_data(), self.values, self.draws, self.report)  # type: ignore[attr-defined]
+
+    @lazy.summed
     def score(self, data: Any = None) -> float:
         """The total log-likelihood of ``data`` at `params`."""
         return float(self._on(data).log_likelihoods(one_draw(self.values))[0])
 
     def _sample(self, count: int | None) -> Values:
         """What predictions average over: evenly spaced posterior draws, or the one estimate."""
-        if self.draws is None:
-            return one_draw(self.values)
-        flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in self.draws.items()}
-        if count is None:
-            return flat
-        require_count("draws", count)
-        total = len(next(iter(flat.values())))
-        chosen = np.linspace(0, total - 1, min(count, total)).astype(int)
-        return {name: value[chosen] for name, value in flat.items()}
+        return one_draw(self.values) if self.draws is None else pooled(self.draws, count)
+
+    def _uncertain(self, count: int | None) -> Values | None:
+        """What intervals come from: evenly spaced draws, Laplace's for a point fit, or None."""
+        return pooled(self.sampled, count) if self._has_uncertainty else None
+
+    @property
+    def _has_uncertainty(self) -> bool:
+        """A point fit's comes from the curvature of its training data."""
+        has_rows = getattr(self.problem, "has_rows", True)
+        return self.report is not None and (self.draws is not None or has_rows)
 
     @cached_property
     def _approximation(self) -> laplace.Approximation:
@@ -191,8 +215,9 @@ class Fit[Bound: Subject]:
             "method": self._run.method,
             "draws": _DRAWS_FROM[self._run.method],
         }
+        checks = None if isinstance(self.problem, Partitioned) else self.problem.checks()
         return groups.posterior_tree(
-            self.problem, self.problem.checks(), self.sampled, self._run.sample_stats, attrs
+            self.problem, checks, self.sampled, self._run.sample_stats, attrs
         )
 
     def posterior_predictive(self, data: Any = None, *, seed: int = 0) -> "xr.DataTree":
@@ -209,7 +234,9 @@ class Fit[Bound: Subject]:
         A point fit adds its ``estimate``; ``sd`` is then the Laplace standard error, and is NaN for
         an entry that the data and priors leave undetermined.
         """
-        return tabulate(self, self._approximation if self.report else None, var_names, options)
+        return tabulate(
+            self, self._approximation if self._has_uncertainty else None, var_names, options
+        )
 
     @cached_property
     def _run_findings(self) -> list[Finding]:
@@ -243,10 +270,9 @@ class Fit[Bound: Subject]:
             is fitted again without each group. Their ``pareto_k`` becomes 0, and the original stays
             in ``influence_pareto_k``.
         """
-        from ppl_models.results.groups import pooled
-
         require_count("folds", folds)
-        report, draws = self._run, pooled(self.sampled)
+        report, checks = self._run, self.problem.checks(unit)
+        draws = pooled(self.sampled)
 
         def draws_without(problem: Subject) -> Values:
             options = {
@@ -261,9 +287,7 @@ class Fit[Bound: Subject]:
 
         ess = mixing(self.draws).mean_ess if self.method == "nuts" and self.draws else None
         r_eff = 1.0 if ess is None else ess / len(next(iter(draws.values())))
-        return cross_validate(
-            self.problem.checks(unit), draws, r_eff, draws_without if refit else None, folds
-        )
+        return cross_validate(checks, draws, r_eff, draws_without if refit else None, folds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, with its model and training data, to one netCDF file for `ppl.load`."""

@@ -9,10 +9,11 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from ppl_models.core.mapping import pooled
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.core.workers import check_stop
 from ppl_models.results.bound import Subject
-from ppl_models.results.checks import Checks, Variable
+from ppl_models.results.checks import Variable
 
 SAMPLE_DIMS = ("chain", "draw")
 _CHUNK_ENTRIES = 2**22
@@ -49,11 +50,6 @@ def _numbered(group: xr.Dataset) -> xr.Dataset:
     return group.assign_coords(
         {dim: np.arange(group.sizes[dim]) for dim in SAMPLE_DIMS if dim in group.sizes}
     )
-
-
-def pooled(draws: Values) -> Values:
-    """``[chain, draw, ...]`` as ``[draw, ...]``."""
-    return {name: value.reshape(-1, *value.shape[2:]) for name, value in draws.items()}
 
 
 class _OnDemand(BackendArray):
@@ -156,9 +152,12 @@ def stored_groups(problem: Subject, draws: Values, sample_stats: Values) -> dict
 
 
 def posterior_tree(
-    problem: Subject, checks: Checks, draws: Values, sample_stats: Values, attrs: dict[str, str]
+    problem: Subject, checks: Any, draws: Values, sample_stats: Values, attrs: dict[str, str]
 ) -> xr.DataTree:
-    """Everything that ArviZ's summaries, LOO, LOO-PIT and sensitivity checks read."""
+    """Everything that ArviZ's summaries, LOO, LOO-PIT and sensitivity checks read.
+
+    Without `Checks`, the groups that hold the data are left out.
+    """
 
     def pointwise(some: Values, _: np.ndarray) -> Values:
         chunks = list(checks.pointwise(some))
@@ -171,9 +170,9 @@ def posterior_tree(
     groups["log_prior"] = _numbered(
         xr.Dataset({node_name(n): (SAMPLE_DIMS, v.reshape(lead)) for n, v in log_priors.items()})
     )
-    if checks.scored:
+    if checks and checks.scored:
         groups["log_likelihood"] = _on_demand(checks.scored, draws, pointwise, 0, float)
-    if checks.units:
+    if checks and checks.units:
         groups["observed_data"] = _observed(checks.units)
         groups["posterior_predictive"] = _on_demand(checks.units, draws, checks.replicate_units, 0)
     tree = xr.DataTree.from_dict(groups)

@@ -10,11 +10,14 @@ from scipy.special import logsumexp
 
 from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import check_stop
+from ppl_models.core.workers import check_stop, in_parallel
+from ppl_models.inference import pareto
 from ppl_models.results.bound import Subject
 from ppl_models.results.checks import Checks
 
 _BLOCK_ENTRIES = 2**23
+# So many units' draws stay in the cache while they are smoothed.
+_UNITS = 48
 
 
 def _by_draws(checks: Checks, draws: Values) -> Iterator[Float[np.ndarray, "draw unit"]]:
@@ -50,17 +53,18 @@ def _by_units(
 
 def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.ndarray, "3 unit"]:
     """Each unit's left-out and fitted log predictive density, and its Pareto k."""
-    from arviz_stats.base import array_stats
 
-    by_unit = np.ascontiguousarray(block.T)
-    fitted = logsumexp(by_unit, 1) - np.log(len(block))
-    left_out, k = fitted.copy(), np.zeros(len(by_unit))
-    # A unit that the parameters do not affect has no tail to fit.
-    varies = np.ptp(by_unit, 1) > 1e-9
-    if varies.any():
-        log_weights, k[varies] = array_stats.psislw(by_unit[varies], r_eff=r_eff)
-        left_out[varies] = logsumexp(log_weights + by_unit[varies], 1) - logsumexp(log_weights, 1)
-    return np.stack([left_out, fitted, k])
+    def some(start: int) -> np.ndarray:
+        check_stop()
+        by_unit = np.ascontiguousarray(block[:, start : start + _UNITS].T)
+        top = by_unit.max(1)
+        with np.errstate(invalid="ignore"):
+            fitted = top + np.log(np.exp(by_unit - top[:, None]).mean(1))
+        left_out, k = pareto.smooth(-by_unit, r_eff)
+        # A unit that the parameters do not affect has no tail to fit.
+        return np.stack([left_out, fitted, np.where(by_unit.min(1) >= top - 1e-9, 0, k)])
+
+    return np.hstack(in_parallel(some, range(0, block.shape[1], _UNITS)))
 
 
 def cross_validate(

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
+from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.core.mapping import one_draw, over_draws
@@ -20,6 +21,7 @@ from ppl_models.topics import em, joint, programs, queries, stochastic
 from ppl_models.topics.checks import DocumentChecks
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.data import Responses, as_corpus, in_vocabulary, read_responses, unpack
+from ppl_models.topics.outline import corpus_of
 from ppl_models.topics.parameters import Pooled, Smoothed, TopicOrder
 from ppl_models.topics.tiles import Tiler
 
@@ -94,6 +96,31 @@ class BoundTopics(BoundModel):
             names = self.responses.names if self.responses else None
             corpus, table = read_responses(corpus, y, names)
         return self._sharing_parameters(replace(self, source=corpus, table=table))
+
+    def from_partition(self, frame: pd.DataFrame) -> Corpus:
+        from ppl_models.core.cluster import warn_client
+
+        return in_vocabulary(corpus_of(frame), self.words, self.known, warn_client)
+
+    def on_partition(self, frame: pd.DataFrame, **inputs: Any) -> "BoundTopics":
+        corpus, y = self.from_partition(frame), inputs.get("y")
+        table = None if y is None else y.loc[corpus.documents]
+        return self._sharing_parameters(replace(self, source=corpus, table=table))
+
+    def without_data(self) -> "BoundTopics":
+        return replace(self, source=None, table=None)
+
+    @property
+    def has_rows(self) -> bool:
+        return isinstance(self.source, Corpus)
+
+    def parts(self) -> list[Any]:
+        counts = self.corpus.counts
+        return [(counts.data, counts.indices, counts.indptr, self.y, self.observed)]
+
+    @property
+    def identity(self) -> str:
+        return signature(self.title, self.parameters, self.parts())
 
     def subset(self, rows: np.ndarray) -> "BoundTopics":
         table = None if self.table is None else self.table.iloc[rows]
@@ -216,7 +243,7 @@ class BoundTopics(BoundModel):
         return super().complete_known(assumed | dict(given))
 
     @property
-    def n_observations(self) -> int:
+    def total_weight(self) -> float:
         return self.corpus.n_tokens
 
     @cached_property

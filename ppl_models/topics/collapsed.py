@@ -1,20 +1,22 @@
 """What EM and SVI share: the state of a collapsed fit, its objective, and its M-step."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy.special import digamma, xlogy
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
+from ppl_models.core.parts import Parts, added
 from ppl_models.core.runtime import on_device
 from ppl_models.core.workers import check_stop, in_parallel, n_cores
 from ppl_models.topics import sweeps
 from ppl_models.topics.positive import Peak, Positive
 from ppl_models.topics.regression import Regression, Regressor
+from ppl_models.topics.shards import Cutter
 from ppl_models.topics.sweeps import Local, Setting, Shard, Sums, WordPrior, Words
-from ppl_models.topics.tiles import Tiler, padded
+from ppl_models.topics.tiles import Tiler
 
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
@@ -34,6 +36,13 @@ class Globals(NamedTuple):
     beta: Peak
     regression: Regression
 
+    @classmethod
+    def restored(cls, alpha: Any, beta: Any, regression: Any) -> "Globals":
+        """From the plain tuples that a checkpoint gives back."""
+        regression = Regression(*regression)
+        sigma = regression.sigma and Peak(*regression.sigma)
+        return cls(Peak(*alpha), Peak(*beta), regression._replace(sigma=sigma))
+
 
 class Score(NamedTuple):
     """The parts of the objective, from which it follows for any alpha and beta."""
@@ -41,6 +50,21 @@ class Score(NamedTuple):
     fit: float
     log_proportions: np.ndarray
     log_topics: float
+
+
+def _unread(shard: Shard, share: np.ndarray) -> Local:
+    counts = np.outer(shard.tiles.lengths, share)
+    return Local(counts, counts, np.zeros(shard.y.shape))
+
+
+def _update(
+    shard: Shard, local: Local, options: sweeps.Options, topics: Any, unit: Any, setting: Setting
+) -> tuple[tuple[np.ndarray, Sums], Local]:
+    check_stop()
+    local, by_word, sums = sweeps.document_step(
+        options, topics, unit, Local(*local), shard, setting
+    )
+    return (by_word, sums), local
 
 
 class Collapsed:
@@ -52,10 +76,11 @@ class Collapsed:
         corpus, parameters = bound.corpus, bound.parameters
         self.bound, self.exact_moment = bound, exact_moment
         self.n_topics = bound.model.n_topics
-        self.work = corpus.counts.nnz * self.n_topics
+        self.work = corpus.nnz * self.n_topics
         self.dtype = np.float32 if self.work > _SINGLE_PRECISION else np.float64
-        self.tiler = Tiler(corpus.counts, self.n_topics, self.dtype)
-        self.regressor = Regressor(bound) if bound.responses else None
+        self.regressor = regressor = Regressor(bound) if bound.responses else None
+        units = (regressor.origin, regressor.unit, regressor.mask_columns) if regressor else ()
+        self.cutter = Cutter(self.n_topics, corpus.shape[1], self.dtype, *units)
         self._alpha = Positive(parameters["alpha"], 1)
         self._beta = Positive(parameters["beta"], 1) if "beta" in parameters else None
         self._lengths = np.unique(corpus.lengths[corpus.lengths > 0], return_counts=True)
@@ -80,19 +105,15 @@ class Collapsed:
             weights = self._weights * topics.varies.T
             self._evenness = xlogy(weights, weights / weights.sum(0).clip(1e-300)).sum()
 
-    def shard(self, rows: np.ndarray, shape: tuple[int, int]) -> Shard:
-        y, observed, columns = np.zeros((len(rows), 0)), np.zeros((len(rows), 0)), []
-        if regressor := self.regressor:
-            y, observed = regressor.y[rows], regressor.observed[rows] * 1.0
-            columns = list(regressor.mask_columns)
-        parts = (padded(part, shape[1]) for part in (y, observed, observed[:, columns]))
-        return on_device(Shard(self.tiler.tiles(rows, shape), *parts))
+    @cached_property
+    def tiler(self) -> Tiler:
+        return Tiler(self.bound.corpus.counts, self.n_topics, self.dtype)
 
-    def unread(self, shard: Shard, state: Globals) -> Local:
+    def unread(self, shards: Parts, state: Globals) -> Parts:
         """Documents at the prior's mean proportions."""
-        share: Any = (state.alpha.value / state.alpha.value.sum()).astype(self.dtype)
-        counts = np.outer(shard.tiles.lengths, share)
-        return Local(counts, counts, np.zeros(shard.y.shape))
+        return shards.derive(
+            _unread, (state.alpha.value / state.alpha.value.sum()).astype(self.dtype)
+        )
 
     def start(self, values: Values) -> tuple[Words, Globals]:
         topics = values["topics"].T.astype(self.dtype, order="C")
@@ -116,23 +137,20 @@ class Collapsed:
         return Setting(state.alpha.value, coef, variance, *numbers)
 
     def sweep(
-        self, words: Words, work: list[tuple[Local, Shard]], setting: Setting
-    ) -> tuple[list[Local], list[np.ndarray], Sums]:
+        self, words: Words, documents: Parts, shards: Parts, setting: Setting
+    ) -> tuple[Parts, list[np.ndarray], Sums]:
         """Update some shards at once: their new states, their word counts, and their total sums."""
         options = sweeps.Options(bool(setting.settling), self.exact_moment, self.leave_one_out)
-
-        def update(item: tuple[Local, Shard]) -> tuple[Local, Any, Sums]:
-            check_stop()
-            return sweeps.document_step(options, words.topics, words.unit, *item, setting)
-
-        states, parts, sums = zip(*in_parallel(update, work), strict=True)
-        return list(states), list(parts), jax.tree.map(lambda *terms: sum(terms), *sums)
+        topics = shards.share(words.topics)
+        terms, documents = shards.step(_update, documents, options, topics, words.unit, setting)
+        return documents, [by_word for by_word, _ in terms], added(sums for _, sums in terms)
 
     def settled(self, words: Words, state: Globals, rows: np.ndarray, shape: Any) -> Any:
         """The word counts and sums of some documents, which keep no state between visits."""
-        shards = [self.shard(part, shape) for part in self.halved(rows)]
-        work = [(self.unread(shard, state), shard) for shard in shards]
-        return self.sweep(words, work, self.setting(state, 0, SETTLING))[1:]
+        whole = self.tiler, self.bound.y, self.bound.observed
+        shards = Parts(self.cutter.shard(*whole, part, shape) for part in self.halved(rows))
+        setting = self.setting(state, 0, SETTLING)
+        return self.sweep(words, self.unread(shards, state), shards, setting)[1:]
 
     def halved(self, rows: np.ndarray) -> list[np.ndarray]:
         """A batch as one shard per core, if it has the work for that."""
@@ -188,6 +206,20 @@ class Collapsed:
         values |= {"beta": np.array(state.beta.value)} if self._beta else {}
         return values | (self.regressor.values(state.regression) if self.regressor else {})
 
+    def _topic_draws(
+        self, shape: np.ndarray, lead: tuple[int, ...], rng: np.random.Generator
+    ) -> np.ndarray:
+        """A few draws at a time on every core, since there may be millions of numbers."""
+        draws, topics = np.empty(lead + shape.shape), self.bound.parameters["topics"]
+        flat = draws.reshape(-1, *shape.shape)
+        runs = np.array_split(flat, min(len(flat), flat.size // 2**16 + 1))
+
+        def fill(job: tuple[np.ndarray, np.random.Generator]) -> None:
+            job[0][:] = topics.nearest(job[1].standard_gamma(shape, job[0].shape))
+
+        in_parallel(fill, zip(runs, rng.spawn(len(runs)), strict=True))
+        return draws
+
     def sample(
         self,
         counts: np.ndarray | None,
@@ -198,9 +230,7 @@ class Collapsed:
         """Draws of each parameter given the expected counts; of the topics only with ``counts``."""
         draws = {"alpha": self._alpha.sample(state.alpha, lead, rng)}
         if counts is not None:
-            shape = self._concentration(counts, state)
-            weights = rng.standard_gamma(shape, lead + shape.shape)
-            draws["topics"] = self.bound.parameters["topics"].nearest(weights)
+            draws["topics"] = self._topic_draws(self._concentration(counts, state), lead, rng)
         draws |= {"beta": self._beta.sample(state.beta, lead, rng)} if self._beta else {}
         return draws | (
             self.regressor.sample(state.regression, lead, rng) if self.regressor else {}
@@ -232,6 +262,13 @@ class Ascent:
         if best:
             self._highest, self.objective = self._levels[-1], now
         return best
+
+    def snapshot(self) -> tuple[Any, ...]:
+        return self._last, list(self._levels), self._highest, self.objective, self.gain
+
+    def restore(self, last: Any, *rest: Any) -> None:
+        self._last = Score(*last)
+        self._levels, self._highest, self.objective, self.gain = rest
 
     def __len__(self) -> int:
         return len(self._levels)

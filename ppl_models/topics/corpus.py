@@ -14,6 +14,7 @@ import scipy.sparse
 from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain, require_count
+from ppl_models.core.parts import require_in_memory
 
 MAX_SIDE = 100_000_000
 _MAX_COUNT = 2**31 - 1
@@ -169,6 +170,11 @@ class Corpus:
         return np.ones(self.shape[0], np.int64) @ self.counts
 
     @property
+    def nnz(self) -> int:
+        """The number of distinct (document, word) pairs."""
+        return self.counts.nnz
+
+    @property
     def n_tokens(self) -> int:
         return int(self.lengths.sum())
 
@@ -240,6 +246,7 @@ def _require_shape(shape: tuple[int, ...]) -> None:
 
 
 def _sparse(counts: Any) -> Any:
+    require_in_memory(counts)
     if isinstance(counts, pd.DataFrame):
         if list(counts.columns) == ["d", "v", "c"]:
             raise DataError("These are (d, v, c) triplets. Read them with Corpus.from_triplets.")

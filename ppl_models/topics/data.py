@@ -1,6 +1,6 @@
 """What users pass as data, matched to a fit's vocabulary and responses."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, plain, warn
 from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.outline import Outline
 
 
 class Labelled(NamedTuple):
@@ -31,15 +32,17 @@ def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
     return data
 
 
-def as_corpus(counts: Any) -> Corpus:
-    return counts if isinstance(counts, Corpus) else Corpus(counts)
+def as_corpus(counts: Any) -> Any:
+    return counts if isinstance(counts, Corpus | Outline) else Corpus(counts)
 
 
 def _is_positional(labels: pd.Index) -> bool:
     return labels.equals(pd.RangeIndex(len(labels)))
 
 
-def in_vocabulary(given: Any, words: pd.Index, known: np.ndarray, *, quiet: bool = False) -> Corpus:
+def in_vocabulary(
+    given: Any, words: pd.Index, known: np.ndarray, report: Callable[[str], Any] = warn
+) -> Corpus:
     """``given`` with ``words`` as its columns, and without the words that are not ``known``."""
     corpus = as_corpus(given)
     target = words.get_indexer(corpus.words)
@@ -61,8 +64,8 @@ def in_vocabulary(given: Any, words: pd.Index, known: np.ndarray, *, quiet: bool
         )
     kept = (target >= 0) & known[target]
     lost = ~kept & (corpus.frequencies > 0)
-    if lost.any() and not quiet:
-        warn(
+    if lost.any():
+        report(
             f"Ignored {corpus.frequencies[lost].sum():,} of {corpus.n_tokens:,} tokens, of "
             f"{lost.sum():,} words unseen in fitting: {listed(corpus.words[lost], 5)}."
         )

@@ -1,16 +1,22 @@
 """Collapsed variational EM: many starts on a small corpus, or one start on every core."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.core.parts import Parts
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import in_parallel, n_cores
 from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics.collapsed import SETTLING, Ascent, Collapsed, Globals, Score
-from ppl_models.topics.sweeps import Local, Shard
+from ppl_models.topics.shards import Sharded
+from ppl_models.topics.sweeps import Words
 
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
@@ -28,31 +34,15 @@ _STEERING = 40
 _STEERED = 1
 _WINDOW = 8
 _HEAT = 70
-# Nonzeros x topics: the most in one compiled call, and the least that is worth a core of its own.
-_MOST_WORK, _LEAST_WORK = 4e8, 2e5
 
 
 class Estimate(NamedTuple):
     """The expected counts after one sweep, and the parameters that follow from them."""
 
     word_counts: np.ndarray
-    documents: list[Local]
+    documents: Parts
     state: Globals
     score: Score
-
-
-class Sharded:
-    """The whole corpus on the device, cut so that each core has a share of one sweep."""
-
-    def __init__(self, collapsed: Collapsed, n_starts: int) -> None:
-        counts = collapsed.bound.corpus.counts
-        # Each shard fills a words x topics array of its own, which must be worth its while.
-        useful = min(collapsed.work // _LEAST_WORK, counts.nnz // (4 * counts.shape[1]))
-        cores = int(np.clip(useful, 1, n_cores())) if n_starts == 1 else 1
-        self.collapsed = collapsed
-        self.rows = collapsed.tiler.split(cores * int(-(-collapsed.work // (cores * _MOST_WORK))))
-        shape = collapsed.tiler.shape_for(self.rows)
-        self.shards: list[Shard] = in_parallel(lambda rows: collapsed.shard(rows, shape), self.rows)
 
 
 class Climb:
@@ -66,10 +56,12 @@ class Climb:
         fresh: bool,
         max_iter: int,
         accelerate: bool = True,
+        checkpoint: Checkpoint = NOWHERE,
     ) -> None:
+        self._stages = checkpoint.within(values, fresh, max_iter, accelerate)
         self._sharded, self.collapsed = sharded, sharded.collapsed
         self._words, self._state = self.collapsed.start(values)
-        self._documents = [self.collapsed.unread(shard, self._state) for shard in sharded.shards]
+        self._documents = self.collapsed.unread(sharded.parts, self._state)
         self._fresh, self._accelerate, self._streak = fresh, accelerate, 0
         self._forming = min(_FORMING, max_iter // 2) * fresh
         self._steering = min(_STEERING, max_iter // 2) * fresh * bool(self.collapsed.regressor)
@@ -93,8 +85,10 @@ class Climb:
         collapsed, done = self.collapsed, len(self.ascent)
         settling = 0 if self._fresh or done else SETTLING
         setting = collapsed.setting(self._state, self._momentum(), settling, self._variance_cap())
-        work = list(zip(self._documents, self._sharded.shards, strict=True))
-        self._documents, parts, sums = collapsed.sweep(self._words, work, setting)
+        shards = self._sharded.parts
+        self._documents, parts, sums = collapsed.sweep(
+            self._words, self._documents, shards, setting
+        )
         if not np.isfinite(sums.fit):
             raise DataError("Some word is impossible in every topic. Check fixed= and init=.")
         state = collapsed.regressed(self._state, sums)
@@ -116,16 +110,28 @@ class Climb:
         return tol > 0 and started and self.ascent.levelled(_WINDOW, tol)
 
     def run_to(self, n_iter: int, tol: float, bar: Any) -> None:
+        stage = self._stages.within(n_iter, tol)
+        if len(self.ascent) < n_iter and (saved := stage.get()):
+            self._restore(*saved)
         while len(self.ascent) < n_iter and not self.converged(tol):
             self.step()
+            now = self._words, self._state, self._documents, self._streak
+            stage.put((now, self.best, self.ascent.snapshot(), list(self.response_history)))
             bar.update()
+
+    def _restore(self, now: Any, best: Any, ascent: Any, response_history: list[float]) -> None:
+        like, self.response_history = self._sharded.parts.like, response_history
+        self._words, self._state = Words(*now[0]), Globals.restored(*now[1])
+        self._documents, self._streak = like(now[2]), now[3]
+        self.best = Estimate(best[0], like(best[1]), Globals.restored(*best[2]), Score(*best[3]))
+        self.ascent.restore(*ascent)
 
     def values(self) -> Values:
         return self.collapsed.values(self.best.word_counts, self.best.state)
 
     def document_counts(self) -> np.ndarray:
-        shards = zip(self.best.documents, self._sharded.rows, strict=True)
-        return np.concatenate([local.counts[: len(rows)] for local, rows in shards], dtype=float)
+        shards = zip(self.best.documents.collect(), self._sharded.rows, strict=True)
+        return np.concatenate([counts[: len(rows)] for (counts, *_), rows in shards], dtype=float)
 
     def order(self) -> np.ndarray:
         """Topics by size, unless a start that the user gave has put them in order."""
@@ -164,6 +170,7 @@ def search(
     tol: float | None = None,
     accelerate: bool = True,
     finalists: int = 2,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> tuple[list[tuple[float, Climb]], list[np.ndarray]]:
     """The `ranked` climbs that were carried to the end, and the history of every start."""
     bound, tol = collapsed.bound, default_tol(collapsed) if tol is None else tol
@@ -174,17 +181,27 @@ def search(
     sharded = Sharded(collapsed, n_starts)
     starts = [] if init is None else [(bound.read_values(init, rng), not bound.names_topics(init))]
     starts += [(values, True) for values in bound.starts(rng, n_starts - len(starts))]
-    climbs = going = [
-        Climb(sharded, values, fresh=fresh, max_iter=max_iter, accelerate=accelerate)
-        for values, fresh in starts
-    ]
-    del starts
-    with progress_bar(progress, "Collapsed EM") as bar:
-        if n_starts > finalists:
+    checkpoint = checkpoint.within(
+        collapsed.exact_moment, collapsed.leave_one_out, n_starts, n_cores()
+    )
+    options: dict[str, Any] = {
+        "max_iter": max_iter,
+        "accelerate": accelerate,
+        "checkpoint": checkpoint,
+    }
+
+    def race() -> tuple[list[tuple[float, Climb]], list[np.ndarray]]:
+        climbs = going = [
+            Climb(sharded, values, fresh=fresh, **options) for values, fresh in starts
+        ]
+        if len(climbs) > finalists:
             in_parallel(lambda climb: climb.run_to(min(_HEAT, max_iter), tol, bar), climbs)
             going = [climb for _, climb in ranked(climbs)[:finalists]]
         in_parallel(lambda climb: climb.run_to(max_iter, tol, bar), going)
-    return ranked(going), [climb.ascent.history for climb in climbs]
+        return ranked(going), [climb.ascent.history for climb in climbs]
+
+    with progress_bar(progress, "Collapsed EM") as bar:
+        return sharded.parts.retrying(race)
 
 
 def check_controls(max_iter: int, tol: float | None) -> None:
@@ -211,6 +228,7 @@ def fit_em(
     accelerate: bool = True,
     exact_second_moment: bool = True,
     leave_one_out: bool | None = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """Stop when a sweep gains under ``tol`` times the objective, on average over the last few."""
     check_controls(max_iter, tol)
@@ -218,7 +236,19 @@ def fit_em(
     tol = default_tol(collapsed) if tol is None else tol
     controls: dict[str, Any] = {"max_iter": max_iter, "tol": tol}
     ((_, best), *_), climbs = search(
-        collapsed, rng, progress, n_starts=n_starts, init=init, accelerate=accelerate, **controls
+        collapsed,
+        rng,
+        progress,
+        n_starts=n_starts,
+        init=init,
+        accelerate=accelerate,
+        checkpoint=checkpoint,
+        **controls,
     )
     options = controls | {"leave_one_out": collapsed.leave_one_out}
-    return outcome(best, best.converged(tol), options, climbs=climbs)
+    result = outcome(best, best.converged(tol), options, climbs=climbs)
+    if isinstance(problem, Partitioned):
+        # A saved fit could no longer compute it.
+        scores = problem.log_likelihoods(one_draw(result.values))
+        return result._replace(report=replace(result.report, log_likelihoods=scores))
+    return result

@@ -9,8 +9,10 @@ from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
 from ppl_models.inference import engines
 from ppl_models.inference.protocol import Report
+from ppl_models.results.diagnostics import unchecked
 from ppl_models.results.findings import Finding
 from ppl_models.topics import em, queries
+from ppl_models.topics.corpus import Corpus
 
 if TYPE_CHECKING:
     from ppl_models.topics.bound import BoundTopics
@@ -73,6 +75,9 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             f"{unused:,} documents have responses but no words, so those responses inform nothing.",
             "Check that the vocabulary was not cut too far.",
         )
+    if not problem.has_rows:
+        yield unchecked(problem)
+        return
     sizes = problem.occupancy(values)
     empty = sizes < max(_EMPTY * sizes.mean(), 0.5)
     for topic in np.flatnonzero(empty):
@@ -82,7 +87,7 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
             "Fit fewer topics.",
         )
-    if not problem.labels.classes.any() and not empty.any():
+    if not problem.labels.classes.any() and not empty.any() and isinstance(problem.source, Corpus):
         yield from _surplus(problem, values, sizes)
 
 

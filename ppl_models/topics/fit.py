@@ -10,12 +10,13 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.core.parts import require_in_memory
 from ppl_models.inference import laplace
 from ppl_models.inference.engines import random_state
-from ppl_models.results import diagnostics
+from ppl_models.results import diagnostics, lazy
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.fit import Fit
-from ppl_models.topics import findings, queries, stochastic, summaries
+from ppl_models.topics import findings, plots, queries, stochastic, summaries
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.data import Labelled, halves, in_vocabulary, unpack
 from ppl_models.topics.simulation import draw_documents
@@ -32,6 +33,9 @@ class TopicFit(Fit[Any]):
     first. ``history`` is described with the engines, in the manual's page on topic models.
     """
 
+    plot_top_words = plots.plot_top_words
+    plot_prevalence = plots.plot_prevalence
+
     def __init__(self, problem: Any, values: Values, draws: Any = None, report: Any = None) -> None:
         # Beta has no axes, and arithmetic would leave it a plain number.
         arrays = {name: np.asarray(value) for name, value in values.items()}
@@ -46,6 +50,7 @@ class TopicFit(Fit[Any]):
         require_count("draws", draws)
         return self._sample(draws) if self.method == "nuts" else one_draw(self.values)
 
+    @lazy.per_group(lambda fit, *_: pd.DataFrame(columns=fit._topics, dtype=float))
     def transform(self, data: Any = None, *, draws: int = DRAWS) -> pd.DataFrame:
         """Each document's expected topic proportions, given its words alone.
 
@@ -78,15 +83,23 @@ class TopicFit(Fit[Any]):
         >>> round(known.perplexity([[3, 1, 0, 2]]), 6)
         4.0
         """
+        total, n_tokens = self._completed(data)
+        if not n_tokens:
+            raise DataError("Perplexity needs a document with at least two known tokens.")
+        return float(np.exp(-total / n_tokens))
+
+    @lazy.summed
+    def _completed(self, data: Any = None) -> tuple[float, int]:
+        """The log-probability of the hidden tokens, and their number."""
         shown, hidden = halves(self._on(data).corpus.counts)
         if not hidden.nnz:
-            raise DataError("Perplexity needs a document with at least two known tokens.")
+            return 0.0, 0
         topics = self.values["topics"] * self.problem.known
         values = one_draw(self.values | {"topics": topics / topics.sum(1, keepdims=True)})
         weights = next(queries.ask(queries.topic_counts, values, shown)) + self.values["alpha"]
         proportions = weights / weights.sum(1, keepdims=True)
         total = next(queries.ask(queries.held_out, values, hidden, proportions)).sum()
-        return float(np.exp(-total / hidden.data.sum(dtype=np.int64)))
+        return float(total), int(hidden.data.sum(dtype=np.int64))
 
     def score(self, data: Any = None, y: Any = None) -> float:
         """The total log-likelihood at `params`, with each document's proportions integrated out.
@@ -94,6 +107,7 @@ class TopicFit(Fit[Any]):
         The integral is approximated from below. New responses count only if they are given.
         """
         if y is not None:
+            require_in_memory(data)
             counts, y = unpack(self.problem.corpus if data is None else data, y)
             data = (counts if hasattr(counts, "shape") else np.asarray(counts)), y
         return super().score(data)
@@ -149,7 +163,7 @@ class TopicFit(Fit[Any]):
         ['b', 'a']
         """
         require_count("n", n)
-        proportions = self.transform(data)
+        proportions = self.transform(self._in_memory(data))
         return self._ranked(proportions.index, summaries.largest(proportions.to_numpy().T, n))
 
     def coherence(self, data: Any = None, n: int = 10) -> pd.Series:
@@ -167,7 +181,7 @@ class TopicFit(Fit[Any]):
         if top.shape[1] < 2:
             raise DataError("Coherence needs a vocabulary of at least two words.")
         corpus = problem.corpus if data is None else unpack(data)[0]
-        counts = in_vocabulary(corpus, problem.words, problem.known, quiet=True).counts
+        counts = in_vocabulary(corpus, problem.words, problem.known, lambda _: None).counts
         return pd.Series(summaries.npmi(counts, top), self._topics, name="npmi")
 
     def to_ldavis(self, data: Any = None) -> dict[str, Any]:
@@ -205,7 +219,8 @@ class TopicFit(Fit[Any]):
         Corpus(2 documents, 2 words, 8 tokens)
         """
         problem, documents, missing = self.problem, None, False
-        if lengths is None or isinstance(lengths, Corpus | Labelled) or np.ndim(lengths) == 2:
+        counts = unpack(lengths)[0]
+        if counts is None or isinstance(counts, Corpus) or np.ndim(counts) == 2:
             template = self._on(lengths)
             lengths, documents = template.corpus.lengths, template.corpus.documents
             missing = template.table is not None and np.isnan(template.y)
@@ -218,6 +233,11 @@ class TopicFit(Fit[Any]):
             return corpus
         y = np.where(missing, np.nan, drawn.y)
         return Labelled(corpus, pd.DataFrame(y, corpus.documents, list(problem.responses.names)))
+
+    @property
+    def _has_uncertainty(self) -> bool:
+        in_memory = isinstance(self.problem.source, Corpus)
+        return self.report is not None and (self.draws is not None or in_memory)
 
     @cached_property
     def _approximation(self) -> laplace.Approximation:

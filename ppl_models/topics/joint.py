@@ -17,6 +17,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float
 from scipy.special import wrightomega
 
+from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.progress import progress_bar
@@ -182,6 +183,7 @@ def fit_map(
     max_iter: int = em.MAX_ITER,
     tol: float = 1e-8,
     init: Any = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """L-BFGS from EM's estimate. Alpha and beta stay there: their joint mode is degenerate."""
     em.check_controls(max_iter, tol)
@@ -189,7 +191,7 @@ def fit_map(
         "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
     )
     ((_, best), *_), climbs = em.search(
-        Collapsed(problem), rng, progress, n_starts=n_starts, init=init
+        Collapsed(problem), rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
     )
     point = point_of(best)
     target = joint_target(problem.holding(point, ("alpha", "beta")), point)
@@ -197,7 +199,7 @@ def fit_map(
     gain = tol * max(1, abs(target.evaluate(z, jacobian=False).value))
     with progress_bar(progress, "MAP") as bar:
         summit = quasi_newton.climb(
-            target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar
+            target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar, checkpoint=checkpoint
         )
     values, objectives, _, converged = summit.as_mode(target)
     history = objectives[1:] if len(objectives) > 1 else objectives
@@ -244,6 +246,7 @@ def fit_nuts(
     max_tree_depth: int | None = None,
     n_starts: int | None = None,
     init: Any = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
     laplace.require_proper(problem, "NUTS")  # type: ignore[arg-type]
@@ -256,7 +259,13 @@ def fit_nuts(
         "NUTS", drawn, chains * max(draws, 300) * size, MAX_DRAWN_NUMBERS, "fewer draws, or "
     )
     found, climbs = em.search(
-        Collapsed(problem), rng, progress, n_starts=n_starts, init=init, finalists=chains
+        Collapsed(problem),
+        rng,
+        progress,
+        n_starts=n_starts,
+        init=init,
+        finalists=chains,
+        checkpoint=checkpoint,
     )
     points = _rivals(problem, found)
     target = joint_target(problem, points[0])
@@ -271,6 +280,7 @@ def fit_nuts(
         progress,
         chains=chains,
         draws=draws,
+        checkpoint=checkpoint,
         warmup=300 if large and warmup is None else warmup,
         target_accept=0.8 if large and target_accept is None else target_accept,
         max_tree_depth=(6 if large else 10) if max_tree_depth is None else max_tree_depth,

@@ -48,6 +48,8 @@ class TopicModel[Result: TopicFit](Model[Result]):
 
     program = staticmethod(programs.program)
     enumerated_program = staticmethod(programs.enumerated_program)
+    inputs = ("y",)
+    dask_methods = ("em",)
     supervised: ClassVar[bool] = False
     max_topics: ClassVar[int] = 2000
 
@@ -94,16 +96,19 @@ class TopicModel[Result: TopicFit](Model[Result]):
         if not self.supervised:
             raise DataError("LDA takes no responses. Use SupervisedLDA to fit y.")
 
-    def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> BoundTopics:
-        return BoundTopics.learn(self, data, known or {})
+    def bind(self, data: Any, known: Mapping[str, Any] | None = None, y: Any = None) -> BoundTopics:
+        return BoundTopics.learn(self, data if y is None else _paired(data, y), known or {})
+
+    def bind_each(self, data: Any, by: Any, **inputs: Any) -> Any:
+        raise DataError("Topic models take no by=. Fit each group's corpus[rows] in turn.")
+
+    @property
+    def _on_dask(self) -> Any:
+        from ppl_models.topics import partitioned
+
+        return partitioned
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
-        if not isinstance(method, str):
-            raise DataError("The second argument of fit is the method. Pass responses as y=.")
-        if (y := options.pop("y", None)) is not None:
-            if problem.table is not None:
-                raise DataError("The data already holds responses. Give them once.")
-            problem = self.bind((problem.corpus, y))
         if self.supervised and problem.table is None:
             raise DataError("A supervised model needs responses: fit(counts, y=...).")
         if not problem.n_observations:

@@ -1,6 +1,7 @@
 """What users ask of a fitted supervised topic model."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,14 @@ from jaxtyping import Float
 from scipy.special import ndtr, ndtri
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, require_probability
 from ppl_models.core.parameters import Values
-from ppl_models.topics import queries
+from ppl_models.results import lazy
+from ppl_models.topics import plots, queries
 from ppl_models.topics.fit import DRAWS, TopicFit
 from ppl_models.topics.parameters import Pooled
+
+_PARTS = ("mean", "lower", "upper")
 
 
 def _quantile(
@@ -28,9 +32,18 @@ def _quantile(
     return (low + high) / 2
 
 
+def _no_predictions(fit: Any, _: Any, options: dict[str, Any]) -> pd.DataFrame:
+    names = pd.Index(fit.problem.responses.names, name="response", tupleize_cols=False)
+    table = pd.DataFrame(columns=names, dtype=float)
+    return table if options["interval"] is None else pd.concat(dict.fromkeys(_PARTS, table), axis=1)
+
+
 @storable("supervised_topic_fit")
 class SupervisedFit(TopicFit):
     """A fitted `SupervisedLDA`: a `TopicFit` that also predicts responses."""
+
+    plot_coefficients = plots.plot_coefficients
+    plot_predictions = plots.plot_predictions
 
     def _zbar(self, bound: Any, sample: Values) -> Any:
         lengths = bound.corpus.lengths[:, None]
@@ -38,6 +51,13 @@ class SupervisedFit(TopicFit):
         for counts, alpha in zip(answers, sample["alpha"], strict=True):
             yield np.where(lengths > 0, counts / np.maximum(lengths, 1), alpha / alpha.sum())
 
+    def _portable(self, options: dict[str, Any]) -> Self:
+        fit = super()._portable(options)
+        if options.get("interval") and self.draws is None and self._has_uncertainty:
+            return replace(fit, draws={"coef": self.sampled["coef"]})
+        return fit
+
+    @lazy.per_group(_no_predictions)
     def predict(
         self, data: Any = None, interval: float | None = None, *, draws: int = DRAWS
     ) -> pd.DataFrame:
@@ -70,19 +90,17 @@ class SupervisedFit(TopicFit):
         if interval is None:
             means = map(np.matmul, self._zbar(bound, sample), sample["coef"])
             return table(sum(means) / len(sample["coef"]))
-        if isinstance(interval, bool) or not 0 < interval < 1:
-            raise DataError(f"interval must be a probability such as 0.9, not {interval!r}.")
+        require_probability("interval", interval)
         answers = np.stack(list(bound.ask(queries.prediction, sample)))
         centres, variances = answers[:, :, 0], answers[:, :, 1] + sample["sigma"][:, None] ** 2
-        if self.report and self.method != "nuts":
+        if self._has_uncertainty and self.method != "nuts":
             coef, zbar = self.sampled["coef"], next(self._zbar(bound, sample))
             for j, columns in enumerate(coef.reshape(-1, *coef.shape[2:]).T):
                 variances[0, :, j] += (zbar @ np.atleast_2d(np.cov(columns)) * zbar).sum(1)
         lower, upper = (
             _quantile(0.5 + side * interval / 2, centres, np.sqrt(variances)) for side in (-1, 1)
         )
-        parts = {"mean": centres.mean(0), "lower": lower, "upper": upper}
-        return pd.concat({name: table(part) for name, part in parts.items()}, axis=1)
+        return pd.concat(map(table, (centres.mean(0), lower, upper)), axis=1, keys=_PARTS)
 
     def coef_covariance(self) -> pd.DataFrame:
         """The posterior mean of Sigma, the covariance that the responses' coefficients share.
@@ -102,7 +120,9 @@ class SupervisedFit(TopicFit):
             raise DataError(
                 "The coefficients have a prior of their own, so they share no covariance."
             )
-        coef = (self.sampled if self.report else self.values)["coef"].reshape(-1, *prior.shape)
+        coef = (self.sampled if self._has_uncertainty else self.values)["coef"].reshape(
+            -1, *prior.shape
+        )
         scatter = sum(map(prior.scatter, (coef - prior.origin) / prior.unit)) / len(coef)
         freedom = prior.upsilon + prior.shape[1] - prior.shape[0] - 1
         if freedom <= 0:

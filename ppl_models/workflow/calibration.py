@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import require_count
-from ppl_models.core.mapping import one_draw
+from ppl_models.core.mapping import one_draw, pooled
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import in_parallel
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import mean_of
+from ppl_models.results import canvas
 from ppl_models.results.findings import as_html
 from ppl_models.workflow.model import Model, prior_draws
 
@@ -83,7 +84,7 @@ class Calibration:
 
         class AsTyped(az.labels.NoVarLabeller):
             def dim_coord_to_str(self, dim: Any, coord_val: Any, coord_idx: Any) -> str:
-                return str(coord_val).replace("$", r"\$")
+                return canvas.text(coord_val)
 
         return az.plot_ecdf_pit(self.idata, **({"labeller": AsTyped()} | options))
 
@@ -149,14 +150,10 @@ def calibrate(
         )
         fit = model.fit_class(problem, *engines.run(problem, method, seeds[i][1], False, **options))
         draws = fit.sampled
-        lead = next(iter(draws.values())).shape[:2]
-        kept = np.linspace(0, lead[0] * lead[1] - 1, min(_KEPT_DRAWS, lead[0] * lead[1])).astype(
-            int
-        )
         # The truth is aligned as one more draw, so that alignment itself is under test.
         together = {
-            name: np.concatenate([one_draw(truth[name]), value.reshape(-1, *value.shape[2:])[kept]])
-            for name, value in draws.items()
+            name: np.concatenate([one_draw(truth[name]), value])
+            for name, value in pooled(draws, _KEPT_DRAWS).items()
         }
         together, _ = problem.labels.align(together, mean_of(draws))
         quantities = np.column_stack(

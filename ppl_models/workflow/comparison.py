@@ -9,6 +9,7 @@ import pandas as pd
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
+from ppl_models.results.plots import plot_selection
 from ppl_models.workflow.model import Model
 
 CRITERIA = ("aic", "bic", "icl", "elpd")
@@ -91,6 +92,10 @@ class Selection(NamedTuple):
     table: pd.DataFrame
     fits: dict[Hashable, Any]
 
+    def plot(self, *, ax: Any = None) -> Any:
+        """Each model's distance from the best, with a standard error for ELPD. Returns the axes."""
+        return plot_selection(self.table, ax)
+
     def __repr__(self) -> str:
         return f"Best: {self.best.problem.title}\n{self.table}"
 
@@ -125,14 +130,18 @@ def select(
         raise DataError("select needs at least one model.")
     if criterion is not None:
         require_known("criterion", criterion, CRITERIA)
-    problems = {name: model.bind(data) for name, model in models.items()}
+    defaults: dict[str, Any] = {"method": "em", "seed": 0, "progress": None}
+    settings = {name: dict(defaults, **options) for name in models}
+    problems = {
+        name: models[name].problem(data, own["method"], own) for name, own in settings.items()
+    }
     _require_same_data(problems)
-    settings: dict[str, Any] = {"method": "em", "seed": 0, "progress": None} | options
     with warnings.catch_warnings():
         # `compare` warns once, with the names.
         warnings.simplefilter("ignore", FitWarning)
         fits = {
-            name: models[name].fit_bound(problem, **settings) for name, problem in problems.items()
+            name: models[name].fit_bound(problem, **settings[name])
+            for name, problem in problems.items()
         }
     table = compare(fits, criterion)
     return Selection(fits[table.index[0]], table, fits)

@@ -1,5 +1,6 @@
 """One fit per key, as ``fit(data, by=...)`` returns them."""
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from ppl_models.core import columns
 from ppl_models.core.errors import DataError, listed, plain, warn
+from ppl_models.core.parts import is_dask
 from ppl_models.results.findings import as_html
 
 if TYPE_CHECKING:
@@ -31,6 +33,12 @@ def key_codes(data: Any, by: Any) -> tuple[np.ndarray, list[Hashable]]:
         pd.MultiIndex.from_frame(frame) if isinstance(by, list) else frame[by], sort=True
     )
     return codes, [plain(key) for key in keys]
+
+
+def sorted_keys(keys: list[Hashable], by: Any) -> list[Hashable]:
+    """The distinct keys, in the order that `key_codes` gives them."""
+    rows = keys if isinstance(by, list) else [(key,) for key in keys]
+    return key_codes(pd.DataFrame(rows, columns=key_names(by)), by)[1]
 
 
 def key_rows(data: Any, by: Any) -> dict[Hashable, np.ndarray]:
@@ -125,6 +133,8 @@ class Fits(Mapping[Hashable, Any]):
 
     def apply(self, method: str, data: pd.DataFrame, **options: Any) -> Any:
         """A per-row method, such as ``"decode"``, on each row of ``data`` by its own key's fit."""
+        if is_dask(data):
+            return self._apply_lazily(method, data, options)
         groups = key_rows(data, self.by)
         if unknown := [key for key in groups if key not in self._fits]:
             raise DataError(f"There is no fit for {listed(unknown)}. Leave out those rows.")
@@ -132,6 +142,14 @@ class Fits(Mapping[Hashable, Any]):
             [getattr(self[key], method)(data.iloc[rows], **options) for key, rows in groups.items()]
         )
         return parts.iloc[np.argsort(np.concatenate(list(groups.values())))]
+
+    def _apply_lazily(self, method: str, data: Any, options: dict[str, Any]) -> Any:
+        from ppl_models.core.frames import Partitions
+
+        empty = getattr(next(iter(self.values())), method)(data, **options)._meta
+        light = Fits(self.by, {key: fit._portable(options) for key, fit in self.items()})
+        query = functools.partial(light.apply, method, **options)
+        return Partitions(data, None, key_names(self.by)).per_row(query, empty)
 
     def __repr__(self) -> str:
         return repr(self.summary())

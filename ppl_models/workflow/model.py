@@ -15,11 +15,13 @@ from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.priors import describe_distribution
 from ppl_models.core.parameters.specification import check_priors
+from ppl_models.core.parts import is_dask
 from ppl_models.core.runtime import random_key
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
+from ppl_models.workflow import spread
 from ppl_models.workflow.keys import Fits, key_names, key_rows
 
 if TYPE_CHECKING:
@@ -49,10 +51,38 @@ class Model[Result: Fit[Any]]:
     priors: Any
     fixed: Mapping[str, Any]
     fit_class: ClassVar[type]
+    # Keywords of `fit` that carry data, and so go to `bind`.
+    inputs: ClassVar[tuple[str, ...]] = ()
+    dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
 
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> Any:
         """The model with its data validated, and its weak priors scaled to that data."""
         raise NotImplementedError
+
+    @property
+    def _on_dask(self) -> Any:
+        """The family's module with ``partitions`` and ``bind``. Importing it imports Dask."""
+        raise NotImplementedError
+
+    def partitions(self, data: Any, fitted: Any = None, **inputs: Any) -> Any:
+        """The columns of a Dask DataFrame that the model reads, and the rows that stay together."""
+        return self._on_dask.partitions(self, data, fitted, **inputs)
+
+    def problem(self, data: Any, method: str, options: dict[str, Any]) -> Any:
+        """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``."""
+        inputs = self._take_inputs(options)
+        if not is_dask(data):
+            return self.bind(data, **inputs)
+        if method in engines.ENGINES and method not in self.dask_methods:
+            raise DataError(
+                f"method={method!r} cannot run on a Dask DataFrame. Use method='em', and then for "
+                "a posterior fit a sample that fits in memory, with init= that fit."
+            )
+        return self._on_dask.bind(self, self.partitions(data, **inputs), **inputs)
+
+    def _take_inputs(self, options: dict[str, Any]) -> dict[str, Any]:
+        taken = {name: options.pop(name, None) for name in self.inputs}
+        return {name: value for name, value in taken.items() if value is not None}
 
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""
@@ -92,6 +122,8 @@ class Model[Result: Fit[Any]]:
 
         Parameters
         ----------
+        data
+            In memory, or a Dask DataFrame.
         method : {"em", "map", "svi", "nuts"}
         seed : int
             One seed repeats a fit exactly.
@@ -100,6 +132,9 @@ class Model[Result: Fit[Any]]:
         by : column name or list of them, optional
             Fit one model per key, and return a mapping from key to fit. ``init`` may then be such
             a mapping too.
+        checkpoint : path, optional
+            A file in which ``em``, ``map`` and ``nuts`` save their progress. After a crash, the
+            same call takes up where it stopped.
         n_starts, init
             How many starts to try, and a fit or a dict of values to start from instead. With
             ``init`` the labels keep their order.
@@ -117,9 +152,21 @@ class Model[Result: Fit[Any]]:
         """
         if data is None:
             raise DataError("fit needs data. For known parameters use with_params().")
-        if by is not None:
-            return self.fit_each(self.bind_each(data, by), by, method, seed, progress, **options)
-        return self.fit_bound(self.bind(data), method, seed, progress, **options)
+        if not isinstance(method, str):
+            raise DataError("The second argument of fit is the method. Pass responses as y=.")
+        if by is None:
+            problem = self.problem(data, method, options)
+            return self.fit_bound(problem, method, seed, progress, **options)
+        inputs = self._take_inputs(options)
+        options |= {"method": method, "seed": seed, "progress": progress}
+        fits = Fits(
+            by,
+            spread.fit_keys(self, data, by, inputs, **options)
+            if is_dask(data)
+            else self.fit_each(self.bind_each(data, by, **inputs), **options),
+        )
+        fits.announce()
+        return fits
 
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
         """Each key's rows bound to the model, or the `DataError` that they raise."""
@@ -144,14 +191,17 @@ class Model[Result: Fit[Any]]:
     def fit_each(
         self,
         problems: dict[Hashable, Any],
-        by: Any,
         method: str,
         seed: int | None,
         progress: bool | None,
         **options: Any,
-    ) -> Fits:
+    ) -> dict[Hashable, Any]:
+        """Each key's fit, or the `DataError` that it raises."""
         results, jobs, init = dict(problems), {}, options.get("init")
-        by_key = isinstance(init, Mapping) and any(key in init for key in problems)
+        # Starting values name parameters; starts by key hold such mappings, or fits.
+        by_key = isinstance(init, Mapping) and any(
+            isinstance(one, Mapping | Fit) for one in init.values()
+        )
         for key, problem in problems.items():
             own = options | ({"init": options["init"].get(key)} if by_key else {})
             try:
@@ -167,15 +217,16 @@ class Model[Result: Fit[Any]]:
                 if isinstance(outcome, DataError)
                 else self.fit_class(jobs[key][0], *outcome)
             )
-        fits = Fits(by, results)
-        fits.announce()
-        return fits
+        return results
 
     def fit_bound(
         self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
     ) -> Result:
         problem = self.configure(problem, method, options)
-        fit = self.fit_class(problem, *engines.run(problem, method, seed, progress, **options))
+        try:
+            fit = self.fit_class(problem, *engines.run(problem, method, seed, progress, **options))
+        finally:
+            problem.release()
         fit.announce()
         return fit
 
@@ -207,7 +258,7 @@ class Model[Result: Fit[Any]]:
     @property
     def title(self) -> str:
         """The call that makes this model, without its priors and fixed values."""
-        fields = (f for f in dataclasses.fields(self) if f.name not in (("priors"), "fixed"))  # type: ignore[arg-type]
+        fields = (f for f in dataclasses.fields(self) if f.name not in ("priors", "fixed"))  # type: ignore[arg-type]
         given = [(f, getattr(self, f.name)) for f in sorted(fields, key=lambda f: bool(f.kw_only))]
         parts = (
             repr(value) if f.default is dataclasses.MISSING else f"{f.name}={value!r}"

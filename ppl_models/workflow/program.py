@@ -1,7 +1,7 @@
 """A user's own NumPyro program, as a problem that the engines and `Fit` can take."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -128,7 +128,10 @@ class _Unlabelled:
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
         return draws, np.zeros((len(next(iter(draws.values()))), 0), int)
 
-    def distance(self, a: Values, b: Values) -> float:
+    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
+        return np.array([self._distance(point, pivot) for point in points])
+
+    def _distance(self, a: Values, b: Values) -> float:
         pairs = (
             (np.sort(a[name], None).astype(float), np.sort(b[name], None).astype(float))
             for name in a

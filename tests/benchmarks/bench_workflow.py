@@ -1,12 +1,22 @@
 """Engines against each other, cross-validation's memory, and starting up."""
 
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 
+import jax
+from jax import lax
+
 import ppl_models as ppl
+from ppl_models.core.checkpoints import NOWHERE
+from ppl_models.core.progress import progress_bar
+from ppl_models.core.runtime import compiled
+from ppl_models.inference.chain import Chain
+from ppl_models.inference.laplace import find_peaks
 from tests.benchmarks.bench_hmm import gaussian_panel
-from tests.benchmarks.measure import Row, in_new_process, race, timed, vary
+from tests.benchmarks.measure import Row, in_new_process, pin, race, timed, vary
 
 CASINO = (
     "import ppl_models as ppl, numpy as np; y = np.random.default_rng(0).integers(6, size=300); "
@@ -15,7 +25,7 @@ CASINO = (
 
 
 def _two_fits(y, method):
-    return [timed(lambda: ppl.HMM(4, ("normal")).fit(y, method, seed=seed))[0] for seed in range(2)]
+    return [timed(lambda: ppl.HMM(4, "normal").fit(y, method, seed=seed))[0] for seed in range(2)]
 
 
 def bench_svi(rng):
@@ -29,6 +39,44 @@ def bench_svi(rng):
             {"our NUTS": nuts[i]},
             {"our NUTS": 3},
         )
+
+
+def _four_chains(y, n_cores):
+    pin(sorted(os.sched_getaffinity(0))[:n_cores])
+    return race({"fit": lambda: ppl.HMM(3, "normal").fit(y, "nuts")}, 3)["fit"]
+
+
+def bench_cores(rng):
+    y = gaussian_panel(rng, vary(rng, 50), 200, 3)
+    with tempfile.TemporaryDirectory() as cache:
+        one, two = (in_new_process(_four_chains, y, n, cache=cache)[0] for n in (1, 2))
+    work = f"HMM NUTS, {len(y)} x 200, four chains on two cores"
+    yield Row(work, "x one core's time", two / one, {}, limit=0.6, note=f"{two:.2f} s; {one:.2f} s")
+
+
+@compiled
+def _gradients(density, z, data):
+    return lax.fori_loop(
+        0, 1000, lambda _, z: z + 1e-12 * jax.grad(density.log_density)(z, data), z
+    )
+
+
+def bench_gradient_in_a_chain(rng):
+    """A leapfrog step of one chain, against the gradient alone in a compiled loop."""
+    problem = ppl.HMM(3, "normal").bind(gaussian_panel(rng, vary(rng, 50), 200, 3))
+    (peak, *_), *_ = find_peaks(problem, rng, None, None, False)
+    target, bar, steps = problem.target, progress_bar(False, ""), []
+    chain = Chain(target, peak.gaussian, rng, 10, NOWHERE)
+    chain.run(300, 0.8, bar)
+    times = race(
+        {
+            "chain": lambda: steps.append(chain.run(1000, None, bar).stat("n_steps").sum()),
+            "alone": lambda: _gradients(target.density, peak.gaussian.center, target.data),
+        }
+    )
+    inside, alone = times["chain"] / statistics.median(steps), times["alone"] / 1000
+    note = f"{1e6 * inside:.0f} us against {1e6 * alone:.0f} us"
+    yield Row("HMM gradient inside a chain", "x its time alone", inside / alone, {}, note=note)
 
 
 def _loo(path):

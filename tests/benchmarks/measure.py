@@ -82,15 +82,21 @@ def race(calls, repeats=5):
     }
 
 
+def pin(cores):
+    """Keep every thread of this process on these cores."""
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
+
+
 def _measured(function, args, cache):
     os.environ["XDG_CACHE_HOME"] = cache
     return function(*args), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def in_new_process(function, *args):
-    """``function(*args)`` in a new process with an empty compile cache; its result and peak MB."""
+def in_new_process(function, *args, cache=None):
+    """``function(*args)`` in a new process, and its peak MB. By default nothing is cached."""
     with (
-        tempfile.TemporaryDirectory() as cache,
+        tempfile.TemporaryDirectory() as empty,
         ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool,
     ):
-        return pool.submit(_measured, function, args, cache).result()
+        return pool.submit(_measured, function, args, cache or empty).result()

@@ -133,7 +133,7 @@ def test_a_family_scores_like_scipy_and_recovers_its_parameters(name, tmp_path):
             if key != "initial"
         )
 
-    assert error(fit.values) < 0.2 < error(fit.problem.starts(np.random.default_rng(0), 1)[0])
+    assert error(fit.values) < 0.2 < error(next(fit.problem.starts(np.random.default_rng(0), 1)))
     assert all((np.diff(climb) >= 0).all() for climb in fit.report.climbs)
     for _, residuals in truth.residuals(data).dropna().items():
         assert stats.kstest(residuals, "norm").pvalue > 1e-3

@@ -222,8 +222,10 @@ def test_alignment_undoes_every_symmetry(seed):
     aligned, _ = labels.align(draws, truth.values)
     for name, value in truth.values.items():
         np.testing.assert_allclose(aligned[name] - value, 0, atol=1e-8)
-    assert labels.distance(copies[0], truth.values) < 1e-8
-    assert labels.distance(truth.values | {"loc_3": 2 * truth.values["loc_3"]}, truth.values) > 0.1
+    assert labels.distances(copies[:1], truth.values) < 1e-8
+    assert (
+        labels.distances([truth.values | {"loc_3": 2 * truth.values["loc_3"]}], truth.values) > 0.1
+    )
 
 
 def information_rank(truth):

@@ -80,7 +80,7 @@ class Coefficients(Parameter):
             pinned,
             balanced,
             mirror,
-            chosen,
+            priors.in_order(chosen),
             prior == "weak",
         )
 

@@ -69,7 +69,16 @@ class Elementwise(Parameter):
         }[bool(np.isfinite(lower).all()), bool(np.isfinite(upper).all())]
         movable = np.isnan(fixed).reshape(len(fixed) if fixed.ndim else 1, -1)
         origin, unit = (np.full(fixed.shape, part, float) for part in (origin, unit))
-        parameter = cls(fixed, movable, np.flatnonzero(movable), origin, unit, chosen, link, domain)
+        parameter = cls(
+            fixed,
+            movable,
+            np.flatnonzero(movable),
+            origin,
+            unit,
+            priors.in_order(chosen),
+            link,
+            domain,
+        )
         if flaw := parameter.flaw(fixed):
             raise DataError(f"fixed[{name!r}] {flaw}.")
         return parameter

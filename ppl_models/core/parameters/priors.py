@@ -1,5 +1,6 @@
 """Prior distributions of the library's own, and checks and descriptions of any prior."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -56,6 +57,32 @@ class Ridge(dist.Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
         return normal(0.0, self.scale).log_prob(value[..., :-1] - value[..., -1:])
+
+
+@functools.cache
+def _ordered(cls: type[dist.Distribution]) -> type[dist.Distribution]:
+    fields = tuple(sorted(cls.gather_pytree_data_fields()))
+    auxiliary = tuple(sorted(cls.gather_pytree_aux_fields()))
+    members = {
+        "gather_pytree_data_fields": staticmethod(lambda: fields),
+        "gather_pytree_aux_fields": staticmethod(lambda: auxiliary),
+        "__reduce__": lambda self: (_as_ordered, (cls, vars(self))),
+    }
+    return type(cls)(cls.__name__, (cls,), members)  # type: ignore[misc]
+
+
+def _as_ordered(cls: type[dist.Distribution], attributes: dict[str, Any]) -> dist.Distribution:
+    prior = object.__new__(_ordered(cls))
+    vars(prior).update(attributes)
+    return prior
+
+
+def in_order(prior: Any) -> Any:
+    """``prior`` with its arrays in a fixed order; None stays None.
+
+    NumPyro's order varies between processes, and with it the key to the compile cache.
+    """
+    return None if prior is None else _as_ordered(type(prior), vars(prior))
 
 
 def normal(loc: Any, scale: Any) -> dist.Normal:

@@ -61,7 +61,7 @@ class Slopes(Parameter):
             scale,
             origin,
             unit * 1.0,
-            chosen,
+            priors.in_order(chosen),
             prior == "weak",
         )
 

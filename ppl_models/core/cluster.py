@@ -1,0 +1,178 @@
+"""`Parts` on Dask: on the caller's ``Client``, or else on the local scheduler."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+import dask
+import jax
+from dask.sizeof import sizeof
+
+from ppl_models.core.errors import FitWarning
+from ppl_models.core.parts import Job, Parts, added
+from ppl_models.core.workers import on_one_core
+
+_FAN_IN = 16
+_ATTEMPTS = 5
+
+
+class Bundle:
+    """The parts that came from one partition, which may be none, and any sum over them."""
+
+    def __init__(self, items: Sequence[Any], term: Any = None) -> None:
+        self.items, self.term = items, term
+
+    def __sizeof__(self) -> int:
+        # Dask spills by this, and would move a bundle that looked small from worker to worker.
+        return sum(map(sizeof, jax.tree.leaves((self.items, self.term))))
+
+
+def task(function: Callable[..., Any], *dependencies: Any, **constants: Any) -> Any:
+    """A Dask task whose ``constants`` are passed as they are, and not searched for other tasks."""
+    return dask.delayed(_Opaque(function, constants))(*dependencies)
+
+
+class _Opaque:
+    def __init__(self, function: Callable[..., Any], constants: dict[str, Any]) -> None:
+        self.call, self.__name__ = functools.partial(function, **constants), function.__name__
+
+    def __call__(self, *dependencies: Any) -> Any:
+        # Dask gives each core a task, so a task starts no threads of its own.
+        with on_one_core():
+            return self.call(*dependencies)
+
+
+def reduced(combine: Callable[..., Any], tasks: Sequence[Any]) -> Any:
+    """One task that combines all of these, a few at a time."""
+    while len(tasks) > 1:
+        tasks = [task(combine, *some) for some in itertools.batched(tasks, _FAN_IN)]
+    return tasks[0]
+
+
+class _Shared(NamedTuple):
+    future: Any
+
+
+def _sum(*terms: Any) -> Any:
+    present = [term for term in terms if term is not None]
+    return added(present) if present else None
+
+
+def _run(
+    *given: Any, job: Job, args: Sequence[Any], places: Sequence[int], finish: Callable[..., Any]
+) -> Any:
+    results = []
+    for i, item in enumerate(given[0].items):
+        own = dict(enumerate(args))
+        for place, other in zip(places, given[1:], strict=True):
+            own[place] = other.items[i] if isinstance(other, Bundle) else other
+        results.append(job(item, *own.values()))
+    return finish(results)
+
+
+def _flattened(results: list[Any]) -> Bundle:
+    return Bundle([item for some in results for item in some])
+
+
+def _summed(results: list[Any]) -> Any:
+    return _sum(*results)
+
+
+def _stepped(results: list[Any]) -> Bundle:
+    return Bundle([kept for _, kept in results], _sum(*(term for term, _ in results)))
+
+
+def _term(bundle: Bundle) -> Any:
+    return bundle.term
+
+
+def _items(bundle: Bundle, most: int | None = None) -> Sequence[Any]:
+    return bundle.items[:most]
+
+
+def _client() -> Any:
+    from distributed import Client
+
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if isinstance(owner, Client) else None
+
+
+class Scattered(Parts):
+    """``bundles`` are Dask tasks that each give a `Bundle`.
+
+    Dask computes a lost bundle again from its source, so a worker's death costs only time.
+    """
+
+    def __init__(self, bundles: Sequence[Any]) -> None:
+        self.bundles = bundles
+
+    def _tasks(self, job: Job, args: Sequence[Any], finish: Callable[..., Any]) -> list[Any]:
+        remote = {i: arg for i, arg in enumerate(args) if isinstance(arg, Scattered | _Shared)}
+        others = [
+            arg.bundles if isinstance(arg, Scattered) else [arg.future] * len(self.bundles)
+            for arg in remote.values()
+        ]
+        plain = [None if i in remote else arg for i, arg in enumerate(args)]
+        call = _Opaque(_run, {"job": job, "args": plain, "places": list(remote), "finish": finish})
+        # Dask's dashboard groups tasks by this name.
+        call.__name__ = getattr(job, "__name__", "job").strip("_")
+        return list(map(dask.delayed(call), self.bundles, *others))
+
+    def map(self, job: Job, *args: Any) -> list[Any]:
+        return list(_flattened(dask.compute(*self._tasks(job, args, list))).items)
+
+    def total(self, job: Job, *args: Any) -> Any:
+        return reduced(_sum, self._tasks(job, args, _summed)).compute()
+
+    def derive(self, job: Job, *args: Any) -> "Scattered":
+        return Scattered(self._tasks(job, args, Bundle))
+
+    def spread(self, job: Job, *args: Any) -> "Scattered":
+        """As `derive`, for a job that returns a list of parts."""
+        return Scattered(self._tasks(job, args, _flattened))
+
+    def kept(self) -> "Scattered":
+        """Computed once, and held by the workers for as long as the result is referred to."""
+        return Scattered(dask.persist(*self.bundles))
+
+    def step(self, job: Job, *args: Any) -> tuple[list[Any], "Scattered"]:
+        bundles = self._tasks(job, args, _stepped)
+        total = reduced(_sum, [task(_term, bundle) for bundle in bundles])
+        total, *bundles = dask.persist(total, *bundles)
+        return [total.compute()], Scattered(bundles)
+
+    def share(self, value: Any) -> Any:
+        """Sent once to each worker, and then forgotten. Use it only inside `retrying`."""
+        client = _client()
+        if client is None:
+            return value
+        return _Shared(client.scatter([value], broadcast=True, hash=False)[0])
+
+    def retrying[Out](self, run: Callable[[], Out]) -> Out:
+        """What depends on a shared value cannot be computed again, so its loss starts anew."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return run()
+            except (CancelledError, OSError):
+                continue
+        return run()
+
+    def first(self) -> Any:
+        """One of the parts."""
+        counts = dask.compute(*(task(len, task(_items, bundle, most=1)) for bundle in self.bundles))
+        return task(_items, self.bundles[counts.index(1)], most=1).compute()[0]
+
+    def collect(self) -> list[Any]:
+        return list(dask.compute(*(task(_items, bundle) for bundle in self.bundles)))
+
+    def like(self, collected: list[Any]) -> "Scattered":
+        return Scattered([task(Bundle, items=items) for items in collected])
+
+
+def warn_client(message: str) -> None:
+    """A warning that reaches the user from inside a task."""
+    from distributed import warn
+
+    warn(message, FitWarning)

@@ -1,0 +1,57 @@
+"""Bind a mixture to a Dask DataFrame, learning its columns over all the partitions."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core import columns, statistics
+from ppl_models.core.errors import DataError
+from ppl_models.core.frames import Partitions, as_dask_frame, joined
+from ppl_models.mixture.bound import PILOT, BoundMixture
+from ppl_models.mixture.data import Encoding, Table, components_of, is_name, profile, table_of
+from ppl_models.mixture.starts import representative
+from ppl_models.results.partitioned import Partitioned, Rows, held
+
+
+def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:
+    for role, given in roles.items():
+        if not is_name(given):
+            raise DataError(f"With a Dask DataFrame, {role} must name one of its columns.")
+    names = fitted.encoding.columns if fitted else model.columns
+    frame = as_dask_frame(data, names[0] if names else getattr(data, "name", None) or 0)
+    return Partitions(frame, names and [*names, *roles.values()], None)
+
+
+def _distinct(frame: pd.DataFrame, name: Hashable, most: int) -> pd.Series:
+    return columns.select(frame, [name])[name].drop_duplicates().head(most)
+
+
+def _columns(frame: pd.DataFrame, names: Any, weights: Any) -> statistics.Columns:
+    table = table_of(frame, names, (), weights, None)
+    return table.values, table.weights
+
+
+def _sample(frame: pd.DataFrame, encoding: Encoding, roles: Any, share: float) -> Table:
+    return representative(encoding.read(frame, **roles), encoding, int(share * len(frame)) + 1)
+
+
+def bind(model: Any, source: Partitions, **roles: Any) -> Partitioned:
+    frames, n_rows = held(source)
+    names = model.columns or tuple(
+        name for name in source.frame.columns if name not in roles.values()
+    )
+    count = model.sizes[0]
+    components: tuple[Hashable, ...] = tuple(range(count))
+    if "labels" in roles:
+        components = components_of(joined(frames.map(_distinct, roles["labels"], count + 2)), count)
+    found = profile(names, frames.derive(_columns, names, roles.get("weights")))
+    template = BoundMixture(model, Encoding(names, "frame", components, *found), None)
+    samples = frames.map(_sample, template.encoding, roles, PILOT / n_rows)
+    values = np.hstack([sample.values for sample in samples])
+    labels = np.hstack([sample.labels for sample in samples]) if "labels" in roles else None
+    sample = template.with_table(Table(values, pd.RangeIndex(values.shape[1]), None, labels))
+    rows = Rows(source, functools.partial(template.on_partition, **roles))
+    return Partitioned.of(model.checked(template), rows, frames, sample)

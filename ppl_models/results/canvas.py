@@ -1,0 +1,108 @@
+"""What all plots share: colours, labels, panels and intervals. Matplotlib loads on first use."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl_models.core.errors import DataError, require_probability
+
+DATA, MODEL = "0.8", "black"
+_LINE_INCHES = 0.17
+# Marks the figures that the library made, and so may resize.
+_OURS = "ppl_models"
+
+
+def colours(count: int) -> list[Any]:
+    """One per label, the same in every plot: Petroff's ten for colour-blind readers, then paler."""
+    from matplotlib import colors, style
+
+    ten = colors.to_rgba_array(style.library["petroff10"]["axes.prop_cycle"].by_key()["color"])
+    return [tuple(1 - (1 - ten[i % 10]) * 0.55 ** (i // 10 % 3)) for i in range(count)]
+
+
+def text(label: object, width: int = 26) -> str:
+    """A user's label as typed, never read as mathematics, and wrapped to ``width``."""
+    return "\n".join(textwrap.wrap(str(label), width)).replace("$", r"\$")
+
+
+def inches(labels: Iterable[object], width: int = 26) -> float:
+    """The height that a list of labels needs, were each as tall as the tallest."""
+    lines = [text(label, width).count("\n") + 1 for label in labels]
+    return len(lines) * (max(lines, default=0) * _LINE_INCHES + 0.09)
+
+
+def axes(ax: Any, width: float = 7.0, height: float = 3.6) -> Any:
+    """``ax``, or else the axes of a new figure of this size."""
+    return panels(ax, 1, width, height)[0]
+
+
+def panels(
+    ax: Any,
+    count: int,
+    width: float,
+    height: float,
+    per_row: int = 4,
+    margin: float = 0,
+) -> np.ndarray:
+    """``count`` axes: those given, one given that is divided, or a new figure's.
+
+    ``margin`` is the further width that a new figure needs for its labels.
+    """
+    import matplotlib.pyplot as plt
+
+    n_rows = math.ceil(count / per_row)
+    n_columns = math.ceil(count / n_rows)
+    if ax is None:
+        size = n_columns * width + margin, n_rows * height
+        figure = plt.figure(figsize=size, layout="constrained", gid=_OURS)
+        grid = figure.add_gridspec(n_rows, n_columns)
+    elif np.size(ax) == count:
+        return np.ravel(ax)
+    elif np.ndim(ax):
+        raise DataError(f"This plot has {count} panels, so ax must be one Axes or {count} of them.")
+    else:
+        figure, grid = ax.figure, ax.get_subplotspec().subgridspec(n_rows, n_columns)
+        ax.remove()
+    made = np.array([figure.add_subplot(grid[i]) for i in range(count)])
+    for panel in made:
+        panel.spines[["top", "right"]].set_visible(False)
+    return made
+
+
+def key(ax: Any, labels: Sequence[object], handles: Any = None, title: object = None) -> None:
+    """A legend beside the axes, by default of the labels' colours."""
+    from matplotlib.patches import Patch
+
+    handles = handles or [Patch(color=colour) for colour in colours(len(labels))]
+    options = {"title": title and text(title), "frameon": False, "alignment": "left"}
+    names, every = [text(label) for label in labels], np.ravel(ax)
+    figure = every[-1].figure
+    if figure.get_gid() == _OURS:
+        legend = figure.legend(handles, names, loc="outside right upper", **options)
+        needed = legend.get_window_extent().height / figure.dpi + 0.3
+        figure.set_figheight(max(figure.get_figheight(), needed))
+    else:
+        every[-1].legend(handles, names, loc="upper left", bbox_to_anchor=(1.01, 1), **options)
+
+
+def list_down(ax: Any, labels: Sequence[object], width: int = 26) -> np.ndarray:
+    """Name the rows of a horizontal chart, the first at the top, and return their positions."""
+    places = np.arange(len(labels))
+    ax.set_yticks(places, [text(label, width) for label in labels])
+    ax.set_ylim(len(labels) - 0.4, -0.6)
+    return places
+
+
+def whole_numbers(axis: Any) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def limits(draws: np.ndarray, prob: float) -> np.ndarray:
+    """The equal-tailed interval over the first axis, as ``[2, ...]``."""
+    require_probability("prob", prob)
+    return np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], 0)

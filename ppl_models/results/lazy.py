@@ -1,0 +1,91 @@
+"""Decorators that let a fit's methods answer part by part: lazily, for a Dask DataFrame."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from ppl_models.core.parts import added, is_dask
+from ppl_models.core.workers import in_parallel
+from ppl_models.results.partitioned import Partitioned
+
+# (fit, the data's columns without rows or None, the call's other arguments) -> an empty result
+type Empty = Callable[[Any, pd.DataFrame | None, dict[str, Any]], pd.DataFrame | pd.Series]
+
+
+class _Call(NamedTuple):
+    """``read`` is given for training data, whose weights, labels and responses then count."""
+
+    fit: Any
+    name: str
+    options: dict[str, Any]
+    read: Callable[[pd.DataFrame], Any] | None
+
+    def __call__(self, frame: pd.DataFrame) -> Any:
+        fit = self.fit
+        if self.read is None:
+            return getattr(fit, self.name)(fit.problem.from_partition(frame), **self.options)
+        bound = type(fit)(self.read(frame), fit.values, fit.draws, fit.report)
+        return getattr(bound, self.name)(**self.options)
+
+
+def _by_partition[Method: Callable[..., Any]](
+    finish: Callable[..., Any],
+    join: Callable[..., Any] | None = None,
+    *,
+    every_column: bool = False,
+) -> Callable[[Method], Method]:
+    """With ``join``, large data in memory is also answered in runs, on every core."""
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(fit: Any, data: Any = None, *args: Any, **options: Any) -> Any:
+            if not (isinstance(fit.problem, Partitioned) if data is None else is_dask(data)):
+                runs = [data] if data is None or join is None else fit._runs(data)
+                answers = in_parallel(lambda run: method(fit, run, *args, **options), runs)
+                return join(answers) if join and len(answers) > 1 else answers[0]
+            given = inspect.signature(method).bind(fit, data, *args, **options)
+            given.apply_defaults()
+            options, read = dict(list(given.arguments.items())[2:]), None
+            if data is None:
+                partitions, read = fit.problem.known_rows
+            else:
+                partitions = fit.model.partitions(data, fit.problem)
+                partitions = replace(partitions, names=None) if every_column else partitions
+            columns = None if data is None else partitions.frame._meta
+            return finish(
+                partitions, _Call(fit._portable(options), method.__name__, options, read), columns
+            )
+
+        return call
+
+    return decorate
+
+
+def per_row[Method: Callable[..., Any]](
+    empty: Empty, *, every_column: bool = False
+) -> Callable[[Method], Method]:
+    """For a result with the data's own rows."""
+
+    def finish(partitions: Any, call: _Call, columns: Any) -> Any:
+        return partitions.per_row(call, empty(call.fit, columns, call.options))
+
+    return _by_partition(finish, None if every_column else pd.concat, every_column=every_column)
+
+
+def per_group[Method: Callable[..., Any]](empty: Empty) -> Callable[[Method], Method]:
+    """For a result with a row per sequence or document."""
+
+    def finish(partitions: Any, call: _Call, columns: Any) -> Any:
+        return partitions.per_group(call, empty(call.fit, columns, call.options))
+
+    return _by_partition(finish)
+
+
+def summed[Method: Callable[..., Any]](method: Method) -> Method:
+    """For a number that adds up over the data, which is computed at once."""
+    decorate: Any = _by_partition(lambda partitions, call, _: partitions.parts().total(call), added)
+    return decorate(method)

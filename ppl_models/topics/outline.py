@@ -1,0 +1,59 @@
+"""A corpus whose counts are on other machines, and the triplets that one of them holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core import columns
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError
+from ppl_models.topics.corpus import Corpus
+
+
+@storable("corpus_outline")
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """All that a `Corpus` has but its counts: a few numbers per document and per word."""
+
+    words: pd.Index
+    documents: pd.Index
+    lengths: np.ndarray
+    frequencies: np.ndarray
+    nnz: int
+
+    ndim = 2
+    open_ended = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.documents), len(self.words)
+
+    @property
+    def n_tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    @property
+    def counts(self) -> Any:
+        raise DataError("This fit was made on Dask, and holds no counts. Pass some documents.")
+
+
+def triplet_names(frame: Any) -> list[Any]:
+    """The columns of documents, words and counts."""
+    if {"d", "v", "c"} <= {*frame.columns, frame.index.name}:
+        return ["d", "v", "c"]
+    if len(frame.columns) != 3:
+        raise DataError(f"Triplets need three columns (d, v, c), not {len(frame.columns)}.")
+    return list(frame.columns)
+
+
+def corpus_of(frame: pd.DataFrame) -> Corpus:
+    """The documents that occur among some triplets, labelled by their ``d``."""
+    d, v, c = (column for _, column in columns.select(frame, triplet_names(frame)).items())
+    columns.refuse_rows(d, d.isna().to_numpy(), "is missing", "Every row needs a document.")
+    codes, documents = pd.factorize(d, sort=True)
+    return Corpus.from_triplets(pd.Series(codes, d.index), v, c, documents=documents.rename(None))

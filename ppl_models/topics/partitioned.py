@@ -1,0 +1,53 @@
+"""Bind a topic model to a Dask DataFrame of (document, word, count) triplets."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.frames import Partitions, as_dask_frame
+from ppl_models.core.parts import is_dask
+from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.corpus import MAX_SIDE
+from ppl_models.topics.outline import Outline, corpus_of, triplet_names
+
+
+def partitions(model: Any, data: Any, fitted: Any, y: Any = None) -> Partitions:
+    frame = as_dask_frame(data, "c")
+    names = triplet_names(frame)
+    return Partitions(frame, names, names[:1])
+
+
+def _totals(frame: pd.DataFrame) -> tuple[pd.Series, pd.Series, int]:
+    corpus = corpus_of(frame)
+    frequencies = pd.Series(corpus.frequencies, corpus.words)
+    return pd.Series(corpus.lengths, corpus.documents), frequencies, corpus.nnz
+
+
+def _merged(totals: Sequence[pd.Series], at_least: int = 0) -> pd.Series:
+    """As in `Corpus.from_triplets`, numbers are positions from 0, and other labels are sorted."""
+    merged = pd.concat(totals).groupby(level=0).sum()
+    labels = merged.index
+    if labels.dtype.kind not in "iuf":
+        return merged
+    if labels[0] < 0 or labels[-1] >= MAX_SIDE or (labels % 1).any():
+        raise DataError(f"Documents must be numbered from 0 to {MAX_SIDE - 1:,}, or named by text.")
+    return merged.reindex(pd.RangeIndex(max(int(labels[-1]) + 1, at_least)), fill_value=0)
+
+
+def bind(model: Any, source: Partitions, y: Any = None) -> Partitioned:
+    frames, _ = held(source)
+    by_document, by_word, nonzeros = zip(*frames.map(_totals), strict=True)
+    y = y.compute() if is_dask(y) else y
+    lengths = _merged(by_document, 0 if y is None else len(pd.DataFrame(y)))
+    frequencies = _merged(by_word)
+    outline = Outline(
+        frequencies.index, lengths.index, np.array(lengths), np.array(frequencies), sum(nonzeros)
+    )
+    template: BoundTopics = model.bind(outline, y=y)
+    read = functools.partial(template.without_data().on_partition, y=template.table)
+    return Partitioned.of(template, Rows(source, read), frames, template)

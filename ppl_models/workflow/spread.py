@@ -1,0 +1,60 @@
+"""``by=`` on a Dask DataFrame: each worker fits the keys whose rows it has, as one batch."""
+
+import functools
+import os
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core import columns
+from ppl_models.core.checkpoints import signature
+from ppl_models.core.errors import DataError
+from ppl_models.results.partitioned import Partitioned, Rows
+from ppl_models.workflow.keys import key_names, sorted_keys
+
+
+def _fit_keys(
+    frame: pd.DataFrame, model: Any, by: Any, inputs: Any, settings: dict[str, Any]
+) -> Any:
+    """The fits without their rows, which would otherwise all come back to one machine."""
+    problems = model.bind_each(frame, by, **inputs)
+    if path := settings.get("checkpoint"):
+        settings = settings | {
+            "checkpoint": f"{os.fspath(path)}.{signature(repr(list(problems)))[:16]}"
+        }
+    results = model.fit_each(problems, **settings)
+    for key, fit in results.items():
+        if not isinstance(fit, DataError):
+            problem, report = fit.problem, fit.report
+            light = Partitioned(problem.without_data(), problem.n_observations, problem.fingerprint)
+            if report.log_likelihoods is None:
+                report = replace(report, log_likelihoods=np.array([fit.log_likelihood]))
+            results[key] = type(fit)(light, fit.values, fit.draws, report)
+    return results
+
+
+def _rows_of(frame: pd.DataFrame, by: Any, key: Any) -> pd.DataFrame:
+    matches = columns.select(frame, key_names(by)) == list(key if isinstance(by, list) else [key])
+    return frame[matches.all(axis=1).to_numpy()]
+
+
+def fit_keys(
+    model: Any, data: Any, by: Any, inputs: Mapping[str, Any], **settings: Any
+) -> dict[Hashable, Any]:
+    """Each key's fit, or the `DataError` that its rows raise."""
+    whole, keys = model.partitions(data, **inputs), key_names(by)
+    whole = replace(whole, names=whole.names and [*whole.names, *keys])
+    parts = replace(whole, together=keys).parts()
+    found = parts.map(_fit_keys, model, by, inputs, settings | {"progress": False})
+    results = {key: result for some in found for key, result in some.items()}
+    if not results:
+        raise DataError("The data has no rows. Check the filter or file that produced it.")
+    for key, fit in results.items():
+        if not isinstance(fit, DataError):
+            own = replace(whole, chosen=functools.partial(_rows_of, by=by, key=key))
+            read = functools.partial(fit.problem.template.on_partition, **inputs)
+            fit.problem.knowing(rows=Rows(own, read))
+    return {key: results[key] for key in sorted_keys(list(results), by)}

@@ -1,0 +1,59 @@
+"""Plots show the numbers that the fit gives."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from matplotlib.colors import to_rgba
+
+import ppl_models as ppl
+
+
+@pytest.fixture(autouse=True)
+def closed():
+    yield
+    plt.close("all")
+
+
+def test_a_state_has_one_colour_and_the_trellis_shows_viterbis_path():
+    rolls, known, _ = ppl.datasets.simulate_casino()
+    loaded = (known.decode(rolls) == "loaded").to_numpy()
+    ax = known.plot_states(rolls)
+    legend = [to_rgba(handle.get_facecolor()) for handle in ax.figure.legends[0].legend_handles]
+    np.testing.assert_array_equal(ax.collections[-1].get_facecolors(), np.array(legend)[loaded * 1])
+    image = known.plot_sequences(rolls).images[0]
+    assert [image.to_rgba(code) for code in (0, 1)] == legend
+    np.testing.assert_array_equal(
+        known.plot_trellis(rolls, steps=60).lines[0].get_ydata(), loaded[:60]
+    )
+
+
+def test_effects_are_the_transition_matrices():
+    truth, rewards = ppl.datasets.simulate_panel().truth, [0.0, 0.4, 1.0]
+    drawn = [[line.get_ydata() for line in ax.lines] for ax in truth.plot_effects(values=rewards)]
+    np.testing.assert_allclose(
+        np.moveaxis(drawn, -1, 0), truth.transition_matrix({"reward": rewards})
+    )
+
+
+def test_an_ellipse_holds_its_share_of_the_component():
+    from matplotlib.path import Path
+
+    truth = ppl.datasets.simulate_clusters().truth
+    rows = truth.simulate(900, components=True)
+    for k, line in enumerate(truth.plot_clusters(rows, prob=0.5).lines):
+        own = truth.simulate(30_000, components=True).query(f"component_1 == {k}")[["x1", "x2"]]
+        assert Path(line.get_xydata()).contains_points(own).mean() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
+def test_the_traces_before_alignment_switch_and_those_after_do_not():
+    rng = np.random.default_rng(0)
+    fit = ppl.HMM(2, "normal").fit(
+        rng.normal(size=30) + 0.8 * (np.arange(30) > 14), "nuts", draws=300
+    )
+    before, after = (
+        [line.get_ydata() for line in ax.lines[:2]] for ax in fit.plot_alignment("y_loc")
+    )
+    np.testing.assert_array_equal(after, fit.draws["y_loc"].reshape(-1, 2).T)
+    np.testing.assert_array_equal(np.sort(before, 0), np.sort(after, 0))
+    assert np.mean(before[0] != after[0]) == (fit.report.orders[..., 0] != 0).mean() > 0.1

@@ -1,0 +1,119 @@
+"""A fit that is stopped and run again with its checkpoint equals one that was never stopped."""
+
+import multiprocessing
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import ppl_models as ppl
+from ppl_models.core import checkpoints, workers
+from ppl_models.inference import chain, climb, step
+from ppl_models.topics import sweeps
+from tests.cluster.frames import cut, panel, triplets
+
+pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
+MODEL = ppl.HMM(2, {"rt": "normal"}, sequence="subject", order="trial")
+SWEEPS = {"n_starts": 3, "max_iter": 30}
+
+
+def labelled():
+    frame, y = triplets()
+    return ppl.Corpus.from_triplets(frame), y
+
+
+# The model, its data, its options, and the compiled call that does its work.
+FITS = {
+    "em": (MODEL, panel, {}, (climb, "_iterate")),
+    "nuts": (MODEL, panel, {"method": "nuts", "draws": 300}, (chain, "_transitions")),
+    "em on Dask": (MODEL, lambda: cut(panel(), 90), {"n_starts": 2}, (step, "_expect")),
+    "topics": (ppl.SupervisedLDA(3), labelled, SWEEPS, (sweeps, "document_step")),
+    "topics on Dask": (
+        ppl.LDA(3),
+        lambda: cut(triplets()[0], 400),
+        {"n_starts": 1, "max_iter": 12},
+        (sweeps, "document_step"),
+    ),
+}
+
+
+class Calls:
+    """Counts the calls of a function, and runs ``then`` in place of those from number ``fatal``."""
+
+    def __init__(self, function):
+        self.function, self.count, self.fatal, self.then = function, 0, np.inf, None
+
+    def __call__(self, *args):
+        self.count += 1
+        return self.then() if self.count >= self.fatal else self.function(*args)
+
+
+def crash():
+    raise MemoryError
+
+
+def assert_identical(ours, wanted):
+    assert ours.params.identical(wanted.params)
+    np.testing.assert_array_equal(ours.history, wanted.history)
+    np.testing.assert_equal(ours.draws, wanted.draws)
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_a_stopped_fit_resumes_without_redoing_its_work(name, tmp_path, monkeypatch):
+    model, data, options, (module, function) = FITS[name]
+    monkeypatch.setattr(module, function, calls := Calls(getattr(module, function)))
+    # Chunks of one size make the number of calls a measure of the work.
+    monkeypatch.setattr(workers, "_CHUNK_SECONDS", 0)
+    wanted, whole = model.fit(data(), **options), calls.count
+    calls.count, calls.fatal, calls.then = 0, int(0.7 * whole), crash
+    with pytest.raises(MemoryError):
+        model.fit(data(), checkpoint=tmp_path / "fit", **options)
+    calls.count, calls.fatal = 0, np.inf
+    assert_identical(model.fit(data(), checkpoint=tmp_path / "fit", **options), wanted)
+    assert 0 < calls.count < 0.5 * whole
+
+
+def _sample_until_killed(path):
+    checkpoints._SECONDS_BETWEEN_WRITES = workers._CHUNK_SECONDS = 0
+    chain._transitions = calls = Calls(chain._transitions)
+    calls.fatal, calls.then = 1200, lambda: os.kill(os.getpid(), signal.SIGKILL)
+    MODEL.fit(panel(), "nuts", draws=300, checkpoint=path)
+
+
+def test_a_killed_process_resumes(tmp_path, monkeypatch):
+    process = multiprocessing.get_context("spawn").Process(
+        target=_sample_until_killed, args=[tmp_path / "fit"]
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    wanted = MODEL.fit(panel(), "nuts", draws=300)
+    monkeypatch.setattr(workers, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(chain, "_transitions", calls := Calls(chain._transitions))
+    assert_identical(MODEL.fit(panel(), "nuts", draws=300, checkpoint=tmp_path / "fit"), wanted)
+    assert calls.count < 4 * wanted.n_iter - 600
+
+
+def test_keys_and_unseeded_fits_come_back_the_same(tmp_path):
+    first, again = (
+        MODEL.fit(panel(), by="site", n_starts=2, seed=None, checkpoint=tmp_path / "fit")
+        for _ in range(2)
+    )
+    for key in first:
+        assert_identical(again[key], first[key])
+
+
+def test_another_fits_checkpoint_and_a_foreign_file_are_refused_and_left_whole(tmp_path):
+    path, notes = tmp_path / "fit", tmp_path / "notes.txt"
+    MODEL.fit(panel(), checkpoint=path)
+    notes.write_text("my notes")
+    before = path.read_bytes()
+    for data, options in (
+        (panel().iloc[1:], {"checkpoint": path}),
+        (panel(), {"checkpoint": path, "seed": 1}),
+        (panel(), {"checkpoint": notes}),
+    ):
+        with pytest.raises(ppl.DataError, match="not a checkpoint of this"):
+            MODEL.fit(data, **options)
+    assert (path.read_bytes(), notes.read_text()) == (before, "my notes")

@@ -1,0 +1,103 @@
+"""Results do not depend on how the work is cut up for a device, and little is compiled."""
+
+import numpy as np
+import pytest
+
+import ppl_models as ppl
+from ppl_models.core import hardware
+from ppl_models.hmm import kernel
+from ppl_models.inference.step import Divided
+
+pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
+STEPS = {"max_iter": 3, "tol": 0, "n_starts": 1}
+
+
+def assert_close(ours, wanted):
+    for name, value in wanted.values.items():
+        np.testing.assert_allclose(ours.values[name], value, rtol=1e-9, atol=1e-11, err_msg=name)
+
+
+def test_one_long_sequence_runs_parallel_in_time_with_an_accelerators_sizes(monkeypatch):
+    rolls, truth, _ = ppl.datasets.simulate_casino(1000)
+    rolls = np.tile(rolls["roll"], 250)
+    wanted = truth.score(rolls), truth.state_probabilities(rolls)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
+    assert kernel.plan(np.array([len(rolls)]))[0].n_lanes == 1024
+    assert truth.score(rolls) == pytest.approx(wanted[0], rel=1e-12)
+    np.testing.assert_allclose(truth.state_probabilities(rolls), wanted[1], atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (ppl.GaussianMixture(3), lambda: ppl.datasets.simulate_clusters(5000).data),
+        (ppl.LDA(3), lambda: ppl.datasets.simulate_corpus(6000).data),
+    ],
+)
+def test_an_accelerators_wide_blocks_give_the_same_fit(model, data, monkeypatch):
+    wanted = model.fit(data(), **STEPS)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
+    assert_close(model.fit(data(), **STEPS), wanted)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (
+            ppl.HMM(2, {"rt": "normal"}, transition="reward", sequence="subject"),
+            lambda: ppl.datasets.simulate_panel(700).data,
+        ),
+        (ppl.GaussianMixture(3), lambda: ppl.datasets.simulate_clusters(5000).data),
+    ],
+)
+def test_a_pass_in_parts_gives_the_same_fit(model, data, monkeypatch):
+    rows = data()
+    wanted = model.fit(rows, **STEPS)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
+    assert isinstance(model.bind(rows).em_data, Divided)
+    assert_close(model.fit(rows, **STEPS), wanted)
+
+
+def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
+    panel, truth, _ = ppl.datasets.simulate_panel(700)
+    panel, (rows, mixture, _) = (
+        panel.sample(frac=1, random_state=0),
+        ppl.datasets.simulate_clusters(9000),
+    )
+
+    def answers():
+        return (
+            truth.score(panel),
+            truth.state_probabilities(panel),
+            mixture.score(rows),
+            mixture.predict(rows),
+        )
+
+    wanted = answers()
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
+    assert len(truth.problem.on(panel).pieces) == 4
+    for ours, whole in zip(answers(), wanted, strict=True):
+        np.testing.assert_allclose(ours, whole, rtol=1e-11, atol=1e-11)
+
+
+def test_every_number_of_rows_has_room_in_its_grid():
+    for n_rows in (size + less for size in 2 ** np.arange(4, 21) for less in (-1, 0, 1)):
+        grid = kernel.plan(np.array([n_rows]))[0]
+        assert n_rows <= grid.n_steps * grid.n_lanes <= grid.capacity * grid.n_lanes
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (ppl.HMM(2, "normal"), lambda n, rng: rng.normal(size=n) + 3 * (np.arange(n) > n / 2)),
+        (ppl.GaussianMixture(3), lambda n, rng: rng.normal(size=(n, 2))),
+        (ppl.LDA(3), lambda n, rng: rng.poisson(0.5, (n // 5, 60))),
+    ],
+)
+def test_a_class_of_thirty_compiles_once(model, data, compilations):
+    rng = np.random.default_rng(0)
+    model.fit(data(200, rng), **STEPS).score()
+    compilations.clear()
+    for n in rng.integers(50, 1000, 29):
+        model.fit(data(n, rng), **STEPS).score()
+    assert not compilations
