@@ -5,6 +5,7 @@ interruption.
 import _thread
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -236,3 +237,16 @@ def test_ctrl_c_stops_an_endless_fit_and_its_workers(posterior, method, options)
         worker.join(60)
         assert not worker.is_alive()
     assert MODEL.fit(PANEL).converged
+
+
+def test_infer_and_float32_jax_can_share_an_array():
+    x, y = np.linspace(0, 1, 5), np.arange(5.0)
+
+    def program(y):
+        slope = numpyro.sample("slope", dist.Normal(0, 100))
+        numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
+
+    compiled = jax.jit(lambda slope: slope * x)
+    compiled(1.0)
+    assert float(ppl.infer(program, y, method="map").params["slope"]) == pytest.approx(4, abs=1e-3)
+    assert (jax.numpy.ones(5) * x * y).dtype == "float32"

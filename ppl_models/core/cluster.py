@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import dask
 import jax
+import pyarrow
 from dask.sizeof import sizeof
 
 from ppl_models.core.errors import FitWarning
@@ -63,6 +64,8 @@ def _sum(*terms: Any) -> Any:
 def _run(
     *given: Any, job: Job, args: Sequence[Any], places: Sequence[int], finish: Callable[..., Any]
 ) -> Any:
+    # Arrow keeps the memory of frames that are gone, and Dask would spill our parts to make room.
+    pyarrow.default_memory_pool().release_unused()
     results = []
     for i, item in enumerate(given[0].items):
         own = dict(enumerate(args))
@@ -137,10 +140,14 @@ class Scattered(Parts):
         """Computed once, and held by the workers for as long as the result is referred to."""
         return Scattered(dask.persist(*self.bundles))
 
-    def step(self, job: Job, *args: Any) -> tuple[list[Any], "Scattered"]:
+    def step(self, job: Job, *args: Any, last: bool = False) -> tuple[list[Any], "Scattered"]:
+        """After their ``last`` job these parts are gone, each as soon as it has been read."""
         bundles = self._tasks(job, args, _stepped)
-        total = reduced(_sum, [task(_term, bundle) for bundle in bundles])
-        total, *bundles = dask.persist(total, *bundles)
+        total, *bundles = dask.persist(
+            reduced(_sum, [task(_term, one) for one in bundles]), *bundles
+        )
+        if last:
+            self.bundles = ()
         return [total.compute()], Scattered(bundles)
 
     def share(self, value: Any) -> Any:

@@ -41,18 +41,24 @@ def joined(pieces: Sequence[Any]) -> Any:
     return concat(list(pieces), uniform=True)
 
 
-def _hashes(frame: pd.DataFrame, together: Sequence[Hashable]) -> np.ndarray:
+def _runs(frame: pd.DataFrame, together: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
+    """A hash of the group of each run of rows that have the same one, and the runs' lengths."""
     if not (len(frame) and together):
-        return np.zeros(len(frame), np.uint64)
-    keys = columns.select(frame, together)
+        return np.zeros(1, np.uint64), np.array([len(frame)])
+    keys, begins = columns.select(frame, together), np.arange(len(frame)) == 0
+    for _, column in keys.items():
+        values = column.to_numpy() if column.dtype.kind in "iuf" else pd.factorize(column)[0]
+        begins[1:] |= values[1:] != values[:-1]
     # One missing value makes floats of a partition's whole numbers.
     numeric = {name: float for name, dtype in keys.dtypes.items() if dtype.kind in "iu"}
-    return pd.util.hash_pandas_object(keys.astype(numeric), index=False).to_numpy()
+    hashes = pd.util.hash_pandas_object(keys[begins].astype(numeric), index=False).to_numpy()
+    return hashes, np.diff(np.flatnonzero(begins), append=len(frame))
 
 
 def _groups(frame: pd.DataFrame, together: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
     """The groups seen, and those seen in several partitions."""
-    return pd.unique(_hashes(frame, together)), np.zeros(0, np.uint64)
+    hashes, lengths = _runs(frame, together)
+    return pd.unique(hashes[lengths > 0]), np.zeros(0, np.uint64)
 
 
 def _merged(*each: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -67,16 +73,21 @@ def _repeated(found: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
 def _straddles(
     frame: pd.DataFrame, repeated: np.ndarray, together: Sequence[Hashable]
 ) -> np.ndarray:
-    return pd.Index(_hashes(frame, together)).isin(repeated)
+    hashes, lengths = _runs(frame, together)
+    return np.repeat(pd.Index(hashes).isin(repeated), lengths)
 
 
 def _leaving(frame: pd.DataFrame, mask: np.ndarray, i: int, together: Sequence[Hashable]) -> Any:
-    tags = _hashes(frame[mask], together), np.int64(i), np.flatnonzero(mask)
+    tags = np.repeat(*_runs(frame[mask], together)), np.int64(i), np.flatnonzero(mask)
     return frame[mask].assign(**dict(zip(_TAGS, tags, strict=True)))
 
 
 def _staying(frame: pd.DataFrame, mask: np.ndarray) -> pd.DataFrame:
-    return frame[~mask] if mask.any() else frame
+    """In sorted data only the ends leave, and the rest needs no copy."""
+    if not mask.any():
+        return frame
+    first, last = mask.argmin(), len(mask) - mask[::-1].argmin()
+    return frame[~mask] if mask[first:last].any() else frame.iloc[first:last]
 
 
 def _arrived(frame: pd.DataFrame) -> pd.DataFrame:

@@ -97,9 +97,10 @@ def bind(model: Any, source: Partitions) -> Partitioned:
         profiles.append(
             channel.family.profile(frames.derive(_observations, model, i, symbols), symbols)
         )
-    readers = frames.derive(_reader, model)
-    designs = {stem: _design(readers, stem, model, n_rows) for stem in model.formulas}
-    samples, pinned = zip(*readers.map(_sample, PILOT / n_rows), strict=True)
+    designs = {
+        stem: _design(frames.derive(_reader, model), stem, model, n_rows) for stem in model.formulas
+    }
+    samples, pinned = zip(*frames.derive(_reader, model).map(_sample, PILOT / n_rows), strict=True)
     encoding = Encoding(tuple(profiles), designs, (), tuple(sorted(set().union(*pinned))))
     template = BoundHMM(model, encoding, None)
     return Partitioned.of(

@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.mapping import over_draws
+from ppl_models.core.stacks import form_of
 from ppl_models.core.workers import in_parallel
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
@@ -28,17 +29,17 @@ def _run(run: tuple[em.State, Any, Any], em_step: EMStep, controls: em.Controls)
 
 def _advance(climbs: Sequence[tuple[Climb, int]], bar: Any) -> None:
     """Make, in stacked calls, as many of these passes as need no decision by the host."""
-    kinds, flattened = defaultdict(list), {}
+    kinds: dict[Any, list[tuple[Climb, int]]] = defaultdict(list)
+    flattened = {}
     for climb, n_iter in climbs:
         climb.aim_at(n_iter)
         if isinstance(climb.data, Divided):
             continue
         if id(climb.data) not in flattened:
-            leaves, structure = jax.tree.flatten(climb.data)
-            shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+            leaves, form = form_of(climb.data)
             flattened[id(climb.data)] = (
                 leaves,
-                (structure, shapes) if sum(map(np.size, leaves)) <= _SMALL else None,
+                form if sum(map(np.size, leaves)) <= _SMALL else None,
             )
         if kind := flattened[id(climb.data)][1]:
             kinds[kind].append((climb, n_iter))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from ppl_models.core import newton
+from ppl_models.core import newton, stacks
 from ppl_models.core.parameters import Values
 from ppl_models.core.parts import Parts, added
 from ppl_models.core.runtime import compiled
@@ -70,7 +70,7 @@ class EMStep(NamedTuple):
 
 
 class Divided(NamedTuple):
-    """Data in ``size`` parts. ``head`` is a part or a sample in NumPy, read for its priors."""
+    """Data in ``size`` parts, some perhaps stacked. ``head`` is one in NumPy, for its priors."""
 
     head: Any
     parts: Parts
@@ -103,7 +103,7 @@ class Divided(NamedTuple):
 
 @compiled
 def _expect(step: EMStep, values: Values, data: Any) -> tuple[Any, Any]:
-    return step.expect(values, data)
+    return stacks.over(data, functools.partial(step.expect, values))
 
 
 def _expected(part: Any, step: EMStep, values: Values) -> tuple[Any, Any]:
@@ -119,10 +119,17 @@ def _statistics(part: Any, step: EMStep, values: Values) -> Any:
 def _measure(
     task: tuple[Regression, bool], data: Any, counts: Any, values: Values, grid: Array, share: Array
 ) -> Any:
-    (regression, in_full), joined = task, _joined(task[0], data)
-    gain = functools.partial(regression.gain, values=values, counts=counts, data=data)
-    objective = functools.partial(joined.objective, gain, share)
-    return newton.derivatives(objective, joined.free, grid) if in_full else objective(grid)
+    regression, in_full = task
+
+    def measure(data: Any, counts: Any) -> tuple[Any, None]:
+        joined = _joined(regression, data)
+        gain = functools.partial(regression.gain, values=values, counts=counts, data=data)
+        objective = functools.partial(joined.objective, gain, share)
+        return newton.derivatives(objective, joined.free, grid) if in_full else objective(
+            grid
+        ), None
+
+    return stacks.over(data, measure, counts)[0]
 
 
 def _measured(part: Any, counts: Any, task: tuple[Regression, bool], *point: Any) -> Any:

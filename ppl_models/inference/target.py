@@ -13,6 +13,7 @@ from jaxtyping import Float
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
+from ppl_models.core import stacks
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.runtime import compiled, on_device
 from ppl_models.inference.step import Divided
@@ -79,10 +80,21 @@ def _evaluate(
     return jax.value_and_grad(density.terms, has_aux=True)(z, data, jacobian)
 
 
+@compiled
+def _shares(density: Density, z: Array, data: Any, jacobian: Array, size: Array) -> Any:
+    """Some parts' terms of the density: each one's likelihood, and an equal share of the prior."""
+
+    def share(part: Any) -> tuple[Any, None]:
+        terms = jax.value_and_grad(density.terms, has_aux=True)(
+            z, replace(part, weight=size), jacobian
+        )
+        return jax.tree.map(lambda term: term / size, terms), None
+
+    return stacks.over(data, share)[0]
+
+
 def _share(part: Any, density: Density, z: np.ndarray, jacobian: Any, size: int) -> Any:
-    """A part's term of the density: its own likelihood, and an equal share of the prior."""
-    terms = _evaluate(density, z, replace(part, weight=np.asarray(float(size))), jacobian)
-    return jax.tree.map(lambda term: term / size, terms)
+    return _shares(density, z, part, jacobian, np.float64(size))
 
 
 @dataclass(frozen=True, eq=False)

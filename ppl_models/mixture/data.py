@@ -15,16 +15,11 @@ from ppl_models.core import columns, statistics
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.parts import Parts, require_in_memory
+from ppl_models.core.stacks import aligned_zeros
 
 _QUANTILES = (np.arange(20) + 0.5) / 20
 # The lower quartile of the gaps between those quantiles of a standard normal.
 _NORMAL_GAP = 0.132
-
-
-def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
-    buffer = np.zeros(math.prod(shape) + 8)
-    return buffer[-buffer.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
 
 
 def _room_for(n_columns: int, n_rows: int) -> Float[np.ndarray, "column padded_row"]:

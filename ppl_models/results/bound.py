@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
+from ppl_models.core import stacks
 from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, listed, require_known
@@ -52,11 +53,13 @@ class Subject(Problem, Protocol):
 
 
 def digest(*parts: Any) -> str:
-    return hashlib.sha256(
-        b"".join(
-            np.nan_to_num(np.asarray(part, float) + 0.0, nan=np.inf).tobytes() for part in parts
-        )
-    ).hexdigest()
+    """Of some arrays of numbers, in which all NaNs are alike, and so are 0 and -0."""
+    total = hashlib.sha256()
+    for part in parts:
+        numbers = np.add(part, 0.0, dtype=float).ravel()
+        numbers[np.isnan(numbers)] = np.inf
+        total.update(numbers.data)
+    return total.hexdigest()
 
 
 def _log_likelihood(values: Values, program: Callable[[Any], Any], data: Any) -> Array:
@@ -128,6 +131,10 @@ class BoundModel(ABC):
     def parts(self) -> list[Any]:
         """`engine_data` in pieces of bounded size, whose statistics add up to the whole's."""
         return [self.engine_data()]
+
+    def worker_parts(self) -> list[Any]:
+        """What a Dask worker keeps of the data."""
+        return list(stacks.stacked(self.parts()))
 
     def unplaced_em_data(self) -> Any:
         """`em_data`, with small data left on the host, where it can be stacked with other data."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_models.core import stacks
 from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError
@@ -37,23 +38,22 @@ def held(partitions: "Partitions") -> tuple["Scattered", int]:
     return frames, n_rows
 
 
-def _prepare(frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any]) -> list[Any]:
-    return read(frame).parts()
-
-
-def _describe(frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any]) -> tuple[Any, str]:
+def _prepare(frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any]) -> tuple[Any, list[Any]]:
+    """The rows' weight and a digest of them, both of which add up; and their parts."""
     bound = read(frame)
-    return bound.total_weight, bound.fingerprint
+    digest = np.frombuffer(bytes.fromhex(bound.fingerprint), np.uint64)
+    return (bound.total_weight, digest), bound.worker_parts()
+
+
+def _kept(frames: "Scattered", read: Callable[[pd.DataFrame], Any]) -> tuple[Any, "Scattered"]:
+    (totals,), lists = frames.step(_prepare, read, last=True)
+    return totals, lists.spread(list).kept()
 
 
 def _ask(
     frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any], name: str, values: Values
 ) -> Any:
     return getattr(read(frame), name)(values)
-
-
-def _one(_: Any) -> int:
-    return 1
 
 
 @BoundModel.register
@@ -78,11 +78,9 @@ class Partitioned:
 
         A model whose starts need no rows gives its ``template`` again.
         """
-        weights, digests = zip(*frames.map(_describe, rows.read), strict=True)
-        problem = cls(template, template.counted(sum(weights)), signature(digests))
-        return problem.knowing(
-            rows=rows, sample=sample, prepared=frames.spread(_prepare, rows.read).kept()
-        )
+        (weight, digest), prepared = _kept(frames, rows.read)
+        problem = cls(template, template.counted(weight), signature(digest))
+        return problem.knowing(rows=rows, sample=sample, prepared=prepared)
 
     def knowing(self, **members: Any) -> "Partitioned":
         vars(self).update(members)
@@ -113,11 +111,12 @@ class Partitioned:
     def prepared(self) -> "Scattered":
         """The parts as the kernels read them, made once and kept by the workers."""
         partitions, read = self.known_rows
-        return partitions.parts().spread(_prepare, read).kept()
+        return _kept(partitions.parts(), read)[1]
 
     @cached_property
     def em_data(self) -> Divided:
-        return Divided(self.prepared.first(), self.prepared, self.prepared.total(_one))
+        head = self.prepared.derive(stacks.first_of).first()
+        return Divided(head, self.prepared, self.prepared.total(stacks.height_of))
 
     @cached_property
     def target(self) -> Target:

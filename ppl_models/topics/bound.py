@@ -114,13 +114,13 @@ class BoundTopics(BoundModel):
     def has_rows(self) -> bool:
         return isinstance(self.source, Corpus)
 
-    def parts(self) -> list[Any]:
+    def worker_parts(self) -> list[Any]:
         counts = self.corpus.counts
         return [(counts.data, counts.indices, counts.indptr, self.y, self.observed)]
 
     @property
     def identity(self) -> str:
-        return signature(self.title, self.parameters, self.parts())
+        return signature(self.title, self.parameters, self.worker_parts())
 
     def subset(self, rows: np.ndarray) -> "BoundTopics":
         table = None if self.table is None else self.table.iloc[rows]

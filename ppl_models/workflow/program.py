@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import CellType, FunctionType
 from typing import Any
 
 import jax
@@ -26,6 +27,25 @@ from ppl_models.results.checks import Variable
 from ppl_models.results.fit import Fit
 
 type Sites = dict[str, dict[str, Any]]
+
+
+def _own(value: Any) -> Any:
+    return value.view() if isinstance(value, np.ndarray) else value
+
+
+def _with_own_arrays(program: Callable[..., Any]) -> Callable[..., Any]:
+    """``program``, reading its global and enclosed NumPy arrays through views.
+
+    JAX remembers the precision in which it first met an array object. The caller's float32 work and
+    the library's float64 would otherwise break each other, whichever came second.
+    """
+    if not isinstance(program, FunctionType):
+        return program
+    names = {name: _own(value) for name, value in program.__globals__.items()}
+    cells = tuple(CellType(_own(cell.cell_contents)) for cell in program.__closure__ or ())
+    copy = FunctionType(program.__code__, names, program.__name__, program.__defaults__, cells)
+    copy.__kwdefaults__ = program.__kwdefaults__
+    return copy
 
 
 def _latent(sites: Sites) -> Sites:
@@ -155,6 +175,11 @@ class ProgramProblem:
         self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self.title = f"{getattr(program, '__name__', 'program')}()"
+
+        program, (args, kwargs) = (
+            _with_own_arrays(program),
+            jax.tree.map(_own, (args, dict(kwargs))),
+        )
 
         def closed(_: None) -> Any:
             return program(*args, **kwargs)

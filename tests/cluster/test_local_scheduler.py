@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import ppl_models as ppl
-from ppl_models.core import statistics
+from ppl_models.core import hardware, stacks, statistics
 from ppl_models.core.frames import Partitions
 from ppl_models.core.parts import Parts
 from tests.cluster.frames import assert_same_fit, clusters, cut, panel, triplets
@@ -143,6 +143,17 @@ def test_a_mixture_with_weights_labels_and_gaps():
     assert_frame_equal(ours.impute(data).compute(), wanted.impute(frame))
     best = model.fit(frame, **roles).log_likelihood
     assert model.fit(data, **roles).log_likelihood == pytest.approx(best, abs=1e-3)
+
+
+def test_stacked_parts_give_the_same_steps_and_standard_errors(monkeypatch):
+    frame, model = ppl.datasets.simulate_clusters(18_000).data, ppl.GaussianMixture(3, "spherical")
+    options = {"init": model.fit(frame, n_starts=1, max_iter=5, tol=0), "max_iter": 3, "tol": 0}
+    wanted = model.fit(frame, **options)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
+    ours = model.fit(cut(frame), **options)
+    assert ours.problem.prepared.map(stacks.height_of) == [4, 1]
+    assert_same_fit(ours, wanted)
+    assert_frame_equal(ours.summary(), wanted.summary(), atol=1e-6)
 
 
 def test_a_supervised_topic_model_on_shuffled_triplets(tmp_path):

@@ -1,0 +1,71 @@
+"""Parts of one shape stacked on a first axis, so that one compiled call can take several."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from numpy.typing import DTypeLike
+
+# Few heights, since each is compiled.
+_HEIGHTS = (16, 4)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+    """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + 64, np.uint8)
+    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def form_of(tree: Any) -> tuple[list[Any], Hashable]:
+    """A tree's arrays, and what must be equal for two trees to be stacked."""
+    leaves, structure = jax.tree.flatten(tree)
+    return leaves, (structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves))
+
+
+class Stack(NamedTuple):
+    """A call's working memory is mapped afresh, which on a Dask worker costs more than one part."""
+
+    parts: Any
+
+
+def _stacked(*leaves: Any) -> np.ndarray:
+    first = np.asarray(leaves[0])
+    return np.stack(leaves, out=aligned_zeros((len(leaves), *first.shape), first.dtype))
+
+
+def stacked(parts: Sequence[Any]) -> Iterator[Any]:
+    """The same parts, as `Stack`s where there are enough of one shape."""
+    alike = defaultdict(list)
+    for part in parts:
+        alike[form_of(part)[1]].append(part)
+    for left in alike.values():
+        for height in _HEIGHTS:
+            while len(left) >= height:
+                yield Stack(jax.tree.map(_stacked, *left[:height]))
+                left = left[height:]
+        yield from left
+
+
+def height_of(part: Any) -> int:
+    return len(jax.tree.leaves(part)[0]) if isinstance(part, Stack) else 1
+
+
+def first_of(part: Any) -> Any:
+    return (
+        jax.tree.map(lambda leaf: np.array(leaf[0]), part.parts)
+        if isinstance(part, Stack)
+        else part
+    )
+
+
+def over(part: Any, job: Callable[..., tuple[Any, Any]], *beside: Any) -> tuple[Any, Any]:
+    """In compiled code, ``job(part, *beside)``: a term of a sum, and something for that part."""
+    if not isinstance(part, Stack):
+        return job(part, *beside)
+    terms, each = lax.map(lambda args: job(*args), (part.parts, *beside))
+    return jax.tree.map(lambda term: term.sum(0), terms), each
