@@ -63,6 +63,7 @@ def assert_identical(ours, wanted):
 def test_a_stopped_fit_resumes_without_redoing_its_work(name, tmp_path, monkeypatch):
     model, data, options, (module, function) = FITS[name]
     monkeypatch.setattr(module, function, calls := Calls(getattr(module, function)))
+    monkeypatch.setattr(checkpoints, "_BLOB_BYTES", 4096)
     # Chunks of one size make the number of calls a measure of the work.
     monkeypatch.setattr(workers, "_CHUNK_SECONDS", 0)
     wanted, whole = model.fit(data(), **options), calls.count

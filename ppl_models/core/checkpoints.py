@@ -26,6 +26,8 @@ from ppl_models.core.parts import Parts
 # SQLite's own mark of whose file it is: "pplm". The version changes with what the engines store.
 _APPLICATION, _VERSION = 0x70706C6D, 1
 _SECONDS_BETWEEN_WRITES = 1.0
+# SQLite refuses a value of over a gigabyte.
+_BLOB_BYTES = 2**26
 
 
 def signature(*trees: Any) -> str:
@@ -69,9 +71,9 @@ class _File:
 
     def get(self, key: str) -> Any:
         with self._lock:
-            query = "SELECT manifest, numbers FROM progress WHERE key = ?"
-            row = self._connection.execute(query, (key,)).fetchone() if self._open else None
-        return row and _unpack(*row)
+            query = "SELECT manifest, numbers FROM progress WHERE key = ? ORDER BY rowid"
+            rows = self._connection.execute(query, (key,)).fetchall() if self._open else []
+        return _unpack(rows[0][0], b"".join(numbers for _, numbers in rows)) if rows else None
 
     def put(self, key: str, value: Any) -> None:
         with self._lock:
@@ -87,8 +89,12 @@ class _File:
                 {},
                 not last,
             )
-            rows = ((key, *_pack(value)) for key, value in waiting.items())
-            self._connection.executemany("REPLACE INTO progress VALUES (?, ?, ?)", rows)
+            for key, value in waiting.items():
+                manifest, numbers = _pack(value)
+                starts = range(0, len(numbers) + 1, _BLOB_BYTES)
+                rows = ((key, manifest, numbers[start : start + _BLOB_BYTES]) for start in starts)
+                self._connection.execute("DELETE FROM progress WHERE key = ?", (key,))
+                self._connection.executemany("INSERT INTO progress VALUES (?, ?, ?)", rows)
             # However large the state, saving it takes at most a tenth of the time.
             now = time.monotonic()
             self._due = now + max(_SECONDS_BETWEEN_WRITES, 9 * (now - started))
@@ -149,7 +155,8 @@ def _claim(connection: sqlite3.Connection) -> bool:
         if not connection.execute("PRAGMA page_count").fetchone()[0]:
             connection.executescript(
                 f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {_VERSION};"
-                "CREATE TABLE progress (key TEXT PRIMARY KEY, manifest TEXT, numbers BLOB); COMMIT;"
+                "CREATE TABLE progress (key TEXT, manifest TEXT, numbers BLOB);"
+                "CREATE INDEX by_key ON progress (key); COMMIT;"
             )
         marks = (
             connection.execute(f"PRAGMA {name}") for name in ("application_id", "user_version")

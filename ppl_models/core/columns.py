@@ -1,6 +1,8 @@
 """Columns as users have them, turned into numbers and codes or refused by name."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,8 +17,7 @@ def select(
     frame: pd.DataFrame, names: Sequence[Hashable], *, may_be_empty: bool = False
 ) -> pd.DataFrame:
     """The named columns, which may also be levels of the index, with the frame's own index."""
-    if len(frame) == 0 and not may_be_empty:
-        raise DataError("The data has no rows. Check the filter or file that produced it.")
+    require_rows(len(frame) or may_be_empty)
     wanted = list(dict.fromkeys(names))
     if (
         frame.columns.is_unique
@@ -58,13 +59,14 @@ def numbers(column: pd.Series) -> NDArray[np.float64]:
     if not is_numeric(column):
         present = column.notna().to_numpy()
         unreadable = present & pd.to_numeric(column.astype(str), errors="coerce").isna().to_numpy()
-        refuse_rows(
-            column,
-            unreadable if unreadable.any() else present,
-            "must hold numbers, but has something else",
-            "Convert it with pd.to_numeric, or read the file with the right decimal= and "
-            "na_values=.",
+        remedy = (
+            "If it holds labels, leave it out with columns=, or give it a 'categorical' emission."
+            if not column.astype(str).str.contains(r"\d").any()
+            else "Convert it with pd.to_numeric, or read the file with the right sep=, decimal=, "
+            "thousands= and na_values=."
         )
+        bad = unreadable if unreadable.any() else present
+        refuse_rows(column, bad, "must hold numbers, but has something else", remedy)
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     values = (
@@ -82,12 +84,44 @@ def _tidy(label: object) -> Hashable:
     return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
+def plain_labels[Labels: (pd.Series, pd.Index)](labels: Labels) -> Labels:
+    """A Categorical's values in their own type, since each partition has its own categories."""
+    declared = isinstance(labels.dtype, pd.CategoricalDtype)
+    return labels.astype(labels.dtype.categories.dtype) if declared else labels
+
+
+def require_rows(count: int | None) -> None:
+    if not count:
+        raise DataError("The data has no rows. Check the filter or file that produced it.")
+
+
+def refuse_padded(column: pd.Series, labels: Iterable[Hashable]) -> None:
+    """Refuse a label that is another with spaces around it, unless a Categorical declares it."""
+    texts = [label for label in labels if isinstance(label, str)]
+    padded = [text for text in texts if text.strip() not in (text, "")]
+    if padded and not isinstance(column.dtype, pd.CategoricalDtype):
+        spellings = Counter(text.strip().casefold() for text in texts)
+        twins = [text for text in padded if spellings[text.strip().casefold()] > 1]
+        remedy = "Remove them with .str.strip(); if the labels do differ, use astype('category')."
+        refuse_rows(
+            column, column.isin(twins).to_numpy(), "repeats a label with stray spaces", remedy
+        )
+
+
+def refuse_saved_index(names: Iterable[Hashable], remedy: str) -> None:
+    """Refuse the column in which a file's row numbers come back, as it would pass for data."""
+    for name in names:
+        if re.fullmatch(r"Unnamed: \d+|rownames", str(name)):
+            raise DataError(f"Column {name!r} looks like saved row numbers. Drop it, {remedy}.")
+
+
 def labels_of(column: pd.Series) -> tuple[Hashable, ...]:
     """The distinct or declared values, sorted unless the column declares an order."""
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     labels = [
         _tidy(label) for label in (column.cat.categories if declared else column.dropna().unique())
     ]
+    refuse_padded(column, labels)
     if declared and column.cat.ordered:
         return tuple(labels)
     return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))

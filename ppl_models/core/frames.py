@@ -5,7 +5,7 @@ per-row results have the frame's own partitions, index and order.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -124,7 +124,10 @@ def _assembled(frame: pd.DataFrame, mask: np.ndarray, back: Any, query: Query, e
 
 
 def _per_group(bundle: Bundle, query: Query, empty: Any) -> Any:
-    return pd.concat(map(query, bundle.items)) if bundle.items else empty
+    answers = [
+        answer.set_axis(columns.plain_labels(answer.index)) for answer in map(query, bundle.items)
+    ]
+    return pd.concat(answers) if answers else empty
 
 
 def _frame_of(pieces: Sequence[Any], meta: Any, **options: Any) -> Any:
@@ -184,6 +187,16 @@ class Partitions:
     def _nothing_leaving(self) -> pd.DataFrame:
         return _leaving(self._selected._meta, np.zeros(0, bool), 0, ())
 
+    def with_known_categories(self, others: Sequence[Hashable]) -> "Partitions":
+        """With every partition's categories declared in all, but for the keys and ``others``."""
+        names = {*(self.names or self.frame.columns)} - {*(self.together or ()), *others}
+        unknown = [
+            name
+            for name, dtype in self.frame.dtypes.items()
+            if name in names and dtype == "category" and not self.frame[name].cat.known
+        ]
+        return replace(self, frame=self.frame.categorize(unknown, index=False)) if unknown else self
+
     def parts(self) -> Scattered:
         """Frames of whole groups, none of them empty."""
         pieces = self._pieces
@@ -218,7 +231,9 @@ class Partitions:
         """The lazy result of a query with a row per group, in no particular order."""
         if self.together:
             key = self._selected._meta.get(self.together[0], self._selected._meta.index)
-            empty = empty.set_axis(pd.Index([], key.dtype, name=empty.index.name))
+            empty = empty.set_axis(
+                pd.Index([], columns.plain_labels(key).dtype, name=empty.index.name)
+            )
         answers = [
             task(_per_group, bundle, query=query, empty=empty) for bundle in self.parts().bundles
         ]

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+_REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, jnp.multiply: jnp.prod, jnp.maximum: jnp.max}
 
-def once(value: Array) -> Array:
+
+def once[Tree](value: Tree) -> Tree:
     """Compute ``value`` once; XLA would otherwise repeat the work in everything that reads it."""
     return lax.optimization_barrier(value)
 
@@ -27,7 +30,5 @@ def fold(
     other axes, as it does not a reduction.
     """
     if parts.shape[axis] > most:
-        return {jnp.add: jnp.sum, jnp.multiply: jnp.prod, jnp.maximum: jnp.max}[combine](
-            parts, axis
-        )
+        return _REDUCTIONS[combine](parts, axis)
     return functools.reduce(combine, jnp.unstack(parts, axis=axis))

@@ -28,7 +28,10 @@ def form_of(tree: Any) -> tuple[list[Any], Hashable]:
 
 
 class Stack(NamedTuple):
-    """A call's working memory is mapped afresh, which on a Dask worker costs more than one part."""
+    """Several parts as one tree, whose arrays have a further first axis.
+
+    A Dask worker maps each call's working memory afresh, which costs more than one part's work.
+    """
 
     parts: Any
 

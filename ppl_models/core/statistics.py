@@ -26,6 +26,11 @@ class Moments(NamedTuple):
     high: Any
 
 
+def evenly(count: int, share: float) -> np.ndarray:
+    """A mask of about this share of the places, the first included, that follows no period."""
+    return np.arange(count) * (5**0.5 - 1) / 2 % 1 < share
+
+
 def _present(column: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Any]:
     kept = np.isfinite(column) if weights is None else np.isfinite(column) & (weights > 0)
     if kept.all():

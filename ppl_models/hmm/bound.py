@@ -17,6 +17,7 @@ from ppl_models.core.workers import in_parallel
 from ppl_models.hmm import kernel, programs, queries
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.checks import SequenceChecks, StepChecks
+from ppl_models.hmm.containers import as_frame
 from ppl_models.hmm.data import Prepared, Rows, lay_out
 from ppl_models.hmm.em import em_step
 from ppl_models.hmm.encoding import Encoding, Reader, without_data
@@ -27,11 +28,12 @@ from ppl_models.hmm.parameterisation import (
     Parameterisation,
     require_room,
 )
-from ppl_models.hmm.sequences import Sequences, as_frame
+from ppl_models.hmm.sequences import Sequences
 from ppl_models.hmm.starts import Starter
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.search import piloted
 from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.findings import Finding
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel
@@ -79,11 +81,6 @@ class BoundHMM(BoundModel):
         return cls(model, Reader(model, source, sequences).learn(tables), source).knowing(
             sequences=sequences
         )
-
-    def knowing(self, **members: Any) -> "BoundHMM":
-        """Take these cached members as already computed."""
-        vars(self).update(members)
-        return self
 
     def on(self, data: Any) -> "BoundHMM":
         source = read_frame(self.model, data, training=False)
@@ -269,22 +266,12 @@ class BoundHMM(BoundModel):
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
         if self._has_pilot:
             return []
-        n_states, labels = self.model.n_states, self.labels
         if self.model.n_clusters > 1:
             return Starter(self, rng).regrouped(values, 12)
-        swaps = (
-            [
-                order
-                for order in labels.swaps()[1:]
-                if (labels.classes[order] != labels.classes).any()
-            ]
-            if n_states <= 12
-            else []
+        rearranged = Starter(self, rng).rearranged
+        return self._swapped(values, rng) + (
+            rearranged(values, 12) if self.model.n_states > 1 else []
         )
-        swapped = [
-            self.nearest(labels.reorder(values, swaps[i])) for i in rng.permutation(len(swaps))[:12]
-        ]
-        return swapped + (Starter(self, rng).rearranged(values, 12) if n_states > 1 else [])
 
     @cached_property
     def observed(self) -> np.ndarray:
@@ -323,6 +310,17 @@ class BoundHMM(BoundModel):
         return replace(self).knowing(
             parameterisation=self.parameterisation, sequences=self.sequences, rows=rows
         )
+
+    def notes(self) -> list[Finding]:
+        times = self.training_data.get(self.model.order)
+        if times is None or not (skips := self.sequences.n_skips(times)):
+            return []
+        message = (
+            f"{skips:,} steps of {self.model.order!r} are at least twice as long as the usual one, "
+            "and were each taken as a single step."
+        )
+        remedy = "If time passed unobserved, add a row with missing observations for each step."
+        return [Finding("gaps", False, message, remedy)]
 
     def occupancy(self, values: Values) -> np.ndarray:
         return queries.occupancy(self, values)

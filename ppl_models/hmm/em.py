@@ -14,6 +14,7 @@ from jax import Array
 
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Simplex, Values, log_prior
+from ppl_models.core.parts import added
 from ppl_models.hmm import factors, kernel, logits
 from ppl_models.hmm.data import Prepared
 from ppl_models.inference.step import EMStep, Update
@@ -44,7 +45,7 @@ class Factors(NamedTuple):
             [counts[position] for position in self.positions],
             [factor(position) for position in self.positions],
         )
-        return sum(jax.tree.leaves(products))
+        return added(jax.tree.leaves(products))
 
     def kept(self, counts: Any) -> Any:
         """The kernel's counts, as `gain` reads them."""

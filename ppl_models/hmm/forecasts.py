@@ -17,9 +17,10 @@ from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
 from ppl_models.hmm import factors, queries, simulation
+from ppl_models.hmm.containers import SEQUENCE_LEVEL, as_frame
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states
-from ppl_models.hmm.sequences import SEQUENCE_LEVEL, Sequences, as_frame
+from ppl_models.hmm.sequences import Sequences
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

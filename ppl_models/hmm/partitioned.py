@@ -51,7 +51,7 @@ def _formula_rows(reader: Reader, stem: str) -> pd.DataFrame:
 
 def _witnesses(rows: pd.DataFrame, share: float) -> pd.DataFrame:
     """Rows that show every level and both ends of every column, and a ``share`` of the rest."""
-    chosen = np.arange(len(rows)) * (5**0.5 - 1) / 2 % 1 < share
+    chosen = statistics.evenly(len(rows), share)
     for _, column in rows.items():
         chosen[np.flatnonzero(~column.duplicated())[: MAX_TERMS + 1]] = True
         if column.dtype.kind in "iuf" and column.notna().any():

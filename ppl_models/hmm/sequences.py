@@ -1,104 +1,20 @@
-"""Users' data as one long frame, and the order of its rows within sequences."""
+"""The order of a frame's rows within sequences."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_models.core import columns
-from ppl_models.core.errors import DataError, listed, plain
-from ppl_models.core.parts import require_in_memory
+from ppl_models.core.errors import plain
+from ppl_models.core.statistics import evenly
+from ppl_models.hmm.containers import LEVELS
 
-# Arrays and lists of sequences become frames indexed by these two levels.
-SEQUENCE_LEVEL = "sequence number"
-_LEVELS = [SEQUENCE_LEVEL, "step number"]
 _RUN = 500
-
-
-def as_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
-    """A DataFrame as it is; a Series, array or list as one sequence or several.
-
-    With one channel a 2-D array is ``[sequence, step]``, unless it is a single column. With several
-    it is ``[step, channel]``, and a 3-D array is ``[sequence, step, channel]``.
-    """
-    if isinstance(data, pd.DataFrame):
-        return data
-    require_in_memory(data)
-    if isinstance(data, pd.Series) and len(channels) == 1:
-        return data.to_frame(channels[0])
-    if isinstance(data, dict):
-        return pd.DataFrame(data)
-    if isinstance(data, str) or not hasattr(data, "__len__"):
-        raise DataError(
-            "The data must be a DataFrame, an array or a list of sequences, not a "
-            f"{type(data).__name__}."
-        )
-    if len(data) == 0 or not _holds_sequences(data, len(channels)):
-        return _one_sequence(data, channels)
-    lengths = np.array([len(part) for part in data])
-    if isinstance(data[0], pd.DataFrame):
-        frame = pd.concat(data, ignore_index=True)
-    elif isinstance(data, np.ndarray) and data.ndim > 1:
-        frame = _one_sequence(data.reshape(-1, *data.shape[2:]), channels)
-    else:
-        frame = _one_sequence(np.concatenate([_rows(part, channels) for part in data]), channels)
-    if not lengths.all():
-        raise DataError(f"Sequence {lengths.argmin()} has no rows. Remove it from the list.")
-    codes = [
-        np.repeat(np.arange(len(lengths)), lengths),
-        np.arange(len(frame)) - np.repeat(np.cumsum(lengths) - lengths, lengths),
-    ]
-    return frame.set_axis(
-        pd.MultiIndex([range(len(lengths)), range(lengths.max())], codes, names=_LEVELS)
-    )
-
-
-def _holds_sequences(data: Any, n_channels: int) -> bool:
-    depth = np.ndim(data[0])
-    single_column = hasattr(data, "shape") and data.shape[1:] == (1,)
-    return depth > 1 or (depth == 1 and n_channels == 1 and not single_column)
-
-
-def _rows(values: Any, channels: Sequence[Hashable]) -> np.ndarray:
-    rows = np.asarray(values)
-    if np.ma.is_masked(values):
-        rows = values.astype(object).filled(np.nan)
-    elif rows.dtype.kind in "US" and not hasattr(values, "dtype"):
-        # NumPy would turn the numbers and NaNs of a list that has any text into text.
-        rows = np.array(values, object)
-    rows = rows[:, None] if rows.ndim == 1 else rows
-    if rows.shape[1:] != (len(channels),):
-        raise DataError(
-            f"A sequence of shape {rows.shape} needs one column for each of {listed(channels)}."
-        )
-    return rows
-
-
-def _one_sequence(values: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
-    return pd.DataFrame(
-        _rows(values, channels) if len(values) else [], columns=list(channels)
-    ).infer_objects()
-
-
-def like_input(frame: pd.DataFrame, data: Any, channels: Sequence[Hashable]) -> Any:
-    """The inverse of `as_frame`: ``frame`` in the container that ``data`` came in."""
-    if isinstance(data, pd.DataFrame | dict) or len(frame.columns) > len(channels):
-        return frame
-    if isinstance(data, pd.Series):
-        return frame[channels[0]].rename(data.name)
-    rows = frame.to_numpy()
-    if hasattr(data, "shape") and data.size == rows.size:
-        return rows.reshape(data.shape)
-    rows = rows[:, 0] if len(channels) == 1 else rows
-    return (
-        np.split(rows, np.cumsum([len(part) for part in data])[:-1])
-        if frame.index.names == _LEVELS
-        else rows
-    )
+_EMPTY = "Remove empty rows with dropna(how='all')."
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +35,7 @@ class Sequences:
     ) -> "Sequences":
         """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers."""
         keys = None if sequence is None else frame[sequence]
-        if keys is None and frame.index.names == _LEVELS:
+        if keys is None and frame.index.names == LEVELS:
             keys = frame.index.get_level_values(0).to_series()
         times = None if order is None else _times(frame[order])
         rows = np.arange(len(frame))
@@ -145,7 +61,10 @@ class Sequences:
             else pd.factorize(keys, sort=True)
         )
         if keys is not None:
-            columns.refuse_rows(keys, codes < 0, "is missing", "Every row needs a sequence.")
+            columns.refuse_rows(
+                keys, codes < 0, "is missing", f"Every row needs a sequence. {_EMPTY}"
+            )
+            columns.refuse_padded(keys, ids if ids.dtype.kind == "O" else ())
         if within is not None:
             codes, ids = pd.factorize(pd.Index(within * len(ids) + codes), sort=True)
         rows = np.argsort(codes, kind="stable") if times is None else np.lexsort((times, codes))
@@ -188,6 +107,16 @@ class Sequences:
         """How far each sorted position is into its sequence."""
         return np.arange(len(self.rows)) - np.repeat(self.starts, self.lengths)
 
+    def n_skips(self, times: pd.Series) -> int:
+        """How many steps are about twice the median step or more, if ``times`` can say."""
+        if times.dtype.kind not in "iufM" or not self.continues.any():
+            return 0
+        numbers = self.sort(
+            (times if times.dtype.kind == "f" else times.astype("int64")).to_numpy(float)
+        )
+        steps = np.diff(numbers)[self.continues[1:]]
+        return int((steps > 1.9 * np.median(steps)).sum())
+
     def sample(self, size: int) -> NDArray[np.intp]:
         """About ``size`` of the frame's rows: whole short sequences, and runs from long ones."""
         if len(self.rows) <= size:
@@ -196,9 +125,7 @@ class Sequences:
         run = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
         firsts = np.repeat(self.starts, pieces) + _RUN * run
         lengths = np.diff(firsts, append=len(self.rows))
-        # Multiples of the golden ratio are evenly spread, and follow no period in the data.
-        turns = np.arange(len(firsts)) * (5**0.5 - 1) / 2 % 1
-        return self.rows[np.repeat(turns < size / len(self.rows), lengths)]
+        return self.rows[np.repeat(evenly(len(firsts), size / len(self.rows)), lengths)]
 
     @cached_property
     def _in_order(self) -> bool:
@@ -224,7 +151,10 @@ class Sequences:
 def _times(column: pd.Series) -> NDArray:
     """Numbers that sort as the column should."""
     columns.refuse_rows(
-        column, column.isna().to_numpy(), "is missing", "Every row needs a place in its sequence."
+        column,
+        column.isna().to_numpy(),
+        "is missing",
+        f"Every row needs a place in its sequence. {_EMPTY}",
     )
     if isinstance(column.dtype, pd.CategoricalDtype):
         if column.cat.ordered:

@@ -9,7 +9,7 @@ from ppl_models.core import columns
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
 from ppl_models.hmm import queries, subjects
-from ppl_models.hmm.sequences import as_frame, like_input
+from ppl_models.hmm.containers import as_frame, like_input
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

@@ -23,7 +23,8 @@ def _fit(excesses: Tails) -> tuple[Float[np.ndarray, "set 1"], Float[np.ndarray,
     rate = (grid * heights).sum(1, keepdims=True) / heights.sum(1, keepdims=True)
     shape = np.log1p(-rate * excesses).mean(1, keepdims=True)
     # Ten imagined draws pull the shape towards a half.
-    shrunk = np.nan_to_num((size * shape + 5) / (size + 10), nan=np.inf)
+    shrunk = (size * shape + 5) / (size + 10)
+    shrunk[np.isnan(shrunk)] = np.inf
     return np.where(quartile > excesses[:, :1], shrunk, np.nan), -shape / rate
 
 

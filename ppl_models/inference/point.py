@@ -44,7 +44,7 @@ def em_steps(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Outcome]:
     """With ``tol=0`` the iterates are by default those of textbook EM, without acceleration."""
-    _check(max_iter, min(tol, param_tol))
+    check_limits(max_iter, min(tol, param_tol))
     require_count("newton_steps", newton_steps)
     controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps, param_tol)
     found = yield from search_steps(
@@ -92,7 +92,7 @@ def fit_map(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
-    _check(max_iter, tol)
+    check_limits(max_iter, tol)
     target = marginal_of(problem) or problem.target
     if init is None or (n_starts or 1) > 1:
         found = search(
@@ -143,9 +143,9 @@ def fit_map(
     return _outcome("map", Search(modes, found.climbs), max_iter, tol)
 
 
-def _check(max_iter: int, tol: float) -> None:
+def check_limits(max_iter: int, tol: float | None) -> None:
     require_count("max_iter", max_iter)
-    if not tol >= 0:
+    if not (tol is None or tol >= 0):
         raise DataError(f"tol must be zero or more, not {tol!r}.")
 
 

@@ -148,7 +148,7 @@ def lay_out(
 
 def split(data: Prepared, count: int) -> list[Prepared]:
     """Equal runs of each group's blocks. They share the arrays, and so one compilation."""
-    cuts = [np.linspace(*group.used, count + 1).astype(int) for group in data.groups]
+    cuts = [np.linspace(0, int(group.used[1]), count + 1).astype(int) for group in data.groups]
     pairs = list(zip(data.groups, cuts, strict=True))
     return [
         replace(data, groups=tuple(replace(group, used=own[i : i + 2]) for group, own in pairs))

@@ -254,18 +254,14 @@ class BoundMixture(BoundModel):
                 table, blocks.place_complete(table, *self.placements[0].shape), room
             )
             rows = replace(rows, weighted=whole.groups[0].weighted)
-            vars(pilot).update(prepared=replace(whole, groups=(rows,)), _quadratic=self._quadratic)
+            pilot.knowing(prepared=replace(whole, groups=(rows,)), _quadratic=self._quadratic)
         return pilot
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Split and merge; and, where the priors tell components apart, swap two."""
         if len(self.training_data) > _LARGE + 10 * self.n_paths:
             return []
-        labels, swapped = self.labels, []
-        if labels.n_labels <= 12 and not labels.pinned:
-            swaps = [s for s in labels.swaps()[1:] if (labels.classes[s] != labels.classes).any()]
-            swapped = [self.nearest(labels.reorder(values, s)) for s in rng.permutation(swaps)[:12]]
-        return swapped + Starter(self, rng).neighbours(values)
+        return self._swapped(values, rng) + Starter(self, rng).neighbours(values)
 
     def read_values(self, given: Any, rng: np.random.Generator) -> Values:
         return self._wandered([super().read_values(given, rng)], rng)[0]

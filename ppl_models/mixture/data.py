@@ -1,7 +1,7 @@
 """Tables as users have them, read into numbers, and what a fit learns of their columns."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from ppl_models.core import columns, statistics
 from ppl_models.core.codec import arguments, storable
-from ppl_models.core.errors import DataError, listed, require_known
+from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parts import Parts, require_in_memory
 from ppl_models.core.stacks import aligned_zeros
 
@@ -106,6 +106,13 @@ class Encoding:
 
     def named(self, data: Any) -> pd.DataFrame:
         """New data: a frame's columns are found by name, and an array's by position."""
+        one_row = isinstance(data, Mapping) or (
+            isinstance(data, pd.Series)
+            and 1 < len(self.columns) <= len(data)
+            and data.index.dtype.kind == "O"
+        )
+        if one_row and all(name in data and np.ndim(data[name]) == 0 for name in self.columns):
+            data = pd.DataFrame([dict(data)], [getattr(data, "name", None) or 0])
         frame, container = as_frame(data)
         numbered = self.columns == tuple(range(len(self.columns)))
         if container != "frame" or (numbered and not set(self.columns) <= set(frame.columns)):
@@ -158,14 +165,8 @@ def _numbers(
 ) -> Float[np.ndarray, "column padded_row"]:
     if not names:
         raise DataError("The data has no columns of measurements.")
-    if not len(frame):
-        raise DataError("The data has no rows. Check the filter or file that produced it.")
-    values = _room_for(len(names), len(frame))
-    for row, name in zip(values[:, : len(frame)], names, strict=True):
-        require_known("column", name, frame.columns)
-        column = frame[name]
-        if column.ndim > 1:
-            raise DataError(f"Several columns are named {name!r}. Keep one of them.")
+    frame, values = columns.select(frame, names), _room_for(len(names), len(frame))
+    for row, (_, column) in zip(values[:, : len(frame)], frame.items(), strict=True):
         row[:] = columns.numbers(column)
         if (np.abs(row) > 1e100).any():
             remedy = "Rescale the column, or mark the value missing with NaN."
@@ -212,9 +213,9 @@ def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
     """Labels 0 to ``count - 1`` are components; any others name the first of them."""
     named = columns.labels_of(column)
     whole = [label for label in named if isinstance(label, int)]
-    if -1 in whole:
+    if unclear := [label for label in named if label == -1 or not str(label).strip()]:
         remedy = "Mark an unknown label with NaN or None, or rename the class."
-        columns.refuse_rows(column, column.isin([-1]).to_numpy(), "is ambiguous", remedy)
+        columns.refuse_rows(column, column.isin(unclear).to_numpy(), "is ambiguous", remedy)
     if set(named) <= set(range(count)):
         return tuple(range(count))
     if len(named) > count:
@@ -227,6 +228,13 @@ def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
     return (*named, *(label for label in extra if label not in named))[:count]
 
 
+def measured(frame: Any, roles: Collection[Hashable]) -> tuple[Hashable, ...]:
+    """Every column that has no other role."""
+    names = tuple(name for name in frame.columns if name not in roles)
+    columns.refuse_saved_index(names, "read the file with index_col=0, or name it in columns=")
+    return names
+
+
 def learn(
     data: Any, names: tuple[Hashable, ...] | None, n_components: int, weights: Any, labels: Any
 ) -> tuple[Encoding, Table]:
@@ -234,8 +242,7 @@ def learn(
     frame, container = as_frame(data)
     if container in ("matrix", "vector"):
         weights, labels = (x.array if isinstance(x, pd.Series) else x for x in (weights, labels))
-    roles = [given for given in (weights, labels) if is_name(given)]
-    names = names or tuple(name for name in frame.columns if name not in roles)
+    names = names or measured(frame, [given for given in (weights, labels) if is_name(given)])
     components: tuple[Hashable, ...] = tuple(range(n_components))
     if labels is not None:
         components = components_of(_per_row(frame, labels, "labels"), n_components)

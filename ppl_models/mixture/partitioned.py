@@ -11,7 +11,15 @@ from ppl_models.core import columns, statistics
 from ppl_models.core.errors import DataError
 from ppl_models.core.frames import Partitions, as_dask_frame, joined
 from ppl_models.mixture.bound import PILOT, BoundMixture
-from ppl_models.mixture.data import Encoding, Table, components_of, is_name, profile, table_of
+from ppl_models.mixture.data import (
+    Encoding,
+    Table,
+    components_of,
+    is_name,
+    measured,
+    profile,
+    table_of,
+)
 from ppl_models.mixture.starts import representative
 from ppl_models.results.partitioned import Partitioned, Rows, held
 
@@ -22,6 +30,10 @@ def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:
             raise DataError(f"With a Dask DataFrame, {role} must name one of its columns.")
     names = fitted.encoding.columns if fitted else model.columns
     frame = as_dask_frame(data, names[0] if names else getattr(data, "name", None) or 0)
+    # As in memory, columns without names go by position.
+    unnamed = not hasattr(data, "columns") or names == tuple(range(len(frame.columns)))
+    if fitted and unnamed and len(names) == len(frame.columns) and {*names} != {*frame.columns}:
+        frame = frame.rename(columns=dict(zip(frame.columns, names, strict=True)))
     return Partitions(frame, names and [*names, *roles.values()], None)
 
 
@@ -40,9 +52,7 @@ def _sample(frame: pd.DataFrame, encoding: Encoding, roles: Any, share: float) -
 
 def bind(model: Any, source: Partitions, **roles: Any) -> Partitioned:
     frames, n_rows = held(source)
-    names = model.columns or tuple(
-        name for name in source.frame.columns if name not in roles.values()
-    )
+    names = model.columns or measured(source.frame, roles.values())
     count = model.sizes[0]
     components: tuple[Hashable, ...] = tuple(range(count))
     if "labels" in roles:

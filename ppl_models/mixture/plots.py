@@ -167,7 +167,7 @@ def plot_loadings(fit: "MixtureFit", layer: int = 1, *, prob: float = 0.89, ax: 
             )
             if ends is not None:
                 panel.hlines(y, *ends[:, k, :, j], color=colour, lw=1)
-        panel.set(xlabel="loading", xlim=(-reach, reach))
+        panel.set(xlabel="loading" + ", in sds" * (layer == 1), xlim=(-reach, reach))
         panel.set_title(canvas.text(f"component {labels[k]}", 20), fontsize="medium")
     marks = [
         Line2D([], [], ls="", marker=_MARKERS[j % 10], color="0.3", mfc="white" if j % 2 else "0.3")

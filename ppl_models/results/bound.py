@@ -24,6 +24,9 @@ from ppl_models.inference.protocol import Problem
 from ppl_models.inference.step import Divided
 from ppl_models.inference.target import Target, site_log_prob
 from ppl_models.results.checks import Checks
+from ppl_models.results.findings import Finding
+
+_MOST_SWAPS = 12
 
 
 class Subject(Problem, Protocol):
@@ -43,7 +46,7 @@ class Subject(Problem, Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two problems exactly when their likelihoods are of the same observations."""
+        """Equal for problems of the same observations, which on Dask are partitioned alike."""
 
     def log_likelihoods(self, draws: Values) -> np.ndarray: ...
 
@@ -118,6 +121,10 @@ class BoundModel(ABC):
     def entropy(self, values: Values) -> float:
         """Of the discrete variables given the data, for ICL."""
         raise NotImplementedError
+
+    def notes(self) -> list[Finding]:
+        """What `Fit.diagnose` should say about the data itself."""
+        return []
 
     def engine_data(self) -> Any:
         """`prepared`, or a form of it that is faster for the points that engines visit."""
@@ -262,9 +269,22 @@ class BoundModel(ABC):
         # Cached members hold device arrays and closures, and are rebuilt on demand.
         return arguments(self)
 
+    def knowing(self: Any, **members: Any) -> Any:
+        """Take these cached members as already computed."""
+        vars(self).update(members)
+        return self
+
     def _sharing_parameters(self, other: Self) -> Self:
-        vars(other).update(layout=self.layout, parameters=self.parameters)
-        return other
+        return other.knowing(layout=self.layout, parameters=self.parameters)
+
+    def _swapped(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        """Starts in which two labels that the priors tell apart have changed places."""
+        labels = self.labels
+        if labels.n_labels > _MOST_SWAPS or labels.pinned:
+            return []
+        swaps = [s for s in labels.swaps()[1:] if (labels.classes[s] != labels.classes).any()]
+        chosen = rng.permutation(len(swaps))[:_MOST_SWAPS]
+        return [self.nearest(labels.reorder(values, swaps[i])) for i in chosen]
 
     def _permutations(
         self, dims: Sequence[str], sort_keys: Callable[[Values], np.ndarray]

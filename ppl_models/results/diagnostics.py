@@ -176,6 +176,8 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
             "parameter space, where standard errors mislead.",
             "Use priors='weak', or hold such entries with fixed=.",
         )
+    if isinstance(problem, BoundModel) and problem.source is not None:
+        yield from problem.notes()
     # A mean over several modes describes none of them.
     if isinstance(problem, BoundModel) and len(set(report.chain_modes)) < 2:
         yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]

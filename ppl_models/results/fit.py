@@ -135,10 +135,10 @@ class Fit[Bound: Subject]:
 
     @cached_property
     def icl(self) -> float:
-        """BIC plus twice the entropy of the discrete variables; NaN for a user's own program."""
+        """BIC plus twice the entropy of the discrete variables; NaN without a model's rows."""
         return (
             self.bic + 2 * self.problem.entropy(self.values)
-            if isinstance(self.problem, BoundModel)
+            if isinstance(self.problem, BoundModel) and self.problem.has_rows
             else np.nan
         )
 
@@ -290,7 +290,7 @@ class Fit[Bound: Subject]:
         return cross_validate(checks, draws, r_eff, draws_without if refit else None, folds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit, with its model and training data, to one netCDF file for `ppl.load`."""
+        """Write the fit, its model and any training data in memory to one file for `ppl.load`."""
         from ppl_models.results.storage import save
 
         save(self, path)

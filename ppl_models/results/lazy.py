@@ -32,6 +32,13 @@ class _Call(NamedTuple):
         return getattr(bound, self.name)(**self.options)
 
 
+def options_of(method: Callable[..., Any], /, *args: Any, **options: Any) -> dict[str, Any]:
+    """A call's arguments after the fit and the data, with the defaults filled in."""
+    given = inspect.signature(method).bind(*args, **options)
+    given.apply_defaults()
+    return dict(list(given.arguments.items())[2:])
+
+
 def _by_partition[Method: Callable[..., Any]](
     finish: Callable[..., Any],
     join: Callable[..., Any] | None = None,
@@ -47,9 +54,7 @@ def _by_partition[Method: Callable[..., Any]](
                 runs = [data] if data is None or join is None else fit._runs(data)
                 answers = in_parallel(lambda run: method(fit, run, *args, **options), runs)
                 return join(answers) if join and len(answers) > 1 else answers[0]
-            given = inspect.signature(method).bind(fit, data, *args, **options)
-            given.apply_defaults()
-            options, read = dict(list(given.arguments.items())[2:]), None
+            options, read = options_of(method, fit, data, *args, **options), None
             if data is None:
                 partitions, read = fit.problem.known_rows
             else:
@@ -73,7 +78,13 @@ def per_row[Method: Callable[..., Any]](
     def finish(partitions: Any, call: _Call, columns: Any) -> Any:
         return partitions.per_row(call, empty(call.fit, columns, call.options))
 
-    return _by_partition(finish, None if every_column else pd.concat, every_column=every_column)
+    def decorate(method: Any) -> Any:
+        join = None if every_column else pd.concat
+        call: Any = _by_partition(finish, join, every_column=every_column)(method)
+        call.empty = empty
+        return call
+
+    return decorate
 
 
 def per_group[Method: Callable[..., Any]](empty: Empty) -> Callable[[Method], Method]:

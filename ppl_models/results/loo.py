@@ -59,7 +59,8 @@ def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.nda
         by_unit = np.ascontiguousarray(block[:, start : start + _UNITS].T)
         top = by_unit.max(1)
         with np.errstate(invalid="ignore"):
-            fitted = top + np.log(np.exp(by_unit - top[:, None]).mean(1))
+            scaled: Any = np.exp(by_unit - top[:, None])
+            fitted = top + np.log(scaled.mean(1))
         left_out, k = pareto.smooth(-by_unit, r_eff)
         # A unit that the parameters do not affect has no tail to fit.
         return np.stack([left_out, fitted, np.where(by_unit.min(1) >= top - 1e-9, 0, k)])

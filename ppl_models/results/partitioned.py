@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import stacks
+from ppl_models.core import columns, stacks
 from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError
@@ -33,8 +33,7 @@ class Rows(NamedTuple):
 def held(partitions: "Partitions") -> tuple["Scattered", int]:
     """The frames of whole groups, kept on the workers while a model learns to read them."""
     frames = partitions.parts().kept()
-    if not (n_rows := frames.total(len)):
-        raise DataError("The data has no rows. Check the filter or file that produced it.")
+    columns.require_rows(n_rows := frames.total(len))
     return frames, n_rows
 
 
@@ -82,9 +81,7 @@ class Partitioned:
         problem = cls(template, template.counted(weight), signature(digest))
         return problem.knowing(rows=rows, sample=sample, prepared=prepared)
 
-    def knowing(self, **members: Any) -> "Partitioned":
-        vars(self).update(members)
-        return self
+    knowing = BoundModel.knowing
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "template":

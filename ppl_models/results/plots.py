@@ -47,7 +47,7 @@ def plot_climbs(fit: "Fit[Any]", *, ax: Any = None) -> Any:
 
 def _entries(fit: "Fit[Any]", names: Sequence[str]) -> pd.DataFrame:
     """A column of draws for each estimated entry."""
-    draws, layout, columns = fit._uncertain(None), fit.problem.layout, {}
+    draws, layout, columns = fit._uncertain(None), fit.problem.layout, dict[str, Any]()
     if draws is None:
         raise DataError("This fit has no draws or standard errors to plot.")
     for name in names:
@@ -93,8 +93,8 @@ def plot_engines(
     height = 1.7 + canvas.inches(entries, 22) / len(entries)
     axes = canvas.panels(ax, len(entries), 2.5, height, margin=1.6)
     for panel, entry in zip(axes, entries, strict=True):
-        span = canvas.limits(np.concatenate([table[entry] for table in tables]), 0.995)
-        grid, lines = np.linspace(*span, 120), []
+        low, high = canvas.limits(np.concatenate([table[entry] for table in tables]), 0.995)
+        grid, lines = np.linspace(low, high, 120), []
         for i, (each, table) in enumerate(zip(fits, tables, strict=True)):
             density = gaussian_kde(table[entry])(grid)
             lines += panel.plot(

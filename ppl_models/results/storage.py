@@ -66,6 +66,10 @@ def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
     tree["/"] = xr.Dataset(attrs={_VERSION: FORMAT, "checksum": _checksum(arrays + stored_draws)})
 
     path = Path(path).expanduser().resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot save the fit: there is no folder {os.fspath(path.parent)!r}."
+        )
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         xr.DataTree.from_dict(tree).to_netcdf(temporary, engine="h5netcdf")

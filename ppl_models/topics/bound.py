@@ -23,6 +23,7 @@ from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.data import Responses, as_corpus, in_vocabulary, read_responses, unpack
 from ppl_models.topics.outline import corpus_of
 from ppl_models.topics.parameters import Pooled, Smoothed, TopicOrder
+from ppl_models.topics.texts import are_texts
 from ppl_models.topics.tiles import Tiler
 
 if TYPE_CHECKING:
@@ -90,12 +91,16 @@ class BoundTopics(BoundModel):
     def on(self, data: Any) -> "BoundTopics":
         """Unseen words are left out, with a warning."""
         counts, y = unpack(data)
-        corpus, table = in_vocabulary(counts, self.words, self.known), None
+        corpus, table = in_vocabulary(self.counted_words(counts), self.words, self.known), None
         if y is not None:
             self.model.require_responses()
             names = self.responses.names if self.responses else None
             corpus, table = read_responses(corpus, y, names)
         return self._sharing_parameters(replace(self, source=corpus, table=table))
+
+    def counted_words(self, documents: Any) -> Any:
+        """Raw texts as a corpus, split as the training texts were; anything else as it is."""
+        return self.source.read(documents) if self.has_rows and are_texts(documents) else documents  # type: ignore[union-attr]
 
     def from_partition(self, frame: pd.DataFrame) -> Corpus:
         from ppl_models.core.cluster import warn_client
@@ -128,14 +133,13 @@ class BoundTopics(BoundModel):
 
     def holding(self, values: Values, names: Sequence[str]) -> "BoundTopics":
         """The same problem with some positive parameters fixed at ``values``."""
-        held = self._sharing_parameters(replace(self))
-        vars(held)["parameters"] = {
+        parameters = {
             name: Elementwise.build(name, "flat", values[name], None, domain=_POSITIVE)
             if name in names
             else p
             for name, p in self.parameters.items()
         }
-        return held
+        return replace(self).knowing(layout=self.layout, parameters=parameters)
 
     @property
     def corpus(self) -> Corpus:

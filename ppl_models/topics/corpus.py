@@ -1,7 +1,5 @@
 """Documents as a sparse matrix of word counts, with labels."""
 
-import functools
-import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +11,20 @@ import scipy.sparse
 
 from ppl_models.core import columns
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, plain, require_count
+from ppl_models.core.errors import DataError, plain
 from ppl_models.core.parts import require_in_memory
+from ppl_models.topics.axes import (
+    MAX_SIDE,
+    as_labels,
+    coded,
+    distinct_words,
+    labels_for,
+    positions,
+    three_columns,
+    whole_numbers,
+)
+from ppl_models.topics.texts import normalised, splitting, vectoriser
 
-MAX_SIDE = 100_000_000
 _MAX_COUNT = 2**31 - 1
 
 
@@ -34,6 +42,8 @@ class Corpus:
     open_ended : bool
         Whether empty documents may follow the last row, as when triplets came without a number of
         documents. A longer ``y`` then adds them.
+    splitting : dict, optional
+        How `from_texts` split the texts, by which a fit splits new ones.
 
     Examples
     --------
@@ -46,15 +56,16 @@ class Corpus:
     words: Any = None
     documents: Any = None
     open_ended: bool = False
+    splitting: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         words, documents = self.words, self.documents
         if isinstance(self.counts, pd.DataFrame):
             words = self.counts.columns if words is None else words
-            documents = self.counts.index if documents is None else documents
+            documents = as_labels(self.counts.index) if documents is None else documents
         counts = _sparse(self.counts)
-        documents = _labels("documents", documents, counts.shape[0])
-        words = _distinct_words(_labels("words", words, counts.shape[1]))
+        documents = labels_for("documents", documents, counts.shape[0])
+        words = distinct_words(labels_for("words", words, counts.shape[1]))
         for name, value in (
             ("counts", _canonical(counts, documents, words)),
             ("words", words),
@@ -77,23 +88,27 @@ class Corpus:
         >>> corpus.words.tolist()
         ['café', 'end', 'is', 'null']
         """
-        from sklearn.feature_extraction.text import CountVectorizer
-
         texts, documents = _documents_of(texts, documents)
-        for label, text in zip(documents, texts, strict=True):
-            if not isinstance(text, str):
-                raise DataError(
-                    f"Document {plain(label)!r} is not text ({text!r:.40}). Use '' for an empty "
-                    "document, or Corpus.from_tokens for lists of words."
-                )
-        if "tokenizer" not in options and options.get("analyzer", "word") == "word":
-            options = {"token_pattern": _token_pattern()} | options
-        vectoriser = CountVectorizer(**options)
+        counter, ready = vectoriser(options), normalised(texts, documents)
         try:
-            counts = vectoriser.fit_transform(unicodedata.normalize("NFC", text) for text in texts)
+            counts = counter.fit_transform(ready)
         except ValueError as error:
             raise DataError(f"Cannot count the words of these texts: {error}") from None
-        return cls(counts, vectoriser.get_feature_names_out(), documents)
+        return cls(counts, counter.get_feature_names_out(), documents, False, splitting(options))
+
+    def read(self, texts: Iterable[str]) -> "Corpus":
+        """Other texts, split into words as this corpus's were. New words follow its vocabulary."""
+        if self.splitting is None:
+            raise DataError(
+                "The training corpus does not say how to split text. Pass a Corpus made the same "
+                "way, but without min_df, max_df or max_features."
+            )
+        texts, documents = _documents_of(texts, None)
+        tokens = list(
+            map(vectoriser(self.splitting).build_analyzer(), normalised(texts, documents))
+        )
+        new = sorted(set().union(*tokens) - set(self.words))
+        return Corpus.from_tokens(tokens, words=[*self.words, *new], documents=documents)
 
     @classmethod
     def from_tokens(
@@ -120,7 +135,7 @@ class Corpus:
             ends.append(len(flat))
         owners = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
         column = pd.Series(flat, documents.take(owners), object, name="tokens")
-        codes, words = _coded(column, words)
+        codes, words = coded(column, words)
         entries = (np.ones(len(codes), np.int32), (owners, codes))
         return cls(scipy.sparse.coo_array(entries, (len(ends), len(words))), words, documents)
 
@@ -147,11 +162,11 @@ class Corpus:
         >>> ppl.Corpus.from_triplets([[2, 1, 4], [0, 0, 1], [2, 1, 1]]).counts.toarray().tolist()
         [[1, 0], [0, 0], [0, 5]]
         """
-        d, v, c = _three_columns(d, v, c)
-        counts = _whole_numbers(c, _MAX_COUNT)
+        d, v, c = three_columns(d, v, c)
+        counts = whole_numbers(c, _MAX_COUNT)
         open_ended = documents is None and n_documents is None and columns.is_numeric(d)
-        rows, documents = _positions(d, documents, n_documents)
-        cells, words = _positions(v, words, n_words)
+        rows, documents = positions(d, documents, n_documents)
+        cells, words = positions(v, words, n_words)
         matrix = scipy.sparse.coo_array((counts, (rows, cells)), (len(documents), len(words)))
         return cls(matrix, words, documents, open_ended)
 
@@ -184,19 +199,12 @@ class Corpus:
     def __getitem__(self, rows: Any) -> "Corpus":
         """Some documents, chosen by position, slice or mask, with the whole vocabulary."""
         rows = np.atleast_1d(np.arange(len(self))[rows])
-        return Corpus(self.counts[rows], self.words, self.documents.take(rows))
+        return Corpus(
+            self.counts[rows], self.words, self.documents.take(rows), False, self.splitting
+        )
 
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} documents, {self.shape[1]:,} words, {self.n_tokens:,} tokens)"
-
-
-@functools.cache
-def _token_pattern() -> str:
-    # Python's \w leaves out combining marks, and so cuts Indic words at every vowel sign.
-    marks = "".join(
-        chr(point) for point in range(0x300, 0x1F000) if unicodedata.category(chr(point))[0] == "M"
-    )
-    return rf"[\w{marks}]{{2,}}|[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]"
 
 
 def _documents_of(given: Any, documents: Any) -> tuple[list[Any], pd.Index]:
@@ -205,35 +213,10 @@ def _documents_of(given: Any, documents: Any) -> tuple[list[Any], pd.Index]:
     if isinstance(given, Mapping):
         given = pd.Series(list(given.values()), list(given), object)
     if documents is None and isinstance(given, pd.Series):
-        documents = given.index
+        documents = as_labels(given.index)
     items = list(given)
     _require_shape((len(items), 1))
-    return items, _labels("documents", documents, len(items))
-
-
-def _as_index(labels: Any) -> pd.Index:
-    if isinstance(labels, Mapping):
-        raise DataError("Give labels as a list in the matrix's order, not as a dict.")
-    return labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
-
-
-def _labels(name: str, given: Any, size: int) -> pd.Index:
-    labels = pd.RangeIndex(size) if given is None else _as_index(given)
-    if len(labels) != size:
-        raise DataError(f"There are {size:,} {name} but {len(labels):,} labels for them.")
-    return labels
-
-
-def _distinct_words(words: pd.Index) -> pd.Index:
-    words = words.to_flat_index()
-    if words.hasnans:
-        raise DataError(
-            f"Word {int(words.isna().argmax())} is missing. Words like 'null' and 'NA' look like "
-            "missing values: read the vocabulary with keep_default_na=False."
-        )
-    if not words.is_unique:
-        raise DataError(f"The word {plain(words[words.duplicated()][0])!r} is listed twice.")
-    return words
+    return items, labels_for("documents", documents, len(items))
 
 
 def _require_shape(shape: tuple[int, ...]) -> None:
@@ -245,12 +228,19 @@ def _require_shape(shape: tuple[int, ...]) -> None:
         raise DataError(f"A corpus is limited to {MAX_SIDE:,} documents or words, not {shape}.")
 
 
+def are_triplets(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame) and list(data.columns) == ["d", "v", "c"]
+
+
 def _sparse(counts: Any) -> Any:
     require_in_memory(counts)
     if isinstance(counts, pd.DataFrame):
-        if list(counts.columns) == ["d", "v", "c"]:
+        if are_triplets(counts):
             raise DataError("These are (d, v, c) triplets. Read them with Corpus.from_triplets.")
         _require_shape(counts.shape)
+        columns.refuse_saved_index(
+            {*counts.columns} - {"rownames"}, "or read the file with index_col=0"
+        )
         cells = (columns.numbers(column)[:, None] for _, column in counts.items())
         return scipy.sparse.hstack([scipy.sparse.csc_array(column) for column in cells])
     if not scipy.sparse.issparse(counts):
@@ -290,59 +280,3 @@ def _canonical(counts: Any, documents: pd.Index, words: pd.Index) -> scipy.spars
     counts.sum_duplicates()
     counts.eliminate_zeros()
     return counts
-
-
-def _three_columns(d: Any, v: Any, c: Any) -> list[pd.Series]:
-    if v is None and c is None:
-        table = pd.DataFrame(d)
-        table = table[["d", "v", "c"]] if {"d", "v", "c"} <= set(table.columns) else table
-        if table.shape[1] != 3:
-            raise DataError(f"Triplets need three columns (d, v, c), not {table.shape[1]}.")
-        d, v, c = (column for _, column in table.items())
-    parts = [pd.Series(part).rename(name) for name, part in (("d", d), ("v", v), ("c", c))]
-    if len({len(part) for part in parts}) > 1:
-        raise DataError(f"d, v and c must be equally long, not {[len(part) for part in parts]}.")
-    return parts
-
-
-def _whole_numbers(column: pd.Series, most: int) -> np.ndarray:
-    values = columns.numbers(column)
-    columns.refuse_rows(
-        column,
-        ~((values >= 0) & (values <= most) & (values == np.floor(values))),
-        f"must hold whole numbers from 0 to {most:,}, but does not",
-        "Counts are raw counts, and documents and words are numbered from 0.",
-    )
-    return values.astype(np.int64)
-
-
-def _coded(column: pd.Series, labels: Any) -> tuple[np.ndarray, pd.Index]:
-    columns.refuse_rows(
-        column,
-        column.isna().to_numpy(),
-        "has a missing label",
-        "Words such as 'null' and 'NA' look missing: read the file with keep_default_na=False.",
-    )
-    codes, found = pd.factorize(column)
-    if labels is None:
-        labels = sorted(found, key=lambda label: (isinstance(label, str), label))
-    labels = _distinct_words(_as_index(labels))
-    codes = labels.get_indexer(found)[codes]
-    columns.refuse_rows(
-        column, codes < 0, "has a value outside the given labels", "Add it, or filter it out."
-    )
-    return codes, labels
-
-
-def _positions(column: pd.Series, labels: Any, size: int | None) -> tuple[np.ndarray, pd.Index]:
-    kind = {"d": "documents", "v": "words"}[str(column.name)]
-    if size is not None:
-        require_count(f"n_{kind}", size)
-    if columns.is_numeric(column):
-        labels = None if labels is None else _as_index(labels)
-        size = size or (None if labels is None else len(labels))
-        codes = _whole_numbers(column, (size or MAX_SIDE) - 1)
-        size = size or int(codes.max(initial=-1)) + 1
-    else:
-        codes, labels = _coded(column, labels)
-    return codes, _labels(kind, labels, len(labels) if size is None else size)

@@ -11,8 +11,9 @@ import scipy.sparse
 from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, plain, warn
-from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.corpus import Corpus, are_triplets
 from ppl_models.topics.outline import Outline
+from ppl_models.topics.texts import are_texts
 
 
 class Labelled(NamedTuple):
@@ -25,7 +26,10 @@ class Labelled(NamedTuple):
 def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
     """The counts and the responses, whether they came apart or as a pair."""
     paired = isinstance(data, tuple) and len(data) == 2
-    if not (paired and (isinstance(data[0], Corpus) or getattr(data[0], "ndim", 0) == 2)):
+    if not (
+        paired
+        and (isinstance(data[0], Corpus) or getattr(data[0], "ndim", 0) == 2 or are_texts(data[0]))
+    ):
         return data, y
     if y is not None:
         raise DataError("The data already holds responses. Give them once.")
@@ -33,6 +37,8 @@ def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
 
 
 def as_corpus(counts: Any) -> Any:
+    if are_triplets(counts):
+        return Corpus.from_triplets(counts)
     return counts if isinstance(counts, Corpus | Outline) else Corpus(counts)
 
 
@@ -129,7 +135,15 @@ def _as_frame(y: Any) -> pd.DataFrame:
 
 def _by_document(frame: pd.DataFrame, documents: pd.Index) -> pd.DataFrame:
     """Match rows by label, unless the documents have none."""
-    if frame.index.equals(documents) or _is_positional(documents):
+    unlabelled = isinstance(documents, pd.RangeIndex) and _is_positional(documents)
+    if frame.index.equals(documents):
+        return frame
+    if unlabelled:
+        if frame.index.inferred_type == "integer" and frame.index.sort_values().equals(documents):
+            raise DataError(
+                "The index of y numbers the documents in another order. Pass y.sort_index() to "
+                "go by those numbers, or y.to_numpy() to go by position."
+            )
         return frame
     rows = frame.index.get_indexer(documents) if frame.index.is_unique else np.array([-1])
     if (rows >= 0).all() and documents.is_unique:

@@ -12,6 +12,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.core.parts import Parts
 from ppl_models.core.progress import progress_bar
 from ppl_models.core.workers import in_parallel, n_cores
+from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics.collapsed import SETTLING, Ascent, Collapsed, Globals, Score
@@ -204,12 +205,6 @@ def search(
         return sharded.parts.retrying(race)
 
 
-def check_controls(max_iter: int, tol: float | None) -> None:
-    require_count("max_iter", max_iter)
-    if not (tol is None or tol >= 0):
-        raise DataError(f"tol must be zero or more, not {tol!r}.")
-
-
 def outcome(climb: Climb, converged: bool, options: dict[str, Any], **more: Any) -> Outcome:
     history = climb.ascent.history
     values = climb.collapsed.bound.labels.reorder(climb.values(), climb.order())
@@ -231,7 +226,7 @@ def fit_em(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """Stop when a sweep gains under ``tol`` times the objective, on average over the last few."""
-    check_controls(max_iter, tol)
+    check_limits(max_iter, tol)
     collapsed = Collapsed(problem, exact_second_moment, leave_one_out)
     tol = default_tol(collapsed) if tol is None else tol
     controls: dict[str, Any] = {"max_iter": max_iter, "tol": tol}

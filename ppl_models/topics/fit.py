@@ -28,9 +28,9 @@ DRAWS = 100
 class TopicFit(Fit[Any]):
     """A fitted `LDA`.
 
-    Methods take a `Corpus` or a matrix of counts, or by default the training corpus. Words that
-    training never saw are ignored, and counted in a warning. Topics are numbered from 0, largest
-    first. ``history`` is described with the engines, in the manual's page on topic models.
+    Methods take a `Corpus`, a matrix of counts, raw texts after `Corpus.from_texts`, or by default
+    the training corpus. Words that training never saw are ignored, and counted in a warning. Topics
+    are numbered from 0, largest first. The manual's page on topic models describes ``history``.
     """
 
     plot_top_words = plots.plot_top_words
@@ -180,7 +180,7 @@ class TopicFit(Fit[Any]):
         problem, top = self.problem, self._top(n, "probability", None)
         if top.shape[1] < 2:
             raise DataError("Coherence needs a vocabulary of at least two words.")
-        corpus = problem.corpus if data is None else unpack(data)[0]
+        corpus = problem.corpus if data is None else problem.counted_words(unpack(data)[0])
         counts = in_vocabulary(corpus, problem.words, problem.known, lambda _: None).counts
         return pd.Series(summaries.npmi(counts, top), self._topics, name="npmi")
 

@@ -24,6 +24,7 @@ from ppl_models.core.progress import progress_bar
 from ppl_models.core.runtime import namespace, on_device
 from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
+from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.inference.target import Density, Target
 from ppl_models.topics import em, programs
@@ -186,7 +187,7 @@ def fit_map(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """L-BFGS from EM's estimate. Alpha and beta stay there: their joint mode is degenerate."""
-    em.check_controls(max_iter, tol)
+    check_limits(max_iter, tol)
     _require_room(
         "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
     )

@@ -55,5 +55,5 @@ def corpus_of(frame: pd.DataFrame) -> Corpus:
     """The documents that occur among some triplets, labelled by their ``d``."""
     d, v, c = (column for _, column in columns.select(frame, triplet_names(frame)).items())
     columns.refuse_rows(d, d.isna().to_numpy(), "is missing", "Every row needs a document.")
-    codes, documents = pd.factorize(d, sort=True)
+    codes, documents = pd.factorize(columns.plain_labels(d), sort=True)
     return Corpus.from_triplets(pd.Series(codes, d.index), v, c, documents=documents.rename(None))

@@ -9,6 +9,7 @@ from ppl_models.core.errors import require_count, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.core.progress import progress_bar
 from ppl_models.inference import laplace
+from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.topics import em
 from ppl_models.topics.collapsed import Ascent, Collapsed, Globals, Score
@@ -111,7 +112,7 @@ def fit_svi(
     batch_size = BATCH_SIZE if batch_size is None else batch_size
     require_count("batch_size", batch_size)
     require_count("draws", draws, 25)
-    em.check_controls(max_iter, tol)
+    check_limits(max_iter, tol)
     start = _pilot(problem, rng, progress, n_starts, init)
     collapsed, n_documents = Collapsed(problem), len(problem.corpus)
     words, state = collapsed.start(start)

@@ -68,6 +68,10 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
         table = pd.DataFrame(
             [[getattr(fit, name) for name in names] for fit in fits.values()], trusted.index, names
         )
+        if table[criterion].isna().any():
+            raise DataError(
+                f"Some of these fits have no {criterion.upper()}. Compare them by 'bic'."
+            )
         table = table.sort_values(criterion, kind="stable")
         table[f"{criterion}_diff"] = table[criterion] - table[criterion].iloc[0]
     return table.assign(trustworthy=trusted)

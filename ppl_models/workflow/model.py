@@ -22,7 +22,8 @@ from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
 from ppl_models.workflow import spread
-from ppl_models.workflow.keys import Fits, key_names, key_rows
+from ppl_models.workflow.fits import Fits
+from ppl_models.workflow.keys import key_names, key_rows
 
 if TYPE_CHECKING:
     import xarray as xr

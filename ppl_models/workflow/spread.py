@@ -47,11 +47,10 @@ def fit_keys(
     """Each key's fit, or the `DataError` that its rows raise."""
     whole, keys = model.partitions(data, **inputs), key_names(by)
     whole = replace(whole, names=whole.names and [*whole.names, *keys])
-    parts = replace(whole, together=keys).parts()
+    parts = replace(whole, together=keys).with_known_categories(whole.together or ()).parts()
     found = parts.map(_fit_keys, model, by, inputs, settings | {"progress": False})
     results = {key: result for some in found for key, result in some.items()}
-    if not results:
-        raise DataError("The data has no rows. Check the filter or file that produced it.")
+    columns.require_rows(len(results))
     for key, fit in results.items():
         if not isinstance(fit, DataError):
             own = replace(whole, chosen=functools.partial(_rows_of, by=by, key=key))

@@ -127,6 +127,7 @@ def test_a_saved_fit_keeps_its_results_but_not_its_rows(fit, tmp_path):
     assert repr(loaded) == repr(fit)
     assert_series_equal(loaded.decode(panel()), fit.decode(panel()))
     assert_series_equal(loaded.summary()["estimate"], fit.summary()["estimate"])
+    assert ppl.compare({"saved": loaded, "kept": fit})["bic"].tolist() == [fit.bic] * 2
     assert loaded.diagnose().codes == ["unchecked"]
     with pytest.raises(ppl.DataError, match="does not hold the training data"):
         loaded.decode()
@@ -220,3 +221,30 @@ def test_what_cannot_run_on_dask_says_what_to_use(fit):
     ):
         with pytest.raises(ppl.DataError, match=message):
             call()
+
+
+def test_categories_that_differ_between_partitions_change_nothing(fit):
+    frame = panel().assign(subject=lambda rows: "s" + rows["subject"].astype(str))
+    data = cut(frame, 130, 400).astype({"subject": "category", "answer": "category"})
+    scores = fit.score_sequences(data).reset_index().compute().set_index("subject")
+    np.testing.assert_allclose(scores["log_likelihood"].sort_index(), fit.score_sequences(frame))
+    ours, wanted = (PLAIN.fit(rows, by="site", n_starts=1) for rows in (data, data.compute()))
+    np.testing.assert_allclose(ours.summary()["bic"], wanted.summary()["bic"], rtol=1e-9)
+
+
+def test_responses_follow_documents_with_categorical_names():
+    (frame, y), model = triplets(), ppl.SupervisedLDA(3)
+    frame["d"] = pd.Categorical.from_codes(frame["d"], [f"d{i}" for i in range(80)])
+    options = {"y": y.to_numpy(), "n_starts": 1, "max_iter": 4, "tol": 0}
+    assert_same_fit(model.fit(cut(frame, 500), **options), model.fit(frame, **options))
+
+
+def test_keys_with_different_labels_keep_every_column():
+    frame = clusters().dropna(subset="x2").assign(group=lambda rows: rows.index % 2)
+    frame["kind"] = frame["kind"].mask((frame["group"] == 1) & (frame["kind"] == "left"), "port")
+    fits = ppl.GaussianMixture(3, columns=["x1", "x2"]).fit(
+        frame, by="group", labels="kind", n_starts=1
+    )
+    wanted = fits.apply("predict_proba", frame)
+    assert wanted.shape[1] == 4
+    assert_frame_equal(fits.apply("predict_proba", cut(frame, 200)).compute(), wanted)

@@ -71,7 +71,7 @@ def _ordered(cls: type[dist.Distribution]) -> type[dist.Distribution]:
     return type(cls)(cls.__name__, (cls,), members)  # type: ignore[misc]
 
 
-def _as_ordered(cls: type[dist.Distribution], attributes: dict[str, Any]) -> dist.Distribution:
+def _as_ordered(cls: Any, attributes: dict[str, Any]) -> dist.Distribution:
     prior = object.__new__(_ordered(cls))
     vars(prior).update(attributes)
     return prior

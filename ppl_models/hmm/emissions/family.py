@@ -118,8 +118,11 @@ class Family:
         else:
             variance = (count * variance * varies + spread**2) / (count + 1 + _LITTLE)
             typical = self.rough(center[None], variance[None], None)
-        place = (center, spread) if self.is_vector else (float(center[0]), float(spread[0]))
-        return Profile(symbols, *place, step, {name: value[0] for name, value in typical.items()})
+        if not self.is_vector:
+            center, spread = float(center[0]), float(spread[0])
+        return Profile(
+            symbols, center, spread, step, {name: value[0] for name, value in typical.items()}
+        )
 
     def features(
         self, y: Observations, given: Values, profile: Profile

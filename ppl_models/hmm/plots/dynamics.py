@@ -29,7 +29,7 @@ def _typical(fit: "HMMFit", given: Mapping[str, Any] | None) -> dict[str, Any]:
     return row
 
 
-def _matrices(fit: "HMMFit", rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
+def _matrices(fit: "HMMFit", rows: pd.DataFrame) -> tuple[Any, Any]:
     """``[draw, row, from, to]`` for the estimate, and for its interval if it has one."""
     from ppl_models.hmm.dynamics import Setting
 
@@ -70,7 +70,7 @@ def plot_transitions(
     own, draws = _matrices(fit, pd.DataFrame([row]))
     matrix, ends = own.mean(0)[0], None if draws is None else canvas.limits(draws, prob)[:, 0]
     count, colours = len(labels), canvas.colours(len(labels))
-    few, moves = count <= 4, np.argwhere((matrix >= least) & ~np.eye(count, dtype=bool))
+    few, moves = count <= 4, np.argwhere((matrix >= least) & ~np.eye(count, dtype=bool)).tolist()
     ax = canvas.axes(ax, 8, 3 if count < 3 else 5.5)
     places = -np.exp(-2j * np.pi * np.arange(count) / count)
     radius = min(0.27, 0.6 * np.sin(np.pi / max(count, 2)))
@@ -174,7 +174,7 @@ def plot_effects(
         own, draws = (
             m if m is None else stationary(m, fit.model.n_clusters)[:, :, None]
             for m in (own, draws)
-        )  # type: ignore[assignment]
+        )
     centre, ends = own.mean(0), None if draws is None else canvas.limits(draws, prob)
     titles = ["in the long run"] if kind == "stationary" else [f"from {label}" for label in labels]
     ticks = (

@@ -129,7 +129,7 @@ def plot_residuals(
     left.set(xlabel="normal quantile", ylabel=canvas.text(f"residual of {name}", 32))
 
     values, steps = (values - ordered.mean()) / ordered.std(), sequences.steps
-    lags = np.arange(1, min(_LAGS, sequences.lengths.max() - 1) + 1)
+    lags = np.arange(1, min(_LAGS, int(sequences.lengths.max()) - 1) + 1)
     products = [(values[lag:] * values[:-lag])[steps[lag:] >= lag] for lag in lags]
     counts = np.array([max(np.isfinite(pairs).sum(), 1) for pairs in products])
     right.bar(

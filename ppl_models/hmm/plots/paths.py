@@ -55,7 +55,8 @@ def plot_states(
     labels, (position, name) = fit.model.state_labels, column_of(fit, column)
     colours, y = canvas.colours(len(labels)), fit.problem.on(frame).rows.y[position]
     x = frame.get(fit.model.order)
-    x = x.to_numpy() if x is not None and x.dtype.kind in "iufM" else np.arange(len(y))
+    timed = x is not None and x.dtype.kind in "iufM"
+    x = x.to_numpy() if timed else np.arange(len(y))
     ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(symbols_at(fit, position))))
     shares, decoded = fit.state_probabilities(frame).to_numpy().T, fit.decode(frame)
     bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
@@ -68,12 +69,16 @@ def plot_states(
         ax.scatter(x[wrong], y[wrong], 5 * size, "none", edgecolors=canvas.MODEL, lw=0.7, zorder=4)
     low, high = (np.nanmin(y), np.nanmax(y)) if np.isfinite(y).any() else (0, 1)
     margin = 0.08 * (high - low) or 0.5
-    along = "step" if x is None or fit.model.order is None else canvas.text(fit.model.order, 70)
+    along = "step" if not timed else canvas.text(fit.model.order, 70)
     ax.set(
         xlabel=along, ylabel=canvas.text(name), xmargin=0.005, ylim=(low - margin, high + margin)
     )
     if x.dtype.kind in "iu":
         canvas.whole_numbers(ax.xaxis)
+    elif x.dtype.kind != "f":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     name_symbols(fit, position, ax.yaxis)
     ax.set_title(title, loc="left", fontsize="medium")
     if legend:

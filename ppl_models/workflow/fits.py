@@ -1,0 +1,136 @@
+"""One fit per key, as ``fit(data, by=...)`` returns them."""
+
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_models.core.errors import DataError, listed, warn
+from ppl_models.core.parts import is_dask
+from ppl_models.results import lazy
+from ppl_models.results.findings import as_html
+from ppl_models.workflow.keys import key_names, key_rows
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def _applied(fits: "Fits", method: str, options: Any, empty: Any, frame: pd.DataFrame) -> Any:
+    answer = fits.apply(method, frame, **options)
+    return answer if answer.ndim == 1 else answer.reindex(columns=empty.columns)
+
+
+class Fits(Mapping[Hashable, Any]):
+    """A mapping from key to fit. ``failures`` maps each key that could not be fitted to
+    the reason.
+    """
+
+    def __init__(self, by: Any, results: Mapping[Hashable, Any]) -> None:
+        self.by, self._keys = by, list(results)
+        self.failures = {
+            key: str(result) for key, result in results.items() if isinstance(result, DataError)
+        }
+        self._fits = {key: result for key, result in results.items() if key not in self.failures}
+
+    def announce(self) -> None:
+        if self.failures:
+            key, reason = next(iter(self.failures.items()))
+            message = f"Could not fit {listed(self.failures)}. For {key!r}: {reason}"
+            if not self._fits:
+                raise DataError(message)
+            warn(f"{message} The other keys were fitted; see .failures.")
+        if doubtful := [key for key, fit in self.items() if not fit.trustworthy]:
+            warn(f"The fits of {listed(doubtful)} should not be trusted. See their diagnose().")
+
+    def __getitem__(self, key: Hashable) -> Any:
+        if key in self.failures:
+            raise KeyError(f"{key!r} could not be fitted: {self.failures[key]}")
+        return self._fits[key]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._fits)
+
+    def __len__(self) -> int:
+        return len(self._fits)
+
+    def _index(self, keys: list[Hashable]) -> pd.Index:
+        return (
+            pd.MultiIndex.from_tuples(keys, names=self.by)
+            if isinstance(self.by, list)
+            else pd.Index(keys, name=self.by)
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """One row per key: the run, the estimated entries, and the ``error`` of a key
+        that failed.
+        """
+        fields = (
+            "n_observations",
+            "log_likelihood",
+            "aic",
+            "bic",
+            "n_iter",
+            "converged",
+            "trustworthy",
+        )
+        rows = []
+        for key in self._keys:
+            row: dict[str, Any] = {"error": self.failures.get(key)}
+            if fit := self._fits.get(key):
+                row = {name: getattr(fit, name) for name in fields} | row
+                for name, p in fit.problem.parameters.items():
+                    row |= zip(
+                        fit.problem.layout.entries(name, p.varies),
+                        fit.values[name][p.varies],
+                        strict=True,
+                    )
+            rows.append(row)
+        table = pd.DataFrame(rows, self._index(self._keys))
+        return table[[*fields, *table.columns.drop([*fields, "error"]), "error"]]
+
+    @property
+    def params(self) -> "xr.Dataset":
+        """Every fit's `params` along a new dimension ``key``; NaN for a symbol that a key lacks."""
+        import xarray as xr
+
+        return xr.concat(
+            [fit.params for fit in self.values()],
+            pd.Index(list(self), name="key", tupleize_cols=False),
+            join="outer",
+        )
+
+    def apply(self, method: str, data: Any, /, **options: Any) -> Any:
+        """A per-row method, such as ``"decode"``, on each row of ``data`` by its own key's fit."""
+        if is_dask(data):
+            return self._apply_lazily(method, data, options)
+        groups = key_rows(data, self.by)
+        if unknown := [key for key in groups if key not in self._fits]:
+            raise DataError(f"There is no fit for {listed(unknown)}. Leave out those rows.")
+        parts = [
+            getattr(self[key], method)(data.iloc[rows], **options) for key, rows in groups.items()
+        ]
+        if [np.shape(part)[:1] for part in parts] != [rows.shape for rows in groups.values()]:
+            raise DataError(f"{method} has no result per row. Call it on each key's own fit.")
+        return pd.concat(parts).iloc[np.argsort(np.concatenate(list(groups.values())))]
+
+    def _apply_lazily(self, method: str, data: Any, options: dict[str, Any]) -> Any:
+        from ppl_models.core.frames import Partitions
+
+        first = next(iter(self.values()))
+        nothing = getattr(getattr(first, method), "empty", None)
+        if nothing is None:
+            raise DataError(f"{method} has no lazy result per row. Pass rows that fit in memory.")
+        options = lazy.options_of(getattr(type(first), method), first, data, **options)
+        # Keys may have different labels, and so different columns.
+        empty = pd.concat([nothing(fit, data._meta, options) for fit in self.values()])
+        light = Fits(self.by, {key: fit._portable(options) for key, fit in self.items()})
+        query = functools.partial(_applied, light, method, options, empty)
+        return Partitions(data, None, key_names(self.by)).per_row(query, empty)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html(max_rows=20, max_cols=20).replace("$", as_html("$"))
