@@ -29,7 +29,11 @@ def model(**options):
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("em", {}), pytest.param("em", {"transition": "reward"}, marks=pytest.mark.slow), ("map", {})],
+    [
+        ("em", {}),
+        pytest.param("em", {"transition": "reward"}, marks=pytest.mark.slow),
+        pytest.param("map", {}, marks=pytest.mark.slow),
+    ],
 )
 def test_by_equals_separate_fits(method, options):
     fits = model(**options).fit(PANEL, method, by="site")

@@ -22,7 +22,7 @@ def test_perplexity_and_predictions_follow_the_reference_protocol():
     assert 1 - errors.mean() == pytest.approx(r2, rel=1e-10)
 
 
-@pytest.mark.parametrize("method", ["em", "nuts"])
+@pytest.mark.parametrize("method", ["em", pytest.param("nuts", marks=pytest.mark.slow)])
 def test_intervals_cover_new_responses(method):
     fit = fitted(method)
     table = fit.predict(NEW, interval=0.9, draws=20)
