@@ -141,13 +141,14 @@ class Scattered(Parts):
         return Scattered(dask.persist(*self.bundles))
 
     def step(self, job: Job, *args: Any, last: bool = False) -> tuple[list[Any], "Scattered"]:
-        """After their ``last`` job these parts are gone, each as soon as it has been read."""
+        """Only `kept` parts may have a ``last`` job: each is then freed as soon as it is read."""
         bundles = self._tasks(job, args, _stepped)
         total, *bundles = dask.persist(
             reduced(_sum, [task(_term, one) for one in bundles]), *bundles
         )
-        if last:
-            self.bundles = ()
+        if last and (client := _client()):
+            for future in client.futures_of(list(self.bundles)):
+                future.release()
         return [total.compute()], Scattered(bundles)
 
     def share(self, value: Any) -> Any:

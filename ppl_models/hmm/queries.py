@@ -1,9 +1,8 @@
 """Questions about the hidden states, for one point or averaged over draws."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Concatenate
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -51,32 +50,27 @@ def require_possible(bound: "BoundHMM", evidence: Float[np.ndarray, "step lane"]
         )
 
 
-def _in_pieces[**Rest](
-    query: Callable[Concatenate["BoundHMM", Rest], np.ndarray],
-) -> Callable[Concatenate["BoundHMM", Rest], np.ndarray]:
-    """Let a query with a result per row take large data piece by piece, on every core."""
-
-    @functools.wraps(query)
-    def divided(bound: "BoundHMM", /, *args: Rest.args, **options: Rest.kwargs) -> np.ndarray:
-        if not bound.is_large:
-            return query(bound, *args, **options)
-        answers = in_parallel(lambda piece: query(piece, *args, **options), bound.pieces)
-        return bound.sequences.unsort(np.concatenate(answers))
-
-    return divided
+def in_pieces(bound: "BoundHMM", query: Callable[["BoundHMM", int], np.ndarray]) -> np.ndarray:
+    """A result per row, from ``query(piece, its number)`` on every core if the data is large."""
+    if not bound.is_large:
+        return query(bound, 0)
+    answers = in_parallel(lambda i: query(bound.pieces[i], i), range(len(bound.pieces)))
+    return bound.sequences.unsort(np.concatenate(answers))
 
 
 def _probabilities(values: Values, smoothed: bool, data: Prepared) -> states.Beliefs:
     return states.probabilities(unweighted(values, data), smoothed=smoothed)
 
 
-@_in_pieces
 def probabilities(
     bound: "BoundHMM", draws: Values, *, smoothed: bool
 ) -> Float[np.ndarray, "row state"]:
-    beliefs = mean_over_draws(_probabilities, draws, bound.prepared, static=(smoothed,))
-    require_possible(bound, beliefs.evidence)
-    return by_row(bound, beliefs.cells)
+    def of(piece: "BoundHMM", _: int) -> np.ndarray:
+        beliefs = mean_over_draws(_probabilities, draws, piece.prepared, static=(smoothed,))
+        require_possible(piece, beliefs.evidence)
+        return by_row(piece, beliefs.cells)
+
+    return in_pieces(bound, of)
 
 
 def _best_path(
@@ -105,17 +99,20 @@ def _best_path_for_factors(
     )[0]
 
 
-@_in_pieces
 def viterbi(bound: "BoundHMM", draws: Values) -> Int[np.ndarray, " row"]:
     """The path with the highest log-probability on average over the draws."""
     first = {name: value[:1] for name, value in draws.items()}
-    if len(next(iter(draws.values()))) == 1:
-        beliefs, _ = over_draws(_best_path, first, bound.prepared, static=(False,))
-    else:
-        means = one_draw(mean_over_draws(_factors, draws, bound.prepared))
-        beliefs = over_draws(_best_path_for_factors, (first, means), bound.prepared)
-    require_possible(bound, beliefs.evidence[0])
-    return by_row(bound, beliefs.cells[0])
+
+    def of(piece: "BoundHMM", _: int) -> np.ndarray:
+        if len(next(iter(draws.values()))) == 1:
+            beliefs = over_draws(_best_path, first, piece.prepared, static=(False,))[0]
+        else:
+            means = one_draw(mean_over_draws(_factors, draws, piece.prepared))
+            beliefs = over_draws(_best_path_for_factors, (first, means), piece.prepared)
+        require_possible(piece, beliefs.evidence[0])
+        return by_row(piece, beliefs.cells[0])
+
+    return in_pieces(bound, of)
 
 
 def trellis(
@@ -149,18 +146,16 @@ def _draw_path(draw: tuple[Values, Array], data: Prepared) -> states.Beliefs:
 def sample_paths(
     bound: "BoundHMM", draws: Values, seeds: np.ndarray
 ) -> Int[np.ndarray, "row draw"]:
-    def paths(beliefs: Any) -> np.ndarray:
-        require_possible(bound, beliefs.evidence[0])
-        return beliefs.cells.astype(np.uint8)
+    def of(piece: "BoundHMM", number: int) -> np.ndarray:
+        def paths(beliefs: Any) -> np.ndarray:
+            require_possible(piece, beliefs.evidence[0])
+            return beliefs.cells.astype(np.uint8)
 
-    if bound.is_large:
         # Pieces must not share their random numbers.
-        jobs = zip(bound.pieces, seeds + 2**31 * np.arange(len(bound.pieces))[:, None], strict=True)
-        answers = in_parallel(lambda job: sample_paths(job[0], draws, job[1]), jobs)
-        return bound.sequences.unsort(np.concatenate(answers))
-    return by_row(
-        bound, over_draws(_draw_path, (draws, seeds), bound.prepared, then=paths).swapaxes(0, 1)
-    )
+        own = draws, seeds + 2**31 * number
+        return by_row(piece, over_draws(_draw_path, own, piece.prepared, then=paths).swapaxes(0, 1))
+
+    return in_pieces(bound, of)
 
 
 def _simulate(draw: tuple[Values, Array], data: Prepared) -> tuple[Array, Array]:

@@ -43,12 +43,18 @@ def pseudo_residuals(
     bound: "BoundHMM", draws: Values, rng: np.random.Generator, *, ordinary: bool
 ) -> Float[np.ndarray, "row column"]:
     """A discrete observation gets a random place within its own probability."""
+    seed = int(rng.integers(2**63))
+
+    def of(piece: "BoundHMM", number: int) -> np.ndarray:
+        cells = mean_over_draws(_bounds, draws, piece.prepared, static=(ordinary,))
+        lower, upper = np.moveaxis(piece.grid.collect(cells), 1, 0)
+        luck = np.random.default_rng([seed, number]).random(lower.shape)
+        place = np.clip(lower + luck * (upper - lower), 1e-16, 1 - 1e-16)
+        return piece.sequences.unsort(np.where(np.isnan(piece.rows.y.T), np.nan, ndtri(place)))
+
     try:
-        cells = mean_over_draws(_bounds, draws, bound.prepared, static=(ordinary,))
+        return queries.in_pieces(bound, of)
     except NotImplementedError:
         raise DataError(
             "Residuals need each emission's cdf method, and one of these has none."
         ) from None
-    lower, upper = np.moveaxis(bound.grid.collect(cells), 1, 0)
-    place = np.clip(lower + rng.random(lower.shape) * (upper - lower), 1e-16, 1 - 1e-16)
-    return bound.sequences.unsort(np.where(np.isnan(bound.rows.y.T), np.nan, ndtri(place)))

@@ -122,7 +122,7 @@ class Encoding:
                     f"({listed(self.columns)}). Give one row per observation, with those columns."
                 )
             frame = frame.set_axis(pd.Index(self.columns, tupleize_cols=False), axis=1)
-        return frame
+        return columns.select(frame, self.columns)
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
         """Rows in the kind of container that the user gave."""

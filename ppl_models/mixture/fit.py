@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Layout
+from ppl_models.core.workers import in_parallel
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture import plots, queries
 from ppl_models.mixture.blocks import layers_of
@@ -153,9 +154,13 @@ class MixtureFit(Fit[BoundMixture]):
         >>> known.impute([[2.0, np.nan]])
         array([[2., 1.]])
         """
-        bound = self._on(data)
-        rows = queries.imputed(bound, self._sample(draws))
-        return self._like(data, rows, bound.training_data.index)
+        sample, runs = self._sample(draws), [None] if data is None else self._runs(data)
+        rows = in_parallel(lambda run: queries.imputed(self._on(run), sample), runs)
+        return self._like(data, np.concatenate(rows), self._index(data))
+
+    def _index(self, data: Any) -> pd.Index:
+        problem = self.problem
+        return (problem.training_data if data is None else problem.encoding.named(data)).index
 
     def simulate(self, data: Any = None, *, seed: int | None = 0, components: bool = False) -> Any:
         """New rows; on a posterior, all from one random draw of the parameters.
@@ -177,7 +182,7 @@ class MixtureFit(Fit[BoundMixture]):
             require_count("The number of rows", data)
             data, index = None, pd.RangeIndex(data)
         else:
-            index = self._on(data).training_data.index
+            index = self._index(data)
         rng, sample = random_state(seed), self._sample(None)
         chosen = rng.integers(len(next(iter(sample.values()))))
         values = {name: value[chosen] for name, value in sample.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +11,7 @@ from jaxtyping import Float
 
 from ppl_models.core.mapping import chunks_over_draws, mean_over_draws
 from ppl_models.core.parameters import Values
+from ppl_models.core.workers import in_parallel
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layers_of
 from ppl_models.mixture.layers import Layer, generate, levels
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from ppl_models.mixture.bound import BoundMixture
 
 type Cells = list[Float[Array, "cell quantity"]]
+
+# Rows that are simulated at a time.
+_RUN = 2**16
 
 
 def _per_row(describe: Callable[..., Array], layers: list[Layer], data: Prepared) -> Cells:
@@ -113,4 +118,12 @@ def imputed(bound: "BoundMixture", draws: Values) -> Float[np.ndarray, "row colu
 def simulate(
     values: Values, structure: str, n_rows: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "row column"], list[np.ndarray]]:
-    return generate(layers_of(values, structure), n_rows, rng.random, rng.standard_normal)
+    layers = layers_of(values, structure)
+    if n_rows <= _RUN:
+        return generate(layers, n_rows, rng.random, rng.standard_normal)
+    sizes = np.diff([*range(0, n_rows, _RUN), n_rows])
+    runs = in_parallel(
+        lambda job: generate(layers, job[0], job[1].random, job[1].standard_normal),
+        zip(sizes, rng.spawn(len(sizes)), strict=True),
+    )
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *runs)

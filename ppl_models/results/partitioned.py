@@ -108,7 +108,7 @@ class Partitioned:
     def prepared(self) -> "Scattered":
         """The parts as the kernels read them, made once and kept by the workers."""
         partitions, read = self.known_rows
-        return _kept(partitions.parts(), read)[1]
+        return _kept(partitions.parts().kept(), read)[1]
 
     @cached_property
     def em_data(self) -> Divided:

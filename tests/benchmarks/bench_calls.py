@@ -4,6 +4,7 @@ Each size runs in a new process. The compile cache is empty for the classroom si
 calls are those of a new installation, and it is left as it then is for the larger sizes.
 """
 
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -48,7 +49,8 @@ def _measure(study, size, seed):
     for name, call in steps(study, data):
         first, repeats = timed(call)[0], []
         Path("/proc/self/clear_refs").write_text("5")
-        while sum(seconds for seconds, _ in repeats) < 0.15 and len(repeats) < 9:
+        gc.collect()
+        while sum(seconds for seconds, _ in repeats) < 0.6 and len(repeats) < 7:
             clock.spells.clear()
             seconds = timed(call)[0]
             repeats.append((seconds, clock.share(seconds)))

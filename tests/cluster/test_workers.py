@@ -25,14 +25,14 @@ def kill_at(call, method, client, monkeypatch):
     """Kill the worker that holds the first of the parts, just before this call of a method."""
     original, calls, killed = getattr(Scattered, method), [], []
 
-    def counted(parts, *args):
+    def counted(parts, *args, **options):
         calls.append(None)
         if len(calls) == call:
             key = parts.bundles[0].key
             ((owner, *_),) = client.who_has(client.futures_of(parts.bundles[0])).values()
             os.kill(client.run(os.getpid, workers=[owner])[owner], signal.SIGKILL)
             killed.append(key)
-        return original(parts, *args)
+        return original(parts, *args, **options)
 
     client.wait_for_workers(2)
     monkeypatch.setattr(Scattered, method, counted)
@@ -61,4 +61,10 @@ def test_a_topic_model_outlives_a_worker(client, monkeypatch):
 def test_a_mixture_converges_to_the_same_fit(client):
     frame, model = clusters()[["x1", "x2"]].dropna(), ppl.GaussianMixture(3)
     start = model.fit(frame, n_starts=1, max_iter=1, tol=0)
-    assert_same_fit(model.fit(cut(frame, 0, 150), init=start), model.fit(frame, init=start))
+    data = cut(frame, 0, 150).persist()
+    ours, wanted = model.fit(data, init=start), model.fit(frame, init=start)
+    assert_same_fit(ours, wanted)
+    # Reading the rows again, and letting them go, leaves the caller's own copy on the workers.
+    assert ours.diagnose() == wanted.diagnose()
+    assert all(client.who_has(client.futures_of(data)).values())
+    assert len(data) == len(frame)

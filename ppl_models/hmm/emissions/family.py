@@ -70,7 +70,8 @@ class Family:
     def read(
         self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
     ) -> Observations:
-        y = np.array([columns.numbers(column) for column in named]).T
+        numbers = [columns.numbers(column) for column in named]
+        y = np.array(numbers).T if self.is_vector else numbers[0][:, None]
         if self.possible is None:
             return y
         with np.errstate(invalid="ignore"):
