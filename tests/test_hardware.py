@@ -55,7 +55,11 @@ def test_a_pass_in_parts_gives_the_same_fit(model, data, monkeypatch):
     wanted = model.fit(rows, **STEPS)
     monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
     assert isinstance(model.bind(rows).em_data, Divided)
-    assert_close(model.fit(rows, **STEPS), wanted)
+    ours = model.fit(rows, **STEPS)
+    assert_close(ours, wanted)
+    z = wanted.problem.target.unconstrain(wanted.values)
+    gradients = [fit.problem.target.evaluate(z, jacobian=True).gradient for fit in (ours, wanted)]
+    np.testing.assert_allclose(*gradients, rtol=1e-8, atol=1e-8)
 
 
 def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
@@ -78,6 +82,14 @@ def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
     assert len(truth.problem.on(panel).pieces) == 4
     for ours, whole in zip(answers(), wanted, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-11, atol=1e-11)
+
+
+def test_a_forecast_in_groups_gives_each_sequence_its_own():
+    rolls, truth, _ = ppl.datasets.simulate_casino(70 * 9)
+    sequences = rolls["roll"].to_numpy().reshape(70, 9)
+    together = truth.forecast(sequences, 4)
+    for i in (0, 69):
+        np.testing.assert_allclose(together.loc[i], truth.forecast(sequences[i], 4), atol=1e-12)
 
 
 def test_every_number_of_rows_has_room_in_its_grid():

@@ -32,6 +32,7 @@ from ppl_models.hmm.sequences import Sequences
 from ppl_models.hmm.starts import Starter
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.search import piloted
+from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
 
@@ -197,7 +198,14 @@ class BoundHMM(BoundModel):
     def pieces(self) -> list["BoundHMM"]:
         """Runs of whole sequences in order, few enough at a time that a pass stays in the cache."""
         most = self._part_rows - min(int(self.rows.lengths.max()), self._part_rows // 2)
-        count, sequences = -(-self.rows.y.shape[1] // most), self.sequences
+        edges = np.append(0, np.cumsum(self.rows.lengths))
+        count = -(-edges[-1] // most)
+        wanted = np.linspace(0, edges[-1], count + 1 + count % 2 * (count > 1))
+        return self.split(np.unique(edges.searchsorted(wanted)))
+
+    def split(self, cuts: Iterable[int]) -> list["BoundHMM"]:
+        """The model bound to each run of sequences between successive ``cuts``, rows sorted."""
+        sequences = self.sequences
         return [
             replace(self, source=self.training_data.iloc[sequences.positions(span)]).knowing(
                 parameterisation=self.parameterisation,
@@ -208,11 +216,16 @@ class BoundHMM(BoundModel):
                 is_large=False,
                 _table_room=functools.partial(bucket, smallest=4),
             )
-            for rows, chosen, span in self.rows.split(count + count % 2 if count > 1 else 1)
+            for rows, chosen, span in self.rows.split(cuts)
         ]
 
     def parts(self) -> list[Prepared]:
         return in_parallel(BoundHMM.engine_data, self.pieces)
+
+    @cached_property
+    def target(self) -> Target:
+        whole = Target.of_parameters(self.program, self.engine_data(), self.parameters)
+        return replace(whole, divided=self.em_data) if self.is_large else whole
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         pieces = self.pieces if self.is_large else [self]

@@ -1,7 +1,7 @@
 """Validated rows as the padded arrays that the programs take."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,10 +69,9 @@ class Rows(NamedTuple):
     def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "Rows":
         return self._at(chosen, *(np.repeat(chosen, self.lengths - less) for less in (0, 1)))
 
-    def split(self, count: int) -> Iterator[tuple["Rows", slice, slice]]:
-        """At most ``count`` about equal runs of whole sequences, with their sequences and rows."""
+    def split(self, cuts: Iterable[int]) -> Iterator[tuple["Rows", slice, slice]]:
+        """The runs of sequences between successive ``cuts``, with their sequences and rows."""
         edges = np.append(0, np.cumsum(self.lengths))
-        cuts = np.unique(np.searchsorted(edges, np.linspace(0, edges[-1], count + 1)))
         for a, b in itertools.pairwise(cuts):
             places = slice(a, b), slice(edges[a], edges[b])
             yield self._at(*places, slice(edges[a] - a, edges[b] - b)), *places

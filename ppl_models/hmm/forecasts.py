@@ -11,11 +11,12 @@ import pandas as pd
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ppl_models.core import columns
+from ppl_models.core import columns, hardware
 from ppl_models.core.errors import DataError, listed, plain
 from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Values
 from ppl_models.core.runtime import random_key
+from ppl_models.core.workers import in_parallel
 from ppl_models.hmm import factors, queries, simulation
 from ppl_models.hmm.containers import SEQUENCE_LEVEL, as_frame
 from ppl_models.hmm.data import Prepared
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 PATHS, MOST_PATHS = 4000, 64_000
 MAX_SIMULATED = 200_000_000
+# Steps ahead x sequences x columns whose paths are held together.
+_AT_A_TIME = 256
 
 
 class Future(NamedTuple):
@@ -177,26 +180,42 @@ def forecast(
     prob: float,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
-    n_draws, size = (
-        len(next(iter(draws.values()))),
-        horizon * len(bound.sequences.ids) * len(bound.model.observed_columns),
-    )
-    if size * PATHS > MAX_SIMULATED:
+    count, width = len(bound.sequences.ids), horizon * len(bound.model.observed_columns)
+    if count * width * PATHS > MAX_SIMULATED:
         raise DataError(
-            f"Steps ahead x sequences x columns is {size:,}, and the limit is "
+            f"Steps ahead x sequences x columns is {count * width:,}, and the limit is "
             f"{MAX_SIMULATED // PATHS:,}. Forecast in parts."
         )
-    n_paths = MOST_PATHS if size <= 100 else PATHS
+    n_paths = MOST_PATHS if count * width <= 100 else PATHS
     extended, index = _with_future(bound, horizon, future)
-    seeds, cells = rng.integers(2**31, size=n_draws), _future_cells(extended, horizon)
-    evidence, filtered, means, paths = over_draws(
-        _one_draw, (draws, seeds), extended.prepared, cells, static=(-(-n_paths // n_draws),)
-    )
-    if not np.isfinite(evidence).all():
-        queries.probabilities(bound, draws, smoothed=False)
+    together = min(count, hardware.power_below(_AT_A_TIME / width))
+    groups = extended.split([*range(0, count, together), count]) if together < count else [extended]
+    seeds = rng.integers(2**31, size=(len(groups), len(next(iter(draws.values())))))
+
+    def of(i: int) -> pd.DataFrame:
+        cells = _future_cells(groups[i], horizon)
+        # The last group is filled up to the others' shape, which is already compiled.
+        filled = np.arange(together) % len(groups[i].sequences.ids)
+        cells = Future(*(part[..., filled] for part in cells))
+        each = (-(-n_paths // seeds.shape[1]),)
+        evidence, *found = over_draws(
+            _one_draw, (draws, seeds[i]), groups[i].prepared, cells, static=each
+        )
+        if not np.isfinite(evidence).all():
+            queries.probabilities(bound, draws, smoothed=False)
+        return _tabulated(bound, prob, *found)
+
+    result = pd.concat(in_parallel(of, range(len(groups)))).iloc[: len(index)].set_axis(index)
+    return result.droplevel(0) if bound.model.sequence is None and count == 1 else result
+
+
+def _tabulated(
+    bound: "BoundHMM", prob: float, filtered: Any, means: Any, paths: Any
+) -> pd.DataFrame:
+    """The results of `_one_draw` for all draws, with a row per sequence and step ahead."""
 
     def by_sequence(array: Float[np.ndarray, "ahead sequence entry"]) -> np.ndarray:
-        return array.swapaxes(0, 1).reshape(len(index), -1).T
+        return array.swapaxes(0, 1).reshape(-1, array.shape[-1]).T
 
     paths = paths.reshape(-1, *paths.shape[2:]).swapaxes(-1, -2)
     table: dict[Hashable, np.ndarray] = dict(
@@ -225,9 +244,4 @@ def forecast(
                 f"{column}_lower": lower[i],
                 f"{column}_upper": upper[i],
             }
-    result = pd.DataFrame(table, index)
-    return (
-        result.droplevel(0)
-        if bound.model.sequence is None and len(bound.sequences.ids) == 1
-        else result
-    )
+    return pd.DataFrame(table)

@@ -58,6 +58,11 @@ def in_pieces(bound: "BoundHMM", query: Callable[["BoundHMM", int], np.ndarray])
     return bound.sequences.unsort(np.concatenate(answers))
 
 
+def _own(seeds: np.ndarray, number: int) -> np.ndarray:
+    """Pieces must not share their random numbers."""
+    return seeds + 2**31 * number
+
+
 def _probabilities(values: Values, smoothed: bool, data: Prepared) -> states.Beliefs:
     return states.probabilities(unweighted(values, data), smoothed=smoothed)
 
@@ -151,8 +156,7 @@ def sample_paths(
             require_possible(piece, beliefs.evidence[0])
             return beliefs.cells.astype(np.uint8)
 
-        # Pieces must not share their random numbers.
-        own = draws, seeds + 2**31 * number
+        own = draws, _own(seeds, number)
         return by_row(piece, over_draws(_draw_path, own, piece.prepared, then=paths).swapaxes(0, 1))
 
     return in_pieces(bound, of)
@@ -166,8 +170,15 @@ def simulate(
     bound: "BoundHMM", draws: Values, seeds: np.ndarray
 ) -> tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw column"]]:
     """Paths and observations, in sorted order."""
-    paths, y = over_draws(_simulate, (draws, seeds), bound.prepared)
-    return bound.grid.collect(paths.swapaxes(0, 1)), bound.grid.collect(np.moveaxis(y, 2, 0))
+    pieces = bound.pieces if bound.is_large else [bound]
+
+    def of(number: int) -> tuple[np.ndarray, np.ndarray]:
+        piece = pieces[number]
+        paths, y = over_draws(_simulate, (draws, _own(seeds, number)), piece.prepared)
+        return piece.grid.collect(paths.swapaxes(0, 1)), piece.grid.collect(np.moveaxis(y, 2, 0))
+
+    first, *others = in_parallel(of, range(len(pieces)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
 
 
 def transitions_at(

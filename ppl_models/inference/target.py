@@ -103,7 +103,7 @@ class Target:
 
     ``widest`` is the largest posterior sd of a coordinate that can still be called an estimate.
     ``scales`` gives the coordinates' approximate sds near a point, in place of a measured
-    curvature.
+    curvature. ``divided`` is the same data in parts, where `evaluate` is faster so.
     """
 
     density: Density
@@ -112,6 +112,7 @@ class Target:
     unconstrain: Callable[[Values], Float[np.ndarray, " size"]]
     widest: float
     scales: Callable[[Float[np.ndarray, " size"]], Float[np.ndarray, " size"]] | None = None
+    divided: Divided | None = None
 
     @classmethod
     def of_parameters(
@@ -142,7 +143,7 @@ class Target:
 
     def evaluate(self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: Any = None) -> Point:
         """The log density and its gradient; minus infinity wherever either is not finite."""
-        data = self.data if data is None else data
+        data = (self.divided or self.data) if data is None else data
         (value, log_likelihood), gradient = (
             data.parts.total(_share, self.density, z, np.float64(jacobian), data.size)
             if isinstance(data, Divided)
