@@ -137,7 +137,7 @@ def lay_out(
         y = aligned_zeros((len(origin), room, *shape))
         for column, blocks, fill in zip(table.values, y, origin, strict=True):
             blocks[:used] = arranged(column, fill)
-    weight = np.zeros(y.shape[1:])
+    weight = aligned_zeros(y.shape[1:])
     weight[:used], label = arranged(table.counts, 0), None
     if table.labels is not None:
         label = np.zeros(weight.shape, np.int32)
@@ -148,7 +148,9 @@ def lay_out(
 
 def split(data: Prepared, count: int) -> list[Prepared]:
     """Equal runs of each group's blocks. They share the arrays, and so one compilation."""
-    cuts = [np.linspace(0, int(group.used[1]), count + 1).astype(int) for group in data.groups]
+    cuts = [
+        np.linspace(0, np.asarray(group.used)[1], count + 1).astype(int) for group in data.groups
+    ]
     pairs = list(zip(data.groups, cuts, strict=True))
     return [
         replace(data, groups=tuple(replace(group, used=own[i : i + 2]) for group, own in pairs))

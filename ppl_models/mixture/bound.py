@@ -245,10 +245,10 @@ class BoundMixture(BoundModel):
         return self._wandered(list(starts), rng) if self.stochastic else starts
 
     def _pilot(self) -> "BoundMixture":
-        """A sample of the rows. In blocks of the whole table's shape, it shares its compilation."""
+        """A sample of the rows, in the whole table's shape where that shares a compilation."""
         table, whole = representative(self.training_data, self.encoding, PILOT), self.prepared
         pilot = self.with_table(table)
-        if not self.training_data.n_missing.any():
+        if not (self.is_large or self.training_data.n_missing.any()):
             room = len(whole.groups[0].weight)
             rows = self._lay_out(
                 table, blocks.place_complete(table, *self.placements[0].shape), room

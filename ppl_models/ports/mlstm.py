@@ -8,6 +8,7 @@ import numpy as np
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.progress import progress_bar
 from ppl_models.inference.engines import random_state
+from ppl_models.inference.point import check_limits
 from ppl_models.topics import em
 from ppl_models.topics.collapsed import Collapsed
 from ppl_models.topics.corpus import Corpus
@@ -118,7 +119,7 @@ def run_mlstm_vi(
     >>> np.abs(result.eta[result.phi.argmax(1), 0]).round()
     array([0., 4.])
     """
-    em.check_controls(max_iter, tol_elbo)
+    check_limits(max_iter, tol_elbo)
     require_count("min_iter", min_iter, 0)
     init = {}
     if phi is not None:
