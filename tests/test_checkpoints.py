@@ -76,7 +76,7 @@ def test_a_stopped_fit_resumes_without_redoing_its_work(name, tmp_path, monkeypa
 
 
 def _sample_until_killed(path):
-    checkpoints._SECONDS_BETWEEN_WRITES = workers._CHUNK_SECONDS = 0
+    checkpoints._SECONDS_BETWEEN_WRITES = checkpoints._REST_PER_WRITE = workers._CHUNK_SECONDS = 0
     chain._transitions = calls = Calls(chain._transitions)
     calls.fatal, calls.then = 1200, lambda: os.kill(os.getpid(), signal.SIGKILL)
     MODEL.fit(panel(), "nuts", draws=300, checkpoint=path)

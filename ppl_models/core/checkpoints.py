@@ -26,6 +26,8 @@ from ppl_models.core.parts import Parts
 # SQLite's own mark of whose file it is: "pplm". The version changes with what the engines store.
 _APPLICATION, _VERSION = 0x70706C6D, 1
 _SECONDS_BETWEEN_WRITES = 1.0
+# However large the state, saving it takes at most a tenth of the time.
+_REST_PER_WRITE = 9
 # SQLite refuses a value of over a gigabyte.
 _BLOB_BYTES = 2**26
 
@@ -95,9 +97,8 @@ class _File:
                 rows = ((key, manifest, numbers[start : start + _BLOB_BYTES]) for start in starts)
                 self._connection.execute("DELETE FROM progress WHERE key = ?", (key,))
                 self._connection.executemany("INSERT INTO progress VALUES (?, ?, ?)", rows)
-            # However large the state, saving it takes at most a tenth of the time.
             now = time.monotonic()
-            self._due = now + max(_SECONDS_BETWEEN_WRITES, 9 * (now - started))
+            self._due = now + max(_SECONDS_BETWEEN_WRITES, _REST_PER_WRITE * (now - started))
 
 
 class Checkpoint(NamedTuple):

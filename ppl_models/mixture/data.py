@@ -102,7 +102,9 @@ class Encoding:
         return np.array(sorted(range(len(keys)), key=keys.__getitem__))
 
     def read(self, data: Any, weights: Any = None, labels: Any = None) -> Table:
-        return table_of(self.named(data), self.columns, self.components, weights, labels)
+        """``weights`` and ``labels`` may name other columns of a frame."""
+        frame = self.named(data) if weights is None and labels is None else data
+        return table_of(frame, self.columns, self.components, weights, labels)
 
     def named(self, data: Any) -> pd.DataFrame:
         """New data: a frame's columns are found by name, and an array's by position."""

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import ppl_models as ppl
 
@@ -301,14 +302,12 @@ def test_sizes_past_the_limits_are_refused_at_once():
 
 
 def test_labels_are_shown_as_typed():
-    from ppl_models.hmm.plots import plot_decoded
-
     model = ppl.HMM(["<script>", "$a_b$"], MODEL.emissions, transition="reward", sequence="subject")
     fit = model.fit(PANEL)
     for page in (model._repr_html_(), fit._repr_html_()):
         assert "&lt;script&gt;" in page
         assert "<script>" not in page
         assert "$a_b$" not in page
-    figure = plot_decoded(fit, "rt")
-    figure.draw_without_rendering()
-    assert [text.get_text() for text in figure.legends[0].texts] == ["<script>", r"\$a_b\$"]
+    ax = fit.plot_states(ax=Figure().subplots())
+    ax.figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.get_legend().texts] == ["<script>", r"\$a_b\$"]

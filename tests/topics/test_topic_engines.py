@@ -6,7 +6,7 @@ import pytest
 
 import ppl_models as ppl
 from ppl_models.inference.protocol import Report
-from ppl_models.topics import collapsed, em, findings, stochastic
+from ppl_models.topics import collapsed, em, findings, shards, stochastic
 from tests.topics.helpers import (
     CORPUS,
     ENGINES,
@@ -75,7 +75,7 @@ def test_shards_and_single_precision_give_the_same_fit(monkeypatch):
             return ppl.LDA(3).fit(CORPUS, n_starts=1, max_iter=60, tol=0, accelerate=False)
 
     whole = fit()
-    monkeypatch.setattr(em, "_MOST_WORK", 3000)
+    monkeypatch.setattr(shards, "_MOST_WORK", 3000)
     monkeypatch.setattr(collapsed, "_SINGLE_PRECISION", 0)
     assert_same(whole, fit(), 1e-4)
 
