@@ -85,12 +85,8 @@ class _File:
 
     def flush(self, *, last: bool = False) -> None:
         with self._lock, self._connection:
-            started, waiting, self._waiting, self._open = (
-                time.monotonic(),
-                self._waiting,
-                {},
-                not last,
-            )
+            started, self._open = time.monotonic(), not last
+            waiting, self._waiting = self._waiting, {}
             for key, value in waiting.items():
                 manifest, numbers = _pack(value)
                 starts = range(0, len(numbers) + 1, _BLOB_BYTES)

@@ -90,6 +90,11 @@ def plain_labels[Labels: (pd.Series, pd.Index)](labels: Labels) -> Labels:
     return labels.astype(labels.dtype.categories.dtype) if declared else labels
 
 
+def distinct(frame: pd.DataFrame, name: Hashable, most: int) -> pd.DataFrame:
+    """The first ``most`` different values of a column, as a frame of that column."""
+    return select(frame, [name]).drop_duplicates().head(most)
+
+
 def require_rows(count: int | None) -> None:
     if not count:
         raise DataError("The data has no rows. Check the filter or file that produced it.")

@@ -34,10 +34,6 @@ def _reader(frame: pd.DataFrame, model: Any) -> Reader:
     return Reader(model, frame, Sequences.of(frame, model.sequence, model.order))
 
 
-def _distinct(frame: pd.DataFrame, name: Any) -> pd.DataFrame:
-    return columns.select(frame, [name]).drop_duplicates().head(MAX_SYMBOLS + 2)
-
-
 def _observations(frame: pd.DataFrame, model: Any, position: int, symbols: Any) -> Any:
     # Observations are read in the order given, so the sequences need not be sorted out.
     reader = Reader(model, read_frame(model, frame, training=True), None)  # type: ignore[arg-type]
@@ -89,7 +85,7 @@ def bind(model: Any, source: Partitions) -> Partitioned:
     profiles = []
     for i, channel in enumerate(model.channels):
         shown = (
-            joined(frames.map(_distinct, channel.columns[0]))
+            joined(frames.map(columns.distinct, channel.columns[0], MAX_SYMBOLS + 2))
             if channel.family.is_symbolic
             else None
         )

@@ -37,10 +37,6 @@ def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:
     return Partitions(frame, names and [*names, *roles.values()], None)
 
 
-def _distinct(frame: pd.DataFrame, name: Hashable, most: int) -> pd.Series:
-    return columns.select(frame, [name])[name].drop_duplicates().head(most)
-
-
 def _columns(frame: pd.DataFrame, names: Any, weights: Any) -> statistics.Columns:
     table = table_of(frame, names, (), weights, None)
     return table.values, table.weights
@@ -56,7 +52,8 @@ def bind(model: Any, source: Partitions, **roles: Any) -> Partitioned:
     count = model.sizes[0]
     components: tuple[Hashable, ...] = tuple(range(count))
     if "labels" in roles:
-        components = components_of(joined(frames.map(_distinct, roles["labels"], count + 2)), count)
+        shown = joined(frames.map(columns.distinct, roles["labels"], count + 2))
+        components = components_of(shown[roles["labels"]], count)
     found = profile(names, frames.derive(_columns, names, roles.get("weights")))
     template = BoundMixture(model, Encoding(names, "frame", components, *found), None)
     samples = frames.map(_sample, template.encoding, roles, PILOT / n_rows)
