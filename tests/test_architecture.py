@@ -11,7 +11,7 @@ import pytest
 import ppl_models as ppl
 
 PACKAGE = Path(ppl.__file__).parent
-SHARED_LAYERS = ["core", "inference", "results", "workflow"]
+SHARED_LAYERS = ["core", "execution", "tables", "regression", "inference", "results", "workflow"]
 FAMILIES = [
     path.parent.name for path in PACKAGE.glob("*/model.py") if path.parent.name not in SHARED_LAYERS
 ]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ppl_models as ppl
-from ppl_models.core import checkpoints, workers
+from ppl_models.execution import checkpoints, workers
 from ppl_models.inference import chain, climb, step
 from ppl_models.topics import sweeps
 from tests.cluster.frames import cut, panel, triplets

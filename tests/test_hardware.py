@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ppl_models as ppl
-from ppl_models.core import hardware
+from ppl_models.execution import hardware
 from ppl_models.hmm import kernel
 from ppl_models.inference.step import Divided
 

@@ -1,1 +1,1 @@
-"""What every family shares: errors, input, formulas, parameters and the JAX runtime."""
+"""What every layer shares: errors, parameters, array helpers and the codec of saved fits."""

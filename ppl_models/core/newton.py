@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters import Parameter, Values, log_prior
-from ppl_models.core.runtime import namespace
 
 type Grid = Float[Any, "block coordinate"]
 type Derivatives = tuple[Any, Grid, Float[Any, "block coordinate coordinate"]]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns, hardware
+from ppl_models.core.arrays import bucket
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Layout, Parameter, Values
-from ppl_models.core.runtime import bucket
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution import hardware
+from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import kernel, programs, queries
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.checks import SequenceChecks, StepChecks
@@ -35,6 +35,7 @@ from ppl_models.inference.search import piloted
 from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel

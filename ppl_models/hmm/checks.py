@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.mapping import chunks_over_draws, over_draws
+from ppl_models.core.arrays import random_key
 from ppl_models.core.parameters import Values
-from ppl_models.core.runtime import random_key
+from ppl_models.execution.mapping import chunks_over_draws, over_draws
 from ppl_models.hmm import factors, queries, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states

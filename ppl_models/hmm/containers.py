@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, listed
-from ppl_models.core.parts import require_in_memory
+from ppl_models.execution.parts import require_in_memory
 
 # Arrays and lists of sequences become frames indexed by these two levels.
 SEQUENCE_LEVEL = "sequence number"

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from ppl_models.core.arrays import bucket, static
 from ppl_models.core.parameters import Parameter
-from ppl_models.core.runtime import bucket, static
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.kernel import Grid, Lanes
 

@@ -7,13 +7,13 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.sparse.csgraph import connected_components
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, listed
-from ppl_models.core.formulas import variables
-from ppl_models.core.mapping import mean_over_draws, over_draws
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import mean_over_draws, over_draws
 from ppl_models.hmm import factors
 from ppl_models.hmm.queries import transitions_at
+from ppl_models.regression.formulas import variables
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

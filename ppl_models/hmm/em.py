@@ -14,7 +14,7 @@ from jax import Array
 
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Simplex, Values, log_prior
-from ppl_models.core.parts import added
+from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel, logits
 from ppl_models.hmm.data import Prepared
 from ppl_models.inference.step import EMStep, Update

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
-from ppl_models.core.formulas import Design, variables
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.data import Covariates, Rows
 from ppl_models.hmm.emissions import Profile
 from ppl_models.hmm.formulas import Formula
 from ppl_models.hmm.sequences import Sequences
+from ppl_models.regression.formulas import Design, variables
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.runtime import namespace
 from ppl_models.hmm.channels import effects
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.distribution import safe_log

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_count, require_known, require_probability
-from ppl_models.core.mapping import one_draw
+from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm import forecasts, plots, queries, subjects
 from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.checks import sequence_log_likelihoods

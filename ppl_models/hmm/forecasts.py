@@ -11,17 +11,18 @@ import pandas as pd
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from ppl_models.core import columns, hardware
+from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, listed, plain
-from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Values
-from ppl_models.core.runtime import random_key
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution import hardware
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import factors, queries, simulation
 from ppl_models.hmm.containers import SEQUENCE_LEVEL, as_frame
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.sequences import Sequences
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.formulas import variables
+from ppl_models.regression.formulas import variables
 
 _NAME = r"\s*(?:`([^`]+)`|([^\W\d][\w.]*))\s*"
 _RANDOM_INTERCEPT = re.compile(rf"\+?\s*\(\s*1\s*\|{_NAME}\)")

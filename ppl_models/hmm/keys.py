@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.bound import BoundHMM, read_frame
 from ppl_models.hmm.data import Rows
 from ppl_models.hmm.encoding import Encoding, Reader
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.sequences import Sequences
-from ppl_models.workflow.keys import key_codes
+from ppl_models.tables.keys import key_codes
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel

@@ -7,19 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import (
-    Choices,
-    Coefficients,
-    Elementwise,
-    Layout,
-    Parameter,
-    Simplex,
-    priors,
-)
-from ppl_models.core.parameters.slopes import Slopes
+from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, priors
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.emissions import Profile, arguments
 from ppl_models.hmm.encoding import Encoding
+from ppl_models.regression.coefficients import Coefficients
+from ppl_models.regression.slopes import Slopes
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns, statistics
 from ppl_models.core.errors import DataError
-from ppl_models.core.formulas import MAX_TERMS, Design, variables
-from ppl_models.core.frames import Partitions, as_dask_frame, joined
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.bound import PILOT, BoundHMM, read_frame
 from ppl_models.hmm.emissions.categorical import MAX_SYMBOLS
 from ppl_models.hmm.encoding import Encoding, Reader, symbols_of
 from ppl_models.hmm.sequences import Sequences
+from ppl_models.regression.formulas import MAX_TERMS, Design, variables
 from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.tables import columns, statistics
+from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 
 # Transforms that learn from the data, such as a spline's knots, see up to so many of its rows.
 _SPLINE_ROWS = 1_000_000

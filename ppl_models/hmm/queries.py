@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, plain
-from ppl_models.core.mapping import mean_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Values
-from ppl_models.core.runtime import random_key
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.mapping import mean_over_draws, one_draw, over_draws
+from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.em import em_step

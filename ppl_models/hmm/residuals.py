@@ -9,8 +9,8 @@ from jaxtyping import Float
 from scipy.special import ndtri
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.mapping import mean_over_draws
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import mean_over_draws
 from ppl_models.hmm import queries
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states

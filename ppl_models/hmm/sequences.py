@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppl_models.core import columns
 from ppl_models.core.errors import plain
-from ppl_models.core.statistics import evenly
 from ppl_models.hmm.containers import LEVELS
+from ppl_models.tables import columns
+from ppl_models.tables.statistics import evenly
 
 _RUN = 500
 _EMPTY = "Remove empty rows with dropna(how='all')."

@@ -9,14 +9,14 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float, Int
 
-from ppl_models.core.formulas import INTERCEPT
 from ppl_models.core.kmeans import k_means
-from ppl_models.core.mapping import one_draw, over_draws
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.hmm import factors, queries
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.emissions import Profile
+from ppl_models.regression.formulas import INTERCEPT
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.encoding import with_subjects
 from ppl_models.inference.marginal import Marginal

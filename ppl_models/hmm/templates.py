@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
 from ppl_models.hmm import queries, subjects
 from ppl_models.hmm.containers import as_frame, like_input
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM

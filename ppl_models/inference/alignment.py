@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Parameter, Simplex, Values, log_prior
+from ppl_models.execution.mapping import over_draws
 
 # Up to this many labels every permutation is examined, which also finds cyclic symmetries.
 _FEW = 6

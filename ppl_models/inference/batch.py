@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.mapping import over_draws
-from ppl_models.core.stacks import form_of
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.stacks import form_of
+from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.protocol import Outcome

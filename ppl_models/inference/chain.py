@@ -9,9 +9,10 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpyro.infer import hmc_util
 
-from ppl_models.core.checkpoints import Checkpoint
-from ppl_models.core.runtime import compiled, random_key
-from ppl_models.core.workers import Pacer
+from ppl_models.core.arrays import random_key
+from ppl_models.execution.checkpoints import Checkpoint
+from ppl_models.execution.runtime import compiled
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.target import Density, Target
 

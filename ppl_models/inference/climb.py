@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.runtime import compiled
-from ppl_models.core.workers import Pacer
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.runtime import compiled
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
 from ppl_models.inference.protocol import Mode
 from ppl_models.inference.step import Divided, EMStep

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.workers import check_stop, in_parallel
+from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference.target import Target
 
 # Above this many parameters no dense matrix is formed.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ppl_models.core import checkpoints
-from ppl_models.core.checkpoints import Checkpoint
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.runtime import scope
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution import checkpoints
+from ppl_models.execution.checkpoints import Checkpoint
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.runtime import scope
+from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.batch import run_together
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.nuts import fit_nuts

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.errors import DataError, require_known
-from ppl_models.core.runtime import namespace
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 
 GUIDES = ("mean_field", "low_rank", "full_rank")

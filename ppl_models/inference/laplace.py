@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Values
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.inference import quasi_newton
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 from ppl_models.inference.em import Controls

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import check_stop
+from ppl_models.execution.workers import check_stop
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 from ppl_models.inference.protocol import Problem
 from ppl_models.inference.target import Point, Target

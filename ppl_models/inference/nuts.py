@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import in_background, in_parallel, results_of
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import in_background, in_parallel, results_of
 from ppl_models.inference import laplace, metric
 from ppl_models.inference.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.progress import progress_bar
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import progress_bar
 from ppl_models.inference import quasi_newton
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of

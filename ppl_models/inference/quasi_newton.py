@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import check_stop
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.workers import check_stop
 from ppl_models.inference.curvature import Gaussian, gaussian_at
 from ppl_models.inference.protocol import Mode
 from ppl_models.inference.target import Point, Target

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import Pacer, in_parallel
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.protocol import Mode, Problem

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from ppl_models.core import newton, stacks
+from ppl_models.core import newton
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import Parts, added
-from ppl_models.core.runtime import compiled
-from ppl_models.core.workers import check_stop
+from ppl_models.execution import stacks
+from ppl_models.execution.parts import Parts, added
+from ppl_models.execution.runtime import compiled
+from ppl_models.execution.workers import check_stop
 
 
 class Update(NamedTuple):

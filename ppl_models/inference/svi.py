@@ -13,11 +13,12 @@ from jax import Array, lax
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIState
 
+from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import require_count
-from ppl_models.core.mapping import over_draws
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.runtime import compiled, on_device, random_key
-from ppl_models.core.workers import Pacer
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.runtime import compiled, on_device
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference import laplace, pareto
 from ppl_models.inference.guides import Guide, Weights, start_guide
 from ppl_models.inference.protocol import Outcome, Problem, Report

@@ -13,9 +13,9 @@ from jaxtyping import Float
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from ppl_models.core import stacks
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.runtime import compiled, on_device
+from ppl_models.execution import stacks
+from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.inference.step import Divided
 
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from ppl_models.core import hardware
+from ppl_models.core.arrays import namespace, static
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.runtime import namespace, static
-from ppl_models.core.stacks import aligned_zeros
+from ppl_models.execution import hardware
+from ppl_models.execution.stacks import aligned_zeros
 from ppl_models.mixture.data import Table
 from ppl_models.mixture.kernel import Blocks
 from ppl_models.mixture.layers import Layer

@@ -11,13 +11,13 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import entr
 
-from ppl_models.core import hardware
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Choices, Layout, Parameter, Values
-from ppl_models.core.parts import Parts
-from ppl_models.core.workers import in_parallel, n_cores
+from ppl_models.execution import hardware
+from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.parts import Parts
+from ppl_models.execution.workers import in_parallel, n_cores
 from ppl_models.inference.search import piloted
 from ppl_models.inference.step import Divided
 from ppl_models.mixture import blocks, parameters, programs, queries

@@ -11,11 +11,11 @@ import pandas as pd
 import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
-from ppl_models.core import columns, statistics
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed
-from ppl_models.core.parts import Parts, require_in_memory
-from ppl_models.core.stacks import aligned_zeros
+from ppl_models.execution.parts import Parts, require_in_memory
+from ppl_models.execution.stacks import aligned_zeros
+from ppl_models.tables import columns, statistics
 
 _QUANTILES = (np.arange(20) + 0.5) / 20
 # The lower quartile of the gaps between those quantiles of a standard normal.

@@ -17,12 +17,13 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.arrays import random_key
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Values, log_prior
 from ppl_models.core.parameters.covariances import Covariances, whitener
-from ppl_models.core.parts import added
-from ppl_models.core.runtime import compiled, random_key
-from ppl_models.core.workers import Pacer
+from ppl_models.execution.parts import added
+from ppl_models.execution.runtime import compiled
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference.step import EMStep, Update
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Layout
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture import plots, queries
 from ppl_models.mixture.blocks import layers_of

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters.covariances import whitener
-from ppl_models.core.runtime import namespace
 from ppl_models.mixture.layers import Gaussians, Matrix
 
 type Block = Float[Matrix, "column row"]

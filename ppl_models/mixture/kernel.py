@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ppl_models.core.arrays import static
 from ppl_models.core.layouts import fold, once
 from ppl_models.core.parameters.covariances import whitener
-from ppl_models.core.runtime import static
 from ppl_models.mixture import forms
 from ppl_models.mixture.forms import ByPath, Moments
 from ppl_models.mixture.layers import Gaussians, Matrix

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw
 from ppl_models.inference.alignment import Permutations
 from ppl_models.mixture.blocks import layer_names, layers_of
 from ppl_models.mixture.layers import paths_of

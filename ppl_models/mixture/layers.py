@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.runtime import namespace
+from ppl_models.core.arrays import namespace
 
 type Matrix = Any
 

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns, statistics
 from ppl_models.core.errors import DataError
-from ppl_models.core.frames import Partitions, as_dask_frame, joined
 from ppl_models.mixture.bound import PILOT, BoundMixture
 from ppl_models.mixture.data import (
     Encoding,
@@ -22,6 +20,8 @@ from ppl_models.mixture.data import (
 )
 from ppl_models.mixture.starts import representative
 from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.tables import columns, statistics
+from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 
 
 def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:

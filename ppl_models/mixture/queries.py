@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.mapping import chunks_over_draws, mean_over_draws
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.mapping import chunks_over_draws, mean_over_draws
+from ppl_models.execution.workers import in_parallel
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layers_of
 from ppl_models.mixture.layers import Layer, generate, levels

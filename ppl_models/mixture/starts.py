@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.kmeans import k_means
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import check_stop
+from ppl_models.execution.workers import check_stop
 from ppl_models.mixture import forms
 from ppl_models.mixture.blocks import layer_names, layers_of
 from ppl_models.mixture.data import Encoding, Table

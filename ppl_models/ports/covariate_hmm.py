@@ -9,12 +9,12 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters.priors import Ridge
 from ppl_models.hmm import queries
 from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
+from ppl_models.tables import columns
 
 
 def fit_covariate_sequence_hmm(

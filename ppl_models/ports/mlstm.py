@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.progress import progress_bar
+from ppl_models.execution.progress import progress_bar
 from ppl_models.inference.engines import random_state
 from ppl_models.inference.point import check_limits
 from ppl_models.topics import em

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, FitWarning, listed, require_count, require_known, warn
-from ppl_models.core.parts import is_dask
+from ppl_models.execution.parts import is_dask
 from ppl_models.hmm.model import HMM
 from ppl_models.inference.engines import random_state
-from ppl_models.workflow.keys import key_codes
+from ppl_models.tables import columns
+from ppl_models.tables.keys import key_codes
 
 _TABLES = ("Pi", "A", "B")
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(

@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from ppl_models.core import stacks
-from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, listed, require_known
-from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
-from ppl_models.core.parts import Parts
-from ppl_models.core.runtime import on_device
+from ppl_models.execution import stacks
+from ppl_models.execution.checkpoints import signature
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.parts import Parts
+from ppl_models.execution.runtime import on_device
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.protocol import Problem
 from ppl_models.inference.step import Divided

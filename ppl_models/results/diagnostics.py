@@ -7,8 +7,8 @@ import numpy as np
 
 from ppl_models.core.errors import listed
 from ppl_models.core.parameters import Values
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import Pacer
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, warn
-from ppl_models.core.mapping import one_draw, pooled
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import require_in_memory
-from ppl_models.core.runtime import scope
+from ppl_models.execution.mapping import one_draw, pooled
+from ppl_models.execution.parts import require_in_memory
+from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines, laplace
 from ppl_models.inference.convergence import mixing
 from ppl_models.inference.marginal import marginal_of

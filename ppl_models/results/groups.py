@@ -9,9 +9,9 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ppl_models.core.mapping import pooled
 from ppl_models.core.parameters import Layout, Values
-from ppl_models.core.workers import check_stop
+from ppl_models.execution.mapping import pooled
+from ppl_models.execution.workers import check_stop
 from ppl_models.results.bound import Subject
 from ppl_models.results.checks import Variable
 

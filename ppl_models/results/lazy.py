@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ppl_models.core.parts import added, is_dask
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.parts import added, is_dask
+from ppl_models.execution.workers import in_parallel
 from ppl_models.results.partitioned import Partitioned
 
 # (fit, the data's columns without rows or None, the call's other arguments) -> an empty result

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
-from ppl_models.core.workers import check_stop, in_parallel
+from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference import pareto
 from ppl_models.results.bound import Subject
 from ppl_models.results.checks import Checks

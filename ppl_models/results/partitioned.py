@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns, stacks
-from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
+from ppl_models.execution import stacks
+from ppl_models.execution.checkpoints import signature
 from ppl_models.inference.search import piloted
 from ppl_models.inference.step import Divided
 from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel
+from ppl_models.tables import columns
 
 if TYPE_CHECKING:
-    from ppl_models.core.cluster import Scattered
-    from ppl_models.core.frames import Partitions
+    from ppl_models.execution.cluster import Scattered
+    from ppl_models.tables.partitions import Partitions
 
 
 class Rows(NamedTuple):

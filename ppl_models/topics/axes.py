@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, plain, require_count
+from ppl_models.tables import columns
 
 MAX_SIDE = 100_000_000
 

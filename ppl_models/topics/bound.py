@@ -9,13 +9,13 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from ppl_models.core.checkpoints import signature
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
-from ppl_models.core.mapping import one_draw, over_draws
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Simplex, Values
 from ppl_models.core.parameters.priors import ShiftedGamma
 from ppl_models.core.parameters.specification import axis_labels
+from ppl_models.execution.checkpoints import signature
+from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.topics import em, joint, programs, queries, stochastic
 from ppl_models.topics.checks import DocumentChecks
@@ -103,7 +103,7 @@ class BoundTopics(BoundModel):
         return self.source.read(documents) if self.has_rows and are_texts(documents) else documents  # type: ignore[union-attr]
 
     def from_partition(self, frame: pd.DataFrame) -> Corpus:
-        from ppl_models.core.cluster import warn_client
+        from ppl_models.execution.cluster import warn_client
 
         return in_vocabulary(corpus_of(frame), self.words, self.known, warn_client)
 

@@ -8,9 +8,9 @@ from scipy.special import digamma, xlogy
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import Parts, added
-from ppl_models.core.runtime import on_device
-from ppl_models.core.workers import check_stop, in_parallel, n_cores
+from ppl_models.execution.parts import Parts, added
+from ppl_models.execution.runtime import on_device
+from ppl_models.execution.workers import check_stop, in_parallel, n_cores
 from ppl_models.topics import sweeps
 from ppl_models.topics.positive import Peak, Positive
 from ppl_models.topics.regression import Regression, Regressor

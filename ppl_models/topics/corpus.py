@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
-from ppl_models.core.parts import require_in_memory
+from ppl_models.execution.parts import require_in_memory
+from ppl_models.tables import columns
 from ppl_models.topics.axes import (
     MAX_SIDE,
     as_labels,

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, plain, warn
+from ppl_models.tables import columns
 from ppl_models.topics.corpus import Corpus, are_triplets
 from ppl_models.topics.outline import Outline
 from ppl_models.topics.texts import are_texts

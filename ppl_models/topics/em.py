@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import Parts
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import in_parallel, n_cores
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.parts import Parts
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import in_parallel, n_cores
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.results.partitioned import Partitioned

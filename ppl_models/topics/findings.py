@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw
 from ppl_models.inference import engines
 from ppl_models.inference.protocol import Report
 from ppl_models.results.diagnostics import unchecked

@@ -8,9 +8,9 @@ import pandas as pd
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.core.mapping import one_draw
 from ppl_models.core.parameters import Values
-from ppl_models.core.parts import require_in_memory
+from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.parts import require_in_memory
 from ppl_models.inference import laplace
 from ppl_models.inference.engines import random_state
 from ppl_models.results import diagnostics, lazy

@@ -17,11 +17,12 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float
 from scipy.special import wrightomega
 
-from ppl_models.core.checkpoints import NOWHERE, Checkpoint
+from ppl_models.core.arrays import namespace
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.runtime import namespace, on_device
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.runtime import on_device
 from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.point import check_limits

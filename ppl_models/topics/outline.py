@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
+from ppl_models.tables import columns
 from ppl_models.topics.corpus import Corpus
 
 

@@ -13,10 +13,10 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from jaxtyping import Float, Int
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters import Elementwise, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import describe
-from ppl_models.core.runtime import namespace
 from ppl_models.inference.alignment import Permutations
 
 

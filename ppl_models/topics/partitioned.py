@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.frames import Partitions, as_dask_frame
-from ppl_models.core.parts import is_dask
+from ppl_models.execution.parts import is_dask
 from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.tables.partitions import Partitions, as_dask_frame
 from ppl_models.topics.axes import MAX_SIDE
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.outline import Outline, corpus_of, triplet_names

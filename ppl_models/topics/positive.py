@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from ppl_models.core.parameters import Elementwise
-from ppl_models.core.runtime import compiled
+from ppl_models.execution.runtime import compiled
 
 _GRID = np.linspace(-12, 8, 1001)
 _STEP = _GRID[1] - _GRID[0]

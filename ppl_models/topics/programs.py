@@ -16,9 +16,9 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpyro import handlers
 
+from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values, sample_sites
-from ppl_models.core.runtime import random_key
 from ppl_models.topics import kernel
 
 MAX_ENUMERATED = 2_000_000

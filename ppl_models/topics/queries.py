@@ -12,8 +12,8 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
-from ppl_models.core.runtime import compiled, on_device
-from ppl_models.core.workers import check_stop, in_parallel, n_cores
+from ppl_models.execution.runtime import compiled, on_device
+from ppl_models.execution.workers import check_stop, in_parallel, n_cores
 from ppl_models.topics import kernel
 from ppl_models.topics.tiles import Tiler, padded
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from ppl_models.core.parts import Parts
-from ppl_models.core.runtime import on_device
-from ppl_models.core.workers import in_parallel, n_cores
+from ppl_models.execution.parts import Parts
+from ppl_models.execution.runtime import on_device
+from ppl_models.execution.workers import in_parallel, n_cores
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics.sweeps import Shard
 from ppl_models.topics.tiles import Tiler, padded

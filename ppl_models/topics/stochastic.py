@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_models.core.errors import require_count, require_known
 from ppl_models.core.parameters import Values
-from ppl_models.core.progress import progress_bar
+from ppl_models.execution.progress import progress_bar
 from ppl_models.inference import laplace
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report

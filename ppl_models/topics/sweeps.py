@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from ppl_models.core.runtime import compiled
+from ppl_models.execution.runtime import compiled
 from ppl_models.topics import kernel
 
 _SETTLING_MOMENTUM = 0.7

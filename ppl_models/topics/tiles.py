@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ppl_models.core import hardware
+from ppl_models.execution import hardware
 from ppl_models.topics.kernel import Tiles
 
 # The size of a block's [tile, slot, topic] temporaries, which must stay in the core's own cache.

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import require_count
-from ppl_models.core.mapping import one_draw, pooled
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.mapping import one_draw, pooled
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import mean_of
 from ppl_models.results import canvas

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, warn
-from ppl_models.core.parts import is_dask
+from ppl_models.execution.parts import is_dask
 from ppl_models.results import lazy
 from ppl_models.results.findings import as_html
-from ppl_models.workflow.keys import key_names, key_rows
+from ppl_models.tables.keys import key_names, key_rows
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -116,7 +116,7 @@ class Fits(Mapping[Hashable, Any]):
         return pd.concat(parts).iloc[np.argsort(np.concatenate(list(groups.values())))]
 
     def _apply_lazily(self, method: str, data: Any, options: dict[str, Any]) -> Any:
-        from ppl_models.core.frames import Partitions
+        from ppl_models.tables.partitions import Partitions
 
         first = next(iter(self.values()))
         nothing = getattr(getattr(first, method), "empty", None)

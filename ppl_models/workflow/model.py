@@ -9,21 +9,21 @@ import jax
 import numpy as np
 from jax import Array
 
+from ppl_models.core.arrays import random_key
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.core.mapping import over_draws
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.priors import describe_distribution
 from ppl_models.core.parameters.specification import check_priors
-from ppl_models.core.parts import is_dask
-from ppl_models.core.runtime import random_key
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.parts import is_dask
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
+from ppl_models.tables.keys import key_names, key_rows
 from ppl_models.workflow import spread
 from ppl_models.workflow.fits import Fits
-from ppl_models.workflow.keys import key_names, key_rows
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -15,11 +15,12 @@ from numpyro.distributions.distribution import Unit
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible, init_to_median
 
-from ppl_models.core.checkpoints import signature
+from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, require_known
-from ppl_models.core.mapping import chunks_over_draws, one_draw, over_draws
 from ppl_models.core.parameters import Layout, Parameter, Values
-from ppl_models.core.runtime import TRACING, random_key, scope
+from ppl_models.execution.checkpoints import signature
+from ppl_models.execution.mapping import chunks_over_draws, one_draw, over_draws
+from ppl_models.execution.runtime import TRACING, scope
 from ppl_models.inference import engines
 from ppl_models.inference.target import Density, Target, site_log_prob
 from ppl_models.results.bound import digest

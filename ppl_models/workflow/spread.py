@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
-from ppl_models.core.checkpoints import signature
 from ppl_models.core.errors import DataError
+from ppl_models.execution.checkpoints import signature
 from ppl_models.results.partitioned import Partitioned, Rows
-from ppl_models.workflow.keys import key_names, sorted_keys
+from ppl_models.tables import columns
+from ppl_models.tables.keys import key_names, sorted_keys
 
 
 def _fit_keys(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ppl_models.core import runtime
+from ppl_models.execution import runtime
 from tests.benchmarks.calls import STUDIES, steps
 from tests.benchmarks.measure import Row, figure, in_new_process, timed, vary
 

@@ -10,9 +10,9 @@ import jax
 from jax import lax
 
 import ppl_models as ppl
-from ppl_models.core.checkpoints import NOWHERE
-from ppl_models.core.progress import progress_bar
-from ppl_models.core.runtime import compiled
+from ppl_models.execution.checkpoints import NOWHERE
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.runtime import compiled
 from ppl_models.inference.chain import Chain
 from ppl_models.inference.laplace import find_peaks
 from tests.benchmarks.bench_hmm import gaussian_panel

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 import ppl_models as ppl
-from ppl_models.core import hardware, stacks, statistics
-from ppl_models.core.frames import Partitions
-from ppl_models.core.parts import Parts
+from ppl_models.execution import hardware, stacks
+from ppl_models.execution.parts import Parts
+from ppl_models.tables import statistics
+from ppl_models.tables.partitions import Partitions
 from tests.cluster.frames import assert_same_fit, clusters, cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cap of:ppl_models.FitWarning")

@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 from pandas.testing import assert_series_equal
 
 import ppl_models as ppl
-from ppl_models.core.cluster import Scattered
+from ppl_models.execution.cluster import Scattered
 from tests.cluster.frames import assert_same_fit, clusters, cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cap of:ppl_models.FitWarning")

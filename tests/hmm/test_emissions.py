@@ -10,7 +10,7 @@ from numpyro.contrib.funsor import enum, log_density
 from scipy import stats
 
 import ppl_models as ppl
-from ppl_models.core.mapping import one_draw
+from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm.emissions.table import FAMILIES
 from tests.hmm import oracle
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import ppl_models as ppl
-from ppl_models.core.mapping import one_draw
+from ppl_models.execution.mapping import one_draw
 from tests.hmm import oracle
 
 MODEL = ppl.HMM(3, "normal")

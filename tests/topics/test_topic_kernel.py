@@ -16,8 +16,8 @@ from scipy import stats
 from scipy.special import gammaln
 
 import ppl_models as ppl
-from ppl_models.core.runtime import compiled
 from ppl_models.distributions import TopicMixture
+from ppl_models.execution.runtime import compiled
 from ppl_models.topics import joint, kernel, programs
 from ppl_models.topics.tiles import Tiler
 from tests.topics.helpers import assignments

@@ -3,14 +3,12 @@ coordinates.
 """
 
 from ppl_models.core.parameters.base import Parameter, Values, log_prior, sample_sites
-from ppl_models.core.parameters.coefficients import Coefficients
 from ppl_models.core.parameters.elementwise import Elementwise
 from ppl_models.core.parameters.simplex import Simplex
 from ppl_models.core.parameters.specification import Choices, Layout
 
 __all__ = [
     "Choices",
-    "Coefficients",
     "Elementwise",
     "Layout",
     "Parameter",

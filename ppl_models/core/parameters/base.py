@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from ppl_models.core.runtime import namespace
+from ppl_models.core.arrays import namespace
 
 # NumPy on the host, JAX inside compiled code.
 type Numbers = Any

@@ -20,10 +20,10 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 from scipy.special import multigammaln
 
+from ppl_models.core.arrays import namespace, static
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
-from ppl_models.core.runtime import namespace, static
 
 # Coordinates reach this far below the floor, so that a matrix on it still has some.
 _SLACK = 0.999

@@ -8,10 +8,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
+from ppl_models.core.arrays import namespace, static
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
-from ppl_models.core.runtime import namespace, static
 
 # The closest that a value comes to a bound, in units of its spread.
 _MARGIN = 1e-14

@@ -9,10 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
 from ppl_models.core.parameters.priors import Prior, describe, require_shape
-from ppl_models.core.runtime import namespace
 
 # Estimates stay this far inside the simplex, so that EM can revive them. Only under a flat prior
 # does an exact zero stay one, as in textbook EM.

@@ -11,11 +11,11 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import logit
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
-from ppl_models.core.runtime import namespace
 
 _CEILING = 16.0
 

@@ -9,15 +9,15 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Simplex, Values
 from ppl_models.core.parameters.specification import axis_labels
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.distribution import safe_log
 from ppl_models.hmm.emissions.arguments import Profile
 from ppl_models.hmm.emissions.family import Family
 from ppl_models.hmm.kernel import Lookup
+from ppl_models.tables import columns
 
 MAX_SYMBOLS = 100_000
 _MOST_FEATURES = 64

@@ -11,11 +11,11 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core import columns, statistics
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.emissions.arguments import Kind, Profile
 from ppl_models.hmm.kernel import Term
+from ppl_models.tables import columns, statistics
 
 type Observations = Float[np.ndarray, "row column"]
 # A part of the data: its observations, and the arguments that it gives for them.

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ppl_models.core import columns
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.covariances import whitener
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 from ppl_models.hmm.emissions.arguments import Profile
 from ppl_models.hmm.emissions.family import Family, Observed
+from ppl_models.tables import columns
 
 
 def _wrapped(angle: Any, center: Any = 0.0) -> Any:

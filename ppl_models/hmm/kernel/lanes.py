@@ -19,8 +19,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Int, Shaped
 from numpy.typing import NDArray
 
-from ppl_models.core import hardware
-from ppl_models.core.runtime import bucket
+from ppl_models.core.arrays import bucket
+from ppl_models.execution import hardware
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
 _RUN_UP = 64

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.arrays import static
 from ppl_models.core.layouts import fold, once
-from ppl_models.core.runtime import static
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle

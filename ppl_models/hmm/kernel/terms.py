@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Real
 
+from ppl_models.core.arrays import static
 from ppl_models.core.layouts import once
-from ppl_models.core.runtime import static
 
 # Up to this many table rows, comparing against every code is faster than scattering.
 _FEW_CODES = 16

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_known
-from ppl_models.core.formulas import variables
+from ppl_models.regression.formulas import variables
 from ppl_models.results import canvas
 
 if TYPE_CHECKING:

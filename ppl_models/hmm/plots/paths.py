@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import require_count, require_known
-from ppl_models.core.mapping import one_draw
+from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm import queries, subjects
 from ppl_models.hmm.plots.observations import column_of, name_symbols, symbols_at
 from ppl_models.results import canvas

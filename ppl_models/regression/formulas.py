@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ppl_models.core import columns, statistics
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
+from ppl_models.tables import columns, statistics
 
 INTERCEPT = "Intercept"
 MAX_TERMS = 500

@@ -16,9 +16,9 @@ import numpy as np
 import pandas as pd
 from dask.dataframe.dispatch import concat
 
-from ppl_models.core import columns
-from ppl_models.core.cluster import Bundle, Scattered, reduced, task
 from ppl_models.core.errors import DataError, require_known
+from ppl_models.execution.cluster import Bundle, Scattered, reduced, task
+from ppl_models.tables import columns
 
 _KEY, _PARTITION, _ROW = _TAGS = ["__ppl_key", "__ppl_partition", "__ppl_row"]
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.workers import in_parallel
+from ppl_models.execution.workers import in_parallel
 
 type Job = Callable[..., Any]
 

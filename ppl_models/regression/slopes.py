@@ -8,11 +8,11 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from ppl_models.core.formulas import INTERCEPT, Design
+from ppl_models.core.arrays import namespace, static
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
-from ppl_models.core.parameters.coefficients import WEAK_SCALE, intercept_shift
-from ppl_models.core.runtime import namespace, static
+from ppl_models.regression.coefficients import WEAK_SCALE, intercept_shift
+from ppl_models.regression.formulas import INTERCEPT, Design
 
 
 @jax.tree_util.register_dataclass

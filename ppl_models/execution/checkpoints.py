@@ -21,7 +21,7 @@ from numpyro.distributions import Distribution
 
 from ppl_models.core import codec
 from ppl_models.core.errors import DataError
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 
 # SQLite's own mark of whose file it is: "pplm". The version changes with what the engines store.
 _APPLICATION, _VERSION = 0x70706C6D, 1

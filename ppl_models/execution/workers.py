@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
-from ppl_models.core.runtime import scope
+from ppl_models.execution.runtime import scope
 
 # Long enough to spread the cost of a call's fresh buffers, short enough for Ctrl-C.
 _CHUNK_SECONDS = 0.4

@@ -12,8 +12,8 @@ import pyarrow
 from dask.sizeof import sizeof
 
 from ppl_models.core.errors import FitWarning
-from ppl_models.core.parts import Job, Parts, added
-from ppl_models.core.workers import on_one_core
+from ppl_models.execution.parts import Job, Parts, added
+from ppl_models.execution.workers import on_one_core
 
 _FAN_IN = 16
 _ATTEMPTS = 5

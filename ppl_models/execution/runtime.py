@@ -6,11 +6,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import platformdirs
 
@@ -96,29 +94,3 @@ def on_device[Tree](tree: Tree) -> Tree:
     """Copy arrays to the device once, for data that many compiled calls read."""
     with scope():
         return jax.device_put(tree)
-
-
-def random_key(seed: Any, *, simple: bool = False) -> jax.Array:
-    """A ``simple`` key compiles faster, but some samplers, such as Poisson's, refuse it."""
-    return jax.random.key(seed, impl="philox2x32" if simple else "threefry2x32")
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy for host arrays, so that small one-off sums compile nothing; otherwise JAX."""
-    for array in arrays:
-        if type(array) is not np.ndarray and isinstance(array, jax.Array):
-            return jnp
-    return np
-
-
-def static(**options: Any) -> Any:
-    """Declare a field of a registered dataclass that is part of the compiled program."""
-    return field(metadata={"static": True}, **options)
-
-
-def bucket(size: int, smallest: int = 16) -> int:
-    """The padded size for ``size`` items: few sizes while they are cheap, then powers of two."""
-    padded = smallest
-    while padded < size:
-        padded *= 4 if padded < 16384 else 2
-    return padded

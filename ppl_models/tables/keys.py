@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core import columns
 from ppl_models.core.errors import DataError, plain
+from ppl_models.tables import columns
 
 
 def key_names(by: Any) -> list[Hashable]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.parts import Parts
+from ppl_models.execution.parts import Parts
 
 # Some columns of equal length, with NaN where a value is missing, and any weights of their rows.
 type Columns = tuple[Float[np.ndarray, "column row"], Float[np.ndarray, " row"] | None]

@@ -1,0 +1,1 @@
+"""Where and how work runs: the JAX runtime, devices, threads, Dask and checkpoints."""

@@ -1,0 +1,1 @@
+"""Formulas, their design matrices, and the coefficients that multiply them."""

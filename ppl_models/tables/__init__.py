@@ -1,0 +1,1 @@
+"""Every kind of frame, read by column name into one checked table."""
