@@ -3,9 +3,11 @@
 import difflib
 import os
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -34,12 +36,23 @@ def plain(value: object) -> object:
     """A NumPy scalar as the Python value that a message should show."""
     if isinstance(value, tuple):
         return tuple(map(plain, value))
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value
     return value.item() if hasattr(value, "item") else value
+
+
+def percent(share: float) -> str:
+    """A share with two significant digits, so that a small one does not read as none."""
+    return (
+        f"{100 * share:.0f}%"
+        if share >= 0.1
+        else f"{np.format_float_positional(100 * share, 2, fractional=False, trim='-')}%"
+    )
 
 
 def require_known(kind: str, name: object, known: Collection[object]) -> None:
     """Refuse a name that is not among ``known``, suggesting the closest one."""
-    if name in known:
+    if isinstance(name, Hashable) and name in known:
         return
     spellings = {str(option).strip().lower(): option for option in known}
     close = difflib.get_close_matches(str(name).lower(), spellings, n=1)
@@ -56,3 +69,9 @@ def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least ``least``."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_room(what: str, size: float, limit: int, remedy: str) -> None:
+    """Refuse work above a stated limit, before anything is allocated for it."""
+    if size > limit:
+        raise DataError(f"{what} is {int(size):,}, and the limit is {limit:,}. {remedy}")

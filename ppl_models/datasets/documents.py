@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.limits import MAX_TOKENS
 from ppl_models.datasets.simulated import Simulated
 from ppl_models.inference.engines import random_state
 from ppl_models.topics.corpus import Corpus
@@ -43,6 +44,10 @@ def simulate_corpus(
     require_count("n_responses", n_responses, 0)
     if not 0 <= missing <= 1 or not length > 0 or not noise > 0:
         raise DataError("missing must lie between 0 and 1, and length and noise be positive.")
+    require_room(
+        "Documents x length", n_documents * max(length, 1), MAX_TOKENS, "Simulate in parts."
+    )
+    require_room("Topics x words", n_topics * n_words, MAX_TOKENS, "Use fewer words.")
     # Checks the sizes and concentrations before anything is drawn.
     LDA(n_topics, alpha, beta)
     rng = random_state(seed)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ppl_models.core.errors import require_count, require_room
+from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.datasets.simulated import Simulated
 from ppl_models.hmm.model import HMM
 
@@ -27,6 +29,9 @@ def simulate_panel(n_subjects: int = 40, n_trials: int = 60, *, seed: int = 0) -
     >>> ppl.datasets.simulate_panel(n_subjects=2, n_trials=5).data.shape
     (10, 5)
     """
+    for name, count in (("n_subjects", n_subjects), ("n_trials", n_trials)):
+        require_count(name, count)
+    require_room("Rows x columns", 5.0 * n_subjects * n_trials, MAX_SIMULATED, "Simulate in parts.")
     subject, trial = np.divmod(np.arange(n_subjects * n_trials), n_trials)
     phase = np.random.default_rng(seed).uniform(0, 2 * np.pi, n_subjects)
     reward = (0.5 + 0.5 * np.sin(trial / 6 + phase[subject])).round(1)
@@ -58,6 +63,8 @@ def simulate_casino(n_rolls: int = 300, *, seed: int = 0) -> Simulated:
     >>> ppl.datasets.simulate_casino(100).data.columns.tolist()
     ['roll']
     """
+    require_count("n_rolls", n_rolls)
+    require_room("The number of rolls", n_rolls, MAX_SIMULATED, "Simulate in parts.")
     truth = HMM(["fair", "loaded"], {"roll": "categorical"}).with_params(
         initial=[0.5, 0.5],
         transition=[[0.95, 0.05], [0.1, 0.9]],

@@ -11,23 +11,24 @@ import pandas as pd
 
 from ppl_models.core.arrays import bucket
 from ppl_models.core.codec import storable
+from ppl_models.core.errors import require_room, warn
 from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.execution import hardware
 from ppl_models.execution.workers import in_parallel
-from ppl_models.hmm import kernel, programs, queries
+from ppl_models.hmm import gaps, kernel, programs, queries, reach
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.checks import SequenceChecks, StepChecks
-from ppl_models.hmm.containers import as_frame
 from ppl_models.hmm.data import Prepared, Rows, lay_out
 from ppl_models.hmm.em import em_step
 from ppl_models.hmm.encoding import Encoding, Reader, without_data
 from ppl_models.hmm.labels import within_clusters
 from ppl_models.hmm.parameterisation import (
     MAX_TRANSITION_CELLS,
+    SMALLER,
     STATE_DIMS,
     Parameterisation,
-    require_room,
 )
+from ppl_models.hmm.reading import read_frame, with_steps
 from ppl_models.hmm.sequences import Sequences
 from ppl_models.hmm.starts import Starter
 from ppl_models.inference.alignment import Permutations
@@ -35,7 +36,6 @@ from ppl_models.inference.search import piloted
 from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
-from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel
@@ -45,17 +45,6 @@ MAX_CELLS = 500_000_000
 _PANEL = 10
 # Where it saves more than a second compilation costs, the default search runs on so many rows.
 PILOT = 30_000
-
-
-def read_frame(model: "MarkovModel", data: Any, *, training: bool) -> pd.DataFrame:
-    """The columns that the model reads. New data may lack known states and weights."""
-    frame = as_frame(data, model.observed_columns)
-    optional = [
-        name
-        for name in (model.known, model.weights)
-        if name is not None and (training or name in frame)
-    ]
-    return columns.select(frame, [*model.columns, *optional])
 
 
 @storable("bound_hmm")
@@ -80,13 +69,33 @@ class BoundHMM(BoundModel):
             return cls(model, without_data(model, tables), None)
         source = read_frame(model, data, training=True)
         sequences = Sequences.of(source, model.sequence, model.order)
-        return cls(model, Reader(model, source, sequences).learn(tables), source).knowing(
-            sequences=sequences
-        )
+        clock = gaps.clock_of(sequences, model.gaps)
+        sequences = with_steps(model, source, sequences, clock)
+        encoding = Reader(model, source, sequences).learn(tables, clock)
+        return cls(model, encoding, source).knowing(sequences=sequences)
 
     def on(self, data: Any) -> "BoundHMM":
-        source = read_frame(self.model, data, training=False)
-        return replace(self, source=source).knowing(parameterisation=self.parameterisation)
+        bound = self.on_partition(data)
+        if self.model.gaps is None:
+            found = gaps.findings(gaps.clock_of(bound.sequences, None), self.model.order)
+            if found and found[0].serious:
+                warn(str(found[0]))
+        return bound
+
+    def on_partition(self, frame: Any, **inputs: Any) -> "BoundHMM":
+        return self.on_rows(read_frame(self.model, frame, training=False))
+
+    def on_rows(self, frame: pd.DataFrame) -> "BoundHMM":
+        """`on`, for rows that have been read and checked already."""
+        return replace(self, source=frame).knowing(parameterisation=self.parameterisation)
+
+    def on_steps(self, frame: pd.DataFrame) -> "BoundHMM":
+        """`on_rows`, for a frame that has each sequence's steps in order, whatever their times."""
+        return self.on_rows(frame).knowing(sequences=Sequences.of(frame, self.model.sequence, None))
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.model, self.training_data, self.sequences)
 
     @property
     def channels(self) -> tuple[Channel, ...]:
@@ -104,10 +113,14 @@ class BoundHMM(BoundModel):
     def parameters(self) -> dict[str, Parameter]:
         return self.parameterisation.parameters
 
+    @property
+    def effect_names(self) -> list[str]:
+        return [f"{stem}_z" for stem, formula in self.model.formulas.items() if formula.subject]
+
     @cached_property
     def local(self) -> np.ndarray | None:
         """``[subject, effect]`` positions of the random intercepts in the unconstrained vector."""
-        names = [f"{stem}_z" for stem, formula in self.model.formulas.items() if formula.subject]
+        names = self.effect_names
         positions = self.target.density.split(np.arange(self.target.size)) if names else {}
         parts = [
             positions[name].reshape(len(self.encoding.subjects), -1)
@@ -118,18 +131,21 @@ class BoundHMM(BoundModel):
 
     @cached_property
     def sequences(self) -> Sequences:
-        return Sequences.of(self.training_data, self.model.sequence, self.model.order)
+        model, frame = self.model, self.training_data
+        sequences = Sequences.of(frame, model.sequence, model.order)
+        return with_steps(model, frame, sequences, self.encoding.clock)
 
     @cached_property
     def rows(self) -> Rows:
         n_states = self.model.n_states
-        require_room("rows x states", len(self.training_data) * n_states, MAX_CELLS)
-        rows = Reader(self.model, self.training_data, self.sequences).read(self.encoding)
+        require_room("Steps x states", len(self.sequences.rows) * n_states, MAX_CELLS, SMALLER)
+        rows = self.reader.read(self.encoding)
         if rows.transition is not None:
             require_room(
-                "distinct covariate rows x states^2",
+                "Distinct covariate rows x states^2",
                 len(rows.transition.table) * n_states**2,
                 MAX_TRANSITION_CELLS,
+                SMALLER,
             )
         return rows
 
@@ -265,13 +281,13 @@ class BoundHMM(BoundModel):
     def _has_pilot(self) -> bool:
         return self.rows.y.shape[1] > 2 * PILOT and self._entries > 4 * hardware.CPU.part_entries
 
-    def sample(self, size: int) -> pd.DataFrame:
-        """About ``size`` of the data's rows, in runs spread evenly through it."""
-        return self.training_data.iloc[self.sequences.sample(size)]
+    def sample(self, size: int) -> "BoundHMM":
+        """The model bound to about ``size`` steps, in runs spread evenly through the data."""
+        return self.on_steps(self.reader.by_step(self.sequences.sample(size)))
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._has_pilot:
-            return piloted(self.on(self.sample(PILOT)), rng)
+            return piloted(self.sample(PILOT), rng)
         return map(
             Starter(self, rng).start, range(count or (1 if self.model.n_states == 1 else 24))
         )
@@ -303,16 +319,17 @@ class BoundHMM(BoundModel):
 
     @cached_property
     def fingerprint(self) -> str:
-        rows, parts = self.rows, []
+        rows, parts, with_rows = self.rows, [], self.sequences.with_rows
         for channel in sorted(self.channels, key=lambda channel: channel.name("")):
-            for y in rows.y[channel.span]:
+            for y in map(with_rows, rows.y[channel.span]):
                 # Counts and symbols have probabilities, whatever their codes; the rest have
                 # densities.
                 parts += [
                     channel.family.is_discrete,
                     pd.factorize(y)[0] if channel.family.is_discrete else y,
                 ]
-        return digest(*parts, *(part for part in (rows.known, rows.weights) if part is not None))
+        beside = (with_rows(part) for part in (rows.known, rows.weights) if part is not None)
+        return digest(*parts, *beside)
 
     def checks(self, unit: str | None = None) -> Any:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
@@ -325,16 +342,14 @@ class BoundHMM(BoundModel):
             parameterisation=self.parameterisation, sequences=self.sequences, rows=rows
         )
 
-    def notes(self) -> list[Finding]:
-        times = self.training_data.get(self.model.order)
-        if times is None or not (skips := self.sequences.n_skips(times)):
-            return []
-        message = (
-            f"{skips:,} steps of {self.model.order!r} are at least twice as long as the usual one, "
-            "and were each taken as a single step."
-        )
-        remedy = "If time passed unobserved, add a row with missing observations for each step."
-        return [Finding("gaps", False, message, remedy)]
+    def findings(self) -> list[Finding]:
+        return [] if self.model.gaps else gaps.findings(self.encoding.clock, self.model.order)
+
+    def coverage(self) -> Values:
+        return reach.coverage(self.model, self.encoding, self.rows)
+
+    def reached(self, coverage: Values) -> Values:
+        return reach.reached(self.parameterisation, coverage)
 
     def occupancy(self, values: Values) -> np.ndarray:
         return queries.occupancy(self, values)

@@ -13,7 +13,7 @@ from ppl_models.execution.mapping import mean_over_draws, over_draws
 from ppl_models.hmm import factors
 from ppl_models.hmm.queries import transitions_at
 from ppl_models.regression.formulas import variables
-from ppl_models.tables import columns
+from ppl_models.tables import columns, containers, labels
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
@@ -33,17 +33,14 @@ class Setting:
                 "use."
             )
         if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
-            newdata = [newdata]
-        frame = pd.DataFrame(index=[0]) if newdata is None else pd.DataFrame(newdata)
+            newdata = pd.DataFrame(newdata, [0])
+        frame = pd.DataFrame(index=[0]) if newdata is None else containers.read(newdata)[0]
         self.covariates = columns.select(frame, needed)
         if design is not None:
-            subjects, subject = (
-                pd.Index(bound.encoding.subjects),
-                bound.model.formulas["transition"].subject,
-            )
+            subjects, subject = bound.encoding.subjects, bound.model.formulas["transition"].subject
             codes = np.full(len(frame), -1)
-            if subject in frame or (subject and subject in frame.index.names):
-                codes = subjects.get_indexer(columns.select(frame, [subject])[subject])
+            if columns.has(frame, subject):
+                codes = labels.positions_in(subjects, columns.select(frame, [subject])[subject])
             self._table = np.column_stack(
                 [design.matrix(self.covariates), codes % (len(subjects) + 1)]
             )

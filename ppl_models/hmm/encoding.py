@@ -1,5 +1,6 @@
 """Learn from the training data how to read data, and read any data that way into `Rows`."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +20,8 @@ from ppl_models.hmm.emissions import Profile
 from ppl_models.hmm.formulas import Formula
 from ppl_models.hmm.sequences import Sequences
 from ppl_models.regression.formulas import Design, variables
-from ppl_models.tables import columns
+from ppl_models.tables import columns, labels
+from ppl_models.tables.times import Clock
 
 if TYPE_CHECKING:
     from ppl_models.hmm.model import MarkovModel
@@ -28,12 +30,16 @@ if TYPE_CHECKING:
 @storable("hmm_encoding")
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones."""
+    """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones.
+
+    ``clock`` is the usual step of the ``order`` column.
+    """
 
     profiles: tuple[Profile, ...]
     designs: dict[str, Design]
     subjects: tuple[Hashable, ...] = ()
     pinned: tuple[int, ...] = ()
+    clock: Clock | None = None
 
 
 def without_data(model: "MarkovModel", tables: Mapping[str, Any]) -> Encoding:
@@ -63,28 +69,48 @@ def symbols_of(
     )
 
 
+def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
+    name, (source, steps) = max(formula.lags.items(), key=lambda lag: lag[1][1])
+    cause = (
+        f"the longest sequence has {longest:,} rows"
+        if longest <= steps
+        else f"{source!r} is missing wherever it is needed"
+    )
+    return DataError(f"No row has a value for {name}: {cause}. Use a shorter lag, or more data.")
+
+
 class Reader:
     """One frame, in the user's row order, and the views of it that formulas and channels need."""
 
     def __init__(self, model: "MarkovModel", frame: pd.DataFrame, sequences: Sequences) -> None:
         self.model, self.frame, self.sequences = model, frame, sequences
 
-    def learn(self, tables: Mapping[str, Any]) -> Encoding:
+    def learn(self, tables: Mapping[str, Any], clock: Clock | None) -> Encoding:
         """Fixed or known parameter values in ``tables`` may declare symbols."""
         model, frame, profiles = self.model, self.frame, []
         for channel in model.channels:
             symbols = symbols_of(channel, frame, tables)
             # In sorted order, so that the order of the user's rows changes no last digit.
-            observed = jax.tree.map(self.sequences.sort, self.observations(channel, symbols))
+            y, given = self.observations(channel, symbols)
+            observed = self.sequences.sort_observed(y), jax.tree.map(self.sequences.sort, given)
             profiles.append(channel.family.profile(Parts([observed]), symbols))
         designs = {}
         for stem, formula in model.formulas.items():
             rows = self.rows_for(stem, formula)
+            if formula.lags and not len(rows):
+                raise no_rows_with_lags(formula, int(self.sequences.lengths.max()))
             designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
-        subjects = (
-            () if model.subject is None else columns.labels_of(frame[model.subject].astype(object))
-        )
-        return Encoding(tuple(profiles), designs, subjects, self.pinned())
+        subjects = () if model.subject is None else subjects_in(frame[model.subject])
+        return Encoding(tuple(profiles), designs, subjects, self.pinned(), clock)
+
+    def by_step(self, positions: np.ndarray | slice = slice(None)) -> pd.DataFrame:
+        """A row for each of these sorted positions; one inside a hole has nothing observed."""
+        sequences, model = self.sequences, self.model
+        frame = self.frame.iloc[sequences.rows[positions]]
+        if sequences.has_row is not None:
+            for name in {*model.observed_columns, model.known}.intersection(frame.columns):
+                frame[name] = frame[name].where(sequences.has_row[positions]).array
+        return frame
 
     def pinned(self) -> tuple[int, ...]:
         """The states that occur among the known ones."""
@@ -95,7 +121,7 @@ class Reader:
         subject = None
         if model.subject is not None:
             self._constant(model.subject, "A sequence belongs to one subject.")
-            subject = columns.codes_of(self.frame[model.subject], encoding.subjects)
+            subject = labels.codes_of(self.frame[model.subject], encoding.subjects)
         observed = [
             self._channel(c, profile, encoding, subject)
             for c, profile in zip(model.channels, encoding.profiles, strict=True)
@@ -123,9 +149,11 @@ class Reader:
         known = (
             None
             if self.known is None
-            else sequences.sort(np.where(self.known < 0, model.n_states, self.known))
+            else sequences.sort_observed(
+                np.where(self.known < 0, model.n_states, self.known), model.n_states
+            )
         )
-        parts = [sequences.sort(y).T for y, _ in observed]
+        parts = [sequences.sort_observed(y).T for y, _ in observed]
         y = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return Rows(
             sequences.lengths,
@@ -160,7 +188,9 @@ class Reader:
         sequences, lagged = self.sequences, {}
         for formula in self.model.formulas.values():
             for name, (source, steps) in formula.lags.items():
-                values = np.roll(sequences.sort(columns.numbers(self.frame[source])), steps)
+                is_observed = source in self.model.observed_columns
+                sort = sequences.sort_observed if is_observed else sequences.sort
+                values = np.roll(sort(columns.numbers(self.frame[source])), steps)
                 lagged[name] = sequences.unsort(np.where(sequences.steps < steps, np.nan, values))
         return self.frame.assign(**lagged)
 
@@ -241,11 +271,11 @@ class Reader:
         y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
         missing = np.isnan(y)
         partial = np.ones(()) if (missing.any(1) != missing.all(1)).any() else None
-        subjects = (
-            sort(subject) if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
+        subjects = sort(
+            subject if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
         )
         return y, Table(
-            sort(y),
+            self.sequences.sort_observed(y),
             {name: sort(value) for name, value in given.items()},
             designs,
             subjects,
@@ -268,13 +298,13 @@ class Reader:
 
     @cached_property
     def known(self) -> np.ndarray | None:
-        if self.model.known is None or self.model.known not in self.frame:
+        if not columns.has(self.frame, self.model.known):
             return None
-        return columns.codes_of(self.frame[self.model.known], self.model.state_labels)
+        return labels.codes_of(self.frame[self.model.known], self.model.state_labels)
 
     def _weights(self) -> np.ndarray | None:
         name = self.model.weights
-        if name is None or name not in self.frame:
+        if not columns.has(self.frame, name):
             return None
         self._constant(name, "A weight belongs to a whole sequence.")
         weights = columns.numbers(self.frame[name])
@@ -284,8 +314,13 @@ class Reader:
         return self.sequences.sort(weights)
 
 
+def subjects_in(column: pd.Series) -> tuple[Hashable, ...]:
+    """The subjects that have rows, in order. Their spellings have already been checked."""
+    return tuple(sorted(map(labels.tidy, column.dropna().unique()), key=labels.sort_key))
+
+
 def with_subjects(encoding: Encoding, column: pd.Series) -> Encoding:
     """``encoding`` with the subjects of ``column`` that it lacks added at the end."""
-    seen = set(encoding.subjects)
-    new = (label for label in columns.labels_of(column.astype(object)) if label not in seen)
+    found = subjects_in(column)
+    new = itertools.compress(found, labels.positions_in(encoding.subjects, found) < 0)
     return replace(encoding, subjects=(*encoding.subjects, *new))

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import require_count, require_known, require_probability
+from ppl_models.core.errors import require_count, require_known, require_probability, require_room
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
 from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm import forecasts, plots, queries, subjects
 from ppl_models.hmm.bound import BoundHMM
@@ -25,6 +27,9 @@ _INTERVAL_DRAWS = 1000
 
 
 def _no_sequences(fit: Any) -> pd.Index:
+    names = fit.model.key_columns
+    if len(names) > 1:
+        return pd.MultiIndex.from_arrays([[]] * len(names), names=names)
     return pd.Index([], int, name=fit.model.sequence)
 
 
@@ -105,6 +110,8 @@ class HMMFit(Fit[BoundHMM]):
         """
         require_count("n", n)
         bound, sample, _ = subjects.adapt(self, data, self._sample(n))
+        size = int(n) * len(bound.sequences.rows)
+        require_room("Paths x steps", size, MAX_SIMULATED, "Draw fewer paths at a time.")
         repeated = {name: value[np.arange(n) % len(value)] for name, value in sample.items()}
         codes = queries.sample_paths(bound, repeated, random_state(seed).integers(2**31, size=n))
         return pd.DataFrame(
@@ -239,7 +246,10 @@ class HMMFit(Fit[BoundHMM]):
         rows = setting.covariates.iloc[
             np.repeat(np.arange(len(setting.covariates)), self.model.n_states)
         ]
-        result = rows.assign(**{name: values.ravel() for name, values in table.items()})
+        # A covariate gives way to a result of the same name.
+        taken = [*table, *rows.columns]
+        result = rows.rename(columns={name: unused(name, taken) for name in table})
+        result = result.assign(**{name: values.ravel() for name, values in table.items()})
         result.index = pd.MultiIndex.from_product(
             [setting.covariates.index.to_flat_index(), self._states()], names=["row", "state"]
         )
@@ -282,7 +292,8 @@ class HMMFit(Fit[BoundHMM]):
         n_sequences, length : int
             Instead of ``data``, for a model without covariates.
         states : bool
-            Add the simulated path as the column ``"hidden_state"``.
+            Add the simulated path as the column ``"hidden_state"``, with an underscore after it
+            if the data has one of that name.
 
         Examples
         --------

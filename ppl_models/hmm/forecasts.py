@@ -1,6 +1,6 @@
 """Forecasts: exact state probabilities and means, and intervals by simulation."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,22 +13,24 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, listed, plain
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
 from ppl_models.execution.mapping import over_draws
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import factors, queries, simulation
-from ppl_models.hmm.containers import SEQUENCE_LEVEL, as_frame
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.sequences import Sequences
 from ppl_models.tables import columns
+from ppl_models.tables.keys import key_text, with_unified_keys
+from ppl_models.tables.sequences import SEQUENCE_LEVEL, long_frame
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
 
 PATHS, MOST_PATHS = 4000, 64_000
-MAX_SIMULATED = 200_000_000
 # Steps ahead x sequences x columns whose paths are held together.
 _AT_A_TIME = 256
 
@@ -43,37 +45,40 @@ class Future(NamedTuple):
     recent: Float[Any, "lag column sequence"]
 
 
+def _future_covariates(
+    bound: "BoundHMM", future: pd.DataFrame, wanted: list[Hashable], horizon: int
+) -> pd.DataFrame:
+    """Those of the ``wanted`` columns that ``future`` has, with a row per sequence and step."""
+    model, ids = bound.model, bound.sequences.ids
+    keys = [name for name in model.key_columns if columns.has(future, name)]
+    order = [name for name in (model.order,) if columns.has(future, name)]
+    supplied = [name for name in wanted if columns.has(future, name)]
+    # Once any key is given all are needed, and `select` names the one that is not.
+    keys = keys and model.key_columns
+    future = with_unified_keys(columns.select(future, [*keys, *order, *supplied]), keys)
+    own = Sequences.of(future, model.sequence if keys else None, model.order if order else None)
+    places = {key_text(key): i for i, key in enumerate(own.ids)}
+    chosen = [places.get(key_text(key), -1) for key in ids] if keys or len(places) > 1 else [0]
+    if (own.lengths != horizon).any() or sorted(chosen) != list(range(len(places))):
+        raise DataError(
+            f"future needs {horizon} rows for each sequence of the data, or {horizon} rows for all."
+        )
+    rows = own.rows.reshape(-1, horizon)[np.broadcast_to(chosen, len(ids))]
+    return future[supplied].iloc[rows.ravel()]
+
+
 def _with_future(bound: "BoundHMM", horizon: int, future: Any) -> tuple["BoundHMM", pd.Index]:
     """The data with ``horizon`` unobserved rows after each sequence, and labels for those rows."""
     model, sequences = bound.model, bound.sequences
-    past = bound.training_data.iloc[sequences.rows].reset_index(drop=True)
+    past = bound.reader.by_step().reset_index(drop=True)
     lasts = sequences.starts + sequences.lengths - 1
     ahead = past.iloc[np.repeat(lasts, horizon)].reset_index(drop=True)
     ahead[[name for name in (*model.observed_columns, model.known) if name in ahead]] = np.nan
-    keys = {model.sequence, model.order, model.subject, *model.observed_columns}
+    keys = {*model.key_columns, model.order, model.subject, *model.observed_columns}
     needed = [name for name in model.columns if name not in keys]
     if future is not None:
-        future = as_frame(future, needed)
-        supplied = [name for name in needed if name in future or name in future.index.names]
-        named = [
-            name
-            for name in (model.sequence, model.order)
-            if name in future or (name is not None and name in future.index.names)
-        ]
-        future = columns.select(future, [*named, *supplied])
-        sequence, order = (
-            name if name in named else None for name in (model.sequence, model.order)
-        )
-        own = Sequences.of(future, sequence, order)
-        if (own.lengths != horizon).any() or (
-            model.sequence in named and not own.ids.equals(sequences.ids)
-        ):
-            raise DataError(
-                f"future needs {horizon} rows for each sequence of the data, or {horizon} rows "
-                "for all."
-            )
-        rows = own.rows if model.sequence in named else np.tile(own.rows, len(lasts))
-        ahead[supplied] = future[supplied].iloc[rows].reset_index(drop=True)
+        supplied = _future_covariates(bound, long_frame(future, needed), needed, horizon)
+        ahead[supplied.columns] = supplied.reset_index(drop=True)
         needed = [name for name in needed if name not in supplied]
     # A covariate that never changed within a sequence is carried on.
     changing = [
@@ -97,8 +102,12 @@ def _with_future(bound: "BoundHMM", horizon: int, future: Any) -> tuple["BoundHM
     extended = Sequences(
         np.argsort(owner, kind="stable"), sequences.lengths + horizon, sequences.ids
     )
-    index = pd.MultiIndex.from_product(
-        [sequences.ids, range(1, horizon + 1)], names=[model.sequence or SEQUENCE_LEVEL, "ahead"]
+    ids, names = sequences.ids.repeat(horizon), model.key_columns or [SEQUENCE_LEVEL]
+    ids = ids.set_names([None] * ids.nlevels)
+    levels = map(ids.get_level_values, range(ids.nlevels))
+    index = pd.MultiIndex.from_arrays(
+        [*levels, np.arange(len(ids)) % horizon + 1],
+        names=[*names, unused("ahead", names)],
     )
     return replace(bound, source=frame).knowing(
         parameterisation=bound.parameterisation, sequences=extended
@@ -219,19 +228,17 @@ def _tabulated(
         return array.swapaxes(0, 1).reshape(-1, array.shape[-1]).T
 
     paths = paths.reshape(-1, *paths.shape[2:]).swapaxes(-1, -2)
-    table: dict[Hashable, np.ndarray] = dict(
-        zip(
-            (f"state_{label}" for label in bound.model.state_labels),
-            by_sequence(filtered.mean(0)),
-            strict=True,
-        )
-    )
+    table: dict[Hashable, np.ndarray] = {}
+
+    def add(stem: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:
+        for suffix, value in zip(suffixes, values, strict=True):
+            table[unused(f"{stem}_{suffix}", table)] = value
+
+    add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
     for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
         mean = by_sequence(paths[..., channel.span].mean(0) if exact is None else exact.mean(0))
         if channel.family.is_symbolic:
-            table |= zip(
-                (channel.name(str(symbol)) for symbol in profile.symbols), mean, strict=True
-            )
+            add(channel.columns[0], profile.symbols, mean)
             continue
         lower, upper = map(
             by_sequence,
@@ -240,9 +247,5 @@ def _tabulated(
             ),
         )
         for i, column in enumerate(channel.columns):
-            table |= {
-                f"{column}_mean": mean[i],
-                f"{column}_lower": lower[i],
-                f"{column}_upper": upper[i],
-            }
+            add(column, ("mean", "lower", "upper"), (mean[i], lower[i], upper[i]))
     return pd.DataFrame(table)

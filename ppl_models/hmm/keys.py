@@ -8,10 +8,12 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
-from ppl_models.hmm.bound import BoundHMM, read_frame
+from ppl_models.hmm import gaps
+from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.data import Rows
 from ppl_models.hmm.encoding import Encoding, Reader
 from ppl_models.hmm.parameterisation import Parameterisation
+from ppl_models.hmm.reading import read_frame
 from ppl_models.hmm.sequences import Sequences
 from ppl_models.tables.keys import key_codes
 
@@ -22,12 +24,12 @@ if TYPE_CHECKING:
 def bind_each(model: "MarkovModel", data: Any, by: Any) -> dict[Hashable, BoundHMM] | None:
     """What binding each key's rows alone would give, or None where that must really be done.
 
-    That is so for models with formulas or tables, and when some key's data is bad.
+    That is so for models with formulas or tables, and when some key's data is bad or has holes.
     """
     if (
         model.formulas
-        or model.known
-        or model.weights
+        or model.known is not None
+        or model.weights is not None
         or not all(c.is_fused for c in model.channels)
     ):
         return None
@@ -36,8 +38,11 @@ def bind_each(model: "MarkovModel", data: Any, by: Any) -> dict[Hashable, BoundH
     try:
         frame, codes = read_frame(model, data, training=True).iloc[grouped], codes[grouped]
         sequences = Sequences.of(frame, model.sequence, model.order, within=codes)
+        clock = gaps.clock_of(sequences, model.gaps)
+        if clock and clock.n_holes:
+            return None
         reader = Reader(model, frame, sequences)
-        whole = reader.learn(model.fixed)
+        whole = reader.learn(model.fixed, clock)
         rows = reader.read(whole)
     except DataError:
         return None
@@ -63,7 +68,7 @@ def bind_each(model: "MarkovModel", data: Any, by: Any) -> dict[Hashable, BoundH
                 symbols = tuple(symbols[int(code)] for code in used)
             profiles.append(channel.family.profile(Parts([(own[:, None], {})]), symbols))
         encoding, alphabet = (
-            Encoding(tuple(profiles), {}),
+            Encoding(tuple(profiles), {}, clock=clock),
             tuple(profile.symbols for profile in profiles),
         )
         parameterisation = Parameterisation(model, encoding, like=shared.get(alphabet))

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, listed, require_count
+from ppl_models.core.errors import DataError, listed, require_count, require_known
 from ppl_models.core.parameters import Layout
-from ppl_models.hmm import programs
+from ppl_models.hmm import gaps, programs
 from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.emissions import Emission
 from ppl_models.hmm.fit import HMMFit, HMMMixtureFit
 from ppl_models.hmm.formulas import Formula, parse
 from ppl_models.hmm.keys import bind_each
+from ppl_models.tables import columns
+from ppl_models.tables.keys import Key, key_names
 from ppl_models.workflow.model import Model
 
 MAX_STATES = 256
@@ -31,8 +33,9 @@ class MarkovModel[Result: HMMFit](Model[Result]):
     emissions: Any
     initial: str | None = None
     transition: str | None = None
-    sequence: Hashable = None
+    sequence: Key = None
     order: Hashable = None
+    gaps: str | None = None
     known: Hashable = None
     weights: Hashable = None
     priors: Any = "weak"
@@ -55,6 +58,7 @@ class MarkovModel[Result: HMMFit](Model[Result]):
                 "emissions must map at least one column to a family, as in {'y': 'normal'}."
             )
         object.__setattr__(self, "emissions", dict(emissions))
+        self._check_roles()
         given = [c.name(name) for c in self.channels for name in c.family.given]
         fixable = [*self.chain_stems, *given]
         self._check_choices(
@@ -63,6 +67,26 @@ class MarkovModel[Result: HMMFit](Model[Result]):
         self._check_formulas()
         for channel in self.channels:
             self.given(channel)
+
+    def _check_roles(self) -> None:
+        if isinstance(self.sequence, list | tuple):
+            names = list(dict.fromkeys(self.sequence))
+            object.__setattr__(self, "sequence", names if len(names) > 1 else [*names, None][0])
+        roles = [("sequence", name) for name in self.key_columns]
+        for role, name in [*roles, *((r, getattr(self, r)) for r in ("order", "known", "weights"))]:
+            if name is not None and not columns.is_name(name):
+                several = ", or a list of names" * (role == "sequence")
+                raise DataError(
+                    f"{role}= takes the name of one column{several}, not a {type(name).__name__}. "
+                    "Put the values in a column of the frame."
+                )
+        if self.gaps is not None:
+            require_known("choice of gaps", self.gaps, gaps.CHOICES)
+        if self.gaps == "missing" and self.order is None:
+            raise DataError("gaps='missing' needs order=, the column in which to look for holes.")
+        stems = [c.name(name) for c in self.channels for name in c.family.arguments]
+        if repeated := {stem for stem in stems if stems.count(stem) > 1}:
+            raise DataError(f"Two channels would both have {listed(repeated)}. Rename a column.")
 
     def _check_formulas(self) -> None:
         if len(set(self.observed_columns)) < len(self.observed_columns):
@@ -190,10 +214,15 @@ class MarkovModel[Result: HMMFit](Model[Result]):
     def observed_columns(self) -> list[Hashable]:
         return [name for channel in self.channels for name in channel.columns]
 
+    @property
+    def key_columns(self) -> list[Hashable]:
+        """The columns that tell sequences apart."""
+        return key_names(self.sequence)
+
     @cached_property
     def columns(self) -> list[Hashable]:
         """Every column that new data must have."""
-        keys = (name for name in (self.sequence, self.order) if name is not None)
+        keys = (name for name in (*self.key_columns, self.order) if name is not None)
         covariates = (name for formula in self.formulas.values() for name in formula.columns)
         given = (
             source
@@ -254,8 +283,11 @@ class HMM(MarkovModel[HMMFit]):
         to ``t + 1``; those of the initial state must be constant within a sequence. ``transition``
         may hold ``(1 | subject)``, and ``initial`` may be ``"stationary"``.
     sequence, order : column name, optional
-        What tells sequences apart, and what sorts the rows of each. Without them the rows are one
-        sequence, in the order given. Successive rows are one step apart whatever their ``order``.
+        What tells sequences apart, which may be a list of columns, and what sorts the rows of each.
+        Without them the rows are one sequence, in the order given.
+    gaps : {"missing", "ignore"}, optional
+        What holes in a regular ``order`` mean. ``"missing"`` takes unobserved steps through them,
+        and ``"ignore"`` takes successive rows as one step apart. Without it, holes earn a warning.
     known : column name, optional
         Each row's state where it is known, and a missing value elsewhere.
     weights : column name, optional

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, require_room
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, priors
 from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.emissions import Profile, arguments
@@ -22,12 +22,7 @@ STATE_DIMS = ("state", "from_state", "to_state")
 _CHAIN_DIMS = {"initial": ("state",), "transition": ("from_state", "to_state")}
 
 
-def require_room(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise DataError(
-            f"This model needs {what} = {size:,}, and the limit is {limit:,}. Use fewer states, "
-            "terms or rows."
-        )
+SMALLER = "Use fewer states, terms or rows."
 
 
 class Parameterisation:
@@ -107,7 +102,10 @@ class Parameterisation:
         )
         if stem == "transition":
             require_room(
-                "states^3 x terms^2", n_states**3 * len(design.terms) ** 2, MAX_TRANSITION_CELLS
+                "States^3 x terms^2",
+                n_states**3 * len(design.terms) ** 2,
+                MAX_TRANSITION_CELLS,
+                SMALLER,
             )
             # Staying is each row's reference, so that relabelling the states changes no prior.
             reference = np.eye(n_states, dtype=bool)[

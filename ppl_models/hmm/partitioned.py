@@ -7,14 +7,16 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
-from ppl_models.hmm.bound import PILOT, BoundHMM, read_frame
+from ppl_models.hmm.bound import PILOT, BoundHMM
 from ppl_models.hmm.emissions.categorical import MAX_SYMBOLS
 from ppl_models.hmm.encoding import Encoding, Reader, symbols_of
+from ppl_models.hmm.reading import read_frame, with_steps
 from ppl_models.hmm.sequences import Sequences
 from ppl_models.regression.formulas import MAX_TERMS, Design, variables
 from ppl_models.results.partitioned import Partitioned, Rows, held
 from ppl_models.tables import columns, statistics
 from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
+from ppl_models.tables.times import Clock, Intervals
 
 # Transforms that learn from the data, such as a spline's knots, see up to so many of its rows.
 _SPLINE_ROWS = 1_000_000
@@ -23,15 +25,21 @@ _SPLINE_ROWS = 1_000_000
 def partitions(model: Any, data: Any, fitted: Any) -> Partitions:
     frame = as_dask_frame(data, model.observed_columns[0])
     roles = (name for name in (model.known, model.weights) if name is not None)
-    optional = [name for name in roles if not fitted or name in frame.columns]
+    optional = [name for name in roles if not fitted or name in (*frame.columns, frame.index.name)]
     # A new subject's effects are estimated from all of that subject's sequences.
-    key = model.subject if model.sequence is not None and model.subject else model.sequence
-    return Partitions(frame, [*model.columns, *optional], [] if key is None else [key])
+    keys = [model.subject] if model.key_columns and model.subject else model.key_columns
+    return Partitions(frame, [*model.columns, *optional], keys)
 
 
-def _reader(frame: pd.DataFrame, model: Any) -> Reader:
+def _reader(frame: pd.DataFrame, model: Any, clock: Clock | None) -> Reader:
     frame = read_frame(model, frame, training=True)
-    return Reader(model, frame, Sequences.of(frame, model.sequence, model.order))
+    sequences = Sequences.of(frame, model.sequence, model.order)
+    return Reader(model, frame, with_steps(model, frame, sequences, clock))
+
+
+def _intervals(frame: pd.DataFrame, model: Any) -> Intervals:
+    frame = read_frame(model, frame, training=True)
+    return Sequences.of(frame, model.sequence, model.order).intervals()
 
 
 def _observations(frame: pd.DataFrame, model: Any, position: int, symbols: Any) -> Any:
@@ -71,8 +79,8 @@ def _design(readers: Parts, stem: str, model: Any, n_rows: int) -> Design:
 
 
 def _sample(reader: Reader, share: float) -> tuple[pd.DataFrame, tuple[int, ...]]:
-    rows = reader.sequences.sample(int(share * len(reader.frame)) + 1)
-    return reader.frame.iloc[rows], reader.pinned()
+    positions = reader.sequences.sample(int(share * len(reader.frame)) + 1)
+    return reader.by_step(positions), reader.pinned()
 
 
 def bind(model: Any, source: Partitions) -> Partitioned:
@@ -93,12 +101,14 @@ def bind(model: Any, source: Partitions) -> Partitioned:
         profiles.append(
             channel.family.profile(frames.derive(_observations, model, i, symbols), symbols)
         )
-    designs = {
-        stem: _design(frames.derive(_reader, model), stem, model, n_rows) for stem in model.formulas
-    }
-    samples, pinned = zip(*frames.derive(_reader, model).map(_sample, PILOT / n_rows), strict=True)
-    encoding = Encoding(tuple(profiles), designs, (), tuple(sorted(set().union(*pinned))))
+    clock = None
+    if model.order is not None and model.gaps != "ignore":
+        clock = Clock.learn(frames.derive(_intervals, model))
+    readers = frames.derive(_reader, model, clock)
+    designs = {stem: _design(readers, stem, model, n_rows) for stem in model.formulas}
+    samples, pinned = zip(*readers.map(_sample, PILOT / n_rows), strict=True)
+    encoding = Encoding(tuple(profiles), designs, (), tuple(sorted(set().union(*pinned))), clock)
     template = BoundHMM(model, encoding, None)
     return Partitioned.of(
-        template, Rows(source, template.on_partition), frames, template.on(joined(samples))
+        template, Rows(source, template.on_partition), frames, template.on_steps(joined(samples))
     )

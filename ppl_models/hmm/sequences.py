@@ -1,7 +1,7 @@
-"""The order of a frame's rows within sequences."""
+"""The order of a frame's rows within sequences, and the unobserved steps between them."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,80 +9,85 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppl_models.core.errors import plain
-from ppl_models.hmm.containers import LEVELS
 from ppl_models.tables import columns
+from ppl_models.tables.keys import Key, factorised, key_names
+from ppl_models.tables.sequences import LEVELS, SEQUENCE_LEVEL
 from ppl_models.tables.statistics import evenly
+from ppl_models.tables.times import Intervals, Times, times_of
 
 _RUN = 500
-_EMPTY = "Remove empty rows with dropna(how='all')."
 
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """``frame.iloc[rows]`` is sorted by sequence and then by step."""
+    """Steps sorted by sequence and then by time. Step ``i`` reads the frame's row ``rows[i]``.
+
+    A step inside a hole has no row of its own, and reads the covariates of the row before the hole.
+    ``has_row`` marks the other steps, and is None if there are no such steps. ``times`` has an
+    entry for each of the frame's rows.
+    """
 
     rows: NDArray[np.intp]
     lengths: NDArray[np.intp]
     ids: pd.Index
+    times: Times | None = None
+    has_row: NDArray[np.bool_] | None = None
 
     @classmethod
     def of(
         cls,
         frame: pd.DataFrame,
-        sequence: Hashable,
+        sequence: Key,
         order: Hashable,
         within: NDArray[np.intp] | None = None,
     ) -> "Sequences":
         """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers."""
-        keys = None if sequence is None else frame[sequence]
-        if keys is None and frame.index.names == LEVELS:
-            keys = frame.index.get_level_values(0).to_series()
-        times = None if order is None else _times(frame[order])
-        rows = np.arange(len(frame))
-        if within is None and (
-            keys is None or (keys.dtype.kind in "iu" and isinstance(keys.dtype, np.dtype))
-        ):
-            # Rows that are already sorted, as most are, need no hashing.
-            numbers = np.zeros(len(frame), np.int8) if keys is None else keys.to_numpy()
-            firsts = np.append(0, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
-            backwards = () if times is None else np.flatnonzero(times[1:] <= times[:-1]) + 1
-            if (numbers[firsts[1:]] > numbers[firsts[:-1]]).all() and (
-                not len(backwards) or np.isin(backwards, firsts).all()
-            ):
-                return cls(
-                    rows,
-                    np.diff(firsts, append=len(frame)),
-                    pd.Index(numbers[firsts], np.int64 if keys is None else None),
-                )
-
-        codes, ids = (
-            (np.zeros(len(frame), np.intp), pd.RangeIndex(1))
-            if keys is None
-            else pd.factorize(keys, sort=True)
-        )
-        if keys is not None:
-            columns.refuse_rows(
-                keys, codes < 0, "is missing", f"Every row needs a sequence. {_EMPTY}"
-            )
-            columns.refuse_padded(keys, ids if ids.dtype.kind == "O" else ())
+        keys, times = frame, None if order is None else times_of(frame[order])
+        if sequence is None and frame.index.names == LEVELS:
+            keys, sequence = frame.index.to_frame(), SEQUENCE_LEVEL
+        if within is None and (found := cls._already_sorted(keys, sequence, times)):
+            return found
+        codes, ids = np.zeros(len(frame), np.intp), pd.RangeIndex(1)
+        if sequence is not None:
+            remedy = "Every row needs a sequence. Remove empty rows with dropna(how='all')."
+            codes, ids = factorised(keys, sequence, remedy)
         if within is not None:
             codes, ids = pd.factorize(pd.Index(within * len(ids) + codes), sort=True)
-        rows = np.argsort(codes, kind="stable") if times is None else np.lexsort((times, codes))
+        if times is None:
+            return cls(np.argsort(codes, kind="stable"), np.bincount(codes), ids)
+        rows, repeated = np.lexsort((times.values, codes)), np.zeros(len(frame), bool)
+        repeated[rows[1:]] = (np.diff(codes[rows]) == 0) & (np.diff(times.values[rows]) == 0)
+        where = f" within sequence {plain(ids[codes[repeated.argmax()]])!r}" * (len(ids) > 1)
+        remedy = "Remove the duplicate row, or name all that tells sequences apart in sequence=."
+        columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
+        return cls(rows, np.bincount(codes), ids, times)
+
+    @classmethod
+    def _already_sorted(
+        cls, frame: pd.DataFrame, sequence: Key, times: Times | None
+    ) -> "Sequences | None":
+        """Rows that are in order under whole-number ids, as most are, need no hashing."""
+        numbers = np.zeros(len(frame), np.int8)
+        if sequence is not None:
+            if [sequence] != key_names(sequence):
+                return None
+            column = frame[sequence]
+            if not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu"):
+                return None
+            numbers = column.to_numpy()
+        firsts = np.append(0, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+        if not (numbers[firsts[1:]] > numbers[firsts[:-1]]).all():
+            return None
         if times is not None:
-            repeated = np.zeros(len(frame), bool)
-            repeated[rows[1:]] = (np.diff(codes[rows]) == 0) & (times[rows[1:]] == times[rows[:-1]])
-            where = (
-                f" within sequence {plain(ids[codes[repeated.argmax()]])!r}" if len(ids) > 1 else ""
-            )
-            remedy = "Remove the duplicate row" + (
-                ", or name the sequence= column." if sequence is None else "."
-            )
-            columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
-        return cls(rows, np.bincount(codes), ids)
+            backwards = np.flatnonzero(times.values[1:] <= times.values[:-1]) + 1
+            if len(backwards) and not np.isin(backwards, firsts).all():
+                return None
+        ids = pd.Index(numbers[firsts], np.int64 if sequence is None else None)
+        return cls(np.arange(len(frame)), np.diff(firsts, append=len(frame)), ids, times)
 
     @property
     def starts(self) -> NDArray[np.intp]:
-        """The sorted position of each sequence's first row."""
+        """The sorted position of each sequence's first step."""
         return np.cumsum(self.lengths) - self.lengths
 
     @property
@@ -92,14 +97,14 @@ class Sequences:
 
     @property
     def continues(self) -> NDArray[np.bool_]:
-        """Which sorted positions follow an earlier row of their sequence."""
+        """Which sorted positions follow an earlier step of their sequence."""
         continues = np.ones(len(self.rows), bool)
         continues[self.starts] = False
         return continues
 
     @property
     def leaving(self) -> NDArray[np.intp]:
-        """The frame's rows from which a transition starts, in sorted order."""
+        """The frame's row that drives each transition, in sorted order."""
         return self.rows[:-1][self.continues[1:]]
 
     @property
@@ -107,74 +112,67 @@ class Sequences:
         """How far each sorted position is into its sequence."""
         return np.arange(len(self.rows)) - np.repeat(self.starts, self.lengths)
 
-    def n_skips(self, times: pd.Series) -> int:
-        """How many steps are about twice the median step or more, if ``times`` can say."""
-        if times.dtype.kind not in "iufM" or not self.continues.any():
-            return 0
-        numbers = self.sort(
-            (times if times.dtype.kind == "f" else times.astype("int64")).to_numpy(float)
-        )
-        steps = np.diff(numbers)[self.continues[1:]]
-        return int((steps > 1.9 * np.median(steps)).sum())
+    def intervals(self) -> Intervals:
+        """From each step to the next of its sequence. It needs `times`."""
+        assert self.times is not None
+        return Intervals(self.times, self.leaving, self.rows[self.continues])
+
+    @property
+    def counts_by_one(self) -> bool:
+        """Whether the times are whole numbers without a hole, which each sequence's ends show."""
+        if self.times is None or self.times.kind != "numbers":
+            return False
+        values, starts = self.times.values, self.starts
+        spans = values[self.rows[starts + self.lengths - 1]] - values[self.rows[starts]]
+        return values.dtype.kind != "f" and bool((spans == self.lengths - 1).all())
+
+    def stretched(self, n_steps: NDArray[np.intp]) -> "Sequences":
+        """The same sequences, were each of their `intervals` so many steps long."""
+        repeats = np.ones(len(self.rows), np.intp)
+        repeats[:-1][self.continues[1:]] = n_steps
+        has_row = np.zeros(repeats.sum(), bool)
+        has_row[np.cumsum(repeats) - repeats] = True
+        rows, lengths = np.repeat(self.rows, repeats), np.add.reduceat(repeats, self.starts)
+        return replace(self, rows=rows, lengths=lengths, has_row=has_row)
 
     def sample(self, size: int) -> NDArray[np.intp]:
-        """About ``size`` of the frame's rows: whole short sequences, and runs from long ones."""
+        """About ``size`` sorted positions: whole short sequences, and runs from long ones."""
         if len(self.rows) <= size:
-            return self.rows
+            return np.arange(len(self.rows))
         pieces = -(-self.lengths // _RUN)
         run = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
         firsts = np.repeat(self.starts, pieces) + _RUN * run
         lengths = np.diff(firsts, append=len(self.rows))
-        return self.rows[np.repeat(evenly(len(firsts), size / len(self.rows)), lengths)]
+        return np.flatnonzero(np.repeat(evenly(len(firsts), size / len(self.rows)), lengths))
 
     @cached_property
     def _in_order(self) -> bool:
         return bool((self.rows[1:] > self.rows[:-1]).all())
 
     def positions(self, span: slice) -> slice | NDArray[np.intp]:
-        """Where the frame has these sorted rows."""
+        """The frame's rows that these sorted positions read."""
         return span if self._in_order else self.rows[span]
 
     def sort(self, values: NDArray) -> NDArray:
-        """The frame's ``[row, ...]`` values in sorted order."""
+        """The frame's ``[row, ...]`` values for each sorted position."""
         return values if self._in_order else values[self.rows]
 
+    def sort_observed(self, values: NDArray, missing: float = np.nan) -> NDArray:
+        """As `sort`, for observations, which are ``missing`` inside holes."""
+        values = self.sort(values)
+        if self.has_row is not None:
+            values[~self.has_row] = missing
+        return values
+
+    def with_rows(self, values: NDArray) -> NDArray:
+        """``[sorted position, ...]`` values without those inside holes."""
+        return values if self.has_row is None else values[self.has_row]
+
     def unsort(self, values: NDArray) -> NDArray:
-        """``[sorted position, ...]`` values in the frame's own row order."""
+        """``[sorted position, ...]`` values for the frame's rows, in its own order."""
         if self._in_order:
             return values
+        values = self.with_rows(values)
         result = np.empty_like(values)
-        result[self.rows] = values
+        result[self.with_rows(self.rows)] = values
         return result
-
-
-def _times(column: pd.Series) -> NDArray:
-    """Numbers that sort as the column should."""
-    columns.refuse_rows(
-        column,
-        column.isna().to_numpy(),
-        "is missing",
-        f"Every row needs a place in its sequence. {_EMPTY}",
-    )
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        if column.cat.ordered:
-            return column.cat.codes.to_numpy()
-        column = column.astype(column.cat.categories.dtype)
-    if pd.api.types.is_integer_dtype(column):
-        return column.to_numpy()
-    if columns.is_numeric(column):
-        return columns.numbers(column)
-    if pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer", "bytes"):
-        as_numbers = pd.to_numeric(column, errors="coerce")
-        as_dates = (
-            as_numbers
-            if as_numbers.notna().all()
-            else pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
-        )
-        unreadable = (
-            as_numbers.isna() if as_numbers.count() >= as_dates.count() else as_dates.isna()
-        )
-        remedy = "Convert it to numbers, dates (pd.to_datetime) or an ordered Categorical."
-        columns.refuse_rows(column, unreadable.to_numpy(), "is text with no clear order", remedy)
-        column = as_dates
-    return pd.factorize(column, sort=True)[0]

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.hmm import queries, subjects
-from ppl_models.hmm.containers import as_frame, like_input
 from ppl_models.tables import columns
+from ppl_models.tables.containers import to_pandas
+from ppl_models.tables.sequences import like_input, long_frame
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
@@ -19,8 +22,10 @@ if TYPE_CHECKING:
 def _blank(model: "MarkovModel", n_sequences: int, length: int) -> pd.DataFrame:
     require_count("n_sequences", n_sequences)
     require_count("length", length)
+    size = int(n_sequences) * int(length) * len(model.columns)
+    require_room("Sequences x length x columns", size, MAX_SIMULATED, "Simulate in parts.")
     blank = np.full((n_sequences, length, len(model.observed_columns)), np.nan)
-    frame = as_frame(
+    frame = long_frame(
         blank
         if model.sequence is None and n_sequences > 1
         else blank.reshape(n_sequences * length, -1),
@@ -28,7 +33,7 @@ def _blank(model: "MarkovModel", n_sequences: int, length: int) -> pd.DataFrame:
     )
     for name, values in (
         (model.order, np.arange(len(frame)) % length),
-        (model.sequence, np.arange(len(frame)) // length),
+        *((name, np.arange(len(frame)) // length) for name in reversed(model.key_columns)),
     ):
         if name is not None:
             frame.insert(0, name, values)
@@ -49,7 +54,8 @@ def simulate_like(
         raise DataError("Pass either data, or length= with n_sequences=.")
     if data is None:
         data = problem.training_data if length is None else _blank(model, n_sequences, length)
-    frame = as_frame(data, observed).copy()
+    data = to_pandas(data)
+    frame = long_frame(data, observed).copy()
     for channel in model.channels:
         if len(model.given(channel)) == len(channel.family.given):
             frame[list(channel.columns)] = np.nan
@@ -71,8 +77,8 @@ def simulate_like(
         for name, drawn in zip(channel.columns, y[:, channel.span].T, strict=True):
             frame[name] = channel.family.write(drawn, profile)
     hidden = pd.Series(pd.Index(model.state_labels, tupleize_cols=False).array[path], frame.index)
-    if model.known in frame:
+    if model.known is not None and model.known in frame:
         frame[model.known] = hidden.where(frame[model.known].notna().to_numpy())
     if states:
-        frame["hidden_state"] = hidden
+        frame[unused("hidden_state", frame.columns)] = hidden
     return like_input(frame, data, observed)

@@ -29,6 +29,7 @@ from ppl_models.mixture.em import em_step, stochastic_em
 from ppl_models.mixture.labels import Components, DeepLabels, describe_layer
 from ppl_models.mixture.starts import Starter, representative
 from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.reach import seen_together
 
 MAX_ENTRIES = 20_000_000
 N_STARTS = 24
@@ -99,10 +100,26 @@ class BoundMixture(BoundModel):
             return parameters.deep_parameters(choices, self.encoding, len(self.model.sizes))
         return parameters.plain_parameters(choices, self.encoding, self.model.structure)
 
-    @cached_property
-    def n_parameters(self) -> int:
+    def coverage(self) -> Values:
+        table = self.training_data
+        if self.model.structure not in ("full", "tied"):
+            return {}
+        if (table.counts[table.n_missing == 0] > 0).any():
+            return {"pairs": np.ones((len(table.values),) * 2)}
+        return {"pairs": seen_together(~np.isnan(table.values) & (table.counts > 0))}
+
+    def reached(self, coverage: Values) -> Values:
+        """A component of weight zero is never seen, nor the covariance of columns never paired."""
+        masks = {name: np.ones(self.layout.shape(name), bool) for name in ("loc", "covariance")}
+        for name, mask in masks.items():
+            if self.layout.dims[name][0] == "component":
+                mask[self.parameters["weights"].fixed == 0] = False
+        masks["covariance"] &= coverage.get("pairs", 1) > 0
+        return masks
+
+    def n_determined(self, coverage: Values | None) -> int:
         if not self._deep:
-            return super().n_parameters
+            return super().n_determined(coverage)
         weights = sum(p.size for name, p in self.parameters.items() if name.startswith("weights"))
         fixed = {name: p.fixed for name, p in self.parameters.items()}
         return weights + n_determined(layers_of(fixed, "deep"))

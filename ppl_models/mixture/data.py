@@ -1,22 +1,23 @@
 """Tables as users have them, read into numbers, and what a fit learns of their columns."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed
-from ppl_models.execution.parts import Parts, require_in_memory
+from ppl_models.execution.parts import Parts
 from ppl_models.execution.stacks import aligned_zeros
-from ppl_models.tables import columns, statistics
+from ppl_models.tables import columns, containers, statistics, suspects
+from ppl_models.tables.labels import codes_of, labels_of
 
+_IF_LABELS = "Leave it out by naming the measurements in columns=, or pass classes as labels=."
 _QUANTILES = (np.arange(20) + 0.5) / 20
 # The lower quartile of the gaps between those quantiles of a standard normal.
 _NORMAL_GAP = 0.132
@@ -108,99 +109,26 @@ class Encoding:
 
     def named(self, data: Any) -> pd.DataFrame:
         """New data: a frame's columns are found by name, and an array's by position."""
-        one_row = isinstance(data, Mapping) or (
-            isinstance(data, pd.Series)
-            and 1 < len(self.columns) <= len(data)
-            and data.index.dtype.kind == "O"
-        )
-        if one_row and all(name in data and np.ndim(data[name]) == 0 for name in self.columns):
-            data = pd.DataFrame([dict(data)], [getattr(data, "name", None) or 0])
-        frame, container = as_frame(data)
-        numbered = self.columns == tuple(range(len(self.columns)))
-        if container != "frame" or (numbered and not set(self.columns) <= set(frame.columns)):
-            if frame.shape[1] != len(self.columns):
-                raise DataError(
-                    f"The data has {frame.shape[1]} columns, but the fit has {len(self.columns)} "
-                    f"({listed(self.columns)}). Give one row per observation, with those columns."
-                )
-            frame = frame.set_axis(pd.Index(self.columns, tupleize_cols=False), axis=1)
-        return columns.select(frame, self.columns)
+        return columns.select_or_take(data, self.columns)
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
         """Rows in the kind of container that the user gave."""
-        if container in ("matrix", "vector"):
-            return values if container == "matrix" else values[:, 0]
-        frame = pd.DataFrame(values, index, pd.Index(self.columns))
-        return frame if container == "frame" else frame.iloc[:, 0]
-
-
-def as_frame(data: Any) -> tuple[pd.DataFrame, str]:
-    """``data`` as a frame, without copying it, and the kind of container that it came in."""
-    require_in_memory(data)
-    if hasattr(data, "to_pandas"):
-        data = data.to_pandas()
-    if scipy.sparse.issparse(data):
-        raise DataError("A Gaussian mixture needs dense measurements. Pass data.toarray().")
-    if isinstance(data, pd.Series):
-        return data.to_frame(), "series"
-    try:
-        if isinstance(data, pd.DataFrame | Mapping):
-            return pd.DataFrame(data), "frame"
-        if isinstance(data, np.ma.MaskedArray):
-            data = data.astype(float).filled(np.nan)
-        array = np.asarray(data)
-    except ValueError as error:
-        raise DataError(f"The data is not a table with rows of one length: {error}") from None
-    if array.dtype.names:
-        return pd.DataFrame(array), "frame"
-    if array.ndim not in (1, 2):
-        raise DataError(
-            f"The data must be a table of rows by columns, but has {array.ndim} dimensions."
-        )
-    if array.dtype.kind == "U":
-        array = np.asarray(data, object)
-    return pd.DataFrame(array, copy=False), "matrix" if array.ndim == 2 else "vector"
+        names = pd.Index(self.columns, tupleize_cols=False)
+        return containers.write(pd.DataFrame(values, index, names, copy=False), container)
 
 
 def _numbers(
-    frame: pd.DataFrame, names: tuple[Hashable, ...]
+    frame: pd.DataFrame, names: tuple[Hashable, ...], *, training: bool
 ) -> Float[np.ndarray, "column padded_row"]:
     if not names:
         raise DataError("The data has no columns of measurements.")
     frame, values = columns.select(frame, names), _room_for(len(names), len(frame))
     for row, (_, column) in zip(values[:, : len(frame)], frame.items(), strict=True):
-        row[:] = columns.numbers(column)
+        row[:] = suspects.measurements(column, _IF_LABELS, training=training)
         if (np.abs(row) > 1e100).any():
             remedy = "Rescale the column, or mark the value missing with NaN."
             columns.refuse_rows(column, np.abs(row) > 1e100, "is too large to square", remedy)
     return values
-
-
-def is_name(given: Any) -> bool:
-    return given is not None and pd.api.types.is_scalar(given)
-
-
-def _per_row(frame: pd.DataFrame, given: Any, role: str) -> pd.Series:
-    """A column by name, a Series matched by its index, or one value per row in order."""
-    if is_name(given):
-        return columns.select(frame, [given])[given]
-    if np.ndim(given) != 1 or len(given) != len(frame):
-        raise DataError(
-            f"{role} must name a column or have one value for each of the {len(frame)} rows, "
-            f"but has shape {np.shape(given)}."
-        )
-    if not isinstance(given, pd.Series):
-        return pd.Series(given, frame.index, name=role)
-    if given.index.equals(frame.index):
-        return given.rename(role)
-    if not (
-        given.index.is_unique and frame.index.is_unique and frame.index.isin(given.index).all()
-    ):
-        raise DataError(
-            f"The index of {role} does not match the data's. Pass {role}.to_numpy() to match "
-            "them by position."
-        )
-    return given.reindex(frame.index).rename(role)
 
 
 def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
@@ -213,7 +141,7 @@ def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
 
 def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
     """Labels 0 to ``count - 1`` are components; any others name the first of them."""
-    named = columns.labels_of(column)
+    named = labels_of(column)
     whole = [label for label in named if isinstance(label, int)]
     if unclear := [label for label in named if label == -1 or not str(label).strip()]:
         remedy = "Mark an unknown label with NaN or None, or rename the class."
@@ -230,10 +158,13 @@ def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
     return (*named, *(label for label in extra if label not in named))[:count]
 
 
-def measured(frame: Any, roles: Collection[Hashable]) -> tuple[Hashable, ...]:
-    """Every column that has no other role."""
+def measured(frame: pd.DataFrame, roles: Collection[Hashable]) -> tuple[Hashable, ...]:
+    """Every column that has no other role, unless one of them only numbers the rows."""
+    columns.refuse_misread_file(frame)
     names = tuple(name for name in frame.columns if name not in roles)
-    columns.refuse_saved_index(names, "read the file with index_col=0, or name it in columns=")
+    for name, column in frame.items():
+        if name in names and len(names) > 1:
+            suspects.refuse_row_numbers(column, "If it is a measurement, name it in columns=.")
     return names
 
 
@@ -241,14 +172,17 @@ def learn(
     data: Any, names: tuple[Hashable, ...] | None, n_components: int, weights: Any, labels: Any
 ) -> tuple[Encoding, Table]:
     """Read training data. Without ``names``, every column that has no other role is measured."""
-    frame, container = as_frame(data)
+    frame, container = containers.read(data)
     if container in ("matrix", "vector"):
         weights, labels = (x.array if isinstance(x, pd.Series) else x for x in (weights, labels))
-    names = names or measured(frame, [given for given in (weights, labels) if is_name(given)])
+        names = names or tuple(frame.columns)
+    names = names or measured(
+        frame, [given for given in (weights, labels) if columns.is_name(given)]
+    )
     components: tuple[Hashable, ...] = tuple(range(n_components))
     if labels is not None:
-        components = components_of(_per_row(frame, labels, "labels"), n_components)
-    table = table_of(frame, names, components, weights, labels)
+        components = components_of(columns.per_row(frame, labels, "labels"), n_components)
+    table = table_of(frame, names, components, weights, labels, training=True)
     found = profile(names, Parts([(table.values, table.weights)]))
     return Encoding(names, container, components, *found), table
 
@@ -259,12 +193,14 @@ def table_of(
     components: tuple[Hashable, ...],
     weights: Any,
     labels: Any,
+    *,
+    training: bool = False,
 ) -> Table:
-    values = _numbers(frame, names)
+    values = _numbers(frame, names, training=training)
     if weights is not None:
-        weights = _weights(_per_row(frame, weights, "weights"))
+        weights = _weights(columns.per_row(frame, weights, "weights"))
     if labels is not None:
-        labels = columns.codes_of(_per_row(frame, labels, "labels"), components)
+        labels = codes_of(columns.per_row(frame, labels, "labels"), components)
     return Table.within(values, frame.index, weights, labels)
 
 

@@ -9,17 +9,19 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
 from ppl_models.core.parameters import Layout
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture import plots, queries
 from ppl_models.mixture.blocks import layers_of
 from ppl_models.mixture.bound import BoundMixture
-from ppl_models.mixture.data import as_frame
 from ppl_models.mixture.layers import paths_of
 from ppl_models.results import lazy
 from ppl_models.results.fit import Fit
+from ppl_models.tables import containers
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -133,14 +135,18 @@ class MixtureFit(Fit[BoundMixture]):
         encoding = self.problem.encoding
         if data is None:
             return encoding.like(rows, index, encoding.container)
-        frame, container = as_frame(data)
+        frame, container = containers.read(data)
         if container in ("matrix", "vector"):
             return encoding.like(rows, index, container)
         by_name = container == "frame" and set(encoding.columns) <= set(frame.columns)
         frame = frame.copy(deep=False)
         for name, column in zip(encoding.columns if by_name else frame, rows.T, strict=True):
             frame[name] = column
-        return frame if container == "frame" else frame.iloc[:, 0].rename(data.name)
+        return (
+            frame
+            if container == "frame"
+            else frame.iloc[:, 0].rename(containers.to_pandas(data).name)
+        )
 
     @lazy.per_row(_nothing_imputed, every_column=True)
     def impute(self, data: Any = None, *, draws: int | None = None) -> Any:
@@ -154,6 +160,7 @@ class MixtureFit(Fit[BoundMixture]):
         >>> known.impute([[2.0, np.nan]])
         array([[2., 1.]])
         """
+        data = containers.to_pandas(data)
         sample, runs = self._sample(draws), [None] if data is None else self._runs(data)
         rows = in_parallel(lambda run: queries.imputed(self._on(run), sample), runs)
         return self._like(data, np.concatenate(rows), self._index(data))
@@ -178,8 +185,11 @@ class MixtureFit(Fit[BoundMixture]):
         >>> ppl.datasets.simulate_clusters().truth.simulate(5, components=True).columns.tolist()
         ['x1', 'x2', 'component_1']
         """
+        data = containers.to_pandas(data)
         if data is not None and not isinstance(data, Mapping) and np.ndim(data) == 0:
             require_count("The number of rows", data)
+            size = int(data) * len(self.problem.encoding.columns)
+            require_room("Rows x columns", size, MAX_SIMULATED, "Simulate in parts.")
             data, index = None, pd.RangeIndex(data)
         else:
             index = self._index(data)
@@ -192,9 +202,8 @@ class MixtureFit(Fit[BoundMixture]):
             return result
         frame = pd.DataFrame(result)
         for layer, codes in enumerate(path, 1):
-            if f"component_{layer}" in frame:
-                raise DataError(f"The data already has a column 'component_{layer}'. Rename it.")
-            frame[f"component_{layer}"] = self._components(layer)[codes].array
+            name = unused(f"component_{layer}", frame.columns)
+            frame[name] = self._components(layer)[codes].array
         return frame
 
     @property

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
@@ -13,7 +14,6 @@ from ppl_models.mixture.data import (
     Encoding,
     Table,
     components_of,
-    is_name,
     measured,
     profile,
     table_of,
@@ -24,12 +24,17 @@ from ppl_models.tables import columns, statistics
 from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 
 
+def _name_of(data: Any) -> Hashable:
+    """The name that pandas gives to the one column of a Series or a vector."""
+    return data.name if isinstance(data, dd.Series) and data.name is not None else 0
+
+
 def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:
     for role, given in roles.items():
-        if not is_name(given):
+        if not columns.is_name(given):
             raise DataError(f"With a Dask DataFrame, {role} must name one of its columns.")
     names = fitted.encoding.columns if fitted else model.columns
-    frame = as_dask_frame(data, names[0] if names else getattr(data, "name", None) or 0)
+    frame = as_dask_frame(data, names[0] if names else _name_of(data))
     # As in memory, columns without names go by position.
     unnamed = not hasattr(data, "columns") or names == tuple(range(len(frame.columns)))
     if fitted and unnamed and len(names) == len(frame.columns) and {*names} != {*frame.columns}:
@@ -38,7 +43,7 @@ def partitions(model: Any, data: Any, fitted: Any, **roles: Any) -> Partitions:
 
 
 def _columns(frame: pd.DataFrame, names: Any, weights: Any) -> statistics.Columns:
-    table = table_of(frame, names, (), weights, None)
+    table = table_of(frame, names, (), weights, None, training=True)
     return table.values, table.weights
 
 
@@ -48,7 +53,7 @@ def _sample(frame: pd.DataFrame, encoding: Encoding, roles: Any, share: float) -
 
 def bind(model: Any, source: Partitions, **roles: Any) -> Partitioned:
     frames, n_rows = held(source)
-    names = model.columns or measured(source.frame, roles.values())
+    names = model.columns or frames.map(measured, list(roles.values()))[0]
     count = model.sizes[0]
     components: tuple[Hashable, ...] = tuple(range(count))
     if "labels" in roles:

@@ -14,11 +14,11 @@ from ppl_models.core.parameters.priors import Ridge
 from ppl_models.hmm import queries
 from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
-from ppl_models.tables import columns
+from ppl_models.tables import columns, labels
 
 
 def fit_covariate_sequence_hmm(
-    data: pd.DataFrame,
+    data: Any,
     n_states: int,
     initial_covariate_cols: str | Sequence[str] | None = None,
     transition_covariate_cols: str | Sequence[str] | None = None,
@@ -89,9 +89,9 @@ def fit_covariate_sequence_hmm(
     )
     for name in {*covariates[0], *covariates[1]}:
         frame[name] = columns.numbers(frame[name])
-    symbols = columns.labels_of(frame[state_col]) if symbol_levels is None else tuple(symbol_levels)
+    symbols = labels.labels_of(frame[state_col]) if symbol_levels is None else tuple(symbol_levels)
     frame[state_col] = pd.Categorical.from_codes(
-        columns.codes_of(frame[state_col], symbols), list(symbols), ordered=True
+        labels.codes_of(frame[state_col], symbols), list(symbols), ordered=True
     )
 
     coefficient_prior = Ridge(np.asarray(ridge**-0.5)) if ridge else "flat"
@@ -113,6 +113,7 @@ def fit_covariate_sequence_hmm(
         transition=formulas[1],
         sequence=sequence_id_col,
         order=order_col,
+        gaps="ignore",
         priors=priors,
     )
     problem, init = model.bind(frame), None
@@ -259,10 +260,13 @@ class CovariateSequenceHMM:
     log_likelihood = property(lambda self: self.fit.log_likelihood)
     iterations = property(lambda self: self.fit.n_iter)
     converged = property(lambda self: self.fit.converged)
-    n_parameters = property(lambda self: self.fit.n_parameters)
+    # The R package counts every free parameter, whether or not the data bears on it.
+    n_parameters = property(lambda self: self.fit.problem.n_free)
     n_observations = property(lambda self: self.fit.n_observations)
-    aic = property(lambda self: self.fit.aic)
-    bic = property(lambda self: self.fit.bic)
+    aic = property(lambda self: 2 * self.n_parameters - 2 * self.log_likelihood)
+    bic = property(
+        lambda self: self.n_parameters * np.log(self.fit.n_observations) - 2 * self.log_likelihood
+    )
     initial_center = property(lambda self: self._moment("initial", "center"))
     initial_scale = property(lambda self: self._moment("initial", "scale"))
     transition_center = property(lambda self: self._moment("transition", "center"))

@@ -12,7 +12,7 @@ from ppl_models.core.errors import DataError, FitWarning, listed, require_count,
 from ppl_models.execution.parts import is_dask
 from ppl_models.hmm.model import HMM
 from ppl_models.inference.engines import random_state
-from ppl_models.tables import columns
+from ppl_models.tables import columns, containers, labels
 from ppl_models.tables.keys import key_codes
 
 _TABLES = ("Pi", "A", "B")
@@ -137,6 +137,7 @@ def hmm_unsupervised(
         {obs_column: "categorical"},
         sequence=seq_column,
         order=order_column,
+        gaps="ignore",
         priors="flat",
     )
     with warnings.catch_warnings():
@@ -186,7 +187,7 @@ def _kept(data: pd.DataFrame, names: list[Hashable], skip_column: Hashable) -> p
 
 def _coded(frame: pd.DataFrame, name: Hashable, symbols: tuple[Hashable, ...]) -> pd.DataFrame:
     frame = frame.copy(deep=False)
-    codes = columns.codes_of(frame[name], symbols)
+    codes = labels.codes_of(frame[name], symbols)
     frame[name] = pd.Categorical.from_codes(codes, list(symbols), ordered=True)
     return frame
 
@@ -207,12 +208,18 @@ def _table(
             lambda part: change(part, *args), meta=change(frame._meta, *args)
         )
 
-    frame = each(data, _kept, names, skip_column)
+    frame = each(data if is_dask(data) else containers.read(data)[0], _kept, names, skip_column)
     distinct = frame[list({obs_column, model_column} - {None})].drop_duplicates()
     distinct = columns.select(distinct.compute() if is_dask(data) else distinct, distinct.columns)
-    symbols = columns.labels_of(distinct[obs_column].astype(object))
+    symbols = labels.labels_of(_shown(distinct[obs_column]))
     keys: list[Hashable] = [None] if model_column is None else key_codes(distinct, model_column)[1]
     return each(frame, _coded, obs_column, symbols), symbols, keys
+
+
+def _shown(column: pd.Series) -> pd.Series:
+    """A Categorical with only the categories that occur, in no order of its own."""
+    declared = isinstance(column.dtype, pd.CategoricalDtype)
+    return column.cat.remove_unused_categories().cat.as_unordered() if declared else column
 
 
 def _flags(column: pd.Series) -> np.ndarray:

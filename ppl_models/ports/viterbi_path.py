@@ -12,6 +12,7 @@ from ppl_models.core.errors import DataError
 from ppl_models.hmm import queries
 from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
+from ppl_models.tables.containers import to_pandas
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def viterbi(
         )
         states = next(named, transition.index).tolist()
     sequence = pd.Series(
-        list(symbol_sequence) if isinstance(symbol_sequence, str) else symbol_sequence
+        list(symbol_sequence) if isinstance(symbol_sequence, str) else to_pandas(symbol_sequence)
     )
     if symbols is not None:
         emission = (
@@ -104,7 +105,7 @@ def viterbi(
             else emission
         )
     elif isinstance(emission.columns, pd.RangeIndex) and not isinstance(
-        emission_matrix, pd.DataFrame
+        to_pandas(emission_matrix), pd.DataFrame
     ):
         emission = emission.set_axis(_implied_symbols(sequence, emission.shape[1]), axis=1)
     if isinstance(symbol_sequence, str):
@@ -123,7 +124,7 @@ def viterbi(
 def _probabilities(
     name: str, matrix: Any, *, transposable: bool, n_rows: int | None = None
 ) -> pd.DataFrame:
-    table = pd.DataFrame(matrix, dtype=float)
+    table = pd.DataFrame(to_pandas(matrix), dtype=float)
     forms = [table] if (table > 0).any(axis=None) else [2**table, np.exp(table)]
     for form in [*forms, *(form.T for form in forms if transposable)]:
         if n_rows in (None, len(form)) and np.allclose(form.sum(axis=1), 1, atol=1e-5, rtol=0):

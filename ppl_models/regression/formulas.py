@@ -16,7 +16,7 @@ from jaxtyping import Float
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed
 from ppl_models.execution.parts import Parts
-from ppl_models.tables import columns, statistics
+from ppl_models.tables import columns, labels, statistics
 
 INTERCEPT = "Intercept"
 MAX_TERMS = 500
@@ -188,7 +188,7 @@ def _levels(column: pd.Series) -> tuple[Hashable, ...]:
     """The values that occur; a categorical column's own order picks the baseline."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.cat.remove_unused_categories().cat.as_ordered()
-    levels = columns.labels_of(column)
+    levels = labels.labels_of(column)
     if len(levels) > MAX_TERMS:
         raise DataError(
             f"Column {column.name!r} has {len(levels)} levels; the limit is {MAX_TERMS}. Merge "
@@ -213,12 +213,12 @@ def _evaluate(
         remedy = "Covariates cannot be missing: fill it in."
         columns.refuse_rows(column, column.isna().to_numpy(), "is missing", remedy)
         if name in levels:
-            codes = columns.codes_of(column, levels[name])
+            codes = labels.codes_of(column, levels[name])
             clean[name] = pd.Categorical.from_codes(codes, list(levels[name]))
         else:
             clean[name] = columns.numbers(column)
             if f"C({name})" in coded_levels:
-                columns.codes_of(column, coded_levels[f"C({name})"])
+                labels.codes_of(column, coded_levels[f"C({name})"])
     spec = formulaic.ModelSpec(
         formula=formulaic.Formula(formula),
         output="numpy",

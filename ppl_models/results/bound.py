@@ -25,6 +25,7 @@ from ppl_models.inference.step import Divided
 from ppl_models.inference.target import Target, site_log_prob
 from ppl_models.results.checks import Checks
 from ppl_models.results.findings import Finding
+from ppl_models.results.reach import n_unreached
 
 _MOST_SWAPS = 12
 
@@ -122,9 +123,17 @@ class BoundModel(ABC):
         """Of the discrete variables given the data, for ICL."""
         raise NotImplementedError
 
-    def notes(self) -> list[Finding]:
-        """What `Fit.diagnose` should say about the data itself."""
+    def findings(self) -> list[Finding]:
+        """What `Fit.diagnose` should say about the training data itself."""
         return []
+
+    def coverage(self) -> Values:
+        """What `reached` needs to know of the rows, in sums that add up over parts of them."""
+        return {}
+
+    def reached(self, coverage: Values) -> Values:
+        """Masks of the entries that the data bears on, for parameters where that may not be all."""
+        return {}
 
     def engine_data(self) -> Any:
         """`prepared`, or a form of it that is faster for the points that engines visit."""
@@ -213,10 +222,21 @@ class BoundModel(ABC):
         """The number of coordinates that an engine moves."""
         return sum(p.size for p in self.parameters.values())
 
-    @property
+    @cached_property
     def n_parameters(self) -> int:
-        local = getattr(self, "local", None)
-        return self.n_free - (0 if local is None else local.size)
+        return self.n_determined(self.coverage() if self.has_rows else None)
+
+    def n_determined(self, coverage: Values | None) -> int:
+        """The free parameters, less random effects and those on which the data has no bearing."""
+        reached = {} if coverage is None else self.reached(coverage)
+        effects = {name: p.size for name, p in self.parameters.items() if name in self.effect_names}
+        reached = {name: mask for name, mask in reached.items() if name not in effects}
+        return self.n_free - sum(effects.values()) - n_unreached(self.parameters, reached)
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The parameters that are random effects, and are integrated out of the likelihood."""
+        return []
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         return over_draws(_log_likelihood, draws, self.prepared, static=(self.program,))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_models.core.errors import listed
+from ppl_models.core.errors import listed, percent
 from ppl_models.core.parameters import Values
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import Pacer
@@ -23,6 +23,8 @@ def of_run(
     problem: Subject, values: Values, draws: Values | None, report: Report
 ) -> Iterator[Finding]:
     """The checks that are cheap enough to make on every fit."""
+    if isinstance(problem, BoundModel):
+        yield from problem.findings()
     if report.method == "nuts" and draws is not None:
         yield from _of_chains(draws, report)
     elif not report.converged:
@@ -78,7 +80,7 @@ def _of_guide(k_hat: float, report: Report) -> Iterator[Finding]:
         yield Finding(
             "pareto_k",
             not close,
-            f"The guide {verdict}: Pareto k-hat is {k_hat:.2f}, above {K_HAT_LIMIT}.",
+            f"The guide {verdict}: Pareto k-hat is {k_hat:.3f}, above {K_HAT_LIMIT}.",
             remedy,
         )
     if report.narrowness < 0.7:
@@ -125,8 +127,8 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
         yield Finding(
             "ess",
             True,
-            f"The effective sample size is {mixed.ess:.0f} for {mixed.ess_of!r}, under "
-            f"{ESS_PER_CHAIN} per chain.",
+            f"The effective sample size is {int(mixed.ess)} for {mixed.ess_of!r} over all chains, "
+            f"and should be at least {ESS_PER_CHAIN * chains}, which is {ESS_PER_CHAIN} per chain.",
             "Take more draws.",
         )
     if divergences := int(stats["diverging"].sum()):
@@ -142,7 +144,7 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
         yield Finding(
             "energy",
             True,
-            f"The chains explore the energy slowly: E-BFMI is {fraction:.2f}, under 0.3.",
+            f"The chains explore the energy slowly: E-BFMI is {fraction:.3f}, under 0.3.",
             "Use stronger priors on scales, or reparameterise the model.",
         )
     if (deep := (stats["tree_depth"] >= options["max_tree_depth"]).mean()) > 0.05:
@@ -160,7 +162,8 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
         yield Finding(
             "label_switching",
             False,
-            f"Labels switched in {report.relabelled:.1%} of the draws, and were put back in order.",
+            f"Labels switched in {percent(report.relabelled)} of the draws, and were put back in "
+            "order.",
             "Nothing needs doing, but such labels are hard to tell apart: read them with care.",
         )
     edge = [
@@ -176,8 +179,6 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
             "parameter space, where standard errors mislead.",
             "Use priors='weak', or hold such entries with fixed=.",
         )
-    if isinstance(problem, BoundModel) and problem.source is not None:
-        yield from problem.notes()
     # A mean over several modes describes none of them.
     if isinstance(problem, BoundModel) and len(set(report.chain_modes)) < 2:
         yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]

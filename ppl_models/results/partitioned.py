@@ -39,10 +39,10 @@ def held(partitions: "Partitions") -> tuple["Scattered", int]:
 
 
 def _prepare(frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any]) -> tuple[Any, list[Any]]:
-    """The rows' weight and a digest of them, both of which add up; and their parts."""
+    """The rows' weight, digest and coverage, all of which add up; and their parts."""
     bound = read(frame)
     digest = np.frombuffer(bytes.fromhex(bound.fingerprint), np.uint64)
-    return (bound.total_weight, digest), bound.worker_parts()
+    return (bound.total_weight, digest, bound.coverage()), bound.worker_parts()
 
 
 def _kept(frames: "Scattered", read: Callable[[pd.DataFrame], Any]) -> tuple[Any, "Scattered"]:
@@ -68,6 +68,7 @@ class Partitioned:
     template: Any
     n_observations: Any
     fingerprint: str
+    counted_parameters: int | None = None
 
     rows = None
     sample = None
@@ -78,8 +79,10 @@ class Partitioned:
 
         A model whose starts need no rows gives its ``template`` again.
         """
-        (weight, digest), prepared = _kept(frames, rows.read)
-        problem = cls(template, template.counted(weight), signature(digest))
+        (weight, digest, coverage), prepared = _kept(frames, rows.read)
+        problem = cls(
+            template, template.counted(weight), signature(digest), template.n_determined(coverage)
+        )
         return problem.knowing(rows=rows, sample=sample, prepared=prepared)
 
     knowing = BoundModel.knowing
@@ -91,6 +94,14 @@ class Partitioned:
 
     def __getstate__(self) -> dict[str, Any]:
         return arguments(self)
+
+    @property
+    def n_parameters(self) -> int:
+        return (
+            self.template.n_parameters
+            if self.counted_parameters is None
+            else self.counted_parameters
+        )
 
     @property
     def has_rows(self) -> bool:

@@ -18,7 +18,7 @@ from dask.dataframe.dispatch import concat
 
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.execution.cluster import Bundle, Scattered, reduced, task
-from ppl_models.tables import columns
+from ppl_models.tables import columns, labels
 
 _KEY, _PARTITION, _ROW = _TAGS = ["__ppl_key", "__ppl_partition", "__ppl_row"]
 
@@ -47,11 +47,11 @@ def _runs(frame: pd.DataFrame, together: Sequence[Hashable]) -> tuple[np.ndarray
         return np.zeros(1, np.uint64), np.array([len(frame)])
     keys, begins = columns.select(frame, together), np.arange(len(frame)) == 0
     for _, column in keys.items():
-        values = column.to_numpy() if column.dtype.kind in "iuf" else pd.factorize(column)[0]
+        is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
+        values = column.to_numpy() if is_plain else pd.factorize(column)[0]
         begins[1:] |= values[1:] != values[:-1]
-    # One missing value makes floats of a partition's whole numbers.
-    numeric = {name: float for name, dtype in keys.dtypes.items() if dtype.kind in "iu"}
-    hashes = pd.util.hash_pandas_object(keys[begins].astype(numeric), index=False).to_numpy()
+    each = {i: labels.hashes_of(column) for i, (_, column) in enumerate(keys[begins].items())}
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(each), index=False).to_numpy()
     return hashes, np.diff(np.flatnonzero(begins), append=len(frame))
 
 
@@ -125,7 +125,7 @@ def _assembled(frame: pd.DataFrame, mask: np.ndarray, back: Any, query: Query, e
 
 def _per_group(bundle: Bundle, query: Query, empty: Any) -> Any:
     answers = [
-        answer.set_axis(columns.plain_labels(answer.index)) for answer in map(query, bundle.items)
+        answer.set_axis(labels.plain_labels(answer.index)) for answer in map(query, bundle.items)
     ]
     return pd.concat(answers) if answers else empty
 
@@ -229,10 +229,10 @@ class Partitions:
 
     def per_group(self, query: Query, empty: Any) -> Any:
         """The lazy result of a query with a row per group, in no particular order."""
-        if self.together:
+        if self.together and empty.index.nlevels == 1:
             key = self._selected._meta.get(self.together[0], self._selected._meta.index)
             empty = empty.set_axis(
-                pd.Index([], columns.plain_labels(key).dtype, name=empty.index.name)
+                pd.Index([], labels.plain_labels(key).dtype, name=empty.index.name)
             )
         answers = [
             task(_per_group, bundle, query=query, empty=empty) for bundle in self.parts().bundles

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, plain, require_count
-from ppl_models.tables import columns
+from ppl_models.core.errors import DataError, plain, require_count, require_room
+from ppl_models.tables import columns, containers
+from ppl_models.tables.labels import positions_in, representatives, sort_key, tidy, unified
 
 MAX_SIDE = 100_000_000
+_LARGEST_ID = 2**62
+# Numbers that leave more positions than this unused, and over twenty for each one used, are ids.
+_MOST_UNUSED = 1_000_000
 
 
 def as_labels(index: pd.Index) -> pd.Index:
@@ -22,6 +26,7 @@ def as_labels(index: pd.Index) -> pd.Index:
 def as_index(labels: Any) -> pd.Index:
     if isinstance(labels, Mapping):
         raise DataError("Give labels as a list in the matrix's order, not as a dict.")
+    labels = containers.to_pandas(labels)
     return labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
 
 
@@ -44,19 +49,6 @@ def distinct_words(words: pd.Index) -> pd.Index:
     return words
 
 
-def three_columns(d: Any, v: Any, c: Any) -> list[pd.Series]:
-    if v is None and c is None:
-        table = pd.DataFrame(d)
-        table = table[["d", "v", "c"]] if {"d", "v", "c"} <= set(table.columns) else table
-        if table.shape[1] != 3:
-            raise DataError(f"Triplets need three columns (d, v, c), not {table.shape[1]}.")
-        d, v, c = (column for _, column in table.items())
-    parts = [pd.Series(part).rename(name) for name, part in (("d", d), ("v", v), ("c", c))]
-    if len({len(part) for part in parts}) > 1:
-        raise DataError(f"d, v and c must be equally long, not {[len(part) for part in parts]}.")
-    return parts
-
-
 def whole_numbers(column: pd.Series, most: int) -> np.ndarray:
     values = columns.numbers(column)
     columns.refuse_rows(
@@ -68,6 +60,26 @@ def whole_numbers(column: pd.Series, most: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def positions_among(labels: pd.Index, found: pd.Index) -> np.ndarray:
+    """Where ``labels`` has each of ``found``, or else one with equal text; -1 where neither."""
+    positions = labels.get_indexer(found)
+    if (missed := positions < 0).any() and not isinstance(labels, pd.RangeIndex):
+        positions[missed] = positions_in(labels, found[missed], exactly=False)
+    return positions
+
+
+def require_positions(kind: str, size: int, used: np.ndarray) -> None:
+    """Refuse ids that were given as positions, as they would imply a vast, empty corpus."""
+    if size > _MOST_UNUSED and size - (n_used := len(pd.unique(used))) > max(
+        _MOST_UNUSED, 20 * n_used
+    ):
+        raise DataError(
+            f"Numbers are positions from 0, so these triplets imply {size:,} {kind}, of which "
+            f"only {n_used:,} occur. If the numbers are ids, pass them as text, with astype(str). "
+            f"If they are positions, say how many there are with Corpus.from_triplets(n_{kind}=)."
+        )
+
+
 def coded(column: pd.Series, labels: Any) -> tuple[np.ndarray, pd.Index]:
     columns.refuse_rows(
         column,
@@ -77,24 +89,37 @@ def coded(column: pd.Series, labels: Any) -> tuple[np.ndarray, pd.Index]:
     )
     codes, found = pd.factorize(column)
     if labels is None:
-        labels = sorted(found, key=lambda label: (isinstance(label, str), label))
+        labels = sorted(set(representatives(list(map(tidy, found)))), key=sort_key)
     labels = distinct_words(as_index(labels))
-    codes = labels.get_indexer(found)[codes]
+    codes = positions_among(labels, pd.Index(found))[codes]
     columns.refuse_rows(
         column, codes < 0, "has a value outside the given labels", "Add it, or filter it out."
     )
     return codes, labels
 
 
+def _with_one_type(column: pd.Series) -> pd.Series:
+    """Numbers of which some were read as text, as numbers; any other column as it is."""
+    codes, found = pd.factorize(column, use_na_sentinel=False)
+    forms = representatives(list(map(tidy, found)))
+    if not all(isinstance(form, int) for form in forms):
+        return column
+    return pd.Series(np.array(forms)[codes], column.index, name=column.name)
+
+
 def positions(column: pd.Series, labels: Any, size: int | None) -> tuple[np.ndarray, pd.Index]:
     kind = {"d": "documents", "v": "words"}[str(column.name)]
     if size is not None:
         require_count(f"n_{kind}", size)
+        require_room(f"The number of {kind}", size, MAX_SIDE, "Number them more densely.")
+    if column.dtype == object:
+        column = _with_one_type(column)
     if columns.is_numeric(column):
         labels = None if labels is None else as_index(labels)
         size = size or (None if labels is None else len(labels))
-        codes = whole_numbers(column, (size or MAX_SIDE) - 1)
-        size = size or int(codes.max(initial=-1)) + 1
+        codes = whole_numbers(column, (size or _LARGEST_ID) - 1)
+        if size is None:
+            require_positions(kind, size := int(codes.max(initial=-1)) + 1, codes)
     else:
-        codes, labels = coded(column, labels)
+        codes, labels = coded(unified(column) if kind == "documents" else column, labels)
     return codes, labels_for(kind, labels, len(labels) if size is None else size)

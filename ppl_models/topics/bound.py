@@ -71,6 +71,8 @@ class BoundTopics(BoundModel):
         """``given`` parameter values name the words and responses where there is no data."""
         (counts, y), tables = unpack(data), {**model.fixed, **given}
         corpus, table, responses = None if counts is None else as_corpus(counts), None, None
+        if isinstance(corpus, Corpus) and "topics" not in tables:
+            corpus = corpus.with_equal_words_merged()
         if y is not None and corpus is not None:
             model.require_responses()
             corpus, table = read_responses(corpus, y)
@@ -202,6 +204,14 @@ class BoundTopics(BoundModel):
                 "sigma", ShiftedGamma(floor, sd), spread=sd, domain=_POSITIVE, floor=floor
             )
         return parameters
+
+    def n_determined(self, coverage: Values | None) -> int:
+        # The words seen are known without the documents, which a fit on Dask does not hold.
+        return super().n_determined({})
+
+    def reached(self, coverage: Values) -> Values:
+        """A word of the vocabulary that no document has is no parameter of the topics."""
+        return {"topics": self.known}
 
     @cached_property
     def prepared(self) -> programs.Prepared:

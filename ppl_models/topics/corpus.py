@@ -1,7 +1,7 @@
 """Documents as a sparse matrix of word counts, with labels."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,8 @@ import scipy.sparse
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
 from ppl_models.execution.parts import require_in_memory
-from ppl_models.tables import columns
+from ppl_models.tables import columns, containers, suspects
+from ppl_models.tables.labels import representatives
 from ppl_models.topics.axes import (
     MAX_SIDE,
     as_labels,
@@ -20,10 +21,10 @@ from ppl_models.topics.axes import (
     distinct_words,
     labels_for,
     positions,
-    three_columns,
     whole_numbers,
 )
 from ppl_models.topics.texts import normalised, splitting, vectoriser
+from ppl_models.topics.triplets import HOW_TO_PASS, are_triplets, three_columns
 
 _MAX_COUNT = 2**31 - 1
 
@@ -59,11 +60,11 @@ class Corpus:
     splitting: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        words, documents = self.words, self.documents
-        if isinstance(self.counts, pd.DataFrame):
-            words = self.counts.columns if words is None else words
-            documents = as_labels(self.counts.index) if documents is None else documents
-        counts = _sparse(self.counts)
+        given, words, documents = with_labels(self.counts), self.words, self.documents
+        if isinstance(given, pd.DataFrame):
+            words = given.columns if words is None else words
+            documents = _rows_of(given, self.counts) if documents is None else documents
+        counts = _sparse(given)
         documents = labels_for("documents", documents, counts.shape[0])
         words = distinct_words(labels_for("words", words, counts.shape[1]))
         for name, value in (
@@ -89,7 +90,7 @@ class Corpus:
         ['café', 'end', 'is', 'null']
         """
         texts, documents = _documents_of(texts, documents)
-        counter, ready = vectoriser(options), normalised(texts, documents)
+        counter, ready = vectoriser(options), normalised(texts, documents, options)
         try:
             counts = counter.fit_transform(ready)
         except ValueError as error:
@@ -104,11 +105,23 @@ class Corpus:
                 "way, but without min_df, max_df or max_features."
             )
         texts, documents = _documents_of(texts, None)
-        tokens = list(
-            map(vectoriser(self.splitting).build_analyzer(), normalised(texts, documents))
-        )
+        ready = normalised(texts, documents, self.splitting)
+        tokens = list(map(vectoriser(self.splitting).build_analyzer(), ready))
+        if self.splitting.get("binary"):
+            tokens = list(map(set, tokens))
         new = sorted(set().union(*tokens) - set(self.words))
         return Corpus.from_tokens(tokens, words=[*self.words, *new], documents=documents)
+
+    def with_equal_words_merged(self) -> "Corpus":
+        """The corpus with one column for words of equal text, such as two Unicode forms of one."""
+        if self.words.dtype.kind != "O":
+            return self
+        forms = pd.Index(representatives(self.words.tolist()), tupleize_cols=False)
+        if forms.is_unique:
+            return self
+        places, words = pd.factorize(forms)
+        moves = scipy.sparse.csr_array((np.ones(len(forms), np.int32), (range(len(forms)), places)))
+        return replace(self, counts=self.counts @ moves, words=words)
 
     @classmethod
     def from_tokens(
@@ -153,8 +166,10 @@ class Corpus:
     ) -> "Corpus":
         """Read (document, word, count) triplets, in any order; repeated pairs add up.
 
-        Give three columns, or one table of three. Numbers in ``d`` and ``v`` are positions counted
-        from 0, which ``documents`` and ``words`` may name; anything else is itself a label.
+        Give three columns, or one table. Its columns are found by names such as ``d``, ``doc``,
+        ``word``, ``term``, ``count`` and ``n``, or else by position. Numbers in ``d`` and ``v`` are
+        positions counted from 0, which ``documents`` and ``words`` may name; anything else is
+        itself a label.
 
         Examples
         --------
@@ -164,8 +179,9 @@ class Corpus:
         """
         d, v, c = three_columns(d, v, c)
         counts = whole_numbers(c, _MAX_COUNT)
-        open_ended = documents is None and n_documents is None and columns.is_numeric(d)
+        unnumbered = documents is None and n_documents is None
         rows, documents = positions(d, documents, n_documents)
+        open_ended = unnumbered and isinstance(documents, pd.RangeIndex)
         cells, words = positions(v, words, n_words)
         matrix = scipy.sparse.coo_array((counts, (rows, cells)), (len(documents), len(words)))
         return cls(matrix, words, documents, open_ended)
@@ -207,13 +223,27 @@ class Corpus:
         return f"Corpus({len(self):,} documents, {self.shape[1]:,} words, {self.n_tokens:,} tokens)"
 
 
-def _documents_of(given: Any, documents: Any) -> tuple[list[Any], pd.Index]:
+def with_labels(counts: Any) -> Any:
+    """Any library's frame as pandas', and any other matrix as it is."""
+    if containers.is_xarray(counts, "DataArray") and counts.ndim == 2 and counts.indexes:
+        return counts.to_pandas()
+    frame = containers.named_columns(counts)
+    return counts if frame is None else frame
+
+
+def _rows_of(frame: pd.DataFrame | pd.Series, given: object) -> pd.Index:
+    """Only pandas labels rows by default: other libraries' rows just have positions."""
+    return as_labels(frame.index) if isinstance(given, pd.DataFrame | pd.Series) else frame.index
+
+
+def _documents_of(original: Any, documents: Any) -> tuple[list[Any], pd.Index]:
+    given = containers.to_pandas(original)
     if isinstance(given, str | pd.DataFrame) or not isinstance(given, Iterable):
         raise DataError("Give one item per document, as a list, a Series or a dict.")
     if isinstance(given, Mapping):
         given = pd.Series(list(given.values()), list(given), object)
     if documents is None and isinstance(given, pd.Series):
-        documents = as_labels(given.index)
+        documents = _rows_of(given, given if isinstance(original, Mapping) else original)
     items = list(given)
     _require_shape((len(items), 1))
     return items, labels_for("documents", documents, len(items))
@@ -228,20 +258,14 @@ def _require_shape(shape: tuple[int, ...]) -> None:
         raise DataError(f"A corpus is limited to {MAX_SIDE:,} documents or words, not {shape}.")
 
 
-def are_triplets(data: Any) -> bool:
-    return isinstance(data, pd.DataFrame) and list(data.columns) == ["d", "v", "c"]
-
-
 def _sparse(counts: Any) -> Any:
     require_in_memory(counts)
     if isinstance(counts, pd.DataFrame):
         if are_triplets(counts):
-            raise DataError("These are (d, v, c) triplets. Read them with Corpus.from_triplets.")
+            raise DataError(f"These are (document, word, count) triplets. {HOW_TO_PASS}")
         _require_shape(counts.shape)
-        columns.refuse_saved_index(
-            {*counts.columns} - {"rownames"}, "or read the file with index_col=0"
-        )
-        cells = (columns.numbers(column)[:, None] for _, column in counts.items())
+        columns.refuse_misread_file(counts)
+        cells = (_counts_in(column)[:, None] for _, column in counts.items())
         return scipy.sparse.hstack([scipy.sparse.csc_array(column) for column in cells])
     if not scipy.sparse.issparse(counts):
         try:
@@ -255,6 +279,17 @@ def _sparse(counts: Any) -> Any:
         )
     _require_shape(counts.shape)
     return counts
+
+
+def _counts_in(column: pd.Series) -> np.ndarray:
+    column = containers.without_arrow(column)
+    suspects.refuse_row_numbers(column, "If it is a word, pass Corpus(data.to_numpy(), words).")
+    columns.require_numeric(
+        column,
+        "Make a column of labels the index; read texts with Corpus.from_texts, and a row for each "
+        "document and word with Corpus.from_triplets.",
+    )
+    return columns.numbers(column)
 
 
 def _canonical(counts: Any, documents: pd.Index, words: pd.Index) -> scipy.sparse.csr_array:

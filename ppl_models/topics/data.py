@@ -1,6 +1,6 @@
 """What users pass as data, matched to a fit's vocabulary and responses."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +10,12 @@ import scipy.sparse
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, plain, warn
-from ppl_models.tables import columns
-from ppl_models.topics.corpus import Corpus, are_triplets
+from ppl_models.tables import columns, containers, suspects
+from ppl_models.topics.axes import positions_among
+from ppl_models.topics.corpus import Corpus, with_labels
 from ppl_models.topics.outline import Outline
 from ppl_models.topics.texts import are_texts
+from ppl_models.topics.triplets import are_triplets, refuse_long_form
 
 
 class Labelled(NamedTuple):
@@ -25,11 +27,11 @@ class Labelled(NamedTuple):
 
 def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
     """The counts and the responses, whether they came apart or as a pair."""
-    paired = isinstance(data, tuple) and len(data) == 2
-    if not (
-        paired
-        and (isinstance(data[0], Corpus) or getattr(data[0], "ndim", 0) == 2 or are_texts(data[0]))
-    ):
+    if not (isinstance(data, tuple) and len(data) == 2):
+        return data, y
+    first = containers.to_pandas(data[0])
+    if not (isinstance(first, Corpus) or getattr(first, "ndim", 0) == 2 or are_texts(first)):
+        return data, y
         return data, y
     if y is not None:
         raise DataError("The data already holds responses. Give them once.")
@@ -37,9 +39,16 @@ def unpack(data: Any, y: Any = None) -> tuple[Any, Any]:
 
 
 def as_corpus(counts: Any) -> Any:
-    if are_triplets(counts):
-        return Corpus.from_triplets(counts)
-    return counts if isinstance(counts, Corpus | Outline) else Corpus(counts)
+    """A `Corpus` from a matrix, any library's frame of counts, or one that names its triplets."""
+    if isinstance(counts, Corpus | Outline):
+        return counts
+    table = with_labels(counts)
+    if are_triplets(table):
+        return Corpus.from_triplets(table)
+    refuse_long_form(table)
+    if table is counts:
+        return Corpus(counts)
+    return Corpus(table, documents=table.index)
 
 
 def _is_positional(labels: pd.Index) -> bool:
@@ -51,8 +60,10 @@ def in_vocabulary(
 ) -> Corpus:
     """``given`` with ``words`` as its columns, and without the words that are not ``known``."""
     corpus = as_corpus(given)
-    target = words.get_indexer(corpus.words)
-    unlabelled = not isinstance(given, Corpus | pd.DataFrame)
+    target = positions_among(words, corpus.words)
+    unlabelled = _is_positional(corpus.words) and not (
+        isinstance(given, Corpus) or isinstance(with_labels(given), pd.DataFrame)
+    )
     if unlabelled or (_is_positional(corpus.words) and words.inferred_type != "integer"):
         width = corpus.shape[1]
         if (width < len(words) and unlabelled) or (
@@ -79,7 +90,7 @@ def in_vocabulary(
         return corpus
     moves = (np.ones(kept.sum(), np.int32), (np.flatnonzero(kept), target[kept]))
     counts = corpus.counts @ scipy.sparse.csr_array(moves, (len(kept), len(words)))
-    return Corpus(counts, words, corpus.documents, corpus.open_ended)
+    return Corpus(counts, words, corpus.documents, corpus.open_ended, corpus.splitting)
 
 
 def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]:
@@ -97,8 +108,14 @@ def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]
 
 
 def read_responses(corpus: Corpus, y: Any, names: tuple[Hashable, ...] | None = None) -> Labelled:
-    """``y`` as floats with a row per document, and any given ``names`` as its columns."""
-    frame = _as_frame(y)
+    """``y`` as floats with a row per document. New data has the training ``names`` as columns."""
+    if columns.is_name(y):
+        raise DataError(f"y must hold the responses themselves, as data[{y!r}] would.")
+    frame, container = containers.read(y)
+    if container in ("series", "vector") and frame.columns[0] == 0:
+        frame = frame.set_axis(["y"], axis=1)
+    if not frame.shape[1]:
+        raise DataError("y must be a vector, or a table with a column per response.")
     if corpus.open_ended and len(frame) > len(corpus):
         counts = corpus.counts.copy()
         counts.resize(len(frame), corpus.shape[1])
@@ -110,27 +127,19 @@ def read_responses(corpus: Corpus, y: Any, names: tuple[Hashable, ...] | None = 
         )
     if isinstance(y, pd.Series | pd.DataFrame):
         frame = _by_document(frame, corpus.documents)
-    named = isinstance(y, pd.DataFrame | Mapping) and not _is_positional(frame.columns)
+    named = container == "frame" and not _is_positional(frame.columns)
     if names is not None and not named:
         if frame.shape[1] != len(names):
             raise DataError(f"y has {frame.shape[1]} columns, but the fit has {listed(names)}.")
         frame = frame.set_axis(list(names), axis=1)
     frame = columns.select(frame, names or list(frame.columns))
-    numbers = {name: columns.numbers(column) for name, column in frame.items()}
+    for _, column in frame.items() if names is None and frame.shape[1] > 1 else ():
+        suspects.refuse_row_numbers(column, "If it is a response, give it another name or unit.")
+    numbers = {
+        name: suspects.measurements(column, "Code it as numbers.", training=names is None)
+        for name, column in frame.items()
+    }
     return Labelled(corpus, pd.DataFrame(numbers, corpus.documents))
-
-
-def _as_frame(y: Any) -> pd.DataFrame:
-    try:
-        if not isinstance(y, Mapping) and np.ndim(y) == 1:
-            name = getattr(y, "name", None)
-            return pd.Series(y).to_frame("y" if name is None else name)
-        frame = pd.DataFrame(y)
-    except ValueError:
-        frame = pd.DataFrame()
-    if not frame.shape[1]:
-        raise DataError("y must be a vector, or a table with a column per response.")
-    return frame
 
 
 def _by_document(frame: pd.DataFrame, documents: pd.Index) -> pd.DataFrame:
@@ -145,7 +154,7 @@ def _by_document(frame: pd.DataFrame, documents: pd.Index) -> pd.DataFrame:
                 "go by those numbers, or y.to_numpy() to go by position."
             )
         return frame
-    rows = frame.index.get_indexer(documents) if frame.index.is_unique else np.array([-1])
+    rows = positions_among(frame.index, documents) if frame.index.is_unique else np.array([-1])
     if (rows >= 0).all() and documents.is_unique:
         return frame.iloc[rows]
     if _is_positional(frame.index):

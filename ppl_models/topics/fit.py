@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, require_count, require_known
+from ppl_models.core.errors import DataError, require_count, require_known, require_room
+from ppl_models.core.limits import MAX_TOKENS
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.parts import require_in_memory
@@ -16,10 +17,12 @@ from ppl_models.inference.engines import random_state
 from ppl_models.results import diagnostics, lazy
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.fit import Fit
+from ppl_models.tables import containers
 from ppl_models.topics import findings, plots, queries, stochastic, summaries
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.data import Labelled, halves, in_vocabulary, unpack
 from ppl_models.topics.simulation import draw_documents
+from ppl_models.topics.texts import are_texts
 
 DRAWS = 100
 
@@ -109,7 +112,7 @@ class TopicFit(Fit[Any]):
         if y is not None:
             require_in_memory(data)
             counts, y = unpack(self.problem.corpus if data is None else data, y)
-            data = (counts if hasattr(counts, "shape") else np.asarray(counts)), y
+            data = self._on(counts).corpus, y
         return super().score(data)
 
     def _top(self, n: int, method: str, weight: float | None) -> np.ndarray:
@@ -185,7 +188,9 @@ class TopicFit(Fit[Any]):
         return pd.Series(summaries.npmi(counts, top), self._topics, name="npmi")
 
     def to_ldavis(self, data: Any = None) -> dict[str, Any]:
-        """The arguments of ``pyLDAvis.prepare``, set so that it keeps these topics' numbers.
+        """The arguments of ``pyLDAvis.prepare``, set so that it keeps these topics' order.
+
+        Its viewer counts from 1 and takes 0 for "no topic", so topic ``k`` is shown as ``k + 1``.
 
         Examples
         --------
@@ -203,7 +208,7 @@ class TopicFit(Fit[Any]):
             "vocab": [str(word) for word in corpus.words[known]],
             "term_frequency": corpus.frequencies[known],
             "sort_topics": False,
-            "start_index": 0,
+            "start_index": 1,
         }
 
     def simulate(self, lengths: Any = None, *, seed: int | None = 0) -> Any:
@@ -219,14 +224,22 @@ class TopicFit(Fit[Any]):
         Corpus(2 documents, 2 words, 8 tokens)
         """
         problem, documents, missing = self.problem, None, False
-        counts = unpack(lengths)[0]
-        if counts is None or isinstance(counts, Corpus) or np.ndim(counts) == 2:
+        counts = containers.to_pandas(unpack(lengths)[0])
+        if (
+            counts is None
+            or isinstance(counts, Corpus)
+            or np.ndim(counts) == 2
+            or are_texts(counts)
+        ):
             template = self._on(lengths)
             lengths, documents = template.corpus.lengths, template.corpus.documents
             missing = template.table is not None and np.isnan(template.y)
         lengths = np.asarray(lengths)
         if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or (lengths < 0).any():
             raise DataError("lengths must list a whole number of tokens for each document.")
+        require_room(
+            "The number of tokens", lengths.sum(dtype=float), MAX_TOKENS, "Simulate in parts."
+        )
         drawn = draw_documents(self.values, lengths, random_state(seed))
         corpus = Corpus(drawn.counts, problem.words, documents)
         if not problem.responses:

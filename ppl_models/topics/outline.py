@@ -9,7 +9,9 @@ import pandas as pd
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.tables import columns
+from ppl_models.tables.labels import plain_labels, unified
 from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.triplets import triplet_names
 
 
 @storable("corpus_outline")
@@ -42,18 +44,9 @@ class Outline:
         raise DataError("This fit was made on Dask, and holds no counts. Pass some documents.")
 
 
-def triplet_names(frame: Any) -> list[Any]:
-    """The columns of documents, words and counts."""
-    if {"d", "v", "c"} <= {*frame.columns, frame.index.name}:
-        return ["d", "v", "c"]
-    if len(frame.columns) != 3:
-        raise DataError(f"Triplets need three columns (d, v, c), not {len(frame.columns)}.")
-    return list(frame.columns)
-
-
 def corpus_of(frame: pd.DataFrame) -> Corpus:
     """The documents that occur among some triplets, labelled by their ``d``."""
     d, v, c = (column for _, column in columns.select(frame, triplet_names(frame)).items())
     columns.refuse_rows(d, d.isna().to_numpy(), "is missing", "Every row needs a document.")
-    codes, documents = pd.factorize(columns.plain_labels(d), sort=True)
+    codes, documents = pd.factorize(plain_labels(unified(d)), sort=True)
     return Corpus.from_triplets(pd.Series(codes, d.index), v, c, documents=documents.rename(None))

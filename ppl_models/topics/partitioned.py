@@ -10,10 +10,13 @@ import pandas as pd
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import is_dask
 from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.tables import containers
+from ppl_models.tables.labels import representatives
 from ppl_models.tables.partitions import Partitions, as_dask_frame
-from ppl_models.topics.axes import MAX_SIDE
+from ppl_models.topics.axes import MAX_SIDE, require_positions
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.outline import Outline, corpus_of, triplet_names
+from ppl_models.topics.outline import Outline, corpus_of
+from ppl_models.topics.triplets import triplet_names
 
 
 def partitions(model: Any, data: Any, fitted: Any, y: Any = None) -> Partitions:
@@ -28,12 +31,16 @@ def _totals(frame: pd.DataFrame) -> tuple[pd.Series, pd.Series, int]:
     return pd.Series(corpus.lengths, corpus.documents), frequencies, corpus.nnz
 
 
-def _merged(totals: Sequence[pd.Series], at_least: int = 0) -> pd.Series:
+def _merged(kind: str, totals: Sequence[pd.Series], at_least: int = 0) -> pd.Series:
     """As in `Corpus.from_triplets`, numbers are positions from 0, and other labels are sorted."""
-    merged = pd.concat(totals).groupby(level=0).sum()
+    merged = pd.concat(totals)
+    if merged.index.dtype.kind == "O":
+        merged.index = pd.Index(representatives(merged.index.tolist()), tupleize_cols=False)
+    merged = merged.groupby(level=0).sum()
     labels = merged.index
     if labels.dtype.kind not in "iuf":
         return merged
+    require_positions(kind, int(labels[-1]) + 1, labels.to_numpy())
     if labels[0] < 0 or labels[-1] >= MAX_SIDE or (labels % 1).any():
         raise DataError(f"Documents must be numbered from 0 to {MAX_SIDE - 1:,}, or named by text.")
     return merged.reindex(pd.RangeIndex(max(int(labels[-1]) + 1, at_least)), fill_value=0)
@@ -43,8 +50,8 @@ def bind(model: Any, source: Partitions, y: Any = None) -> Partitioned:
     frames, _ = held(source)
     by_document, by_word, nonzeros = zip(*frames.map(_totals), strict=True)
     y = y.compute() if is_dask(y) else y
-    lengths = _merged(by_document, 0 if y is None else len(pd.DataFrame(y)))
-    frequencies = _merged(by_word)
+    lengths = _merged("documents", by_document, 0 if y is None else len(containers.read(y)[0]))
+    frequencies = _merged("words", by_word)
     outline = Outline(
         frequencies.index, lengths.index, np.array(lengths), np.array(frequencies), sum(nonzeros)
     )

@@ -11,7 +11,8 @@ from ppl_models.core.errors import DataError, listed, warn
 from ppl_models.execution.parts import is_dask
 from ppl_models.results import lazy
 from ppl_models.results.findings import as_html
-from ppl_models.tables.keys import key_names, key_rows
+from ppl_models.tables import containers
+from ppl_models.tables.keys import key_names, key_rows, key_text
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -58,7 +59,7 @@ class Fits(Mapping[Hashable, Any]):
     def _index(self, keys: list[Hashable]) -> pd.Index:
         return (
             pd.MultiIndex.from_tuples(keys, names=self.by)
-            if isinstance(self.by, list)
+            if isinstance(self.by, list | tuple)
             else pd.Index(keys, name=self.by)
         )
 
@@ -105,7 +106,11 @@ class Fits(Mapping[Hashable, Any]):
         """A per-row method, such as ``"decode"``, on each row of ``data`` by its own key's fit."""
         if is_dask(data):
             return self._apply_lazily(method, data, options)
-        groups = key_rows(data, self.by)
+        data = containers.read(data)[0]
+        own = {key_text(key): key for key in self._fits}
+        groups = {
+            own.get(key_text(key), key): rows for key, rows in key_rows(data, self.by).items()
+        }
         if unknown := [key for key in groups if key not in self._fits]:
             raise DataError(f"There is no fit for {listed(unknown)}. Leave out those rows.")
         parts = [

@@ -21,6 +21,7 @@ from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
+from ppl_models.tables import containers
 from ppl_models.tables.keys import key_names, key_rows
 from ppl_models.workflow import spread
 from ppl_models.workflow.fits import Fits
@@ -158,7 +159,7 @@ class Model[Result: Fit[Any]]:
         if by is None:
             problem = self.problem(data, method, options)
             return self.fit_bound(problem, method, seed, progress, **options)
-        inputs = self._take_inputs(options)
+        inputs, data = self._take_inputs(options), containers.to_pandas(data)
         options |= {"method": method, "seed": seed, "progress": progress}
         fits = Fits(
             by,
@@ -171,7 +172,7 @@ class Model[Result: Fit[Any]]:
 
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
         """Each key's rows bound to the model, or the `DataError` that they raise."""
-        groups, bound = key_rows(data, by), {}
+        groups, bound, data = key_rows(data, by), {}, containers.read(data)[0]
         read = getattr(self, "columns", None) or ()
         data = data.drop(
             columns=[name for name in key_names(by) if name not in read], errors="ignore"

@@ -13,7 +13,7 @@ from ppl_models.core.errors import DataError
 from ppl_models.execution.checkpoints import signature
 from ppl_models.results.partitioned import Partitioned, Rows
 from ppl_models.tables import columns
-from ppl_models.tables.keys import key_names, sorted_keys
+from ppl_models.tables.keys import has_key, in_key_order, key_names
 
 
 def _fit_keys(
@@ -29,7 +29,12 @@ def _fit_keys(
     for key, fit in results.items():
         if not isinstance(fit, DataError):
             problem, report = fit.problem, fit.report
-            light = Partitioned(problem.without_data(), problem.n_observations, problem.fingerprint)
+            light = Partitioned(
+                problem.without_data(),
+                problem.n_observations,
+                problem.fingerprint,
+                problem.n_parameters,
+            )
             if report.log_likelihoods is None:
                 report = replace(report, log_likelihoods=np.array([fit.log_likelihood]))
             results[key] = type(fit)(light, fit.values, fit.draws, report)
@@ -37,8 +42,7 @@ def _fit_keys(
 
 
 def _rows_of(frame: pd.DataFrame, by: Any, key: Any) -> pd.DataFrame:
-    matches = columns.select(frame, key_names(by)) == list(key if isinstance(by, list) else [key])
-    return frame[matches.all(axis=1).to_numpy()]
+    return frame[has_key(frame, by, key)]
 
 
 def fit_keys(
@@ -56,4 +60,4 @@ def fit_keys(
             own = replace(whole, chosen=functools.partial(_rows_of, by=by, key=key))
             read = functools.partial(fit.problem.template.on_partition, **inputs)
             fit.problem.knowing(rows=Rows(own, read))
-    return {key: results[key] for key in sorted_keys(list(results), by)}
+    return in_key_order(results, by)

@@ -17,7 +17,7 @@ from ppl_models.hmm.distribution import safe_log
 from ppl_models.hmm.emissions.arguments import Profile
 from ppl_models.hmm.emissions.family import Family
 from ppl_models.hmm.kernel import Lookup
-from ppl_models.tables import columns
+from ppl_models.tables import labels
 
 MAX_SYMBOLS = 100_000
 _MOST_FEATURES = 64
@@ -34,10 +34,12 @@ class Categorical(Family):
     def symbols(
         self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
     ) -> tuple[Hashable, ...]:
-        symbols = () if column is None else columns.labels_of(column)
+        symbols = () if column is None else labels.labels_of(column)
         declared = (axis_labels(table) or [None])[-1]
         unnamed = declared is None or declared == tuple(range(len(declared)))
-        if declared is not None and (not unnamed or set(symbols) <= set(declared)):
+        if declared is not None and (
+            not unnamed or labels.positions_in(declared, symbols).min(initial=0) >= 0
+        ):
             symbols = declared
         elif column is None and np.ndim(table):
             symbols = tuple(range(np.shape(table)[-1]))
@@ -52,7 +54,7 @@ class Categorical(Family):
     def read(
         self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
     ) -> np.ndarray:
-        codes = columns.codes_of(named[0], symbols)
+        codes = labels.codes_of(named[0], symbols)
         return np.where(codes < 0, np.nan, codes)[:, None]
 
     def write(self, y: np.ndarray, profile: Profile) -> Any:

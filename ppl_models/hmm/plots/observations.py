@@ -50,8 +50,8 @@ def plot_emissions(
     The interval is for the histogram itself, and on a posterior includes the parameters' doubt.
     """
     position, name = column_of(fit, column)
-    whole, labels = fit._on(data), fit.model.state_labels
-    bound, sample, _ = subjects.adapt(fit, whole.sample(_ROWS), fit._sample(_REPLICATES))
+    whole, sample, _ = subjects.adapt(fit, data, fit._sample(_REPLICATES))
+    bound, labels = whole.sample(_ROWS), fit.model.state_labels
     y, (family, profile) = bound.rows.y[position], _channel_at(fit, position)
     if not (seen := ~np.isnan(y)).any():
         raise DataError(f"Column {name!r} has no observations to plot.")

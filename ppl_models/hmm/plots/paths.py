@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import require_count, require_known
+from ppl_models.core.errors import plain, require_count, require_known
 from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm import queries, subjects
 from ppl_models.hmm.plots.observations import column_of, name_symbols, symbols_at
@@ -26,7 +26,9 @@ def _one_sequence(
         require_known("sequence", sequence, sequences.ids)
         i = sequences.ids.get_loc(sequence)
     rows = sequences.rows[sequences.starts[i] :][: sequences.lengths[i]]
-    name = f"{fit.model.sequence or 'sequence'} {sequences.ids[i]}" * (len(sequences.ids) > 1)
+    rows = rows[np.diff(rows, prepend=-1) != 0]
+    noun = ", ".join(map(str, fit.model.key_columns)) or "sequence"
+    name = f"{noun} {plain(sequences.ids[i])}" * (len(sequences.ids) > 1)
     return bound.training_data.iloc[rows], rows, canvas.text(name, 70)
 
 
@@ -53,19 +55,23 @@ def plot_states(
     """
     frame, rows, title = _one_sequence(fit, data, sequence)
     labels, (position, name) = fit.model.state_labels, column_of(fit, column)
-    colours, y = canvas.colours(len(labels)), fit.problem.on(frame).rows.y[position]
-    x = frame.get(fit.model.order)
-    timed = x is not None and x.dtype.kind in "iufM"
+    bound, sample, _ = subjects.adapt(fit, frame, fit._sample(None))
+    colours, y = canvas.colours(len(labels)), bound.sequences.unsort(bound.rows.y[position])
+    x = pd.Series(dtype=object) if fit.model.order is None else frame[fit.model.order]
+    timed = x.dtype.kind in "iufM"
     x = x.to_numpy() if timed else np.arange(len(y))
     ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(symbols_at(fit, position))))
-    shares, decoded = fit.state_probabilities(frame).to_numpy().T, fit.decode(frame)
+    shares, codes = (
+        queries.probabilities(bound, sample, smoothed=True).T,
+        queries.viterbi(bound, sample),
+    )
     bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
     ax.stackplot(x, shares, colors=colours, **bands)
     ax.plot(x, y, color="0.45", lw=0.5)
-    size, codes = float(np.clip(3000 / len(y), 1, 18)), fit._states().get_indexer(decoded)
+    size = float(np.clip(3000 / len(y), 1, 18))
     ax.scatter(x, y, size, np.array(colours)[codes], zorder=3, rasterized=len(y) > 2000)
     if truth is not None:
-        wrong = decoded.to_numpy() != np.asarray(truth)[rows]
+        wrong = fit._states().to_numpy()[codes] != np.asarray(truth)[rows]
         ax.scatter(x[wrong], y[wrong], 5 * size, "none", edgecolors=canvas.MODEL, lw=0.7, zorder=4)
     low, high = (np.nanmin(y), np.nanmax(y)) if np.isfinite(y).any() else (0, 1)
     margin = 0.08 * (high - low) or 0.5
@@ -131,6 +137,8 @@ def plot_trellis(
     require_count("steps", steps)
     frame, _, title = _one_sequence(fit, data, sequence)
     bound, values, _ = subjects.adapt(fit, frame, one_draw(fit.values))
+    frame = bound.reader.by_step()
+    bound = bound.on_steps(frame)
     labels, best = fit.model.state_labels, queries.viterbi(bound, values)[:steps]
     point = {name: value[0] for name, value in values.items()}
     scores, origins = (table[:steps] for table in queries.trellis(bound, point))

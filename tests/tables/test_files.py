@@ -56,15 +56,6 @@ def test_one_row_can_be_a_series_or_a_dict():
     np.testing.assert_array_equal(truth.predict_proba(rows.iloc[7].to_dict()), wanted)
 
 
-def test_gaps_in_time_are_noted():
-    panel = ppl.datasets.simulate_panel(12, 40).data
-    panel["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(panel["trial"], "D")
-    model = ppl.HMM(2, {"rt": "normal"}, sequence="subject", order="day")
-    assert model.fit(panel).diagnose().codes == []
-    (finding,) = model.fit(panel[panel["trial"] != 9]).diagnose()
-    assert finding.message.startswith("12 steps of 'day'")
-
-
 @pytest.mark.filterwarnings("ignore:.*not be trusted:ppl_models.FitWarning")
 def test_responses_follow_their_texts_and_new_texts_are_split_alike(tmp_path):
     y = pd.Series(np.repeat([0.0, 10.0], 20) + np.random.default_rng(0).normal(0, 0.1, 40))
