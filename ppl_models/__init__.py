@@ -1,5 +1,8 @@
 """Bayesian latent-structure models, fitted by EM, MAP, SVI or NUTS and reported through ArviZ."""
 
+from ppl_models.execution import imports as _imports  # noqa: F401
+
+# isort: split
 from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.emissions import Emission

@@ -12,7 +12,9 @@ import pyarrow
 from dask.sizeof import sizeof
 
 from ppl_models.core.errors import FitWarning
+from ppl_models.execution import hardware
 from ppl_models.execution.parts import Job, Parts, added
+from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import on_one_core
 
 _FAN_IN = 16
@@ -38,10 +40,12 @@ def task(function: Callable[..., Any], *dependencies: Any, **constants: Any) -> 
 class _Opaque:
     def __init__(self, function: Callable[..., Any], constants: dict[str, Any]) -> None:
         self.call, self.__name__ = functools.partial(function, **constants), function.__name__
+        # A device belongs to one process, so each worker finds its own of the same kind.
+        self.device = "gpu" if hardware.is_accelerator(hardware.THREAD.device) else "cpu"
 
     def __call__(self, *dependencies: Any) -> Any:
         # Dask gives each core a task, so a task starts no threads of its own.
-        with on_one_core():
+        with scope(hardware.choose(self.device)), on_one_core():
             return self.call(*dependencies)
 
 

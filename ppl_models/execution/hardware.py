@@ -1,8 +1,21 @@
-"""How much work one step of a kernel should hold, on each kind of device."""
+"""Which device does the work, and how much work one step of a kernel should hold there."""
 
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import jax
+
+from ppl_models.core.errors import DataError
+
+type DeviceChoice = str | jax.Device | None
+
+# On an H100 a pass of HMM EM takes about 18 ms, and 2 ms more for each million rows, where one core
+# takes about 8 ms a million. No measured fit was faster there, so the threshold leaves a margin.
+ACCELERATED_ROWS_PER_CORE = 8_000_000
 
 
 class Sizes(NamedTuple):
@@ -22,9 +35,70 @@ CPU = Sizes(lanes=128, widening=1, part_entries=2**19)
 ACCELERATOR = Sizes(lanes=2**15, widening=256, part_entries=2**28)
 
 
+class _Thread(threading.local):
+    """``device`` is where this thread's work runs, and None outside `runtime.scope`."""
+
+    device: jax.Device | None = None
+
+
+THREAD = _Thread()
+
+
+@contextmanager
+def using(device: jax.Device) -> Iterator[None]:
+    """Make ``device`` this thread's, and JAX's default in this thread."""
+    outer, THREAD.device = THREAD.device, device
+    try:
+        with jax.default_device(device):
+            yield
+    finally:
+        THREAD.device = outer
+
+
+def n_cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu() -> jax.Device:
+    """The CPU, or JAX's first device where ``JAX_PLATFORMS`` leaves the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
+def is_accelerator(device: jax.Device | None) -> bool:
+    return device is not None and device.platform != "cpu"
+
+
+def accelerator() -> jax.Device | None:
+    """JAX's default device if that is an accelerator, or else the first accelerator, or None."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    devices = [default, *jax.local_devices()]
+    return next((d for d in devices if isinstance(d, jax.Device) and is_accelerator(d)), None)
+
+
+def choose(device: DeviceChoice, n_rows: int = 0) -> jax.Device:
+    """The device that a user's ``device=`` stands for, when each pass reads ``n_rows`` rows."""
+    if isinstance(device, jax.Device):
+        return device
+    if not isinstance(device, str | None) or device not in (None, "cpu", "gpu"):
+        raise DataError(f"device must be 'cpu', 'gpu', a jax.Device or None, not {device!r}.")
+    if device == "cpu" or (device is None and n_rows < ACCELERATED_ROWS_PER_CORE * n_cores()):
+        return cpu()
+    if (found := accelerator()) is None and device == "gpu":
+        raise DataError(
+            "device='gpu' needs a GPU, and JAX sees none. Install the cuda extra, with "
+            "pip install 'ppl-models[cuda]', or leave device out to use the CPU."
+        )
+    return found or cpu()
+
+
 def sizes() -> Sizes:
-    """Those for the device on which JAX computes."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    """Those for the device on which this thread's work runs."""
+    return ACCELERATOR if is_accelerator(THREAD.device) else CPU
 
 
 def power_below(size: float) -> int:

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_models.core.errors import require_count
+from ppl_models.execution.hardware import n_cores
 from ppl_models.execution.runtime import compiled, on_device
-from ppl_models.execution.workers import check_stop, in_parallel, n_cores
+from ppl_models.execution.workers import check_stop, in_parallel
 
 _CHUNK_BYTES = 2**24
 _LONGEST_CHUNK = 64

@@ -1,63 +1,89 @@
-"""How the library runs JAX: in float64, with a compile cache, leaving the caller's
-settings alone.
+"""How the library runs JAX: in float64, on the chosen device, whatever the caller's settings.
+
+Every setting here belongs to one thread and is put back afterwards, so the caller's own JAX never
+sees it.
 """
 
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
 
-# The kernels are short loops over lanes: they gain from the widest vectors, and nothing from the
-# LLVM passes above level 1, which take a third of the compile time.
-_CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_enable_fast_min_max": True,
-    "xla_backend_optimization_level": 1,
-}
+from ppl_models.core.errors import DataError
+from ppl_models.execution import hardware, internals
+from ppl_models.execution.executables import Executable, RecentExecutables
 
-
-class _Cache:
-    """Points JAX's process-wide persistent cache at the user's cache folder while any call runs."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.previous: dict[str, Any] = {}
-
-    def __enter__(self) -> None:
-        with self.lock:
-            self.users += 1
-            if self.users == 1 and jax.config.values["jax_compilation_cache_dir"] is None:
-                ours = {
-                    "jax_compilation_cache_dir": platformdirs.user_cache_dir("ppl_models"),
-                    "jax_persistent_cache_min_compile_time_secs": 0.03,
-                }
-                self.previous = {name: jax.config.values[name] for name in ours}
-                for name, value in ours.items():
-                    jax.config.update(name, value)
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.users -= 1
-            while self.users == 0 and self.previous:
-                jax.config.update(*self.previous.popitem())
-
-
-_CACHE = _Cache()
 # NumPyro keeps its handlers on one stack for all threads, so only one thread may trace at a time.
 TRACING = threading.RLock()
+_EXECUTABLES = RecentExecutables()
+_forked_from_jax = False
+
+
+def _note_fork() -> None:
+    global _forked_from_jax
+    _forked_from_jax = internals.has_started()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
-def scope() -> Iterator[None]:
-    """The settings under which all numerical work runs; also usable as a decorator."""
-    with jax.enable_x64(True), _CACHE:
+def scope(device: jax.Device | None = None) -> Iterator[None]:
+    """The settings under which all numerical work runs; also usable as a decorator.
+
+    Without a ``device`` it keeps that of the enclosing scope, or else takes the CPU.
+    """
+    if _forked_from_jax:
+        raise DataError(
+            "This process was forked after JAX had started, and JAX would hang in it. Start "
+            "workers with multiprocessing.get_context('spawn'), as in get_context('spawn').Pool() "
+            "or ProcessPoolExecutor(mp_context=get_context('spawn'))."
+        )
+    if hardware.THREAD.device and device in (None, hardware.THREAD.device):
         yield
+        return
+    # The kernels broadcast, mix dtypes, and pass through NaN and infinity on purpose.
+    with (
+        hardware.using(device or hardware.cpu()),
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.default_matmul_precision(None),
+        jax.default_prng_impl("threefry2x32"),
+        jax.threefry_partitionable(True),
+    ):
+        yield
+
+
+def _unshared(leaf: Any) -> Any:
+    """An argument that carries nothing over from the caller's own JAX.
+
+    JAX remembers the precision in which it first met an array object, and a view is a new object.
+    An array that the caller committed to a device would take the whole call there.
+    """
+    if type(leaf) is np.ndarray:
+        return leaf.view()
+    return np.array(leaf) if isinstance(leaf, jax.Array) and leaf.committed else leaf
+
+
+def _kind(leaf: Any) -> Hashable:
+    """All that compiled code knows of an argument."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype, False
+    if isinstance(leaf, float | int):
+        return type(leaf)
+    return leaf.shape, leaf.dtype, leaf.weak_type
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,19 +93,25 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     comes in through the other arguments, so that new data of the same shape compiles nothing.
     """
 
-    @functools.wraps(function)
-    def traced(*args: Any) -> Any:
-        with TRACING:
-            return function(*args)
+    def run(static: Hashable, args: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        leaves, device = list(map(_unshared, leaves)), hardware.THREAD.device
+        signature = function, static, structure, tuple(map(_kind, leaves)), device
+        if (executable := _EXECUTABLES.get(signature)) is None:
+            # JAX keeps its traces for as long as the function lives, so each gets its own.
+            def flat(*leaves: Any) -> Any:
+                return function(static, *structure.unflatten(leaves))
 
-    @functools.cache
-    def jitted() -> Callable[..., Any]:
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        return jax.jit(traced, static_argnums=0, compiler_options=options)
+            flat.__name__ = function.__name__
+            with TRACING:
+                executable = _EXECUTABLES.get(signature) or _EXECUTABLES.add(
+                    signature, Executable(jax.jit(flat).lower(*leaves), device)
+                )
+        return executable.ready()(*leaves)
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return to_host(lambda: jitted()(*args))
+    def call(static: Hashable, *args: Any) -> Any:
+        return to_host(lambda: run(static, args))
 
     return call
 
@@ -93,4 +125,4 @@ def to_host(run: Callable[[], Any]) -> Any:
 def on_device[Tree](tree: Tree) -> Tree:
     """Copy arrays to the device once, for data that many compiled calls read."""
     with scope():
-        return jax.device_put(tree)
+        return jax.device_put(jax.tree.map(_unshared, tree))

@@ -13,16 +13,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
+from ppl_models.execution.hardware import THREAD, n_cores
 from ppl_models.execution.runtime import scope
 
 # Long enough to spread the cost of a call's fresh buffers, short enough for Ctrl-C.
 _CHUNK_SECONDS = 0.4
 _local = threading.local()
-
-
-def n_cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -53,9 +49,10 @@ def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) ->
     if len(first) < 2 or getattr(_local, "stop", None):
         return [job(item) for item in items]
     stop, pool = threading.Event(), _pool(n_cores(), os.getpid())
+    device = THREAD.device
 
     def run(item: Item) -> Out:
-        with on_one_core(stop):
+        with scope(device), on_one_core(stop):
             check_stop()
             return job(item)
 
@@ -79,7 +76,7 @@ def results_of[Out](futures: list[Future[Out]]) -> list[Out]:
 def in_background[Out](job: Callable[[], Out]) -> Future[Out]:
     """Start ``job`` now, to compile something while other work goes on."""
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(job)
+    future = pool.submit(scope(THREAD.device)(job))
     pool.shutdown(wait=False)
     return future
 
