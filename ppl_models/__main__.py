@@ -16,14 +16,17 @@ def main(arguments: list[str] | None = None) -> None:
         "--figure", type=Path, default=Path("decoded_states.png"), help="where to write the figure"
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--device", choices=["cpu", "gpu"], help="where to fit; by default whichever is faster"
+    )
     options, started = parser.parse_args(arguments), time.perf_counter()
 
     data, truth, states = ppl.datasets.simulate_panel(seed=options.seed)
     model = truth.model
     print(f"{len(data)} trials of {data['subject'].nunique()} simulated subjects\n\n{model}\n")
-    fit = model.fit(data, seed=options.seed)
+    fit = model.fit(data, seed=options.seed, device=options.device)
     print(f"EM: log-likelihood {fit.log_likelihood:.2f} after {fit.n_iter} iterations")
-    posterior = model.fit(data, method="nuts", seed=options.seed)
+    posterior = model.fit(data, method="nuts", seed=options.seed, device=options.device)
 
     summary = posterior.summary().drop(columns=["mcse_mean", "mcse_sd", "ess_tail"])
     beside = pd.DataFrame({"true": truth.summary()["estimate"], "em": fit.summary()["estimate"]})

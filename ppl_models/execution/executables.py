@@ -112,6 +112,7 @@ class RecentExecutables:
         self._by_signature: dict[Hashable, Executable] = {}
         # Signatures are slow to compare, so the order of use is kept by identity.
         self._oldest_first: OrderedDict[Executable, Hashable] = OrderedDict()
+        self._released = 0.0
 
     def get(self, signature: Hashable) -> Executable | None:
         with self._lock:
@@ -125,5 +126,11 @@ class RecentExecutables:
             self._by_signature[signature] = executable
             self._oldest_first[executable] = signature
             while sum(kept.share for kept in self._oldest_first) > 1:
-                del self._by_signature[self._oldest_first.popitem(last=False)[1]]
+                oldest, its_signature = self._oldest_first.popitem(last=False)
+                del self._by_signature[its_signature]
+                self._released += oldest.share
+            # The functions that those programs called, such as `jnp.where`, keep traces too.
+            if self._released > 1:
+                self._released = 0.0
+                internals.forget_traces({"jax", "numpyro", "ppl_models"})
         return executable

@@ -1,11 +1,12 @@
 """Everything that the library needs of JAX and that JAX does not make public."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax._src import config, xla_bridge
+from jax._src.interpreters import partial_eval
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
@@ -38,3 +39,15 @@ def constants(lowered: Lowered) -> list[Any]:
 def with_constants(program: Compiled, arrays: Sequence[Any]) -> Compiled:
     """The same code, closing over other arrays."""
     return Compiled(program._executable, list(arrays), program.args_info, program.out_tree)
+
+
+def forget_traces(packages: Collection[str]) -> None:
+    """Drop the traces that JAX keeps of these packages' functions, one for every shape ever seen.
+
+    No compiled code is dropped, and no trace of anyone else's function.
+    """
+    traces = partial_eval.trace_to_jaxpr
+    for reference in {id(key[0]()): key[0] for key in traces.cache_keys()}.values():
+        function = reference()
+        if (getattr(function, "__module__", None) or "").partition(".")[0] in packages:
+            traces.evict_weakref(function)

@@ -1,15 +1,16 @@
 """The engines by name."""
 
-import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.execution import checkpoints
+from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.execution import checkpoints, hardware
 from ppl_models.execution.checkpoints import Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import scope
@@ -17,6 +18,7 @@ from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.batch import run_together
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.nuts import fit_nuts
+from ppl_models.inference.options import keywords, require_keyword, require_types
 from ppl_models.inference.point import em_steps, fit_em, fit_map
 from ppl_models.inference.protocol import Outcome, Problem
 from ppl_models.inference.search import Steps
@@ -30,10 +32,16 @@ ENGINES: dict[str, Callable[..., Outcome]] = {
 }
 
 
+def require_method(method: object) -> None:
+    if not isinstance(method, str):
+        raise DataError(f"method must be one of {listed(ENGINES)}, not {method!r}.")
+    require_known("method", method, ENGINES)
+
+
 def options_of(method: str, engines: Mapping[str, Callable[..., Outcome]] = ENGINES) -> list[str]:
-    require_known("method", method, engines)
-    arguments = inspect.signature(engines[method]).parameters.values()
-    return [argument.name for argument in arguments if argument.kind is argument.KEYWORD_ONLY]
+    """The keywords that `run` takes for this method."""
+    require_method(method)
+    return [*keywords(engines[method]), "device"]
 
 
 def random_state(seed: int | None) -> np.random.Generator:
@@ -43,9 +51,11 @@ def random_state(seed: int | None) -> np.random.Generator:
 
 
 def check_options(problem: Problem, method: str, options: Mapping[str, Any]) -> None:
-    known = options_of(method, getattr(problem, "engines", ENGINES))
+    engines = getattr(problem, "engines", ENGINES)
+    known = options_of(method, engines)
     for name in options:
-        require_known(f"option of method={method!r}:", name, known)
+        require_keyword(f"option of method={method!r}:", name, known)
+    require_types(options, keywords(engines[method]))
     if not (any(p.size for p in problem.parameters.values()) or problem.target.size):
         raise DataError("Nothing is left to estimate. Use with_params() for known parameters.")
 
@@ -64,6 +74,8 @@ def _resuming(
     if path is None or isinstance(path, Checkpoint):
         yield seed, path
         return
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"checkpoint must be the path of a file, not {path!r}.")
     random_state(seed)
     identity = checkpoints.signature([problem.identity for problem in problems], str(seed))
     with checkpoints.opened(path, identity) as checkpoint:
@@ -79,19 +91,44 @@ def _saving_to(
     return others | ({"checkpoint": checkpoint.within(*place)} if checkpoint else {})
 
 
-@scope()
+@contextmanager
+def _running(problems: Iterable[Problem], device: jax.Device | None) -> Iterator[None]:
+    """Work on ``device``, and afterwards forget what the problems laid out for an accelerator.
+
+    Whatever a fit is asked later then runs on the CPU, in the CPU's own layout.
+    """
+    with scope(device):
+        accelerated = hardware.is_accelerator(hardware.THREAD.device)
+        before = [(vars(problem), set(vars(problem))) for problem in problems if accelerated]
+        try:
+            yield
+        finally:
+            for members, names in before:
+                for name in members.keys() - names:
+                    del members[name]
+
+
 def run(
-    problem: Problem, method: str, seed: int | None, progress: bool | None, **options: Any
+    problem: Problem,
+    method: str,
+    seed: int | None,
+    progress: bool | None,
+    *,
+    device: hardware.DeviceChoice = None,
+    **options: Any,
 ) -> Outcome:
-    """A problem with local variables may bring ``engines`` of its own, under the same names."""
-    check_options(problem, method, options)
-    engine = getattr(problem, "engines", ENGINES)[method]
-    with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
-        options = _saving_to(checkpoint, options)
-        return _seeded(engine(problem, random_state(seed), progress, **options), seed)
+    """Run one engine, on ``device`` or else on that of the enclosing `scope`.
+
+    A problem with local variables may bring ``engines`` of its own, under the same names.
+    """
+    with _running([problem], None if device is None else hardware.choose(device)):
+        check_options(problem, method, options)
+        engine = getattr(problem, "engines", ENGINES)[method]
+        with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
+            options = _saving_to(checkpoint, options)
+            return _seeded(engine(problem, random_state(seed), progress, **options), seed)
 
 
-@scope()
 def run_each(
     jobs: Mapping[Any, tuple[Any, dict[str, Any]]],
     method: str,
@@ -100,7 +137,8 @@ def run_each(
 ) -> dict[Any, Outcome | DataError]:
     """What `run` gives for each problem with its options, or the error with which it refuses."""
     first, options = next(iter(jobs.values()))
-    check_options(first, method, options)
+    with scope():
+        check_options(first, method, options)
 
     def steps(problem: Any, options: dict[str, Any]) -> Steps[Outcome]:
         rng = random_state(seed)
@@ -115,8 +153,11 @@ def run_each(
         finally:
             bar.update()
 
-    problems = (problem for problem, _ in jobs.values())
-    with _resuming(problems, seed, options.get("checkpoint")) as (seed, checkpoint):
+    problems = [problem for problem, _ in jobs.values()]
+    with (
+        _running(problems, None),
+        _resuming(problems, seed, options.get("checkpoint")) as (seed, checkpoint),
+    ):
         jobs = {
             key: (problem, _saving_to(checkpoint, own, i))
             for i, (key, (problem, own)) in enumerate(jobs.items())

@@ -1,12 +1,13 @@
 """Compare fits of the same data, and choose among models."""
 
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
+from ppl_models.inference.engines import require_method
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
@@ -109,6 +110,26 @@ class Selection(NamedTuple):
         )
 
 
+def _by_name(models: object) -> Mapping[Hashable, Model[Any]]:
+    """The models of `select` under their given names, or else under their titles."""
+    given = models.values() if isinstance(models, Mapping) else models
+    candidates = list(given) if isinstance(given, Iterable) else [None]
+    if not all(isinstance(model, Model) for model in candidates):
+        raise DataError(
+            "select takes a list or dict of models, as in [ppl.HMM(k, 'normal') for k in (2, 3)]. "
+            "To rank fits that you already have, use compare."
+        )
+    if not candidates:
+        raise DataError("select needs at least one model.")
+    if isinstance(models, Mapping):
+        return models
+    titles = [model.title for model in candidates]
+    return {
+        title if titles.count(title) == 1 else f"{i}: {title}": model
+        for i, (title, model) in enumerate(zip(titles, candidates, strict=True))
+    }
+
+
 def select(
     models: Sequence[Model[Any]] | Mapping[Hashable, Model[Any]],
     data: Any,
@@ -124,14 +145,15 @@ def select(
     >>> ppl.select([ppl.HMM(k, "normal") for k in (1, 2)], y).best.model.n_states
     2
     """
-    if not isinstance(models, Mapping):
-        titles = [model.title for model in models]
-        models = {
-            title if titles.count(title) == 1 else f"{i}: {title}": model
-            for i, (title, model) in enumerate(zip(titles, models, strict=True))
-        }
-    if not models:
-        raise DataError("select needs at least one model.")
+    models = _by_name(models)
+    if data is None:
+        raise DataError("select needs data.")
+    if options.pop("by", None) is not None:
+        raise DataError(
+            "select ranks models on one data set, so it does not take by=. To choose for each "
+            "key, write {key: ppl.select(models, rows) for key, rows in data.groupby(column)}."
+        )
+    require_method(options.get("method", "em"))
     if criterion is not None:
         require_known("criterion", criterion, CRITERIA)
     defaults: dict[str, Any] = {"method": "em", "seed": 0, "progress": None}

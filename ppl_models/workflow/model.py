@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -15,14 +15,17 @@ from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.priors import describe_distribution
 from ppl_models.core.parameters.specification import check_priors
+from ppl_models.execution import hardware
 from ppl_models.execution.mapping import over_draws
 from ppl_models.execution.parts import is_dask
+from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.tables.keys import key_names, key_rows
-from ppl_models.workflow import spread
+from ppl_models.workflow import keywords, spread
 from ppl_models.workflow.fits import Fits
 
 if TYPE_CHECKING:
@@ -55,6 +58,11 @@ class Model[Result: Fit[Any]]:
     # Keywords of `fit` that carry data, and so go to `bind`.
     inputs: ClassVar[tuple[str, ...]] = ()
     dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
+    __signature__ = keywords.ConstructorSignature()
+
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        keywords.check_constructor(cls, given)
+        return super().__new__(cls)
 
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> Any:
         """The model with its data validated, and its weak priors scaled to that data."""
@@ -69,6 +77,7 @@ class Model[Result: Fit[Any]]:
         """The columns of a Dask DataFrame that the model reads, and the rows that stay together."""
         return self._on_dask.partitions(self, data, fitted, **inputs)
 
+    @scope()
     def problem(self, data: Any, method: str, options: dict[str, Any]) -> Any:
         """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``."""
         inputs = self._take_inputs(options)
@@ -83,6 +92,7 @@ class Model[Result: Fit[Any]]:
 
     def _take_inputs(self, options: dict[str, Any]) -> dict[str, Any]:
         taken = {name: options.pop(name, None) for name in self.inputs}
+        keywords.refuse_inputs(type(self).__name__, self.inputs, options)
         return {name: value for name, value in taken.items() if value is not None}
 
     def weak_priors(self) -> dict[str, str]:
@@ -117,6 +127,7 @@ class Model[Result: Fit[Any]]:
         seed: int | None = 0,
         progress: bool | None = None,
         by: Any = None,
+        device: hardware.DeviceChoice = None,
         **options: Any,
     ) -> Any:
         """Fit the model, and warn if the result should not be trusted.
@@ -133,6 +144,9 @@ class Model[Result: Fit[Any]]:
         by : column name or list of them, optional
             Fit one model per key, and return a mapping from key to fit. ``init`` may then be such
             a mapping too.
+        device : {"cpu", "gpu"} or jax.Device, optional
+            Where the engine runs. By default that is the CPU, unless the data is large enough for
+            a GPU to be faster.
         checkpoint : path, optional
             A file in which ``em``, ``map`` and ``nuts`` save their progress. After a crash, the
             same call takes up where it stopped.
@@ -153,19 +167,20 @@ class Model[Result: Fit[Any]]:
         """
         if data is None:
             raise DataError("fit needs data. For known parameters use with_params().")
-        if not isinstance(method, str):
-            raise DataError("The second argument of fit is the method. Pass responses as y=.")
+        keywords.check_method(method, self.inputs)
+        chosen = hardware.choose(device)
         if by is None:
             problem = self.problem(data, method, options)
-            return self.fit_bound(problem, method, seed, progress, **options)
+            return self.fit_bound(problem, method, seed, progress, device=device, **options)
         inputs = self._take_inputs(options)
         options |= {"method": method, "seed": seed, "progress": progress}
-        fits = Fits(
-            by,
-            spread.fit_keys(self, data, by, inputs, **options)
-            if is_dask(data)
-            else self.fit_each(self.bind_each(data, by, **inputs), **options),
-        )
+        with scope(chosen):
+            fits = Fits(
+                by,
+                spread.fit_keys(self, data, by, inputs, **options)
+                if is_dask(data)
+                else self.fit_each(self.bind_each(data, by, **inputs), **options),
+            )
         fits.announce()
         return fits
 
@@ -221,16 +236,28 @@ class Model[Result: Fit[Any]]:
         return results
 
     def fit_bound(
-        self, problem: Any, method: str, seed: int | None, progress: bool | None, **options: Any
+        self,
+        problem: Any,
+        method: str,
+        seed: int | None,
+        progress: bool | None,
+        device: hardware.DeviceChoice = None,
+        **options: Any,
     ) -> Result:
-        problem = self.configure(problem, method, options)
+        with scope():
+            problem = self.configure(problem, method, options)
+        # Samplers, minibatches and partitions make many small calls, which a GPU only slows down.
+        whole_passes = method in ("em", "map") and not isinstance(problem, Partitioned)
+        device = hardware.choose(device, len(problem.training_data) if whole_passes else 0)
         try:
-            fit = self.fit_class(problem, *engines.run(problem, method, seed, progress, **options))
+            outcome = engines.run(problem, method, seed, progress, device=device, **options)
+            fit = self.fit_class(problem, *outcome)
         finally:
             problem.release()
         fit.announce()
         return fit
 
+    @scope()
     def with_params(self, data: Any = None, /, **values: Any) -> Result:
         """A fit with known parameters, for decoding, scoring and simulation.
 
@@ -240,6 +267,7 @@ class Model[Result: Fit[Any]]:
         problem = self.bind(data, values)
         return self.fit_class(problem, problem.complete_known(values))
 
+    @scope()
     def prior_predictive(
         self, data: Any, *, draws: int = 500, seed: int | None = 0
     ) -> "xr.DataTree":
