@@ -1,5 +1,8 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -56,3 +59,22 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield names
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture
+def python():
+    """Run Python in a new process with these arguments and variables, and return its output."""
+
+    def run(*arguments, **variables):
+        root = str(Path(__file__).parents[1])
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | {"PYTHONPATH": root} | variables,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=900,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

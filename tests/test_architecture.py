@@ -18,7 +18,9 @@ FAMILIES = [
 
 
 def imports(paths):
-    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
+    nodes = (
+        node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    )
     return {
         f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
         for node in nodes

@@ -24,7 +24,7 @@ _allowance: dict[Path, int] = {}
 
 
 def _limit() -> int:
-    chosen = jax.config.jax_compilation_cache_max_size  # type: ignore[attr-defined]
+    chosen = jax.config.jax_compilation_cache_max_size
     return MOST_BYTES if chosen < 0 else chosen
 
 
@@ -35,8 +35,8 @@ def _is_ours(status: os.stat_result) -> bool:
 
 def folder() -> Path | None:
     """The folder, made if it is missing, or None if none is wanted or none is safe to use."""
-    chosen = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    wanted = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    chosen = jax.config.jax_compilation_cache_dir
+    wanted = jax.config.jax_enable_compilation_cache
     if not wanted or not _limit() or chosen == "" or "://" in (chosen or ""):
         return None
     try:

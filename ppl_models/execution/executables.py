@@ -56,12 +56,12 @@ class Executable:
         device = self._device
         context = (
             internals.arguments_read(lowered),
-            lowered.in_tree.num_leaves,
+            lowered.in_tree,
             jax.__version__,
             jaxlib.__version__,
             self._options,
             os.environ.get("XLA_FLAGS"),
-            jax.config.jax_optimization_level,  # type: ignore[attr-defined]
+            jax.config.jax_optimization_level,
             device.id,
             device.client.platform_version,
             internals.processor(device),

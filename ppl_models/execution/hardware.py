@@ -60,13 +60,21 @@ def n_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _cpu_platform() -> str | None:
+    """JAX's name for the CPU, or None for its default where ``JAX_PLATFORMS`` omits the CPU."""
+    return "cpu" if "cpu" in (jax.config.jax_platforms or "cpu") else None
+
+
 @functools.cache
 def cpu() -> jax.Device:
-    """The CPU, or JAX's first device where ``JAX_PLATFORMS`` leaves the CPU out."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return jax.local_devices()[0]
+    return jax.local_devices(backend=_cpu_platform())[0]
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """For work that seldom needs JAX. Unlike `using`, it does not start JAX, so forks stay safe."""
+    with jax.default_device(_cpu_platform()):
+        yield
 
 
 def is_accelerator(device: jax.Device | None) -> bool:
@@ -75,7 +83,7 @@ def is_accelerator(device: jax.Device | None) -> bool:
 
 def accelerator() -> jax.Device | None:
     """JAX's default device if that is an accelerator, or else the first accelerator, or None."""
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     devices = [default, *jax.local_devices()]
     return next((d for d in devices if isinstance(d, jax.Device) and is_accelerator(d)), None)
 

@@ -82,7 +82,7 @@ def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.shape, leaf.dtype, False
     if isinstance(leaf, float | int):
-        return type(leaf)
+        return (), type(leaf), True
     return leaf.shape, leaf.dtype, leaf.weak_type
 
 
@@ -100,7 +100,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         if (executable := _EXECUTABLES.get(signature)) is None:
             # JAX keeps its traces for as long as the function lives, so each gets its own.
             def flat(*leaves: Any) -> Any:
-                return function(static, *structure.unflatten(leaves))
+                return function(static, *jax.tree.unflatten(structure, leaves))
 
             flat.__name__ = function.__name__
             with TRACING:

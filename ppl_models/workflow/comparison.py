@@ -113,7 +113,7 @@ class Selection(NamedTuple):
 def _by_name(models: object) -> Mapping[Hashable, Model[Any]]:
     """The models of `select` under their given names, or else under their titles."""
     given = models.values() if isinstance(models, Mapping) else models
-    candidates = list(given) if isinstance(given, Iterable) else [None]
+    candidates: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(model, Model) for model in candidates):
         raise DataError(
             "select takes a list or dict of models, as in [ppl.HMM(k, 'normal') for k in (2, 3)]. "

@@ -88,7 +88,9 @@ class Model[Result: Fit[Any]]:
                 f"method={method!r} cannot run on a Dask DataFrame. Use method='em', and then for "
                 "a posterior fit a sample that fits in memory, with init= that fit."
             )
-        return self._on_dask.bind(self, self.partitions(data, **inputs), **inputs)
+        # The workers lay the rows out now, in the sizes of the device that will read them.
+        with scope(hardware.choose(options.get("device"))):
+            return self._on_dask.bind(self, self.partitions(data, **inputs), **inputs)
 
     def _take_inputs(self, options: dict[str, Any]) -> dict[str, Any]:
         taken = {name: options.pop(name, None) for name in self.inputs}
@@ -170,8 +172,9 @@ class Model[Result: Fit[Any]]:
         keywords.check_method(method, self.inputs)
         chosen = hardware.choose(device)
         if by is None:
+            options["device"] = device
             problem = self.problem(data, method, options)
-            return self.fit_bound(problem, method, seed, progress, device=device, **options)
+            return self.fit_bound(problem, method, seed, progress, **options)
         inputs = self._take_inputs(options)
         options |= {"method": method, "seed": seed, "progress": progress}
         with scope(chosen):
@@ -257,7 +260,7 @@ class Model[Result: Fit[Any]]:
         fit.announce()
         return fit
 
-    @scope()
+    @hardware.on_cpu()
     def with_params(self, data: Any = None, /, **values: Any) -> Result:
         """A fit with known parameters, for decoding, scoring and simulation.
 
