@@ -21,6 +21,7 @@ from ppl_models.execution.executables import Executable, RecentExecutables
 # NumPyro keeps its handlers on one stack for all threads, so only one thread may trace at a time.
 TRACING = threading.RLock()
 _EXECUTABLES = RecentExecutables()
+_SCALARS = (int, float, np.generic)
 _forked_from_jax = False
 
 
@@ -66,24 +67,25 @@ def scope(device: jax.Device | None = None) -> Iterator[None]:
         yield
 
 
-def _unshared(leaf: Any) -> Any:
-    """An argument that carries nothing over from the caller's own JAX.
+def _arguments(tree: Any) -> tuple[list[Any], Any, tuple[Hashable, ...]]:
+    """A tree's leaves as compiled code takes them, its structure, and each leaf's shape and type.
 
-    JAX remembers the precision in which it first met an array object, and a view is a new object.
-    An array that the caller committed to a device would take the whole call there.
+    The leaves carry nothing over from the caller's own JAX. It remembers the precision in which it
+    first met an array object, and a view is a new object; and an array that the caller committed
+    to a device would take the whole call there.
     """
-    if type(leaf) is np.ndarray:
-        return leaf.view()
-    return np.array(leaf) if isinstance(leaf, jax.Array) and leaf.committed else leaf
-
-
-def _kind(leaf: Any) -> Hashable:
-    """All that compiled code knows of an argument."""
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.shape, leaf.dtype, False
-    if isinstance(leaf, float | int):
-        return (), type(leaf), True
-    return leaf.shape, leaf.dtype, leaf.weak_type
+    leaves, structure = jax.tree.flatten(tree)
+    kinds: list[Hashable] = []
+    # This runs on every call, and `issubclass` is several times faster here than `isinstance`.
+    for i, leaf in enumerate(leaves):
+        if issubclass(type(leaf), _SCALARS):
+            kinds.append(type(leaf))
+        elif issubclass(type(leaf), np.ndarray) or leaf.committed:
+            leaves[i] = view = np.asarray(leaf).view()
+            kinds.append((view.shape, view.dtype))
+        else:
+            kinds.append(leaf.aval)
+    return leaves, structure, tuple(kinds)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,9 +96,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def run(static: Hashable, args: tuple[Any, ...]) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        leaves, device = list(map(_unshared, leaves)), hardware.THREAD.device
-        signature = function, static, structure, tuple(map(_kind, leaves)), device
+        (leaves, structure, kinds), device = _arguments(args), hardware.THREAD.device
+        signature = function, static, structure, kinds, device
         if (executable := _EXECUTABLES.get(signature)) is None:
             # JAX keeps its traces for as long as the function lives, so each gets its own.
             def flat(*leaves: Any) -> Any:
@@ -125,4 +126,5 @@ def to_host(run: Callable[[], Any]) -> Any:
 def on_device[Tree](tree: Tree) -> Tree:
     """Copy arrays to the device once, for data that many compiled calls read."""
     with scope():
-        return jax.device_put(jax.tree.map(_unshared, tree))
+        leaves, structure, _ = _arguments(tree)
+        return jax.tree.unflatten(structure, jax.device_put(leaves))
