@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.errors import DataError, listed, require_count, require_known, require_room
+from ppl_models.core.limits import MAX_OPTIONS
 from ppl_models.execution import checkpoints, hardware
 from ppl_models.execution.checkpoints import Checkpoint
 from ppl_models.execution.progress import progress_bar
@@ -56,6 +57,8 @@ def check_options(problem: Problem, method: str, options: Mapping[str, Any]) -> 
     for name in options:
         require_keyword(f"option of method={method!r}:", name, known)
     require_types(options, keywords(engines[method]))
+    for name, limit in MAX_OPTIONS.items():
+        require_room(f"{name}=", options.get(name) or 0, limit, "Ask for fewer.")
     if not (any(p.size for p in problem.parameters.values()) or problem.target.size):
         raise DataError("Nothing is left to estimate. Use with_params() for known parameters.")
 

@@ -26,6 +26,7 @@ from ppl_models.inference.target import Target, site_log_prob
 from ppl_models.results.checks import Checks
 from ppl_models.results.findings import Finding
 from ppl_models.results.reach import n_unreached
+from ppl_models.tables import containers
 
 _MOST_SWAPS = 12
 
@@ -278,7 +279,7 @@ class BoundModel(ABC):
         given = getattr(given, "params", given)
         if not isinstance(given, Mapping):
             raise DataError("init must be a fit, or map parameter names to starting values.")
-        values = self.read_known(given)
+        values = self.read_known(containers.each_to_pandas(given))
         return self.nearest(
             values
             if len(values) == len(self.parameters)

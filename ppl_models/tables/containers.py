@@ -40,6 +40,10 @@ def to_pandas(data: Any) -> Any:
     return frame
 
 
+def each_to_pandas[Name](values: Mapping[Name, Any]) -> dict[Name, Any]:
+    return {name: to_pandas(value) for name, value in values.items()}
+
+
 def _with_sorted_categories(column: pd.Series) -> pd.Series:
     """An unordered dictionary lists its values as they first came, which means nothing."""
     if isinstance(column.dtype, pd.CategoricalDtype) and not column.cat.ordered:
@@ -73,7 +77,7 @@ def named_columns(data: Any) -> pd.DataFrame | None:
         return frame.set_index(beside, append=True) if beside else frame
     try:
         if isinstance(data, Mapping):
-            return pd.DataFrame({name: to_pandas(column) for name, column in data.items()})
+            return pd.DataFrame(each_to_pandas(data))
         if isinstance(data, np.ndarray) and data.dtype.names:
             return pd.DataFrame(data)
         if isinstance(data, list | tuple) and data and _is_record(data[0]):

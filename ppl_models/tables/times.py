@@ -17,7 +17,7 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 # An interval this close to a whole number of steps has that many. Months, changes to summer time
 # and the jitter of a logger all stay within it.
 TOLERANCE = 0.2
-_MOST_LENGTHS = 4096
+_MOST_LENGTHS, _SPARSEST = 4096, 20
 # Working weeks from Monday, with the number of intervals that it takes to tell each from chance.
 _WORKING_WEEKS = {"1111100": 1, "1111001": 20, "1111110": 20}
 # Holidays close a market for at most so many days in a row, and this share of the year.
@@ -188,6 +188,10 @@ def _usual_step(lengths: NDArray, counts: NDArray, *, is_timed: bool) -> float:
         return float(np.abs(lengths / step - np.maximum(np.rint(lengths / step), 1)).max())
 
     shortest = float(lengths[0])
+    median = float(lengths[np.searchsorted(np.cumsum(counts), counts.sum() / 2)])
+    # Irregular times are multiples of whatever fraction they were rounded to, which is no grid.
+    if shortest % 1 and median > _SPARSEST * shortest:
+        return median
     if misfit(shortest) < 1e-6:
         return shortest
     singles = lengths < 1.5 * shortest
@@ -201,7 +205,7 @@ def _usual_step(lengths: NDArray, counts: NDArray, *, is_timed: bool) -> float:
     for divisor in (2, 3, 4):
         if misfit(shortest / divisor) < 1e-6:
             return shortest / divisor
-    return float(lengths[np.searchsorted(np.cumsum(counts), counts.sum() / 2)])
+    return median
 
 
 def _holes(intervals: Intervals, clock: Clock) -> tuple[int, float, float]:

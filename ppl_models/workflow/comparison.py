@@ -11,6 +11,7 @@ from ppl_models.inference.engines import require_method
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
+from ppl_models.tables import containers
 from ppl_models.workflow.model import Model
 
 CRITERIA = ("aic", "bic", "icl", "elpd")
@@ -154,6 +155,7 @@ def select(
             "key, write {key: ppl.select(models, rows) for key, rows in data.groupby(column)}."
         )
     require_method(options.get("method", "em"))
+    data = containers.to_pandas(data)
     if criterion is not None:
         require_known("criterion", criterion, CRITERIA)
     defaults: dict[str, Any] = {"method": "em", "seed": 0, "progress": None}

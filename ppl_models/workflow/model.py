@@ -11,7 +11,8 @@ from jax import Array
 
 from ppl_models.core.arrays import random_key
 from ppl_models.core.codec import arguments
-from ppl_models.core.errors import DataError, require_count, require_known
+from ppl_models.core.errors import DataError, require_count, require_known, require_room
+from ppl_models.core.limits import MAX_PRIOR_ENTRIES
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.priors import describe_distribution
 from ppl_models.core.parameters.specification import check_priors
@@ -23,8 +24,8 @@ from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
-from ppl_models.tables import containers
 from ppl_models.results.partitioned import Partitioned
+from ppl_models.tables import containers
 from ppl_models.tables.keys import key_names, key_rows
 from ppl_models.workflow import keywords, spread
 from ppl_models.workflow.fits import Fits
@@ -43,6 +44,8 @@ def _draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
 
 def prior_draws(problem: Any, count: int, rng: np.random.Generator, purpose: str) -> Values:
     require_proper(problem, purpose)
+    size = int(count) * problem.n_free
+    require_room("Draws x parameters", size, MAX_PRIOR_ENTRIES, "Ask for fewer draws.")
     # Where one parameter's prior depends on another, the problem says how to draw them together.
     draw = getattr(problem, "draw_prior", _draw_prior)
     return over_draws(draw, rng.integers(2**31, size=count), dict(problem.parameters))
@@ -116,7 +119,9 @@ class Model[Result: Fit[Any]]:
         object.__setattr__(
             self, "priors", self.priors if isinstance(self.priors, str) else dict(self.priors)
         )
-        object.__setattr__(self, "fixed", copy.deepcopy(dict(self.fixed or {})))
+        object.__setattr__(
+            self, "fixed", copy.deepcopy(containers.each_to_pandas(self.fixed or {}))
+        )
 
     def prepare(self, data: Any) -> Any:
         """The one argument of `program` and `enumerated_program`."""
@@ -268,6 +273,7 @@ class Model[Result: Fit[Any]]:
         ``data`` is needed only where the model must learn from it how to read data, as a formula
         with factors or splines does. It then also serves as the training data.
         """
+        values = containers.each_to_pandas(values)
         problem = self.bind(data, values)
         return self.fit_class(problem, problem.complete_known(values))
 
