@@ -131,6 +131,7 @@ def test_a_new_process_loads_what_an_earlier_one_compiled(folder, restart, build
 def test_programs_of_one_text_keep_their_own_arguments_read(folder):
     assert call(lambda a, b: 2 * a, X, -X)[1] == 2
     assert call(lambda a, b: 2 * b, X, -X)[1] == -2
+    assert call(lambda a, b: 2 * b, np.ones((2, 2)), -X)[1] == -2
 
 
 def test_a_loaded_program_takes_its_own_constants_and_none_is_stored(folder, builds):

@@ -56,7 +56,7 @@ class Executable:
         device = self._device
         context = (
             internals.arguments_read(lowered),
-            lowered.in_tree,
+            [(given.shape, given.dtype) for given in jax.tree.leaves(lowered.args_info)],
             jax.__version__,
             jaxlib.__version__,
             self._options,
