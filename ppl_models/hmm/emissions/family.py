@@ -63,6 +63,8 @@ class Family:
     is_fused: ClassVar[bool] = False
     is_vector: ClassVar[bool] = False
     is_symbolic: ClassVar[bool] = False
+    # A circular family's values are angles in radians, the same a turn apart.
+    is_circular: ClassVar[bool] = False
 
     def distribution(self, arguments: Values) -> dist.Distribution:
         return self.make(**arguments, validate_args=False)
