@@ -16,6 +16,7 @@ from ppl_models.hmm import factors, queries
 from ppl_models.hmm.channels import Channel, Table
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.emissions import Profile
+from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import INTERCEPT
 
 if TYPE_CHECKING:
@@ -134,6 +135,8 @@ class Starter:
                 name, kind = channel.names[argument], channel.family.arguments[argument]
                 if table is None or argument not in channel.regressed or kind.link is None:
                     values[name] = guess
+                elif isinstance(slopes := bound.parameters[name], AngleSlopes):
+                    values[name] = guess[:, None] * slopes.is_baseline
                 elif kind.in_data_units:
                     values[name] = self._regression(
                         name,

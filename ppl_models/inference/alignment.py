@@ -66,7 +66,7 @@ class Permutations:
         kept = (orders[:, self.pinned] == self.pinned).all(1)
         for i in range(0, len(orders) if fixed else 0, 64):
             for name, moved in permuted(fixed, orders[i : i + 64]).items():
-                same = np.isclose(moved, fixed[name], rtol=1e-12, atol=0, equal_nan=True)
+                same = self.parameters[name].same(moved, fixed[name], 1e-12)
                 kept[i : i + 64] &= same.reshape(len(same), -1).all(1)
         custom = {
             name: self.parameters[name]

@@ -11,7 +11,7 @@ import numpy as np
 from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
-from ppl_models.inference import quasi_newton
+from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
@@ -96,11 +96,17 @@ def require_proper(problem: Problem, purpose: str) -> None:
         )
 
 
-def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Values, np.ndarray]:
-    """``[chain, draw, size]`` positions as aligned values, and where their labels were before."""
+def aligned_draws(
+    problem: Problem, z: np.ndarray, pivot: Values, estimate: Values | None = None
+) -> tuple[Values, np.ndarray]:
+    """``[chain, draw, size]`` positions as aligned values, and where their labels were before.
+
+    Angles are centred on their circular means, on the same turn as any ``estimate``.
+    """
     draws, orders = problem.labels.align(
         problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot
     )
+    draws = turns.centred(problem, draws, estimate)
     by_chain = {name: value.reshape(z.shape[:2] + value.shape[1:]) for name, value in draws.items()}
     return by_chain, orders.astype(np.int16).reshape(*z.shape[:2], orders.shape[1])
 
@@ -111,9 +117,15 @@ def share_relabelled(orders: np.ndarray) -> float:
     return float(np.minimum(moved, 1 - moved).mean())
 
 
-def mean_of(draws: Values) -> Values:
-    """The mean of each entry, which for a fixed entry is exactly its value."""
-    return {name: value[0, 0] + (value - value[0, 0]).mean((0, 1)) for name, value in draws.items()}
+def mean_of(problem: Problem, draws: Values) -> Values:
+    """The mean of each entry: circular for an angle, and for a fixed entry exactly its value."""
+    angles = turns.angles_of(problem)
+    return {
+        name: angles[name].mean(value.reshape(-1, *value.shape[2:]))
+        if name in angles
+        else value[0, 0] + (value - value[0, 0]).mean((0, 1))
+        for name, value in draws.items()
+    }
 
 
 class Approximation(NamedTuple):
@@ -134,7 +146,8 @@ def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> A
     gaussian = peak_near(problem, values).gaussian
     offsets = gaussian.position(rng.standard_normal((CHAINS, DRAWS, target.size))) - gaussian.center
     flat = np.linalg.qr(gaussian.flat.T).Q.T
-    draws, _ = aligned_draws(problem, gaussian.center + offsets - offsets @ flat.T @ flat, values)
+    z = gaussian.center + offsets - offsets @ flat.T @ flat
+    draws, _ = aligned_draws(problem, z, values, estimate=values)
 
     probes = target.constrain(
         gaussian.center

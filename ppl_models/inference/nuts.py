@@ -8,7 +8,7 @@ from ppl_models.core.errors import DataError, require_count
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
-from ppl_models.inference import laplace, metric
+from ppl_models.inference import laplace, metric, turns
 from ppl_models.inference.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
 from ppl_models.inference.protocol import Outcome, Problem, Report
@@ -84,12 +84,13 @@ def fit_nuts(
             "target_accept must lie between 0 and 1, and max_tree_depth be at most "
             f"{MAX_TREE_DEPTH}."
         )
-    target = problem.target
-    compiling = in_background(lambda: precompile(target))
+    stand_in = turns.windowed(problem, np.zeros(problem.target.size))
+    compiling = in_background(lambda: precompile(stand_in))
     peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress, checkpoint)
     homes = _homes([peak.log_mass for peak in peaks], chains)
     started = [
-        Chain(target, peaks[home].gaussian, rng, max_tree_depth, checkpoint) for home in homes
+        Chain(turns.windowed(problem, frame.center), frame, rng, max_tree_depth, checkpoint)
+        for frame in (peaks[home].gaussian for home in homes)
     ]
     results_of([compiling])
 
@@ -173,7 +174,7 @@ def fit_nuts(
         relabelled=laplace.share_relabelled(orders),
         orders=orders,
     )
-    return Outcome(laplace.mean_of(values), values, report)
+    return Outcome(laplace.mean_of(problem, values), values, report)
 
 
 def _thinned(first: Segment, second: Segment) -> Segment:

@@ -9,7 +9,7 @@ import numpy as np
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
-from ppl_models.inference import quasi_newton
+from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Mode, Outcome, Problem, Report
@@ -58,7 +58,7 @@ def em_steps(
         max_iter=max_iter,
         checkpoint=checkpoint,
     )
-    return _outcome("em", found, max_iter, tol)
+    return _outcome(problem, "em", found, max_iter, tol)
 
 
 @functools.wraps(em_steps, assigned=())
@@ -140,7 +140,7 @@ def fit_map(
     ]
     if init is None:
         modes[0] = modes[0]._replace(values=problem.labels.canonical(modes[0].values))
-    return _outcome("map", Search(modes, found.climbs), max_iter, tol)
+    return _outcome(problem, "map", Search(modes, found.climbs), max_iter, tol)
 
 
 def check_limits(max_iter: int, tol: float | None) -> None:
@@ -149,7 +149,7 @@ def check_limits(max_iter: int, tol: float | None) -> None:
         raise DataError(f"tol must be zero or more, not {tol!r}.")
 
 
-def _outcome(method: str, found: Search, max_iter: int, tol: float) -> Outcome:
+def _outcome(problem: Problem, method: str, found: Search, max_iter: int, tol: float) -> Outcome:
     best = found.modes[0]
     history = best.objectives[1:] if len(best.objectives) > 1 else best.objectives
     report = Report(
@@ -162,4 +162,4 @@ def _outcome(method: str, found: Search, max_iter: int, tol: float) -> Outcome:
         climbs=found.climbs,
         mode_scores=tuple(mode.objective for mode in found.modes),
     )
-    return Outcome(best.values, None, report)
+    return Outcome(turns.reported(problem, best.values), None, report)

@@ -12,7 +12,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import Pacer, in_parallel
-from ppl_models.inference import em, quasi_newton
+from ppl_models.inference import em, quasi_newton, turns
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.protocol import Mode, Problem
 
@@ -121,9 +121,9 @@ def search_steps(
 
 
 def like(problem: Problem, values: Values, pivot: Values) -> Values:
-    """One point, with its labels matched to ``pivot``'s."""
+    """One point, with its labels and the turns of its angles matched to ``pivot``'s."""
     aligned, _ = problem.labels.align({name: value[None] for name, value in values.items()}, pivot)
-    return {name: value[0] for name, value in aligned.items()}
+    return turns.near(problem, {name: value[0] for name, value in aligned.items()}, pivot)
 
 
 def _race(

@@ -19,7 +19,7 @@ from ppl_models.execution.mapping import over_draws
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import Pacer
-from ppl_models.inference import laplace, pareto
+from ppl_models.inference import laplace, pareto, turns
 from ppl_models.inference.guides import Guide, Weights, start_guide
 from ppl_models.inference.protocol import Outcome, Problem, Report
 from ppl_models.inference.target import Density, Target
@@ -112,9 +112,11 @@ def _log_weight(
     )
 
 
-def _batches(problem: Problem, size: int, center: np.ndarray, rng: np.random.Generator) -> Any:
+def _batches(
+    problem: Problem, target: Target, size: int, center: np.ndarray, rng: np.random.Generator
+) -> Any:
     require_count("batch_size", size)
-    target, batches = problem.target, problem.batches(size, rng)
+    batches = [turns.as_data_of(target, batch) for batch in problem.batches(size, rng)]
     if len(batches) == 1:
         return target.data
     gradients = np.stack(
@@ -202,12 +204,14 @@ def fit_svi(
     laplace.require_proper(problem, "SVI")
     for name, value, least in (("rank", rank, 1), ("draws", draws, 25), ("max_iter", max_iter, 1)):
         require_count(name, value, least)
-    target = problem.target
     peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
     gaussian = peaks[0].gaussian
+    target = turns.windowed(problem, gaussian.center)
     kind, frame, weights = start_guide(guide, rank, gaussian, rng)
     data = (
-        target.data if batch_size is None else _batches(problem, batch_size, gaussian.center, rng)
+        target.data
+        if batch_size is None
+        else _batches(problem, target, batch_size, gaussian.center, rng)
     )
     with progress_bar(progress, "SVI") as bar:
         weights, elbos, converged = _optimise(
@@ -249,4 +253,4 @@ def fit_svi(
         if gaussian.usable and kind != "full_rank"
         else 1.0,
     )
-    return Outcome(laplace.mean_of(values), values, report)
+    return Outcome(laplace.mean_of(problem, values), values, report)

@@ -117,4 +117,4 @@ class Slopes(Parameter):
         return priors.describe_distribution(self.prior or "flat")
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        return self.varies & (np.abs(self.pack(value)) > 15) & self.is_flat
+        return self.varies & (np.abs(self._as_value(self.to_grid(value))) > 15) & self.is_flat

@@ -11,7 +11,7 @@ from ppl_models.core.errors import require_count
 from ppl_models.execution.mapping import one_draw, pooled
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_parallel
-from ppl_models.inference import engines
+from ppl_models.inference import engines, turns
 from ppl_models.inference.laplace import mean_of
 from ppl_models.results import canvas
 from ppl_models.results.findings import as_html
@@ -155,7 +155,8 @@ def calibrate(
             name: np.concatenate([one_draw(truth[name]), value])
             for name, value in pooled(draws, _KEPT_DRAWS).items()
         }
-        together, _ = problem.labels.align(together, mean_of(draws))
+        together, _ = problem.labels.align(together, mean_of(problem, draws))
+        together = turns.centred(problem, together)
         quantities = np.column_stack(
             [
                 *(together[name][:, mask] for name, mask in varies.items()),

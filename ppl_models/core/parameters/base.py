@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
 from ppl_models.core.arrays import namespace
+from ppl_models.core.circular import Angles
 
 # NumPy on the host, JAX inside compiled code.
 type Numbers = Any
@@ -57,6 +58,15 @@ class Parameter:
         """Of the map from the movable cells to the space on which `log_prior` is a density."""
         return 0.0
 
+    @property
+    def angles(self) -> Angles | None:
+        """The free entries that are directions, if there are any."""
+        return None
+
+    def same(self, value: np.ndarray, other: np.ndarray, tolerance: float) -> np.ndarray:
+        """Which entries mean the same, to a relative ``tolerance``. NaN equals NaN."""
+        return np.isclose(value, other, rtol=tolerance, atol=0, equal_nan=True)
+
     def flaw(self, value: np.ndarray) -> str | None:
         """Why a user's ``value`` is not a possible one, or None."""
         return None
@@ -78,8 +88,9 @@ class Parameter:
         return self.unpack(self.pack(value))
 
     def pack(self, value: Numbers) -> Numbers:
-        """Scale-free coordinates in the value's own shape, for extrapolating and
-        matching labels.
+        """Scale-free numbers for averaging, extrapolating and matching labels.
+
+        They have the value's own axes, and angles have one more after those.
         """
         return self._as_value(self.to_grid(value))
 

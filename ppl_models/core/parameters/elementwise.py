@@ -15,6 +15,8 @@ from ppl_models.core.parameters.base import Numbers, Parameter
 
 # The closest that a value comes to a bound, in units of its spread.
 _MARGIN = 1e-14
+# The most draws from a prior that are made in search of one in the parameter's range.
+_MOST_TRIES = 10_000
 
 
 @jax.tree_util.register_dataclass
@@ -104,6 +106,9 @@ class Elementwise(Parameter):
             )
         return self._as_grid(xp.where(self.varies, coordinates, 0))
 
+    def _coordinates(self, value: Numbers) -> Numbers:
+        return self._as_value(self.to_grid(value))
+
     def log_jacobian(self, grid: Numbers) -> Numbers:
         terms = self._as_grid(jnp.log(jnp.abs(self.unit))) + jnp.zeros_like(grid)
         if self.link == "exp":
@@ -125,14 +130,36 @@ class Elementwise(Parameter):
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None:
             return self.constrain(jax.random.normal(key, (self.size,)))
-        # A prior may reach outside the domain, as a Normal on a scale does: take the first inside.
-        draws = priors.draw(self.prior, key, (64, *self.shape))
-        position = (draws - self.origin) / self.unit
-        inside = ((position > 0) | (self.link == "identity")) & (
-            (position < 1) | (self.link != "logistic")
+        prior, limits = self.prior, jnp.finfo(float)
+
+        def is_outside(value: jax.Array) -> jax.Array:
+            # A draw on a bound is inside: under a tiny shape most draws are rounded onto one.
+            position = (value - self.origin) / self.unit
+            below = (position < 0) & (self.link != "identity")
+            return self.varies & (below | (position > 1) & (self.link == "logistic"))
+
+        def redraw(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            tries, value = state
+            fresh = priors.draw(prior, jax.random.fold_in(key, tries), self.shape)
+            return tries + 1, jnp.where((tries == 0) | is_outside(value), fresh, value)
+
+        # A prior may reach outside the range, as a Normal on a scale does.
+        _, value = jax.lax.while_loop(
+            lambda state: (state[0] == 0) | (state[0] < _MOST_TRIES) & is_outside(state[1]).any(),
+            redraw,
+            (jnp.asarray(0), jnp.zeros(self.shape)),
         )
-        first = jnp.take_along_axis(draws, inside.argmax(0)[None], 0)[0]
-        return self.unpack(self.pack(first))
+        if self.link != "identity":
+            # Draws keep off the bounds, and where their squares and reciprocals are finite.
+            least = np.sqrt(limits.tiny) + 2 * limits.eps * jnp.abs(self.origin / self.unit)
+            most = 1 - limits.eps if self.link == "logistic" else self._largest
+            value = self.origin + self.unit * ((value - self.origin) / self.unit).clip(least, most)
+        return jnp.where(self.varies, value, self.fixed)
+
+    @property
+    def _largest(self) -> float:
+        """The furthest that a draw lies from its only bound, in units."""
+        return float(np.sqrt(jnp.finfo(float).max))
 
     def describe(self) -> str:
         return priors.describe_distribution("flat" if self.prior is None else self.prior)
@@ -156,7 +183,7 @@ class Elementwise(Parameter):
         )
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        far = self.varies & (self.link != "identity") & (np.abs(self.pack(value)) > 18)
+        far = self.varies & (self.link != "identity") & (np.abs(self._coordinates(value)) > 18)
         return far | (self._at_floor(value) & (self.domain[0] == 0))
 
     def collapsed(self, value: np.ndarray) -> bool:
@@ -165,4 +192,6 @@ class Elementwise(Parameter):
         )
 
     def inward(self, value: np.ndarray) -> np.ndarray:
-        return value if self.link == "identity" else self.unpack(self.pack(value).clip(-20, 20))
+        if self.link == "identity":
+            return value
+        return self.from_grid(self.to_grid(value).clip(-20, 20))

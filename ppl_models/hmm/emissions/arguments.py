@@ -14,6 +14,7 @@ from scipy.special import logit
 from ppl_models.core.arrays import namespace
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
+from ppl_models.core.parameters.angles import Angle
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
 
@@ -27,6 +28,9 @@ class Profile:
 
     ``symbols`` label its arguments' last axes. ``center``, ``spread`` and ``resolution`` describe
     its values and their rounding, and ``typical`` holds the arguments of one state for all rows.
+
+    Angles are written within half a turn of ``middle``, as the data's are. Their residuals are
+    measured from ``cut``, the direction in which the data is sparsest, opposite ``center``.
     """
 
     symbols: tuple[Hashable, ...] = ()
@@ -34,6 +38,8 @@ class Profile:
     spread: Any = 1.0
     resolution: float = 0.0
     typical: dict[str, Any] = field(default_factory=dict)
+    middle: float = 0.0
+    cut: float = -math.pi
 
 
 class Kind(NamedTuple):
@@ -67,6 +73,10 @@ class Capped(Elementwise):
     def log_jacobian(self, grid: Numbers) -> Numbers:
         beyond = jnp.maximum(grid - _CEILING, 0).sum((-2, -1)) if self.link == "exp" else 0
         return super().log_jacobian(grid) - 2 * beyond
+
+    @property
+    def _largest(self) -> float:
+        return math.exp(_CEILING)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
         return self.varies & (np.abs(self.pack(value)) > _CEILING - 3)
@@ -127,9 +137,7 @@ def _probability(
 def _angle(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
-    """One turn, cut where the data is sparsest, so that draws can be averaged without wrapping."""
-    weak = dist.Uniform(profile.center - np.pi, profile.center + np.pi, validate_args=False)
-    return Elementwise.build(name, prior, fixed, weak, center=profile.center)
+    return Angle.on_circle(name, prior, fixed, profile.center, profile.middle)
 
 
 def _real(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Parameter:

@@ -1,8 +1,7 @@
-"""Families that need more than one entry: angles, and those over several columns."""
+"""Families that need more than one entry, such as those over several columns."""
 
 import math
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,70 +12,15 @@ from jax import Array
 
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.covariances import whitener
-from ppl_models.execution.parts import Parts
-from ppl_models.hmm.emissions.arguments import Profile
-from ppl_models.hmm.emissions.family import Family, Observed
+from ppl_models.hmm.emissions.family import Family
 from ppl_models.tables import columns
 
 
-def _wrapped(angle: Any, center: Any = 0.0) -> Any:
-    return (angle - center + np.pi) % (2 * np.pi) + center - np.pi
-
-
-def _by_direction(part: Observed) -> np.ndarray:
-    y = part[0]
-    return np.histogram(_wrapped(y[~np.isnan(y)]), 72, (-np.pi, np.pi))[0]
-
-
-class VonMises(Family):
-    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
-        """``center`` is opposite the direction in which the data is sparsest."""
-        directions = np.linspace(-np.pi, np.pi, 72, endpoint=False)
-        counts = parts.total(_by_direction)
-        density = np.exp(4 * np.cos(directions[:, None] - directions)) @ counts
-        profile = Profile(
-            center=float(_wrapped(directions[density.argmin()] + np.pi)) if counts.any() else 0.0
-        )
-        return replace(profile, typical={"loc": profile.center, "concentration": 2.0})
-
-    def features(self, y: np.ndarray, given: Values, profile: Profile) -> np.ndarray:
-        return np.nan_to_num(np.hstack([np.cos(y), np.sin(y)]))
-
-    def guess(
-        self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
-    ) -> Values:
-        cosine, sine = (
-            weights.T @ self.features(y, given, profile) / (weights.sum(0)[:, None] + 1)
-        ).T
-        length = np.hypot(cosine, sine).clip(0.05, 0.99)
-        return {
-            "loc": _wrapped(np.arctan2(sine, cosine), profile.center),
-            "concentration": length * (2 - length**2) / (1 - length**2),
-        }
-
-    def probability_below(self, arguments: Values, y: Array) -> Array:
-        """From minus pi, by the distribution's Fourier series, or a normal where that is
-        too long.
-        """
-        loc, concentration = arguments["loc"], arguments["concentration"]
-
-        def from_mean(angle: Array) -> Array:
-            def add(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                order = 80.0 - i
-                ratio = 1 / (2 * order / concentration + state[0])
-                return ratio, ratio * (jnp.sin(order * angle) / order + state[1])
-
-            series = jax.lax.fori_loop(
-                0, 80, add, (jnp.zeros_like(concentration), jnp.zeros_like(angle * concentration))
-            )[1]
-            narrow = (
-                jax.scipy.special.ndtr(2 * jnp.sqrt(concentration) * jnp.sin(_wrapped(angle) / 2))
-                - 0.5
-            )
-            turns = jnp.round((angle - _wrapped(angle)) / (2 * np.pi))
-            return jnp.where(concentration < 100, (angle / 2 + series) / np.pi, narrow + turns)
-
-        return (from_mean(_wrapped(y[..., 0]) - loc) - from_mean(-np.pi - loc))[..., None]
+class Gamma(Family):
+    def sample(self, arguments: Values, key: Array) -> Array:
+        """A draw under a tiny concentration stays positive, where it would underflow to zero."""
+        drawn = super().sample(arguments, key)
+        return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)
 
 
 class Multinomial(Family):

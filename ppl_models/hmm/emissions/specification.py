@@ -14,6 +14,7 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.hmm.emissions import arguments as kind
+from ppl_models.hmm.emissions.circular import Circular
 from ppl_models.hmm.emissions.family import Family
 from ppl_models.hmm.emissions.table import FAMILIES
 
@@ -108,8 +109,14 @@ class _Inspected(Family):
         return values
 
 
+class _InspectedCircular(Circular, _Inspected):
+    """A user's distribution of angles."""
+
+
 @functools.cache
 def _family_of(cls: type[dist.Distribution]) -> Family:
+    if cls is dist.VonMises:
+        return FAMILIES["von_mises"]
     support, arguments, given = cls.support, {}, []
     usable = (
         isinstance(support, constraints.Constraint)
@@ -137,6 +144,13 @@ def _family_of(cls: type[dist.Distribution]) -> Family:
             f"Cannot use {cls.__name__} as an emission. Its values must be scalars in a range "
             "that its "
             "arguments do not change, and each argument real, positive, a probability or a count."
+        )
+    if support is constraints.circular and "loc" in arguments:
+        return _InspectedCircular(
+            cls,
+            arguments | {"loc": kind.ANGLE},
+            possible=FAMILIES["von_mises"].possible,
+            requirement=FAMILIES["von_mises"].requirement,
         )
     return _Inspected(
         cls,

@@ -10,9 +10,10 @@ from jax.scipy.special import betainc
 
 from ppl_models.hmm.emissions import arguments as kind
 from ppl_models.hmm.emissions.categorical import Categorical
+from ppl_models.hmm.emissions.circular import VonMises
 from ppl_models.hmm.emissions.family import Family
 from ppl_models.hmm.emissions.normal import Normal
-from ppl_models.hmm.emissions.special import Multinomial, MultivariateNormal, VonMises
+from ppl_models.hmm.emissions.special import Gamma, Multinomial, MultivariateNormal
 
 
 def _count(y: np.ndarray, total_count: Any = np.inf) -> np.ndarray:
@@ -101,7 +102,7 @@ FAMILIES: dict[str, Family] = {
         lambda y: y >= 0,
         "no negative numbers",
     ),
-    "gamma": Family(
+    "gamma": Gamma(
         dist.Gamma,
         {"concentration": kind.POSITIVE, "rate": kind.POSITIVE},
         lambda mean, variance: {

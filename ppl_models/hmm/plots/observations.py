@@ -63,7 +63,11 @@ def plot_emissions(
         width = 1 if family.is_symbolic else np.ceil((high - low + 1) / _BINS)
         edges = np.arange(low - 0.5, high + width, width)
     else:
-        edges = np.histogram_bin_edges(y, int(np.clip(len(y) ** 0.5, 5, _BINS)))
+        span = None
+        if family.is_circular:
+            y, replicas = family.write(y, profile), family.write(replicas, profile)
+            span = profile.middle - np.pi, profile.middle + np.pi
+        edges = np.histogram_bin_edges(y, int(np.clip(len(y) ** 0.5, 5, _BINS)), span)
 
     def shares(values: np.ndarray) -> np.ndarray:
         return np.histogram(values, edges)[0] / len(y)

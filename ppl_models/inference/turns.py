@@ -1,0 +1,156 @@
+"""What the engines do about angles, whose posterior repeats every turn along their coordinates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+from numpyro.primitives import Messenger
+
+from ppl_models.core.circular import TURN, Angles
+from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.angles import Wrapped, is_circular
+from ppl_models.inference.protocol import Labels, Problem
+from ppl_models.inference.target import Density, Target
+
+# The sd of a window's Gaussian, in radians. A whole turn away it has fallen by a factor of 1e5.
+_WIDTH = 1.3
+
+
+def angles_of(problem: Problem) -> Mapping[str, Angles]:
+    """The parameters that hold angles."""
+    if isinstance(problem.labels, CircularSites):
+        return problem.labels.angles
+    return {
+        name: angles for name, p in problem.parameters.items() if p.size and (angles := p.angles)
+    }
+
+
+def reported(problem: Problem, values: Values) -> Values:
+    """``values`` with their angles on the turn on which estimates are reported."""
+    return values | {name: each.reported(values[name]) for name, each in angles_of(problem).items()}
+
+
+def near(problem: Problem, values: Values, pivot: Values) -> Values:
+    """A point or draws, with every angle within half a turn of ``pivot``'s."""
+    angles = angles_of(problem).items()
+    return values | {name: each.near(values[name], pivot[name]) for name, each in angles}
+
+
+def centred(problem: Problem, draws: Values, pivot: Values | None = None) -> Values:
+    """``[draw, ...]`` values with each angle on the turn centred at its circular mean.
+
+    Quantiles, sds, ranks and R-hat of such draws are those on the circle. The mean itself is the
+    one nearest ``pivot``, or without a pivot the one that is reported.
+    """
+    moved = dict(draws)
+    for name, angles in angles_of(problem).items():
+        mean = angles.mean(draws[name])
+        mean = angles.reported(mean) if pivot is None else angles.near(mean, pivot[name])
+        moved[name] = angles.near(draws[name], mean)
+    return moved
+
+
+class Window(NamedTuple):
+    """Weights that fade out half a turn from ``center``, in the coordinates at ``positions``.
+
+    A density that repeats for ever has no finite mass: chains drift and never turn back, and a
+    guide widens without limit. Times a window it is proper. The weights of points whole turns apart
+    sum to 1, so the distribution of the directions is exactly what it was.
+    """
+
+    positions: Int[np.ndarray, " angle"]
+    center: Float[np.ndarray, " angle"]
+
+    def log_weight(self, z: Float[Array, " size"]) -> Array:
+        offset = z[self.positions] - self.center
+        nearest = offset - TURN * jnp.round(offset / TURN)
+        copies = nearest + TURN * np.arange(-1, 2)[:, None]
+        total = jax.nn.logsumexp(-((copies / _WIDTH) ** 2) / 2, 0)
+        return (-((offset / _WIDTH) ** 2) / 2 - total).sum()
+
+
+class _WindowedData(NamedTuple):
+    data: Any
+    window: Window
+
+
+@dataclass(frozen=True)
+class _OnWindowedData:
+    program: Callable[[Any], Any]
+
+    def __call__(self, windowed: _WindowedData) -> Any:
+        return self.program(windowed.data)
+
+
+class _WindowedDensity(Density):
+    def terms(self, z: Array, data: _WindowedData, jacobian: Any) -> tuple[Array, Array]:
+        log_density, log_likelihood = super().terms(z, data, jacobian)
+        return log_density + data.window.log_weight(z), log_likelihood
+
+
+def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
+    """The target to sample from: the problem's own, with any angles in a `Window` at ``center``."""
+    target, angles = problem.target, angles_of(problem)
+    if not any(each.periodic.size for each in angles.values()):
+        return target
+    places = target.density.split(np.arange(target.size))
+    positions = np.concatenate([places[name].flat[each.periodic] for name, each in angles.items()])
+    return replace(
+        target,
+        density=_WindowedDensity(_OnWindowedData(target.density.program), target.density.sites),
+        data=_WindowedData(target.data, Window(positions, center[positions])),
+        divided=None,
+    )
+
+
+def as_data_of(target: Target, batch: Any) -> Any:
+    """A minibatch in the form that a target from `windowed` reads."""
+    return target.data._replace(data=batch) if isinstance(target.data, _WindowedData) else batch
+
+
+class Unrolled(Messenger):
+    """Lets the latent circular sites of a user's program range over the whole line.
+
+    NumPyro would map each to the interval from -pi to pi, whose ends no chain can cross.
+    """
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and not msg["is_observed"] and is_circular(msg["fn"].support):
+            msg["fn"] = Wrapped(msg["fn"])
+
+
+@dataclass(frozen=True)
+class CircularSites:
+    """The symmetries of a user's program: those of ``labels``, and whole turns of its angles."""
+
+    labels: Labels
+    angles: Mapping[str, Angles]
+
+    @classmethod
+    def of(cls, labels: Labels, sites: Mapping[str, dict[str, Any]]) -> "CircularSites":
+        """``sites`` are the latent ones in a trace of an `Unrolled` program."""
+        angles = {
+            name: Angles(np.ones(np.shape(site["value"]), bool), np.arange(np.size(site["value"])))
+            for name, site in sites.items()
+            if isinstance(site["fn"], Wrapped)
+        }
+        return cls(labels, angles)
+
+    def canonical(self, values: Values) -> Values:
+        return self.labels.canonical(values)
+
+    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
+        return self.labels.align(draws, pivot)
+
+    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
+        def on_circle(values: Values) -> Values:
+            return values | {
+                name: np.array([np.cos(values[name]), np.sin(values[name])]) for name in self.angles
+            }
+
+        return self.labels.distances([on_circle(point) for point in points], on_circle(pivot))
