@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from numpyro import diagnostics
+from scipy.fft import next_fast_len
 from scipy.special import ndtri
 
 from ppl_models.core.parameters import Values
@@ -25,34 +25,79 @@ class Mixing(NamedTuple):
     mean_ess: float
 
 
-def _normal_scores(draws: Float[np.ndarray, "chain draw entry"]) -> np.ndarray:
-    pooled = draws.reshape(-1, draws.shape[-1])
-    scores, n = np.empty_like(pooled, float), len(pooled)
-    np.put_along_axis(
-        scores, pooled.argsort(0), ndtri((np.arange(n) + 0.625) / (n + 0.25))[:, None], 0
-    )
+def _normal_scores(draws: Float[np.ndarray, "entry chain draw"]) -> np.ndarray:
+    """The normal quantile of each draw's rank among its entry's; ties share their average rank."""
+    pooled = draws.reshape(len(draws), -1)
+    n, order = pooled.shape[1], pooled.argsort(1)
+    ordered = np.take_along_axis(pooled, order, 1)
+    by_half_rank = ndtri((np.arange(2 * n - 1) / 2 + 0.625) / (n + 0.25))
+    in_order = np.tile(by_half_rank[::2], len(pooled))
+
+    # Only the runs of equal draws are visited, which for continuous draws are few.
+    equals_next = np.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (0, 1))).ravel()
+    first, last = np.flatnonzero(np.diff(equals_next, prepend=False)).reshape(-1, 2).T
+    shared = by_half_rank[first % n + last % n]
+    in_order[equals_next], in_order[last] = np.repeat(shared, last - first), shared
+
+    scores = np.empty(pooled.shape)
+    np.put_along_axis(scores, order, in_order.reshape(pooled.shape), 1)
     return scores.reshape(draws.shape)
 
 
+def _variances(scores: Float[np.ndarray, "entry chain draw"]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean variance within a chain, and the estimate of the posterior's from all chains."""
+    length, within = scores.shape[-1], scores.var(-1, ddof=1).mean(-1)
+    return within, within * (length - 1) / length + scores.mean(-1).var(-1, ddof=1)
+
+
+def _r_hat(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, " entry"]:
+    """NaN where all scores are equal, and infinite where each chain keeps a value of its own."""
+    within, overall = _variances(scores)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.sqrt(overall / within)
+
+
+def _effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, " entry"]:
+    """By Geyer's initial monotone sequence of sums of pairs of autocorrelations.
+
+    NumPyro's estimate is NaN if one chain is constant, as that of a rare event may be.
+    """
+    length, total = scores.shape[-1], scores[0].size
+    padded = next_fast_len(2 * length)
+    spectrum = np.fft.rfft(scores - scores.mean(-1, keepdims=True), padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(1)
+    n_pairs = max((length - 1) // 2, 1)
+    covariances = np.fft.irfft(power, padded)[:, : 2 * n_pairs] / length
+    within, overall = _variances(scores)
+    correlations = 1 - (within[:, None] - covariances) / overall[:, None]
+    correlations[:, 0] = 1
+    even, pairs = correlations[:, ::2], correlations[:, ::2] + correlations[:, 1::2]
+    counted = np.logical_and.accumulate(pairs > 0, 1) & (np.arange(n_pairs) < n_pairs - 1)
+    end = np.arange(len(pairs)), counted.sum(1)
+    remainder = np.where(pairs[end] >= 0, even[end], np.maximum(even[end], 0))
+    time = 2 * (np.minimum.accumulate(pairs, 1) * counted).sum(1) - 1 + remainder
+    # Antithetic chains can give a negative estimate of the autocorrelation time.
+    return total / np.maximum(time, 1 / np.log10(total))
+
+
 def mixing(draws: Values) -> Mixing:
+    """Of ``[chain, draw, ...]`` draws, as in ArviZ. Entries with a NaN have neither measure."""
     r_hats, sizes, every_size = {}, {}, []
     for name, value in draws.items():
-        entries = value.reshape(*value.shape[:2], -1).astype(float)
-        entries = entries[..., np.ptp(entries, (0, 1)) > 0]
-        half = entries.shape[1] // 2
-        if entries.size and half >= 2:
-            split = np.concatenate([entries[:, :half], entries[:, -half:]])
-            bulk, tails = (
-                _normal_scores(split),
-                _normal_scores(np.abs(split - np.median(split, (0, 1)))),
-            )
-            r_hats[name] = float(
-                np.maximum(diagnostics.gelman_rubin(bulk), diagnostics.gelman_rubin(tails)).max()
-            )
-            ess = diagnostics.effective_sample_size(bulk)
-            # Antithetic chains can give a negative estimate of the autocorrelation time.
-            most = split[..., 0].size * np.log10(split[..., 0].size)
-            every_size.append(np.where(ess > 0, np.minimum(ess, most), most))
+        half = value.shape[1] // 2
+        if half < 2 or not value.size:
+            continue
+        entries = np.moveaxis(value.reshape(*value.shape[:2], -1), -1, 0)
+        split = np.concatenate([entries[..., :half], entries[..., -half:]], 1, dtype=float)
+        split = np.ascontiguousarray(split[split.max((1, 2)) > split.min((1, 2))])
+        if split.size:
+            with np.errstate(invalid="ignore"):
+                folded = np.abs(split - np.median(split, (1, 2), keepdims=True))
+            # Infinite draws are at no distance from an infinite median.
+            folded[np.isnan(folded)] = 0
+            bulk = _normal_scores(split)
+            r_hats[name] = float(np.fmax(_r_hat(bulk), _r_hat(_normal_scores(folded))).max())
+            every_size.append(_effective_size(bulk))
             sizes[name] = float(every_size[-1].min())
     if not r_hats:
         return Mixing(np.inf, "every parameter", 0, "every parameter", 1)

@@ -15,6 +15,7 @@ from ppl_models.topics import sweeps
 from ppl_models.topics.positive import Peak, Positive
 from ppl_models.topics.regression import Regression, Regressor
 from ppl_models.topics.shards import Cutter
+from ppl_models.topics.simulation import dirichlet_weights
 from ppl_models.topics.sweeps import Local, Setting, Shard, Sums, WordPrior, Words
 from ppl_models.topics.tiles import Tiler
 
@@ -215,7 +216,7 @@ class Collapsed:
         runs = np.array_split(flat, min(len(flat), flat.size // 2**16 + 1))
 
         def fill(job: tuple[np.ndarray, np.random.Generator]) -> None:
-            job[0][:] = topics.nearest(job[1].standard_gamma(shape, job[0].shape))
+            job[0][:] = topics.nearest(dirichlet_weights(shape, topics.varies, len(job[0]), job[1]))
 
         in_parallel(fill, zip(runs, rng.spawn(len(runs)), strict=True))
         return draws

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ppl_models.core.parameters import Values
 
@@ -13,6 +13,27 @@ class Drawn(NamedTuple):
     counts: scipy.sparse.csr_array
     zbar: Float[np.ndarray, "document topic"]
     y: Float[np.ndarray, "document response"]
+
+
+def dirichlet_weights(
+    concentration: Float[np.ndarray, "row entry"],
+    free: Bool[np.ndarray, "row entry"],
+    count: int,
+    rng: np.random.Generator,
+) -> Float[np.ndarray, "count row entry"]:
+    """Rows whose ``free`` entries, divided by their sum, are draws from a Dirichlet.
+
+    Where every concentration of a row is tiny, its Gamma variates could all underflow. Such rows
+    are drawn in log space, as log Gamma(a) = log Gamma(a + 1) - Exponential(1) / a.
+    """
+    is_tiny = free.any(1) & ~(free & (concentration >= 1)).any(1)
+    weights = rng.standard_gamma(concentration + is_tiny[:, None], (count, *concentration.shape))
+    boosted = weights[:, is_tiny]
+    with np.errstate(divide="ignore"):
+        logs = np.log(boosted) - rng.standard_exponential(boosted.shape) / concentration[is_tiny]
+    logs = np.where(free[is_tiny], logs, -np.inf)
+    weights[:, is_tiny] = np.exp(logs - logs.max(-1, keepdims=True))
+    return weights
 
 
 def draw_documents(values: Values, lengths: np.ndarray, rng: np.random.Generator) -> Drawn:

@@ -21,6 +21,12 @@ _SUM_TOLERANCE = 1e-5
 _log_gamma = np.vectorize(math.lgamma, otypes=[float])
 
 
+def _above_underflow(log_shares: Numbers) -> Numbers:
+    """Raise logarithms just enough that the shares and their reciprocals can be represented."""
+    lowest = 0.9 * math.log(np.finfo(log_shares.dtype).tiny)
+    return namespace(log_shares).maximum(log_shares, lowest)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Simplex(Parameter):
@@ -108,7 +114,8 @@ class Simplex(Parameter):
 
     def from_grid(self, grid: Numbers) -> Numbers:
         xp = namespace(grid, self.fixed)
-        return xp.where(self.varies, self.remainder * xp.exp(self._log_shares(grid)), self.fixed)
+        shares = xp.exp(_above_underflow(self._log_shares(grid)))
+        return xp.where(self.varies, self.remainder * shares, self.fixed)
 
     def to_grid(self, value: Numbers) -> Numbers:
         xp = namespace(value, self.fixed)
@@ -116,7 +123,11 @@ class Simplex(Parameter):
         return self._as_grid(reflect(centre(logits, self.varies), self.mirror)) * self.movable
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        terms = self._as_grid(jnp.where(self.varies, self._log_shares(grid), 0))
+        log_shares = jnp.where(self.varies, self._log_shares(grid), 0)
+        if self.concentration is not None:
+            # `log_prior` sees only the raised shares, so the rest of its density is added here.
+            log_shares += (self.concentration - 1) * (log_shares - _above_underflow(log_shares))
+        terms = self._as_grid(log_shares)
         return terms.sum((-2, -1)) + jnp.log(jnp.maximum(self.varies.sum(-1), 1)).sum() / 2
 
     def nearest(self, value: Numbers) -> Numbers:
@@ -141,7 +152,12 @@ class Simplex(Parameter):
 
     def sample(self, key: jax.Array) -> jax.Array:
         concentration = jnp.ones(self.shape) if self.concentration is None else self.concentration
-        return self._inside(jax.random.gamma(key, concentration))
+        # Gamma variates of a tiny shape underflow, but their logarithms do not.
+        logits = jnp.where(
+            self.varies, jax.random.loggamma(key, concentration, self.shape), -jnp.inf
+        )
+        log_shares = jax.nn.log_softmax(jnp.where(self.varies.any(-1, keepdims=True), logits, 0))
+        return self.normalise(jnp.exp(_above_underflow(log_shares)))
 
     def describe(self) -> str:
         if self.concentration is None:
