@@ -1,6 +1,6 @@
 """An observed channel: its family, and its arguments in each state at each distinct row."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +36,8 @@ class Table(NamedTuple):
 class Channel(NamedTuple):
     """``regressed`` arguments have formulas, and ``pooled`` ones random intercepts too.
 
-    ``offset`` is the position of its first column among all the observed columns.
+    ``offset`` is the position of its first column among all the observed columns. ``padding``
+    follows its columns in its parameters' names, where these would otherwise be another channel's.
     """
 
     columns: tuple[Hashable, ...]
@@ -44,9 +45,27 @@ class Channel(NamedTuple):
     family: Family
     regressed: tuple[str, ...] = ()
     pooled: tuple[str, ...] = ()
+    padding: str = ""
 
     def name(self, suffix: str) -> str:
-        return "_".join(map(str, (*self.columns, suffix)))
+        return f"{'_'.join(map(str, self.columns))}{self.padding}_{suffix}"
+
+    def apart_from(self, others: Iterable["Channel"]) -> "Channel":
+        """This channel, with underscores added until it shares no name with the ``others``.
+
+        Columns 1 and "1" would share names, and so would "a_b" and the pair ("a", "b").
+        """
+        taken, channel = {name for other in others for name in other._own_names}, self
+        while taken & channel._own_names:
+            channel = channel._replace(padding=f"{channel.padding}_")
+        return channel
+
+    @property
+    def _own_names(self) -> set[str]:
+        """The names of its arguments, and of the axis of its symbols or columns."""
+        family = self.family
+        axis = ["symbol"] if family.is_symbolic else ["column"] if family.is_vector else []
+        return {self.name(suffix) for suffix in (*family.arguments, *family.given, *axis)}
 
     @property
     def names(self) -> dict[str, str]:

@@ -48,7 +48,7 @@ def estimates(values: Values, layout: Layout) -> dict[str, str]:
     """One line per row of each small parameter, and only the shape of a large one."""
     lines = {}
     for name, dims in layout.dims.items():
-        value, labels = np.asarray(values[name]), [layout.coords[dim] for dim in dims]
+        value = np.asarray(values[name])
         if value.size > _MOST_ENTRIES:
             lines[name] = " x ".join(
                 f"{size} {dim}" for dim, size in zip(dims, value.shape, strict=True)
@@ -56,8 +56,9 @@ def estimates(values: Values, layout: Layout) -> dict[str, str]:
         elif not dims:
             lines[name] = f"{value:.4g}"
         else:
+            labels = layout.written_labels(name)
             for index in np.ndindex(value.shape[:-1]):
-                row = ", ".join(str(axis[i]) for axis, i in zip(labels, index, strict=False))
+                row = ", ".join(axis[i] for axis, i in zip(labels, index, strict=False))
                 lines[f"{name}[{row}]" if row else name] = "   ".join(
                     f"{label}: {entry:.4g}"
                     for label, entry in zip(labels[-1], value[index], strict=True)

@@ -1,6 +1,6 @@
 """Parameters, draws and data as labelled xarray objects, in the groups that ArviZ expects."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import pooled
 from ppl_models.execution.workers import check_stop
@@ -19,12 +20,41 @@ SAMPLE_DIMS = ("chain", "draw")
 _CHUNK_ENTRIES = 2**22
 
 
+def _without_slashes(name: str) -> str:
+    return name.replace("/", "_per_")
+
+
 def node_name(name: str) -> str:
-    """A DataTree reads a slash as a path, and a variable cannot be named after a dimension."""
+    """A DataTree reads slashes and dots as paths, and no variable can be named as a dimension."""
     return (
         f"{name}_"
-        if name in (*SAMPLE_DIMS, "row", "step", "sequence")
-        else name.replace("/", "_per_")
+        if name in (*SAMPLE_DIMS, "row", "step", "sequence", "", ".", "..")
+        else _without_slashes(name)
+    )
+
+
+def _names(
+    dims: Mapping[str, Iterable[str]], spell: Callable[[str], str], lead: Iterable[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Names for some variables and for their ``dims``, of which no two are the same."""
+    dim_names = distinct_names((dim for own in dims.values() for dim in own), spell, lead)
+    return distinct_names(dims, spell, [*lead, *dim_names.values()]), dim_names
+
+
+def node_names(layout: Layout) -> dict[str, str]:
+    """Each parameter's name in a DataTree: its `node_name`, unless something else has that."""
+    return _names(layout.dims, node_name, SAMPLE_DIMS)[0]
+
+
+def _labelled(variables: Mapping[str, Variable], arrays: Mapping[str, xr.DataArray]) -> xr.Dataset:
+    """One array for each observed variable, under names that a DataTree can hold."""
+    dims = distinct_names((dim for v in variables.values() for dim in v.coords), _without_slashes)
+    names = distinct_names(variables, node_name, dims.values())
+    return xr.Dataset(
+        {
+            names[name]: array.rename({dim: dims[dim] for dim in variables[name].coords})
+            for name, array in arrays.items()
+        }
     )
 
 
@@ -36,11 +66,12 @@ def _coordinate(labels: tuple[Hashable, ...]) -> np.ndarray:
 def dataset(
     values: Values, layout: Layout, lead: tuple[str, ...] = (), rename: Callable[[str], str] = str
 ) -> xr.Dataset:
+    names, dims = _names(layout.dims, rename, lead)
     used = dict.fromkeys(dim for name in values for dim in layout.dims[name])
-    coords = {rename(dim): _coordinate(layout.coords[dim]) for dim in used}
+    coords = {dims[dim]: _coordinate(layout.coords[dim]) for dim in used}
     variables = {
-        rename(name): ((*lead, *map(rename, layout.dims[name])), values[name])
-        for name in layout.dims
+        names[name]: ((*lead, *(dims[dim] for dim in own)), values[name])
+        for name, own in layout.dims.items()
         if name in values
     }
     return _numbered(xr.Dataset(variables, coords))
@@ -92,12 +123,10 @@ class _OnDemand(BackendArray):
 
 
 def _observed(variables: Mapping[str, Variable]) -> xr.Dataset:
-    return xr.Dataset(
-        {
-            node_name(name): xr.DataArray(v.values, v.coords, list(v.coords))
-            for name, v in variables.items()
-        }
-    )
+    arrays = {
+        name: xr.DataArray(v.values, v.coords, list(v.coords)) for name, v in variables.items()
+    }
+    return _labelled(variables, arrays)
 
 
 def _on_demand(
@@ -123,7 +152,7 @@ def _on_demand(
         )
 
     return _numbered(
-        xr.Dataset({node_name(name): array(name, like) for name, like in variables.items()})
+        _labelled(variables, {name: array(name, like) for name, like in variables.items()})
     )
 
 
@@ -166,9 +195,9 @@ def posterior_tree(
     groups = stored_groups(problem, draws, sample_stats)
     groups["posterior"].attrs.update(attrs)
     lead = next(iter(draws.values())).shape[:2]
-    log_priors = problem.log_priors(pooled(draws))
+    log_priors, names = problem.log_priors(pooled(draws)), node_names(problem.layout)
     groups["log_prior"] = _numbered(
-        xr.Dataset({node_name(n): (SAMPLE_DIMS, v.reshape(lead)) for n, v in log_priors.items()})
+        xr.Dataset({names[n]: (SAMPLE_DIMS, v.reshape(lead)) for n, v in log_priors.items()})
     )
     if checks and checks.scored:
         groups["log_likelihood"] = _on_demand(checks.scored, draws, pointwise, 0, float)

@@ -1,12 +1,15 @@
 """Plots of how any fit was made. Each is a method of `Fit`, and returns its axes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from ppl_models.core.circular import wrap
 from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.parameters import Values
+from ppl_models.inference import turns
 from ppl_models.results import canvas
 
 if TYPE_CHECKING:
@@ -45,16 +48,31 @@ def plot_climbs(fit: "Fit[Any]", *, ax: Any = None) -> Any:
     return ax
 
 
-def _entries(fit: "Fit[Any]", names: Sequence[str]) -> pd.DataFrame:
-    """A column of draws for each estimated entry."""
+def _entries(fit: "Fit[Any]", names: Sequence[str], first: "Fit[Any]") -> pd.DataFrame:
+    """A column of draws for each estimated entry, with angles on the turns of the ``first`` fit."""
     draws, layout, columns = fit._uncertain(None), fit.problem.layout, dict[str, Any]()
     if draws is None:
         raise DataError("This fit has no draws or standard errors to plot.")
+    draws = turns.centred(fit.problem, draws, _pivot(fit, first))
     for name in names:
         require_known("parameter", name, draws)
         varies = np.ptp(draws[name], axis=0) > 0
         columns |= dict(zip(layout.entries(name, varies), draws[name][:, varies].T, strict=True))
     return pd.DataFrame(columns)
+
+
+def _pivot(fit: "Fit[Any]", first: "Fit[Any]") -> Values:
+    """The estimate of the ``first`` fit, wherever it has the same parameter as ``fit``."""
+    return {
+        name: first.values[name] if np.shape(first.values.get(name)) == value.shape else value
+        for name, value in fit.values.items()
+    }
+
+
+def _parameter_of(entry: str, names: Collection[str]) -> str:
+    """The parameter that an entry belongs to. A column's own name may hold brackets."""
+    owners = (name for name in names if entry == name or entry.startswith(f"{name}["))
+    return max(owners, key=len, default=entry)
 
 
 def plot_engines(
@@ -78,14 +96,14 @@ def plot_engines(
 
     fits, wanted = (fit, *others), [var_names] if isinstance(var_names, str) else var_names
     shared = [name for name in fit.values if all(name in each.sampled for each in fits)]
-    names = list(dict.fromkeys(name.partition("[")[0] for name in wanted or shared))
-    tables = [_entries(each, names) for each in fits]
+    names = list(dict.fromkeys(_parameter_of(name, shared) for name in wanted or shared))
+    tables = [_entries(each, names, fit) for each in fits]
     if not all(table.columns.equals(tables[0].columns) for table in tables):
         raise DataError("The fits have different parameters. Overlay fits of one model.")
     if wanted:
         for name in wanted:
             require_known("entry", name, [*names, *tables[0].columns])
-        entries = [entry for entry in tables[0] if {entry, entry.partition("[")[0]} & {*wanted}]
+        entries = [entry for entry in tables[0] if {entry, _parameter_of(entry, names)} & {*wanted}]
     else:
         ends = np.array([table.quantile([0.05, 0.95]) for table in tables])
         apart = np.ptp(ends, axis=0).max(0) / tables[0].std()
@@ -103,9 +121,10 @@ def plot_engines(
             if each.method == "nuts":
                 lines[-1] = panel.fill_between(grid, density, color=canvas.DATA, lw=0), lines[-1]
             if each.draws is None:
-                name = entry.partition("[")[0]
+                name = _parameter_of(entry, names)
                 every = each.problem.layout.entries(name, np.ones(each.values[name].shape, bool))
-                panel.plot(each.values[name].flat[every.index(entry)], 0, "k^", clip_on=False)
+                estimate = turns.near(each.problem, each.values, _pivot(each, fit))[name]
+                panel.plot(estimate.flat[every.index(entry)], 0, "k^", clip_on=False)
         panel.set(yticks=[], ylim=(0, None))
         panel.spines["left"].set_visible(False)
         panel.locator_params("x", nbins=3)
@@ -138,11 +157,10 @@ def plot_alignment(fit: "Fit[Any]", var_name: str | None = None, *, ax: Any = No
 
     def contrast(name: str) -> np.ndarray:
         values = traces(name, aligned)
-        return (
-            values.mean(0).var(0)
-            / (values.var(0).mean(0) + 1e-300)
-            * (np.ptp(values, axis=0).max(0) > 0)
-        )
+        means = values.mean(0)
+        if angles := turns.angles_of(fit.problem).get(name):
+            means = np.where(angles.entries.reshape(means.shape), wrap(means, means[0]), means)
+        return means.var(0) / (values.var(0).mean(0) + 1e-300) * (np.ptp(values, axis=0).max(0) > 0)
 
     name = var_name or max(by_label.axes, key=lambda name: contrast(name).max())
     require_known("parameter with a value per label:", name, by_label.axes)

@@ -1,17 +1,27 @@
 """A fit's parameters as a table with one row per entry."""
 
-from collections.abc import Sequence
+import inspect
+import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import require_known
-from ppl_models.core.parameters import Values
+from ppl_models.core.errors import DataError, listed, require_known, require_probability
+from ppl_models.core.parameters import Layout, Values
+from ppl_models.inference import turns
 from ppl_models.inference.laplace import Approximation
 
 if TYPE_CHECKING:
+    import xarray as xr
+
     from ppl_models.results.fit import Fit
+
+_SAMPLE_DIMS = ("chain", "draw")
+
+# For each parameter, which of its entries get a row.
+type Chosen = dict[str, np.ndarray]
 
 
 def tabulate(
@@ -19,40 +29,178 @@ def tabulate(
     approximation: Approximation | None,
     var_names: str | Sequence[str] | None,
     options: dict[str, Any],
-) -> pd.DataFrame:
+) -> Any:
+    """A DataFrame, or with ``fmt="xarray"`` a Dataset. ``options`` are those of ``az.summary``."""
+    options = {"round_to": "none"} | _checked(options)
+    if (group := options.pop("group", "posterior")) != "posterior":
+        require_known("group", group, fit.idata.children)
+        return _by_arviz(fit.idata, var_names=var_names, group=group, **options)
+
     layout, parameters = fit.problem.layout, fit.problem.parameters
+    form, coords = options.pop("fmt", "wide"), options.pop("coords", None) or {}
     available = [name for name in layout.dims if not approximation or name in approximation.draws]
-    names = [var_names] if isinstance(var_names, str) else list(var_names or available)
-    for name in names:
-        require_known("parameter", name, available)
-    chosen = {
-        name: parameters[name].varies
-        if approximation and name in parameters
-        else np.ones(layout.shape(name), bool)
-        for name in names
-    }
+    kept = _kept_labels(coords, layout)
+    chosen = _within(kept, layout, _names(var_names, options.pop("filter_vars", None), available))
+    if approximation:
+        chosen |= {
+            name: chosen[name] & parameters[name].varies for name in chosen.keys() & parameters
+        }
     entries = [entry for name, mask in chosen.items() for entry in layout.entries(name, mask)]
 
-    def flat(values: Values) -> np.ndarray:
-        return np.concatenate(
-            [np.asarray(values[name])[..., mask] for name, mask in chosen.items()], -1
-        )
+    table = pd.DataFrame({"estimate": _flat(fit.values, chosen)}, entries)
+    if approximation and entries:
+        subset = {dim: np.atleast_1d(coords[dim]) for dim in _SAMPLE_DIMS if dim in coords}
+        statistics = _statistics(fit, approximation, chosen, subset, options).set_axis(entries)
+        table = statistics if fit.draws is not None else pd.concat([table, statistics], axis=1)
+    if form == "xarray":
+        return _as_dataset(table, chosen, layout).isel(kept, missing_dims="ignore")
+    return table.T if form == "long" else table
 
-    estimate = pd.DataFrame({"estimate": flat(fit.values)}, entries)
-    if approximation is None:
-        return estimate
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    if not options:
+        return options
     import arviz as az
 
-    # As one variable, because ArviZ does not label several in the order of their own axes.
-    draws, undetermined = approximation
-    options = {
-        "kind": "all" if fit.method == "nuts" else "stats",
-        "round_to": "none",
-    } | options
-    with np.errstate(invalid="ignore", divide="ignore"):
-        table = pd.DataFrame(
-            az.summary(az.from_dict({"posterior": {"entry": flat(draws)}}), **options)
-        ).set_axis(entries)
-    if undetermined:
-        table.loc[flat(undetermined)] = np.nan
-    return table if fit.draws is not None else pd.concat([estimate, table], axis=1)
+    for name in options:
+        require_known(
+            "option of summary:", name, list(inspect.signature(az.summary).parameters)[1:]
+        )
+    require_known("fmt", options.get("fmt", "wide"), ("wide", "long", "xarray"))
+    require_known("filter_vars", options.get("filter_vars"), (None, "like", "regex"))
+    if (prob := options.get("ci_prob")) is not None:
+        if not isinstance(prob, float | np.floating):
+            raise DataError(f"ci_prob must be a probability between 0 and 1, not {prob!r}.")
+        require_probability("ci_prob", prob)
+    if not isinstance(options.get("coords") or {}, Mapping):
+        raise DataError("coords must map dimensions to labels, as in coords={'chain': [0, 1]}.")
+    if set(np.atleast_1d(options.get("sample_dims") or _SAMPLE_DIMS)) != set(_SAMPLE_DIMS):
+        raise DataError(
+            "summary pools the chains and the draws, so sample_dims must name both. For one chain "
+            "use coords={'chain': [0]}."
+        )
+    return options
+
+
+def _names(var_names: str | Sequence[str] | None, match: str | None, names: list[str]) -> list[str]:
+    """The parameters that ``var_names`` selects. As in ArviZ, a leading ``~`` leaves some out."""
+
+    def matching(pattern: str) -> list[str]:
+        if match is None or not isinstance(pattern, str):
+            require_known("parameter", pattern, names)
+            return [pattern]
+        try:
+            expression = re.compile(re.escape(pattern) if match == "like" else pattern)
+        except re.error as error:
+            raise DataError(f"{pattern!r} is not a regular expression: {error}.") from None
+        return [name for name in names if expression.search(name)]
+
+    patterns = [] if var_names is None else np.atleast_1d(np.array(var_names, object)).tolist()
+    negated = [text for text in patterns if str(text).startswith("~") and text not in names]
+    wanted = [text for text in patterns if text not in negated]
+    excluded = {name for text in negated for name in matching(text[1:])}
+    found = [name for text in wanted for name in matching(text)] if wanted else names
+    if not (found := [name for name in found if name not in excluded]):
+        raise DataError(f"var_names={var_names!r} selects none of {listed(names, 30)}.")
+    return found
+
+
+def _kept_labels(coords: Mapping[str, Any], layout: Layout) -> dict[str, np.ndarray]:
+    """For each of the parameters' dimensions that ``coords`` names, which labels it asks for."""
+    kept = {}
+    for dim, wanted in coords.items():
+        require_known("dimension", dim, [*_SAMPLE_DIMS, *layout.coords])
+        if dim in layout.coords:
+            labels = layout.coords[dim]
+            is_one = not pd.api.types.is_list_like(wanted) or (
+                isinstance(wanted, tuple) and wanted in labels
+            )
+            wanted = [wanted] if is_one else list(wanted)
+            for label in wanted:
+                require_known(f"label of {dim!r}:", label, labels)
+            kept[dim] = np.array([label in wanted for label in labels])
+    return kept
+
+
+def _within(kept: Mapping[str, np.ndarray], layout: Layout, names: list[str]) -> Chosen:
+    """The entries of these parameters whose labels are all ``kept``."""
+    chosen = {name: np.ones(layout.shape(name), bool) for name in names}
+    for name, mask in chosen.items():
+        for axis, dim in enumerate(layout.dims[name]):
+            if dim in kept:
+                np.moveaxis(mask, axis, 0)[~kept[dim]] = False
+    return chosen
+
+
+def _flat(values: Values, chosen: Chosen) -> np.ndarray:
+    return np.concatenate(
+        [np.asarray(values[name])[..., mask] for name, mask in chosen.items()], -1
+    )
+
+
+def _by_arviz(data: "xr.DataTree", **options: Any) -> Any:
+    import arviz as az
+
+    try:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return az.summary(data, **options)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"ArviZ cannot make this summary: {error}") from error
+
+
+def _statistics(
+    fit: "Fit[Any]",
+    approximation: Approximation,
+    chosen: Chosen,
+    subset: Mapping[str, np.ndarray],
+    options: dict[str, Any],
+) -> pd.DataFrame:
+    """ArviZ's table for the ``subset`` of the chains and draws, with circular means for angles."""
+    import arviz as az
+
+    def summarised(draws: Values, **changes: str) -> pd.DataFrame:
+        # As one variable, because ArviZ does not label several in the order of their own axes.
+        tree = az.from_dict({"posterior": {"entry": _flat(draws, chosen)}})
+        return pd.DataFrame(_by_arviz(tree, **options | changes))
+
+    options = {"kind": "all" if fit.method == "nuts" else "stats"} | options
+    draws = {name: approximation.draws[name] for name in chosen}
+    for axis, dim in enumerate(_SAMPLE_DIMS):
+        if dim in subset:
+            draws = {name: _taken(value, subset[dim], axis) for name, value in draws.items()}
+    table = summarised(draws)
+    angles = {name: each for name, each in turns.angles_of(fit.problem).items() if name in chosen}
+    if angles and "mean" in table:
+        # Draws are shifted to have the circular mean, so that ArviZ rounds it like the others.
+        for name, each in angles.items():
+            pooled = draws[name].reshape(-1, *draws[name].shape[2:])
+            draws[name] = draws[name] + (each.mean(pooled) - pooled.mean(0))
+        table["mean"] = summarised(draws, kind="stats")["mean"]
+    if approximation.undetermined:
+        table.loc[_flat(approximation.undetermined, chosen)] = np.nan
+    return table
+
+
+def _taken(draws: np.ndarray, numbers: np.ndarray, axis: int) -> np.ndarray:
+    """Some chains or draws. A slice includes its end, as xarray's slices of labels do."""
+    every = pd.Series(np.arange(draws.shape[axis]))
+    try:
+        positions = every.loc[numbers[0] if numbers.dtype == object else numbers]
+    except (IndexError, KeyError, TypeError):
+        positions = []
+    if not np.size(positions):
+        raise DataError(
+            f"coords[{_SAMPLE_DIMS[axis]!r}] needs some of the numbers from 0 to {len(every) - 1}."
+        )
+    return draws.take(np.atleast_1d(positions), axis)
+
+
+def _as_dataset(table: pd.DataFrame, chosen: Chosen, layout: Layout) -> "xr.Dataset":
+    """Each parameter with its own axes, after a dimension ``summary``; NaN where it has no row."""
+    from ppl_models.results import groups
+
+    ends = np.cumsum([mask.sum() for mask in chosen.values()])[:-1]
+    values = {name: np.full((table.shape[1], *mask.shape), np.nan) for name, mask in chosen.items()}
+    for name, rows in zip(chosen, np.split(table.to_numpy(float), ends), strict=True):
+        values[name][:, chosen[name]] = rows.T
+    return groups.dataset(values, layout, ("summary",)).assign_coords(summary=list(table.columns))

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, require_known
+from ppl_models.core.names import texts
 from ppl_models.core.parameters.priors import Prior
 
 
@@ -24,11 +25,22 @@ class Layout:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(len(self.coords[dim]) for dim in self.dims[name])
 
+    def written_labels(self, name: str) -> list[list[str]]:
+        """The labels along a parameter's axes, written so that no two entries read alike."""
+        axes = [self.coords[dim] for dim in self.dims[name]]
+        written = [texts(labels) for labels in axes]
+        # With commas in the labels of two axes, it would be unclear where one label ends.
+        if len(axes) > 1 and sum(any(", " in text for text in axis) for axis in written) > 1:
+            return [texts(labels, quoted=True) for labels in axes]
+        return written
+
     def entries(self, name: str, chosen: np.ndarray) -> list[str]:
         """Names such as ``transition[0, 1]`` for the ``chosen`` entries, as ArviZ writes them."""
-        labels = [self.coords[dim] for dim in self.dims[name]]
+        if not np.any(chosen):
+            return []
+        labels = self.written_labels(name)
         cells = (
-            ", ".join(str(axis[i]) for axis, i in zip(labels, cell, strict=True))
+            ", ".join(axis[i] for axis, i in zip(labels, cell, strict=True))
             for cell in np.argwhere(chosen)
         )
         return [f"{name}[{cell}]" if labels else name for cell in cells]
