@@ -1,6 +1,6 @@
 """Coefficients of a linear predictor whose value is an angle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ class AngleSlopes(Slopes):
             _are_baselines(design),
         )
         return cls(
-            **vars(plain) | {"origin": center * is_baseline[:, None]},
+            **vars(replace(plain, origin=center * is_baseline[:, None])),
             is_baseline=is_baseline,
             is_angle=is_baseline | _are_indicators(design),
             middle=middle * is_baseline,

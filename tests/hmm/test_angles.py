@@ -124,6 +124,14 @@ def test_a_prior_on_an_arc_may_cross_the_cut():
     assert fit.params["y_loc"].item() == pytest.approx(stats.circmean(y), abs=1e-4)
 
 
+@SLOW
+def test_residuals_of_known_parameters_are_measured_from_minus_pi():
+    known, y = ppl.HMM(1, "von_mises").with_params(y_loc=3.0, y_concentration=2), two_states(50)
+    below = stats.vonmises(2, 3.0).cdf
+    expected = stats.norm.ppf(below(y) - below(-np.pi))
+    np.testing.assert_allclose(known.residuals(y % (2 * np.pi))["y"], expected, atol=1e-8)
+
+
 def test_values_a_turn_apart_are_the_same():
     model = ppl.HMM(2, "von_mises", fixed={"y_loc": [0, 2 * np.pi]})
     known = model.with_params(**CHAIN, y_loc=[-2 * np.pi, 0], y_concentration=[1, 3])

@@ -95,9 +95,9 @@ class Circular(Family):
         self, cut: Array, arguments: Values, y: Float[Array, "*cell 1"]
     ) -> Float[Array, "*cell 1"]:
         """The probability of the arc that runs anticlockwise from ``cut`` to ``y``."""
-        start, end = wrap(cut), wrap(y)
-        before = self.probability_below(arguments, jnp.full_like(y, start))
-        return self.probability_below(arguments, end) - before + (end < start)
+        rotation = cut + np.pi
+        rotated = arguments | {"loc": arguments["loc"] - rotation}
+        return self.probability_below(rotated, wrap(y - rotation))
 
 
 class VonMises(Circular):
