@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 from numpyro.distributions import constraints
 
-from ppl_models.hmm import kernel
+from ppl_models.core.errors import DataError
+from ppl_models.hmm import kernel, supports
 from ppl_models.hmm.kernel import Chain, Dense, Lanes, Shared, states
 from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
 from ppl_models.hmm.kernel.lanes import CONTINUES, STARTS
+from ppl_models.results.replicates import SizedByValue, sized_like
 
 
 def safe_log(probabilities: Array) -> Array:
@@ -23,7 +25,7 @@ def safe_log(probabilities: Array) -> Array:
     return jnp.where(zero, IMPOSSIBLE, jnp.log(jnp.where(zero, 1, probabilities)))
 
 
-class HiddenMarkov(dist.Distribution):
+class HiddenMarkov(SizedByValue):
     """Sequences from a hidden Markov model, with the states summed out.
 
     Parameters
@@ -42,7 +44,8 @@ class HiddenMarkov(dist.Distribution):
     Notes
     -----
     Values have shape ``(..., step, *emission.event_shape)``. A step that holds a NaN is missing,
-    so padding with NaN gives sequences of different lengths.
+    so padding with NaN gives sequences of different lengths. A value outside the support of a
+    state rules that state out, and a sequence that no path can explain scores minus infinity.
 
     Examples
     --------
@@ -57,7 +60,7 @@ class HiddenMarkov(dist.Distribution):
     -4.571
     """
 
-    arg_constraints = {"initial": constraints.simplex, ("transition"): constraints.simplex}  # noqa: RUF012
+    arg_constraints = {"initial": constraints.simplex, "transition": constraints.simplex}  # noqa: RUF012
     pytree_data_fields: tuple[str, ...] = ("initial", "transition", "emission")
 
     def __init__(
@@ -78,7 +81,7 @@ class HiddenMarkov(dist.Distribution):
         if self.transition.shape[-2:] != (n_states, n_states) or emission.batch_shape[-1:] != (
             n_states,
         ):
-            raise ValueError(
+            raise DataError(
                 f"With {n_states} states, transition must end in ({n_states}, {n_states}) and the "
                 f"emission's batch shape in ({n_states},), not {self.transition.shape} and "
                 f"{emission.batch_shape}."
@@ -89,7 +92,7 @@ class HiddenMarkov(dist.Distribution):
             *(n + (n != 1) for n in self.transition.shape[-3:-2]),
         } - {1}
         if len(lengths) > 1:
-            raise ValueError(f"The arguments imply different numbers of steps: {sorted(lengths)}.")
+            raise DataError(f"The arguments imply different numbers of steps: {sorted(lengths)}.")
         batch_shape = jnp.broadcast_shapes(
             self.initial.shape[:-1], self.transition.shape[:-3], emission.batch_shape[:-2]
         )
@@ -101,13 +104,42 @@ class HiddenMarkov(dist.Distribution):
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(self.emission.support, 1)
+        return supports.sequence_support(self.emission)
 
     def like(self, value: Any) -> "HiddenMarkov":
         """This distribution, over sequences as long as those of ``value``."""
-        return HiddenMarkov(
-            self.initial, self.transition, self.emission, jnp.shape(value)[-len(self.event_shape)]
-        )
+        steps = jnp.expand_dims(jnp.asarray(value), -self.event_dim)
+        emission = sized_like(self.emission, steps)
+        return HiddenMarkov(self.initial, self.transition, emission, validate_args=False)
+
+    def _state_probabilities(self) -> Float[Array, "*batch step state"]:
+        """The marginal distribution of the state at each step."""
+        n_steps, n_states = self.event_shape[0], self.initial.shape[-1]
+        dtype = jnp.result_type(float, self.initial, self.transition)
+        first = jnp.broadcast_to(self.initial, (*self.batch_shape, n_states)).astype(dtype)
+        moves = jnp.moveaxis(self.transition, -3, 0) if self.transition.ndim > 2 else None
+
+        def advance(current: Array, t: Array) -> tuple[Array, Array]:
+            matrix = self.transition if moves is None else moves[t % len(moves)]
+            return (current[..., None] * matrix).sum(-2), current
+
+        return jnp.moveaxis(lax.scan(advance, first, jnp.arange(n_steps))[1], 0, -2)
+
+    def _over_states(self, by_state: Array) -> Array:
+        """The expectation at each step of a quantity that is shaped like the emission's mean."""
+        chances = self._state_probabilities()
+        chances = chances.reshape(chances.shape + (1,) * self.emission.event_dim)
+        # A state that cannot occur adds nothing, even if its own moment is infinite.
+        return (chances * jnp.where(chances > 0, by_state, 0)).sum(-self.event_dim)
+
+    @property
+    def mean(self) -> Array:
+        return self._over_states(self.emission.mean)
+
+    @property
+    def variance(self) -> Array:
+        offsets = self.emission.mean - jnp.expand_dims(self.mean, -self.event_dim)
+        return self._over_states(self.emission.variance + offsets**2)
 
     def _chain(
         self, batch: tuple[int, ...], log_emissions: Float[Array, "*batch step state"]
@@ -158,22 +190,22 @@ class HiddenMarkov(dist.Distribution):
         )
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        value, event = jnp.asarray(value), tuple(range(-len(self.emission.event_shape), 0))
-        state_axis = -len(event) - 1
-        if self.event_shape[0] not in (1, value.shape[state_axis]):
-            raise ValueError(
-                f"Expected sequences of {self.event_shape[0]} steps, not {value.shape[state_axis]}."
+        value, step_axis = jnp.asarray(value), -self.event_dim
+        if value.ndim < self.event_dim:
+            raise DataError(
+                f"Sequences need an axis of steps followed by the emission's event shape "
+                f"{self.emission.event_shape}, but the value has shape {value.shape}."
             )
-        value = jnp.expand_dims(value, state_axis)
-        missing = jnp.isnan(value).any(event, keepdims=True)
-        if jnp.issubdtype(value.dtype, jnp.floating):
-            value = jnp.where(missing, self.emission.support.feasible_like(value), value)
-            value = (
-                value.astype(int)
-                if isinstance(self.emission, dist.CategoricalProbs | dist.CategoricalLogits)
-                else value
+        if self.event_shape[0] not in (1, value.shape[step_axis]):
+            raise DataError(
+                f"Expected sequences of {self.event_shape[0]} steps, not {value.shape[step_axis]}."
             )
-        log_emissions = jnp.where(missing.squeeze(event), 0, self.emission.log_prob(value))
+        steps = jnp.expand_dims(value, step_axis)
+        log_emissions = jnp.where(
+            supports.is_missing(steps, self.emission.event_dim),
+            0,
+            supports.log_density(self.emission, steps),
+        )
         batch = jnp.broadcast_shapes(self.batch_shape, log_emissions.shape[:-2])
         return _log_likelihood(
             self._chain(batch, log_emissions), by_lane=math.prod(batch) != 1
@@ -182,7 +214,7 @@ class HiddenMarkov(dist.Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         path_key, emission_key = jax.random.split(key)
         batch, shape = (
-            sample_shape + self.batch_shape,
+            (*sample_shape, *self.batch_shape),
             (self.event_shape[0], self.initial.shape[-1]),
         )
         path = states.prior_path(self._chain(batch, jnp.zeros(shape)), path_key)
