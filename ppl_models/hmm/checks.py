@@ -1,48 +1,69 @@
 """The units that cross-validation leaves out, sequences or steps, and replicates of the data."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ppl_models.core.arrays import random_key
+from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import chunks_over_draws, over_draws
 from ppl_models.hmm import factors, queries, simulation
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.kernel import states
-from ppl_models.results.checks import Variable, row_labels
+from ppl_models.results.bound import Subject
+from ppl_models.results.checks import STEP_AHEAD, Checks, Variable, row_labels
 
 if TYPE_CHECKING:
     from ppl_models.hmm.bound import BoundHMM
+    from ppl_models.hmm.model import MarkovModel
+
+
+def feeds_forward(model: "MarkovModel") -> bool:
+    """Whether a row's observed values enter the density of later rows, as lags or as covariates of
+    the transition. A row can then not be left out by dropping its own emission.
+    """
+    read_later = {
+        source for formula in model.formulas.values() for source, _ in formula.lags.values()
+    }
+    if "transition" in model.formulas:
+        read_later.update(model.formulas["transition"].columns)
+    return not read_later.isdisjoint(model.observed_columns)
 
 
 def _evidence(values: Values, data: Prepared) -> Float[Array, "step lane"]:
+    """log p(this row | earlier rows)."""
     return states.evidence(factors.chain_of(values, data))
 
 
 def _left_out(values: Values, data: Prepared) -> Float[Array, "step lane"]:
-    """log p(this row | all other rows)."""
+    """log p(this row | all other rows), for a model in which nothing `feeds_forward`."""
     chain = factors.chain_of(values, data)
 
     scores = jax.nn.logsumexp(states.given_other_rows(chain) + factors.log_emissions(chain), 1)
     return scores if data.weights is None else scores * data.weights
 
 
-def _redrawn(draw: tuple[Values, Array], data: Prepared) -> Float[Array, "column step lane"]:
-    """Each row drawn afresh given all the other rows."""
+def _redrawn(
+    draw: tuple[Values, Array], ahead: bool, data: Prepared
+) -> Float[Array, "column step lane"]:
+    """Each row drawn afresh, given the earlier rows if ``ahead`` and otherwise all the others."""
     values, (path_key, emission_key) = draw[0], jax.random.split(random_key(draw[1]))
-    path = jax.random.categorical(
-        path_key, states.given_other_rows(factors.chain_of(values, data)), axis=1
-    )
+    beliefs = states.given_earlier_rows if ahead else states.given_other_rows
+    path = jax.random.categorical(path_key, beliefs(factors.chain_of(values, data)), axis=1)
     return simulation.emit(values, data, path, emission_key)
 
 
-class _Checks:
+class _RowReplicates(Checks):
+    """What all units share. Sorted positions may include unobserved steps that are no row of the
+    user's frame, so whatever is reported by row goes through ``sequences.unsort``.
+    """
+
     def __init__(self, bound: "BoundHMM") -> None:
         self.bound = bound
 
@@ -51,14 +72,25 @@ class _Checks:
         return cells[:, : grid.n_steps].swapaxes(1, 2).reshape(len(cells), -1)[:, : grid.n_rows]
 
     @cached_property
+    def _informative(self) -> Bool[np.ndarray, " position"]:
+        """The sorted positions that have an observation and some weight."""
+        weights = self.bound.rows.weights
+        return self.bound.observed if weights is None else self.bound.observed & (weights > 0)
+
+    @cached_property
+    def _columns(self) -> list[Float[np.ndarray, " row"]]:
+        return [self.bound.sequences.unsort(y) for y in self.bound.rows.y]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(distinct_names(self.bound.model.observed_columns).values())
+
+    @cached_property
     def rows(self) -> dict[str, Variable]:
-        bound = self.bound
-        coords = {"row": row_labels(bound.training_data.index)}
+        coords = {"row": row_labels(self.bound.training_data.index)}
         return {
-            str(name): Variable(coords, self._as_reported(i, bound.sequences.unsort(y)))
-            for i, (name, y) in enumerate(
-                zip(bound.model.observed_columns, bound.rows.y, strict=True)
-            )
+            name: Variable(coords, self._as_reported(i, self._columns[i]))
+            for i, name in enumerate(self._names)
         }
 
     def _as_reported(self, column: int, y: np.ndarray) -> np.ndarray:
@@ -66,8 +98,8 @@ class _Checks:
         missing.
         """
         family = next(c.family for c in self.bound.channels if column < c.span.stop)
-        complete = not np.isnan(self.bound.rows.y[column]).any()
-        return y.astype(np.int32) if complete and family.is_discrete else y
+        is_whole = family.is_discrete and not np.isnan(self._columns[column]).any()
+        return y.astype(np.int32) if is_whole else y
 
     def _free_running(
         self, draws: Values, seeds: np.ndarray
@@ -80,17 +112,19 @@ class _Checks:
 
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
         y = self.bound.sequences.unsort(self._free_running(draws, seeds))
-        return {name: self._as_reported(i, y[..., i].T) for i, name in enumerate(self.rows)}
+        return {name: self._as_reported(i, y[..., i].T) for i, name in enumerate(self._names)}
 
 
-class SequenceChecks(_Checks):
-    """Whole sequences, each described by the first channel's mean or its number of changes."""
+class SequenceChecks(_RowReplicates):
+    """Whole sequences, each described by the first channel: its mean, which for angles is the
+    circular mean, or for symbols its number of changes.
+    """
 
     unit = "sequence"
 
     @cached_property
     def _kept(self) -> np.ndarray:
-        return np.logical_or.reduceat(self.bound.observed, self.bound.sequences.starts)
+        return np.logical_or.reduceat(self._informative, self.bound.sequences.starts)
 
     @property
     def _name(self) -> str:
@@ -98,15 +132,19 @@ class SequenceChecks(_Checks):
         return f"{first.columns[0]}_{'changes' if first.family.is_symbolic else 'mean'}"
 
     def _describe(self, y: Float[np.ndarray, "*draw row"]) -> Float[np.ndarray, "*draw sequence"]:
-        sequences = self.bound.sequences
-        if self.bound.channels[0].family.is_symbolic:
+        sequences, family = self.bound.sequences, self.bound.channels[0].family
+
+        def total(part: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(np.nan_to_num(part), sequences.starts, -1, float)[
+                ..., self._kept
+            ]
+
+        if family.is_symbolic:
             changed = (np.abs(np.diff(y, prepend=np.nan)) > 0) & sequences.continues
-            return np.add.reduceat(changed, sequences.starts, -1, dtype=np.int32)[..., self._kept]
-        totals, counts = (
-            np.add.reduceat(part, sequences.starts, -1, dtype=float)
-            for part in (np.nan_to_num(y), ~np.isnan(y))
-        )
-        return (totals / np.maximum(counts, 1))[..., self._kept]
+            return total(changed).astype(np.int32)
+        if family.is_circular:
+            return np.arctan2(total(np.sin(y)), total(np.cos(y)))
+        return total(y) / np.maximum(total(~np.isnan(y)), 1)
 
     @cached_property
     def units(self) -> dict[str, Variable]:
@@ -116,10 +154,6 @@ class SequenceChecks(_Checks):
                 self._describe(self.bound.rows.y[0]),
             )
         }
-
-    @property
-    def scored(self) -> dict[str, Variable]:
-        return self.units
 
     def totals(self, cells: np.ndarray) -> Float[np.ndarray, "draw sequence"]:
         return np.add.reduceat(self._sorted(cells), self.bound.sequences.starts, -1)
@@ -141,59 +175,76 @@ class SequenceChecks(_Checks):
         )
 
 
-class StepChecks(_Checks):
-    """Single observed rows, each scored and replicated given all the others."""
+class StepChecks(_RowReplicates):
+    """Single observed rows, each scored and replicated given all the others.
 
-    unit = "step"
+    With ``ahead``, and always where a row `feeds_forward`, it is given the earlier rows instead,
+    and the unit is called ``"step_ahead"``.
+    """
+
+    def __init__(self, bound: "BoundHMM", *, ahead: bool = False) -> None:
+        super().__init__(bound)
+        self._ahead = ahead or feeds_forward(bound.model)
+
+    @property
+    def unit(self) -> str:
+        return STEP_AHEAD if self._ahead else "step"
 
     @cached_property
     def _positions(self) -> np.ndarray:
-        """The sorted position of each observed row, in the user's row order."""
+        """The sorted position of each unit, in the user's row order."""
         positions = self.bound.sequences.unsort(np.arange(len(self.bound.observed)))
-        return positions[self.bound.observed[positions]]
+        return positions[self._informative[positions]]
 
     @cached_property
     def units(self) -> dict[str, Variable]:
-        name, rows = next(iter(self.rows.items()))
-        kept = self.bound.sequences.rows[self._positions]
-        return {
-            name: Variable(
-                {"step": rows.coords["row"][kept]},
-                self._as_reported(0, self.bound.rows.y[0, self._positions]),
-            )
-        }
-
-    @property
-    def scored(self) -> dict[str, Variable]:
-        return self.units
+        name, kept = self._names[0], self.bound.sequences.rows[self._positions]
+        coords, values = self.rows[name]
+        return {name: Variable({self.unit: coords["row"][kept]}, values[kept])}
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
-        (name,) = self.units
         return chunks_over_draws(
-            _left_out,
+            _evidence if self._ahead else _left_out,
             draws,
             self.bound.prepared,
-            then=lambda cells: {name: self._sorted(cells)[:, self._positions]},
+            then=lambda cells: {self._names[0]: self._sorted(cells)[:, self._positions]},
         )
 
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
-        (name,) = self.units
         y = over_draws(
             _redrawn,
             (draws, seeds),
             self.bound.prepared,
+            static=(self._ahead,),
             then=lambda cells: self._sorted(cells[:, 0])[:, self._positions],
         )
-        return {
-            name: self._as_reported(
-                0, np.where(np.isnan(self.bound.rows.y[0, self._positions]), np.nan, y)
-            )
-        }
+        missing = np.isnan(self.bound.rows.y[0, self._positions])
+        return {self._names[0]: self._as_reported(0, np.where(missing, np.nan, y))}
 
     def without(self, units: np.ndarray) -> "BoundHMM":
+        """The rows' own emissions are dropped. Their values stay as the lags of later rows."""
         return self.bound.hiding(
             np.isin(np.arange(len(self.bound.observed)), self._positions[units])
         )
+
+    def refit_log_weights(
+        self, units: np.ndarray, held_out: Subject, draws: Values
+    ) -> Float[np.ndarray, " draw"]:
+        """A hidden row says nothing of the later states, but in the later terms p(row | earlier
+        rows) it does. These weights put that back.
+        """
+        if not self._ahead:
+            return super().refit_log_weights(units, held_out, draws)
+        chunks = self.pointwise(draws)
+        dropped = np.concatenate([chunk[self._names[0]][:, units].sum(1) for chunk in chunks])
+        return self.bound.log_likelihoods(draws) - dropped - held_out.log_likelihoods(draws)
+
+
+UNITS: dict[str, Callable[["BoundHMM"], Checks]] = {
+    "sequence": SequenceChecks,
+    "step": StepChecks,
+    STEP_AHEAD: partial(StepChecks, ahead=True),
+}
 
 
 def sequence_log_likelihoods(

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
+from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Values
 from ppl_models.mixture import queries
-from ppl_models.results.checks import Variable, row_labels
+from ppl_models.results.checks import Checks, Variable, row_labels
 
 if TYPE_CHECKING:
     from ppl_models.mixture.bound import BoundMixture
 
 
-class RowChecks:
+class RowChecks(Checks):
     """Each row that has a value and some weight, described by its first observed cell."""
 
     unit = "row"
@@ -26,7 +27,7 @@ class RowChecks:
         seen = self.table.n_missing < len(self.table.values)
         self._kept = np.flatnonzero(seen & (self.table.counts > 0))
         self._first = np.isnan(self.table.values).argmin(0)[self._kept]
-        self._names = [str(name) for name in bound.encoding.columns]
+        self._names = list(distinct_names(bound.encoding.columns).values())
         self._name = "first_observed" if self._first.any() else self._names[0]
 
     @cached_property
@@ -39,10 +40,6 @@ class RowChecks:
     def units(self) -> dict[str, Variable]:
         coords = {"row": row_labels(self.table.index)[self._kept]}
         return {self._name: Variable(coords, self.table.values[self._first, self._kept])}
-
-    @property
-    def scored(self) -> dict[str, Variable]:
-        return self.units
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
         counts = self.table.counts[self._kept]

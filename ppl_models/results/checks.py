@@ -1,15 +1,19 @@
 """What cross-validation and predictive checks need from a model bound to data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from ppl_models.core.parameters import Values
 
 if TYPE_CHECKING:
     from ppl_models.results.bound import Subject
+
+# The unit of a series in which each row is scored given the earlier rows only.
+STEP_AHEAD = "step_ahead"
 
 
 class Variable(NamedTuple):
@@ -43,9 +47,18 @@ class Checks(Protocol):
         """The names and shapes of `pointwise`'s arrays: those of `units`, for the
         library's models.
         """
+        return self.units
+
+    @property
+    def counted(self) -> Bool[np.ndarray, " unit"]:
+        """Which entries of `scored`, laid end to end, are units. The others are padding."""
+        return np.ones(sum(variable.values.size for variable in self.scored.values()), bool)
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
-        """log p(unit | other units, parameters), for successive runs of the draws."""
+        """log p(unit | other units, parameters), for successive runs of the draws.
+
+        For `STEP_AHEAD` the other units are the earlier ones, here and in `replicate_units`.
+        """
 
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values: ...
 
@@ -54,6 +67,25 @@ class Checks(Protocol):
 
     def without(self, units: np.ndarray) -> "Subject | None":
         """The problem with these units held out, or None where that is not possible."""
+
+    def refit_log_weights(
+        self, units: np.ndarray, held_out: "Subject", draws: Values
+    ) -> Float[np.ndarray, " draw"]:
+        """The log importance weights of draws from ``held_out``, which is `without` these units.
+
+        They make up any difference between its likelihood and the whole data's likelihood divided
+        by the units' `pointwise` terms.
+        """
+        return np.zeros(len(next(iter(draws.values()))))
+
+
+def common_unit(units: Iterable[str]) -> str:
+    """The unit by which to compare fits that have these default units.
+
+    It is the first, unless some fit can only be scored one step ahead. Then all must be.
+    """
+    units = list(units)
+    return STEP_AHEAD if STEP_AHEAD in units else units[0]
 
 
 def row_labels(index: pd.Index) -> np.ndarray:

@@ -13,7 +13,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference import pareto
 from ppl_models.results.bound import Subject
-from ppl_models.results.checks import Checks
+from ppl_models.results.checks import STEP_AHEAD, Checks
 
 _BLOCK_ENTRIES = 2**23
 # So many units' draws stay in the cache while they are smoothed.
@@ -21,10 +21,11 @@ _UNITS = 48
 
 
 def _by_draws(checks: Checks, draws: Values) -> Iterator[Float[np.ndarray, "draw unit"]]:
+    counted = checks.counted
+    chosen = slice(None) if counted.all() else counted
     for chunk in checks.pointwise(draws):
-        yield np.hstack(
-            [chunk[name].reshape(len(chunk[name]), -1) for name in checks.scored]
-        ).astype(float, copy=False)
+        entries = np.hstack([chunk[name].reshape(len(chunk[name]), -1) for name in checks.scored])
+        yield entries[:, chosen].astype(float, copy=False)
 
 
 def _by_units(
@@ -68,6 +69,23 @@ def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.nda
     return np.hstack(in_parallel(some, range(0, block.shape[1], _UNITS)))
 
 
+def _refitted(
+    checks: Checks, units: np.ndarray, held_out: Subject, draws: Values
+) -> Float[np.ndarray, " unit"]:
+    """The log predictive density of these units, under draws from the fit without them."""
+    scores = np.vstack([chunk[:, units] for chunk in _by_draws(checks, draws)])
+    log_weights = checks.refit_log_weights(units, held_out, draws)
+    return logsumexp(scores + log_weights[:, None], 0) - logsumexp(log_weights)
+
+
+def _unit_labels(checks: Checks) -> dict[str, np.ndarray]:
+    """The units' own labels if they lie along one axis, and otherwise their flat positions."""
+    first, *others = checks.scored.values()
+    if others or first.values.ndim != 1:
+        return {"unit": np.flatnonzero(checks.counted)}
+    return {dim: labels[checks.counted] for dim, labels in first.coords.items()}
+
+
 def cross_validate(
     checks: Checks,
     draws: Values,
@@ -81,12 +99,11 @@ def cross_validate(
     import xarray as xr
     from arviz_stats.utils import ELPDDataLOO
 
-    if not checks.scored:
+    from ppl_models.results.step_ahead import StepAheadELPD
+
+    if not checks.scored or not checks.counted.any():
         raise DataError("The program observes nothing, so there is nothing to leave out.")
-    n_draws, n_units = (
-        len(next(iter(draws.values()))),
-        sum(v.values.size for v in checks.scored.values()),
-    )
+    n_draws, n_units = len(next(iter(draws.values()))), int(checks.counted.sum())
     left_out, fitted, k = np.hstack(
         [_smooth(block, r_eff) for block in _by_units(checks, draws, n_draws, n_units)]
     )
@@ -96,23 +113,21 @@ def cross_validate(
         units = unreliable[fold::folds]
         problem = checks.without(units) if refit and len(units) < n_units else None
         if refit and problem:
-            scores = np.vstack([chunk[:, units] for chunk in _by_draws(checks, refit(problem))])
-            left_out[units], k[units] = logsumexp(scores, 0) - np.log(len(scores)), 0
+            left_out[units], k[units] = _refitted(checks, units, problem, refit(problem)), 0
     remaining = int((~(k <= good_k)).sum())
     if remaining:
         warn(
             f"Pareto k is above {good_k:.2f} for {remaining} of {n_units} units ({checks.unit}), "
-            "so "
-            "this ELPD is too optimistic. Cross-validate those units by refitting without them."
+            "so this ELPD is too optimistic. Cross-validate those units by refitting without them."
         )
 
-    first = next(iter(checks.scored.values()))
-    coords = first.coords if first.values.shape == (n_units,) else {"unit": np.arange(n_units)}
+    coords = _unit_labels(checks)
 
     def labelled(values: np.ndarray) -> xr.DataArray:
         return xr.DataArray(values, coords, list(coords))
 
-    return ELPDDataLOO(
+    result = StepAheadELPD if checks.unit == STEP_AHEAD else ELPDDataLOO
+    return result(
         elpd=float(left_out.sum()),
         se=float(np.sqrt(n_units * left_out.var(ddof=1))),
         p=float((fitted - left_out).sum()),

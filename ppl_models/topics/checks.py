@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
-from ppl_models.results.checks import Variable, row_labels
+from ppl_models.results.checks import Checks, Variable, row_labels
 from ppl_models.topics import queries
 from ppl_models.topics.simulation import draw_documents
 
@@ -27,7 +27,7 @@ def _with_topics(draws: Values) -> Values:
     return draws
 
 
-class DocumentChecks:
+class DocumentChecks(Checks):
     """Each document that has words, scored with its own proportions integrated out.
 
     A corpus is described by each document's number of distinct words, which shows burstiness that
@@ -62,10 +62,6 @@ class DocumentChecks:
     def units(self) -> dict[str, Variable]:
         coords, values = self.rows[_NAME]
         return {_NAME: Variable({"document": coords["document"][self._kept]}, values[self._kept])}
-
-    @property
-    def scored(self) -> dict[str, Variable]:
-        return self.units
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
         for scores in self.bound.ask(queries.evidence, _with_topics(draws), responses=True):

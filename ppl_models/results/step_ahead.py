@@ -1,0 +1,14 @@
+"""The result of cross-validating one step ahead. Importing this module imports ArviZ."""
+
+from arviz_stats.utils import ELPDDataLOO
+
+from ppl_models.results.checks import STEP_AHEAD
+
+
+class StepAheadELPD(ELPDDataLOO):
+    """ArviZ's LOO result for the terms p(row | earlier rows), under a name of its own.
+
+    It prints as ``elpd_step_ahead``, and ``az.compare`` refuses to rank it beside ``elpd_loo``.
+    """
+
+    _kind = STEP_AHEAD
