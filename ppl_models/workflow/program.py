@@ -1,140 +1,83 @@
 """A user's own NumPyro program, as a problem that the engines and `Fit` can take."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from types import CellType, FunctionType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpyro import handlers
-from numpyro.distributions.distribution import Unit
 from numpyro.distributions.transforms import biject_to
-from numpyro.infer import init_to_feasible, init_to_median
+from numpyro.infer import init_to_feasible
 
-from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.execution.checkpoints import signature
-from ppl_models.execution.mapping import chunks_over_draws, one_draw, over_draws
-from ppl_models.execution.runtime import TRACING, scope
+from ppl_models.execution.constants import own_constants
+from ppl_models.execution.mapping import one_draw, over_draws
+from ppl_models.execution.runtime import TRACING, release, scope
 from ppl_models.inference import engines
-from ppl_models.inference.target import Density, Target, site_log_prob
+from ppl_models.inference.target import Density, Target
 from ppl_models.results.bound import digest
-from ppl_models.results.checks import Variable
 from ppl_models.results.fit import Fit
-
-type Sites = dict[str, dict[str, Any]]
-
-
-def _own(value: Any) -> Any:
-    return value.view() if isinstance(value, np.ndarray) else value
+from ppl_models.workflow import sites
+from ppl_models.workflow.observations import ProgramChecks, numbered
 
 
-def _with_own_arrays(program: Callable[..., Any]) -> Callable[..., Any]:
-    """``program``, reading its global and enclosed NumPy arrays through views.
+class _WeakProgram:
+    """Runs a program without keeping it alive, because compiled code is cached under this key.
 
-    JAX remembers the precision in which it first met an array object. The caller's float32 work and
-    the library's float64 would otherwise break each other, whichever came second.
+    That code holds the program's data, so it is released when the program is.
     """
-    if not isinstance(program, FunctionType):
-        return program
-    names = {name: _own(value) for name, value in program.__globals__.items()}
-    cells = tuple(CellType(_own(cell.cell_contents)) for cell in program.__closure__ or ())
-    copy = FunctionType(program.__code__, names, program.__name__, program.__defaults__, cells)
-    copy.__kwdefaults__ = program.__kwdefaults__
-    return copy
+
+    def __init__(self, program: Callable[[], object]) -> None:
+        self._reference = weakref.ref(program)
+        weakref.finalize(program, release, self).atexit = False
+
+    def __call__(self, data: None) -> object:
+        program = self._reference()
+        assert program is not None, "A ProgramProblem or its checks hold the program."
+        return program()
 
 
-def _latent(sites: Sites) -> Sites:
-    return {
-        name: site
-        for name, site in sites.items()
-        if site["type"] == "sample" and not site["is_observed"]
+def _require_continuous(trace: sites.Sites) -> None:
+    """Refuse a program that is not a density over continuous latent sites."""
+    latent = sites.latent(trace)
+    for name, site in trace.items():
+        if site["type"] in ("param", "mutable") or (
+            name in latent and site["fn"].support.is_discrete
+        ):
+            raise DataError(
+                f"Site {name!r} is not a continuous random variable. Give it a prior, or sum "
+                "it out with ppl_models.distributions."
+            )
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise DataError(
+                f"Plate {name!r} subsamples, which ppl.infer does not. Remove subsample_size."
+            )
+
+
+def _layout(trace: sites.Sites) -> Layout:
+    axes = {
+        name: numbered(name, np.asarray(site["value"])).coords
+        for name, site in sites.reported(trace).items()
     }
-
-
-def _observed(sites: Sites) -> Sites:
-    return {
-        name: site
-        for name, site in sites.items()
-        if site["type"] == "sample" and site["is_observed"]
-    }
-
-
-def _trace(values: Values, density: Density) -> Sites:
-    return handlers.trace(
-        handlers.substitute(density.program, {name: values[name] for name, _ in density.sites})
-    ).get_trace(None)
-
-
-def _constrain(z: Array, density: Density) -> Values:
-    sites = density.trace(z, None)[0]
-    return {
-        name: site["value"]
-        for name, site in sites.items()
-        if site["type"] == "deterministic" or name in _latent(sites)
-    }
-
-
-def _vector(sites: Sites) -> Array:
-    return jnp.concatenate(
-        [
-            jnp.ravel(biject_to(site["fn"].support).inv(site["value"]))
-            for site in _latent(sites).values()
-        ]
+    return Layout(
+        {name: tuple(coords) for name, coords in axes.items()},
+        {dim: tuple(labels.tolist()) for coords in axes.values() for dim, labels in coords.items()},
     )
 
 
-def _unconstrain(values: Values, density: Density) -> Array:
-    return _vector(_trace(values, density))
+def _constrain(density: Density, z: np.ndarray) -> Values:
+    values = over_draws(sites.constrain, z.reshape(-1, z.shape[-1]), static=(density,))
+    return {name: value.reshape(z.shape[:-1] + value.shape[1:]) for name, value in values.items()}
 
 
-def _typical(seed: Array, density: Density) -> Array:
-    """The median of three prior draws: varied, yet rarely from a heavy tail."""
-    seeded = handlers.seed(density.program, random_key(seed))
-    return _vector(
-        handlers.trace(
-            handlers.substitute(seeded, substitute_fn=init_to_median(num_samples=3))
-        ).get_trace(None)
-    )
-
-
-def _log_priors(values: Values, density: Density) -> Values:
-    return {
-        name: site_log_prob(site).sum() for name, site in _latent(_trace(values, density)).items()
-    }
-
-
-def _pointwise(values: Values, density: Density) -> Values:
-    return {name: site_log_prob(site) for name, site in _observed(_trace(values, density)).items()}
-
-
-def _replicate(draw: tuple[Values, Array], density: Density) -> Values:
-    sites = {
-        name: site
-        for name, site in _observed(_trace(draw[0], density)).items()
-        if not isinstance(site["fn"], Unit)
-    }
-    replicates = {}
-    for (name, site), key in zip(
-        sites.items(), jax.random.split(random_key(draw[1]), len(sites)), strict=True
-    ):
-        family, shape = site["fn"], jnp.shape(site["value"])
-        family = family.like(site["value"]) if hasattr(family, "like") else family
-        replicates[name] = family.expand(
-            jnp.broadcast_shapes(family.batch_shape, shape[: len(shape) - family.event_dim])
-        ).sample(key)
-    return replicates
-
-
-def _variable(name: str, values: np.ndarray) -> Variable:
-    return Variable(
-        {f"{name}_dim_{axis}": np.arange(size) for axis, size in enumerate(values.shape)}, values
-    )
+def _unconstrain(density: Density, values: Values) -> np.ndarray:
+    return over_draws(sites.unconstrain, one_draw(values), static=(density,))[0]
 
 
 class _Unlabelled:
@@ -165,91 +108,43 @@ class _Unlabelled:
 
 
 class ProgramProblem:
-    """It is its own `Checks`, with each batch element of an observed site as a unit."""
+    """A program with its arguments. It is run once here, to learn its sites and their shapes."""
 
     em_step = em_data = None
     parameters: Mapping[str, Parameter] = {}
     labels = _Unlabelled()
-    unit = "observation"
 
     def __init__(
         self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self.title = f"{getattr(program, '__name__', 'program')}()"
-
-        program, (args, kwargs) = (
-            _with_own_arrays(program),
-            jax.tree.map(_own, (args, dict(kwargs))),
-        )
-
-        def closed(_: None) -> Any:
-            return program(*args, **kwargs)
-
-        sites = handlers.trace(
-            handlers.substitute(handlers.seed(closed, 0), substitute_fn=init_to_feasible)
-        ).get_trace(None)
-        for name, site in sites.items():
-            if site["type"] in ("param", "mutable") or (
-                name in _latent(sites) and site["fn"].support.is_discrete
-            ):
-                raise DataError(
-                    f"Site {name!r} is not a continuous random variable. Give it a prior, or sum "
-                    "it out with ppl_models.distributions."
-                )
-            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-                raise DataError(
-                    f"Plate {name!r} subsamples, which ppl.infer does not. Remove subsample_size."
-                )
-        shapes = (
-            (name, tuple(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))))
-            for name, site in _latent(sites).items()
-        )
-        self._density = density = Density(closed, tuple(shapes))
-        self._data = {
-            name: np.asarray(site["value"])
-            for name, site in _observed(sites).items()
-            if not isinstance(site["fn"], Unit)
-        }
-        reported = {
-            name: _variable(name, np.asarray(site["value"]))
-            for name, site in sites.items()
-            if site["type"] == "deterministic" or name in _latent(sites)
-        }
-        self.layout = Layout(
-            {name: tuple(v.coords) for name, v in reported.items()},
-            {
-                dim: tuple(labels.tolist())
-                for v in reported.values()
-                for dim, labels in v.coords.items()
-            },
-        )
-        self.scored = {
-            name: _variable(name, np.zeros(jax.eval_shape(lambda: site_log_prob(site)).shape))
-            for name, site in _observed(sites).items()
-        }
-        self.rows = self.units = {
-            name: _variable(name, values) for name, values in self._data.items()
-        }
-
-        def constrain(z: np.ndarray) -> Values:
-            values = over_draws(_constrain, z.reshape(-1, z.shape[-1]), static=(density,))
-            return {
-                name: value.reshape(z.shape[:-1] + value.shape[1:])
-                for name, value in values.items()
-            }
-
+        self._program = functools.partial(program, *args, **kwargs)
+        weak = _WeakProgram(self._program)
+        with scope(), TRACING, own_constants():
+            feasible = handlers.substitute(handlers.seed(weak, 0), substitute_fn=init_to_feasible)
+            trace = handlers.trace(feasible).get_trace(None)
+            _require_continuous(trace)
+            shapes = (
+                (name, tuple(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))))
+                for name, site in sites.latent(trace).items()
+            )
+            self._density = density = Density(weak, tuple(shapes))
+            self._checks = ProgramChecks(self._program, density, trace)
+        self._data = {name: variable.values for name, variable in self._checks.rows.items()}
+        self.layout = _layout(trace)
         self.target = Target(
             density,
             None,
-            constrain,
-            lambda values: over_draws(_unconstrain, one_draw(values), static=(density,))[0],
+            functools.partial(_constrain, density),
+            functools.partial(_unconstrain, density),
             math.inf,
         )
+        self.n_observations = max(1, self._checks.n_observations)
         self.n_parameters = self.target.size
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
-        z = over_draws(_typical, rng.integers(2**31, size=count or 12), static=(self._density,))
-        z = z.copy()
+        seeds = rng.integers(2**31, size=count or 12)
+        z = over_draws(sites.typical, seeds, static=(self._density,)).copy()
         # A vague prior's draws are far from any data, so every other start is near zero instead.
         z[1::2] = rng.uniform(-2, 2, z[1::2].shape)
         values = self.target.constrain(z)
@@ -270,10 +165,6 @@ class ProgramProblem:
         raise DataError("batch_size needs one of the library's models, whose data can be divided.")
 
     @cached_property
-    def n_observations(self) -> int:
-        return max(1, sum(int((~np.isnan(values)).sum()) for values in self._data.values()))
-
-    @cached_property
     def fingerprint(self) -> str:
         return digest(*self._data.values())
 
@@ -288,28 +179,17 @@ class ProgramProblem:
         return sum(
             (
                 part.reshape(len(zeros), -1).sum(1)
-                for part in over_draws(_pointwise, draws, static=(self._density,)).values()
+                for part in over_draws(sites.pointwise, draws, static=(self._density,)).values()
             ),
             zeros,
         )
 
     def log_priors(self, draws: Values) -> Values:
-        return over_draws(_log_priors, draws, static=(self._density,))
+        return over_draws(sites.log_priors, draws, static=(self._density,))
 
-    def checks(self, unit: str | None = None) -> "ProgramProblem":
-        require_known("unit", unit or self.unit, [self.unit])
-        return self
-
-    def pointwise(self, draws: Values) -> Iterator[Values]:
-        return chunks_over_draws(_pointwise, draws, static=(self._density,))
-
-    def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
-        return over_draws(_replicate, (draws, seeds), static=(self._density,))
-
-    replicate_units = replicate_rows
-
-    def without(self, units: np.ndarray) -> None:
-        return None
+    def checks(self, unit: str | None = None) -> ProgramChecks:
+        require_known("unit", unit or self._checks.unit, [self._checks.unit])
+        return self._checks
 
 
 def infer(
@@ -337,8 +217,7 @@ def infer(
     1.99
     """
     options = {name: kwargs.pop(name) for name in engines.options_of(method) if name in kwargs}
-    with scope(), TRACING:
-        problem = ProgramProblem(program, args, kwargs)
+    problem = ProgramProblem(program, args, kwargs)
     fit = Fit(problem, *engines.run(problem, method, seed, progress, **options))
     fit.announce()
     return fit
