@@ -95,9 +95,12 @@ class _RowReplicates(Checks):
 
     def _as_reported(self, column: int, y: np.ndarray) -> np.ndarray:
         """Symbols appear as their codes, which ArviZ can plot; whole numbers where none is
-        missing.
+        missing. Angles are on the turn that the data uses.
         """
-        family = next(c.family for c in self.bound.channels if column < c.span.stop)
+        pairs = zip(self.bound.channels, self.bound.encoding.profiles, strict=True)
+        family, profile = next((c.family, own) for c, own in pairs if column < c.span.stop)
+        if family.is_circular:
+            return family.write(y, profile)
         is_whole = family.is_discrete and not np.isnan(self._columns[column]).any()
         return y.astype(np.int32) if is_whole else y
 
@@ -143,7 +146,7 @@ class SequenceChecks(_RowReplicates):
             changed = (np.abs(np.diff(y, prepend=np.nan)) > 0) & sequences.continues
             return total(changed).astype(np.int32)
         if family.is_circular:
-            return np.arctan2(total(np.sin(y)), total(np.cos(y)))
+            return self._as_reported(0, np.arctan2(total(np.sin(y)), total(np.cos(y))))
         return total(y) / np.maximum(total(~np.isnan(y)), 1)
 
     @cached_property

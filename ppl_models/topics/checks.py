@@ -78,5 +78,5 @@ class DocumentChecks(Checks):
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         return {_NAME: self.replicate_rows(draws, seeds)[_NAME][:, self._kept]}
 
-    def without(self, units: np.ndarray) -> "BoundTopics":
+    def without(self, units: np.ndarray) -> "BoundTopics":  # type: ignore[override]
         return self.bound.subset(np.delete(np.flatnonzero(self._kept), units))

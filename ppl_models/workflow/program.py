@@ -19,7 +19,7 @@ from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.constants import own_constants
 from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.execution.runtime import TRACING, release, scope
-from ppl_models.inference import engines
+from ppl_models.inference import engines, turns
 from ppl_models.inference.target import Density, Target
 from ppl_models.results.bound import digest
 from ppl_models.results.fit import Fit
@@ -112,13 +112,12 @@ class ProgramProblem:
 
     em_step = em_data = None
     parameters: Mapping[str, Parameter] = {}
-    labels = _Unlabelled()
 
     def __init__(
         self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self.title = f"{getattr(program, '__name__', 'program')}()"
-        self._program = functools.partial(program, *args, **kwargs)
+        self._program = functools.partial(turns.Unrolled(program), *args, **kwargs)
         weak = _WeakProgram(self._program)
         with scope(), TRACING, own_constants():
             feasible = handlers.substitute(handlers.seed(weak, 0), substitute_fn=init_to_feasible)
@@ -129,6 +128,7 @@ class ProgramProblem:
                 for name, site in sites.latent(trace).items()
             )
             self._density = density = Density(weak, tuple(shapes))
+            self.labels = turns.CircularSites.of(_Unlabelled(), sites.latent(trace))
             self._checks = ProgramChecks(self._program, density, trace)
         self._data = {name: variable.values for name, variable in self._checks.rows.items()}
         self.layout = _layout(trace)

@@ -7,8 +7,10 @@ import pytest
 from scipy import stats
 
 import ppl_models as ppl
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import one_draw, pooled
 from ppl_models.hmm.checks import feeds_forward
+from ppl_models.inference import engines
+from ppl_models.results.loo import _refitted
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(RNG.normal(size=(40, 3)).cumsum(0), columns=["y", "z", "x"])
@@ -72,7 +74,7 @@ def test_scores_replicates_and_refit_weights_one_step_ahead():
 
 
 @pytest.mark.slow
-def test_an_autoregression_matches_the_closed_form_with_refits(shared):
+def test_an_autoregression_matches_the_closed_form(shared):
     """With weak priors, a regression without one row predicts it by a Student's t."""
     y = shared.data("fedfunds.csv")["fedfunds"].to_numpy()
     design, exact = np.column_stack([np.ones(len(y) - 1), y[:-1]]), []
@@ -86,9 +88,12 @@ def test_an_autoregression_matches_the_closed_form_with_refits(shared):
     result = fit.loo()
     assert result.kind == "step_ahead" and "elpd_step_ahead" in str(result)
     assert result.elpd_i.dims == fit.idata.log_likelihood["y"].dims[2:] == ("step_ahead",)
-    assert (result.influence_pareto_k > 0.7).any()
-    assert result.elpd == pytest.approx(sum(exact), abs=2)
+    assert result.elpd == pytest.approx(sum(exact), abs=1)
     assert np.median(np.abs(result.elpd_i - exact)) < 0.005
+    checks, worst = fit.problem.checks(), np.argmin(exact, keepdims=True)
+    held_out = checks.without(worst)
+    draws = pooled(engines.run(held_out, "nuts", 0, False)[1])
+    assert _refitted(checks, worst, held_out, draws)[0] == pytest.approx(min(exact), abs=1.5)
 
 
 @pytest.mark.slow
