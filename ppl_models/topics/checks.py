@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
-from ppl_models.results.checks import Variable, row_labels
+from ppl_models.results.checks import Checks, Variable, row_labels
 from ppl_models.topics import queries
 from ppl_models.topics.simulation import draw_documents
 
@@ -27,7 +27,7 @@ def _with_topics(draws: Values) -> Values:
     return draws
 
 
-class DocumentChecks:
+class DocumentChecks(Checks):
     """Each document that has words, scored with its own proportions integrated out.
 
     A corpus is described by each document's number of distinct words, which shows burstiness that
@@ -63,10 +63,6 @@ class DocumentChecks:
         coords, values = self.rows[_NAME]
         return {_NAME: Variable({"document": coords["document"][self._kept]}, values[self._kept])}
 
-    @property
-    def scored(self) -> dict[str, Variable]:
-        return self.units
-
     def pointwise(self, draws: Values) -> Iterator[Values]:
         for scores in self.bound.ask(queries.evidence, _with_topics(draws), responses=True):
             yield {_NAME: scores[None, self._kept, 0]}
@@ -82,5 +78,5 @@ class DocumentChecks:
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         return {_NAME: self.replicate_rows(draws, seeds)[_NAME][:, self._kept]}
 
-    def without(self, units: np.ndarray) -> "BoundTopics":
+    def without(self, units: np.ndarray) -> "BoundTopics":  # type: ignore[override]
         return self.bound.subset(np.delete(np.flatnonzero(self._kept), units))
