@@ -1,20 +1,28 @@
 """Saved fits."""
 
+import datetime
+import enum
 import json
+import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import arviz as az
 import h5py
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 
 import ppl_models as ppl
+from ppl_models.results import storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -96,7 +104,7 @@ def test_format_1_still_opens_whole():
     assert "TruncatedDistribution" in repr(fit.model)
 
 
-OTHERS = json.loads((FIXTURES / "format_1_others.json").read_text())
+OTHERS = json.loads((FIXTURES / "format_1_others.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -144,7 +152,7 @@ def test_truncated_foreign_edited_and_future_files_are_refused(saved, tmp_path):
         "I([open('{}', 'w') for _ in [1]])",
     ],
 )
-def test_a_saved_formula_cannot_call_other_code(saved, tmp_path, holder, code):
+def test_a_saved_formula_cannot_call_other_code(saved, tmp_path, monkeypatch, holder, code):
     fit, marker = ppl.load(saved[1]), tmp_path / "marker.npy"
     target, field = (
         (fit.model, "transition")
@@ -152,7 +160,11 @@ def test_a_saved_formula_cannot_call_other_code(saved, tmp_path, holder, code):
         else (fit.problem.encoding.designs["transition"], "formula")
     )
     object.__setattr__(target, field, code.format(marker))
-    fit.save(tmp_path / "fit.nc")
+    with pytest.raises(ppl.DataError, match=r"Cannot save.*is not allowed"):
+        fit.save(tmp_path / "fit.nc")
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr(storage, "_rebuilt", lambda *_: None)
+        fit.save(tmp_path / "fit.nc")
     with pytest.raises(ppl.DataError, match="is not allowed"):
         ppl.load(tmp_path / "fit.nc")
     assert not marker.exists()
@@ -169,3 +181,151 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         saved[0].save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"the old fit"]
+
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes, owners or umask")
+KNOWN = {"initial": [0.5, 0.5], "transition": [[0.9, 0.1], [0.2, 0.8]]}
+NORMALS = {"y_loc": [0.0, 3.0], "y_scale": [1.0, 1.0]}
+
+
+@pytest.fixture(scope="module")
+def small():
+    return ppl.HMM(2, "normal").with_params(**KNOWN, **NORMALS)
+
+
+@posix
+@pytest.mark.parametrize("before", [None, 0o600, 0o664])
+def test_the_mode_is_kept_and_the_file_is_synced_around_the_rename(
+    small, tmp_path, monkeypatch, before
+):
+    path, modes, synced, write = tmp_path / "fit.nc", [], [], xr.DataTree.to_netcdf
+    if before:
+        path.touch()
+        path.chmod(before)
+
+    def watched(tree, temporary, **options):
+        write(tree, temporary, **options)
+        modes.append(temporary.stat().st_mode & 0o777)
+
+    def sync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, path.exists() and path.stat().st_size > 0))
+
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", watched)
+    monkeypatch.setattr(os, "fsync", sync)
+    previous = os.umask(0o027)
+    try:
+        small.save(path)
+    finally:
+        os.umask(previous)
+    final = path.stat().st_mode & 0o777
+    assert final == (before or 0o640)
+    assert modes[0] & ~final == 0
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+@posix
+def test_a_link_is_followed_and_the_owner_is_kept(small, tmp_path):
+    path, link = tmp_path / "fit.nc", tmp_path / "latest.nc"
+    path.touch()
+    link.symlink_to(path)
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getgroups()[-1])
+    os.chown(path, *owner)
+    small.save(link)
+    assert link.is_symlink()
+    assert (path.stat().st_uid, path.stat().st_gid) == owner
+    assert ppl.load(path).params.equals(small.params)
+
+
+def test_paths_that_cannot_be_written_are_named(small, tmp_path):
+    (kept := tmp_path / "kept.nc").write_bytes(b"old")
+    kept.chmod(0o444)
+    for path, problem in ((tmp_path, "folder"), (kept, "read-only"), (3, "not 3"), (None, "None")):
+        with pytest.raises(ppl.DataError, match=problem):
+            small.save(path)
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        small.save(tmp_path / "absent" / "fit.nc")
+    with pytest.raises(ppl.DataError, match="is a folder"):
+        ppl.load(tmp_path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+class OwnNormal(dist.Normal):
+    pass
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"emissions": OwnNormal}, {"emissions": "normal", "priors": {"y_loc": OwnNormal(0.0, 5.0)}}],
+)
+def test_a_class_of_your_own_is_named_with_a_remedy_that_works(tmp_path, options):
+    model, data, path = ppl.HMM(2, **options), [0.1, 3.0, 2.0], tmp_path / "fit.nc"
+    fit = model.with_params(data, **KNOWN, **NORMALS)
+    with pytest.raises(ppl.DataError, match=r"OwnNormal.*params\.to_netcdf"):
+        fit.save(path)
+    assert not list(tmp_path.iterdir())
+    fit.params.to_netcdf(path)
+    assert model.with_params(data, **xr.load_dataset(path)).params.equals(fit.params)
+
+
+Phase = enum.Enum("Phase", "REST WORK")
+LABELS = {
+    "enum": list(Phase),
+    "tuple": [("a", 1), ("b", 2)],
+    "decimal": [Decimal("1.5"), Decimal("2.5")],
+    "uuid": [UUID(int=1), UUID(int=2)],
+    "bytes": [b"\x01", b"\xff"],
+    "time": [datetime.time(1), datetime.time(2)],
+    "zoned": list(pd.date_range("2020", periods=2, tz="Asia/Tokyo")),
+    "huge": [10**30, 10**31],
+    "odd text": ["a\0b", "c/d"],
+}
+
+
+def with_draws(fit):
+    """A fit of known parameters with draws of them, which a file also holds for ArviZ."""
+    spread = np.linspace(1, 1.1, 6).reshape(2, 3)
+    draws = {name: np.multiply.outer(spread, value) for name, value in fit.values.items()}
+    report = ppl.load(FIXTURES / "format_1" / "von_mises_nuts.nc").report
+    return replace(fit, draws=draws, report=replace(report, sample_stats={}))
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_states_and_sequences_of_any_kind_come_back(tmp_path, kind):
+    labels = LABELS[kind]
+    ids = pd.Series(labels, dtype=object).repeat(2).array
+    data = pd.DataFrame({"id": ids if kind != "enum" else [1, 1, 2, 2], "y": [0.1, 3, 2, 0]})
+    model = ppl.HMM(labels, {"y": "normal"}, sequence="id")
+    fit = with_draws(model.with_params(data, **KNOWN, **NORMALS))
+    fit.save(tmp_path / "fit.nc")
+    loaded = ppl.load(tmp_path / "fit.nc")
+    assert repr(loaded.model.states) == repr(tuple(labels))
+    pd.testing.assert_frame_equal(loaded.problem.training_data, fit.problem.training_data)
+    np.testing.assert_equal(loaded.draws, fit.draws)
+
+
+@pytest.mark.parametrize("names", [["a/b", "a_per_b"], ["a\0b", " .é\n"], [0, 1.5]], ids=ascii)
+def test_draws_of_columns_with_odd_names_come_back(tmp_path, names):
+    values = {f"{name}_loc": [i, 3.0] for i, name in enumerate(names)}
+    values |= {f"{name}_scale": [1.0, 1.0] for name in names}
+    fit = with_draws(ppl.HMM(2, dict.fromkeys(names, "normal")).with_params(**KNOWN, **values))
+    fit.save(tmp_path / "fit.nc")
+    np.testing.assert_equal(ppl.load(tmp_path / "fit.nc").draws, fit.draws)
+
+
+def test_a_mixture_with_labelled_settings_and_an_arrow_index_comes_back(tmp_path):
+    index = pd.arrays.ArrowExtensionArray(pa.array(list("abab")).dictionary_encode())
+    data = pd.DataFrame([[0.1], [3], [2], [0]], pd.Index(index), [datetime.date(2020, 1, 1)])
+    weights = xr.DataArray([0.7, 0.3], {"component": [1, 0]})
+    fit = ppl.GaussianMixture(2, fixed={"weights": weights}).fit(data, n_starts=1)
+    fit.save(tmp_path / "fit.nc")
+    loaded = ppl.load(tmp_path / "fit.nc")
+    xr.testing.assert_identical(loaded.model.fixed["weights"], weights)
+    pd.testing.assert_frame_equal(loaded.predict_proba(), fit.predict_proba())
+
+
+def test_a_topic_model_keeps_its_documents_labels(tmp_path):
+    texts = {UUID(int=i): text for i, text in enumerate(["cats and dogs", "tax and debt"] * 2)}
+    fit = ppl.LDA(2).fit(ppl.Corpus.from_texts(texts, stop_words=["and"]), n_starts=1)
+    fit.save(tmp_path / "fit.nc")
+    loaded = ppl.load(tmp_path / "fit.nc")
+    pd.testing.assert_frame_equal(loaded.transform(), fit.transform())

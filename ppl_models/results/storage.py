@@ -2,22 +2,26 @@
 
 import json
 import os
-import uuid
+import re
 import zlib
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl_models.core import codec
+from ppl_models.core import codec, files
 from ppl_models.core.errors import DataError
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.fit import Fit
 
-FORMAT = 1
+if TYPE_CHECKING:
+    import xarray as xr
+
+FORMAT = 2
 _VERSION = "ppl_models_format"
 _GROUP = "ppl_models"
+# HDF5 ends text at a null character, and UTF-8 has no lone surrogates.
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 def _checksum(arrays: list[np.ndarray]) -> int:
@@ -28,54 +32,93 @@ def _checksum(arrays: list[np.ndarray]) -> int:
 
 
 def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
+    """Write ``fit`` to ``path``, or raise and leave whatever is there as it was."""
     import xarray as xr
 
-    from ppl_models.results import groups
-
-    problem = fit.problem
     if not isinstance(fit.problem, BoundModel):
         raise DataError(
             "A file cannot hold your program's code. Save the draws with fit.idata.to_netcdf(path)."
         )
-    arrays: list[np.ndarray] = []
-    manifest = {"fit": codec.encode(replace(fit, draws=None), arrays), "draws": {}}
-    tree = {}
-    if fit.draws is not None and fit.report is not None:
-        # The draws are stored once, where ArviZ can read them without this library.
-        tree = groups.stored_groups(problem, fit.draws, fit.report.sample_stats)
-        manifest["draws"] = {
-            name: groups.node_name(name)
-            for name in fit.draws
-            if groups.node_name(name) in tree["posterior"]
-        }
-        tree = {
-            name: group.assign_coords(
-                {
-                    dim: group[dim].values.astype(str)
-                    for dim in group.coords
-                    if group[dim].dtype.kind not in "iuf"
-                }
-            )
-            for name, group in tree.items()
-        }
-    arrays.append(np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+    target = files.writable_path(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot save the fit: there is no folder {os.fspath(target.parent)!r}."
+        )
+    tree = _arviz_groups(fit)
+    variables, other_draws = _place_draws(fit, tree)
+    arrays = _encoded(replace(fit, draws=other_draws or None), variables)
     tree[_GROUP] = xr.Dataset(
         {f"array_{i}": (f"length_{i}", array) for i, array in enumerate(arrays)}
     )
-    stored_draws = [tree["posterior"][name].values for name in manifest["draws"].values()]
+    stored_draws = [tree["posterior"][name].values for name in variables.values()]
     tree["/"] = xr.Dataset(attrs={_VERSION: FORMAT, "checksum": _checksum(arrays + stored_draws)})
-
-    path = Path(path).expanduser().resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(
-            f"Cannot save the fit: there is no folder {os.fspath(path.parent)!r}."
-        )
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with files.replacing(target) as temporary:
         xr.DataTree.from_dict(tree).to_netcdf(temporary, engine="h5netcdf")
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def _arviz_groups(fit: Fit[Any]) -> dict[str, "xr.Dataset"]:
+    """Any draws as ArviZ reads them without this library, with labels that netCDF can hold."""
+    from ppl_models.results import groups
+
+    if fit.draws is None or fit.report is None:
+        return {}
+    stored = groups.stored_groups(fit.problem, fit.draws, fit.report.sample_stats)
+    return {name: _for_netcdf(group) for name, group in stored.items()}
+
+
+def _for_netcdf(group: "xr.Dataset") -> "xr.Dataset":
+    def writable(label: object) -> str:
+        return _UNWRITABLE.sub(lambda match: f"U+{ord(match[0]):04X}", str(label))
+
+    texts = {
+        dim: np.array([writable(label) for label in labels.values], str)
+        for dim, labels in group.coords.items()
+        if labels.dtype.kind not in "iuf"
+    }
+    return group.assign_coords(texts).rename({name: writable(name) for name in group.variables})
+
+
+def _place_draws(
+    fit: Fit[Any], tree: dict[str, "xr.Dataset"]
+) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The variable of ``posterior`` that holds each parameter's draws, and any other draws.
+
+    Draws that only repeat a fixed value are in neither, once another parameter gives their number.
+    """
+    from ppl_models.results import groups
+
+    posterior, variables, others = tree.get("posterior", {}), {}, {}
+    for name, draws in (fit.draws or {}).items():
+        variable = groups.node_name(name)
+        if variable in posterior and np.array_equal(posterior[variable], draws, equal_nan=True):
+            variables[name] = variable
+        elif not (variables and (draws == fit.values[name]).all()):
+            others[name] = draws
+    return variables, others
+
+
+def _encoded(fit: Fit[Any], variables: dict[str, str]) -> list[np.ndarray]:
+    """The arrays of a fit and then its manifest, after a check that they can be read back."""
+    arrays: list[np.ndarray] = []
+    try:
+        manifest = json.dumps({"fit": codec.encode(fit, arrays), "draws": variables})
+        _rebuilt(json.loads(manifest)["fit"], arrays)
+    except DataError as error:
+        raise DataError(f"Cannot save the fit. {error}") from None
+    except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+        raise DataError(
+            "Cannot save the fit, since one of its priors or labels could not be read back "
+            f"({type(error).__name__}: {error}). Use a simpler prior, or text for the labels, "
+            "and fit again."
+        ) from error
+    return [*arrays, np.frombuffer(manifest.encode(), np.uint8)]
+
+
+def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> Fit[Any]:
+    fit = codec.decode(node, arrays)
+    if not isinstance(fit, Fit):
+        raise DataError("it holds no fit.")
+    return fit
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -92,7 +135,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     import xarray as xr
 
-    with Path(path).expanduser().open("rb") as file:
+    with files.file_path(path).open("rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf", decode_cf=False) as tree:
                 return _read(tree)
@@ -108,22 +151,21 @@ def load(path: str | os.PathLike[str]) -> Any:
             raise DataError(f"Cannot load {os.fspath(path)!r}: {reason}") from error
 
 
-def _read(tree: Any) -> Fit[Any]:
+def _read(tree: "xr.DataTree") -> Fit[Any]:
     if _VERSION not in tree.attrs:
         raise DataError("it was not written by ppl_models.")
-    if tree.attrs[_VERSION] != FORMAT:
+    if tree.attrs[_VERSION] not in range(1, FORMAT + 1):
         raise DataError(
-            f"it has format {tree.attrs[_VERSION]}, and this version reads format {FORMAT}. "
-            "Upgrade ppl_models."
+            f"it has format {tree.attrs[_VERSION]}, and this version reads formats up to "
+            f"{FORMAT}. Upgrade ppl_models."
         )
     arrays = [tree[_GROUP][f"array_{i}"].values for i in range(len(tree[_GROUP].data_vars))]
     manifest = json.loads(arrays[-1].tobytes())
     draws = {name: tree["posterior"][stored].values for name, stored in manifest["draws"].items()}
     if _checksum([*arrays, *draws.values()]) != tree.attrs["checksum"]:
         raise DataError("its checksum does not match, so it is damaged or has been edited.")
-    fit = codec.decode(manifest["fit"], arrays)
-    if not isinstance(fit, Fit):
-        raise DataError("it holds no fit.")
+    fit = _rebuilt(manifest["fit"], arrays)
+    draws |= fit.draws or {}
     if not draws:
         return fit
     lead = next(iter(draws.values())).shape[:2]
