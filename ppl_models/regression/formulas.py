@@ -1,86 +1,29 @@
-"""Formulas: which are allowed, and the design matrices that they give on old and new data."""
+"""The design matrices that a formula gives on old and new data."""
 
-import ast
 import copy
-import functools
+import itertools
+import math
 import re
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, listed
+from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
+from ppl_models.regression import syntax, transforms
+from ppl_models.regression.limits import MAX_TERMS, require_few_terms
+from ppl_models.regression.syntax import variables
 from ppl_models.tables import columns, statistics
 
+if TYPE_CHECKING:
+    from formulaic import ModelMatrix, ModelSpec, SimpleFormula
+
 INTERCEPT = "Intercept"
-MAX_TERMS = 500
-
-_MATHS = "log log1p log2 log10 exp sqrt abs sin cos tanh square minimum maximum clip floor where"
-TRANSFORMS = frozenset(
-    ["C", "I", "bs", "cr", "cc", "cs", "poly", "center", "scale", "standardize"]
-    + ["log", "log2", "log10", "exp"]
-    + [f"np.{name}" for name in _MATHS.split()]
-    + [f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")]
-    + ["Treatment", "Sum", "Helmert", "Diff", "Poly"]
-)
-_SYNTAX = (
-    *(ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.List, ast.Tuple, ast.keyword),
-    *(ast.operator, ast.unaryop, ast.cmpop, ast.expr_context),
-)
-
-
-@functools.lru_cache(maxsize=256)
-def variables(formula: str) -> tuple[str, ...]:
-    """The columns that a formula reads. It is parsed, never run, and refused unless it is safe.
-
-    A formula is Python code, and saved fits hold formulas, so only column names, literals,
-    operators and `TRANSFORMS` are allowed.
-    """
-    import formulaic
-
-    try:
-        parsed = formulaic.Formula(formula)
-        if not isinstance(parsed, formulaic.SimpleFormula):
-            raise DataError("give the right-hand side alone, such as 'age + group'")
-        names: list[str] = []
-        for factor in (factor for term in parsed for factor in term.factors):
-            if factor.eval_method.value == "lookup":
-                names.append(factor.expr)
-            elif factor.eval_method.value == "python":
-                names += _names_in_code(factor.expr)
-    except (formulaic.errors.FormulaicError, SyntaxError, DataError) as error:
-        raise DataError(f"Cannot use the formula {formula!r}: {error}") from None
-    return tuple(dict.fromkeys(names))
-
-
-def _names_in_code(code: str) -> list[str]:
-    from formulaic.utils.code import sanitize_variable_names
-
-    quoted: dict[str, str] = {}
-
-    def visit(node: ast.AST) -> list[str]:
-        if isinstance(node, ast.Name | ast.Attribute):
-            name = ast.unparse(node)
-            if name == "np.pi" or (name in TRANSFORMS and name.startswith("contr.")):
-                return []
-            if isinstance(node, ast.Name):
-                return [quoted.get(name, name)]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in TRANSFORMS:
-            return [name for part in (*node.args, *node.keywords) for name in visit(part)]
-        elif isinstance(node, _SYNTAX):
-            return [name for part in ast.iter_child_nodes(node) for name in visit(part)]
-        raise DataError(
-            f"{ast.unparse(node)!r} is not allowed. Compute it as a column first, or use "
-            f"{', '.join(sorted(TRANSFORMS))}."
-        )
-
-    return visit(ast.parse(sanitize_variable_names(code, {}, quoted), mode="eval").body)
 
 
 @storable("design")
@@ -95,31 +38,32 @@ class Design:
     formula: str
     levels: dict[str, tuple[Hashable, ...]]
     coded_levels: dict[str, list[Any]]
-    transform_state: dict[str, Any]
+    transform_state: transforms.TransformState
     terms: tuple[str, ...]
     center: Float[np.ndarray, " term"]
     scale: Float[np.ndarray, " term"]
 
     def __post_init__(self) -> None:
-        # A design may come from a file, and formulaic evaluates its formula.
+        # A design may come from a file, and its formula is code.
         variables(self.formula)
 
     @classmethod
     def learn(cls, formula: str, frame: pd.DataFrame) -> "Design":
         factors = [name for name in variables(formula) if _is_factor(frame[name], formula)]
         levels = {name: _levels(frame[name]) for name in factors}
-        matrix, spec = _evaluate(formula, frame, levels, {}, {})
+        state: transforms.TransformState = {}
+        matrix, spec = _evaluate(formula, frame, levels, {}, state, learning=True)
         terms = tuple(spec.column_names)
         if not terms:
             raise DataError(
                 f"The formula {formula!r} has no terms. Use '1' for an intercept alone."
             )
         coded = {
-            expression: list(state["categories"])
-            for expression, (_, state) in spec.encoder_state.items()
-            if "categories" in state
+            expression: list(coding["categories"])
+            for expression, (_, coding) in spec.encoder_state.items()
+            if "categories" in coding
         }
-        design = cls(formula, levels, coded, spec.transform_state, terms, *_unscaled(len(terms)))
+        design = cls(formula, levels, coded, state, terms, *_unscaled(len(terms)))
         return design.scaled_to(Parts([(matrix.T, None)]))
 
     def raw_columns(self, frame: pd.DataFrame) -> statistics.Columns:
@@ -153,8 +97,9 @@ class Design:
         """The standardised design matrix of ``frame``."""
         if len(frame) == 0:
             return np.zeros((0, len(self.terms)))
+        state = copy.deepcopy(self.transform_state)
         matrix, _ = _evaluate(
-            self.formula, frame, self.levels, self.coded_levels, self.transform_state
+            self.formula, frame, self.levels, self.coded_levels, state, learning=False
         )
         return (matrix - self.center) / self.scale
 
@@ -202,11 +147,11 @@ def _evaluate(
     frame: pd.DataFrame,
     levels: dict[str, tuple[Hashable, ...]],
     coded_levels: dict[str, list[Any]],
-    transform_state: dict[str, Any],
-) -> tuple[Float[np.ndarray, "row term"], Any]:
-    import formulaic
-    from formulaic.parser.types import Factor
-
+    state: transforms.TransformState,
+    *,
+    learning: bool,
+) -> tuple[Float[np.ndarray, "row term"], "ModelSpec"]:
+    """The raw design matrix, and formulaic's record of it. Learning fills in ``state``."""
     clean: dict[str, Any] = {}
     for name in variables(formula):
         column = frame[name]
@@ -219,25 +164,20 @@ def _evaluate(
             clean[name] = columns.numbers(column)
             if f"C({name})" in coded_levels:
                 columns.codes_of(column, coded_levels[f"C({name})"])
-    spec = formulaic.ModelSpec(
-        formula=formulaic.Formula(formula),
-        output="numpy",
-        na_action="ignore",
-        transform_state=copy.deepcopy(transform_state),
-        encoder_state={
-            expression: (Factor.Kind.CATEGORICAL, {"categories": categories})
-            for expression, categories in coded_levels.items()
-        },
-    )
+    evaluator = transforms.Evaluator(pd.DataFrame(clean, range(len(frame))), state, learning)
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("error", formulaic.errors.DataMismatchWarning)
-            result = spec.get_model_matrix(pd.DataFrame(clean, range(len(frame))), context={})
-    except (formulaic.errors.FormulaicError, formulaic.errors.DataMismatchWarning) as error:
-        raise DataError(f"Cannot evaluate the formula {formula!r} on this data: {error}") from None
-    matrix, terms = np.asarray(result, np.float64), result.model_spec.column_names
-    if len(terms) > MAX_TERMS:
-        raise DataError(f"{formula!r} has the terms {listed(terms, 3)}; the limit is {MAX_TERMS}.")
+        with np.errstate(all="ignore"):
+            result = _model_matrix(syntax.parse(formula), evaluator, coded_levels, frame.index)
+        terms = result.model_spec.column_names
+        if np.iscomplexobj(result):
+            raise DataError("it gives complex numbers. Change the formula.")
+        matrix = np.asarray(result, np.float64).reshape(len(frame), len(terms))
+    except MemoryError:
+        raise
+    # The user's code may give any transform any arguments, so there is no list of its errors.
+    except Exception as error:
+        reason = error if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+        raise DataError(f"Cannot evaluate the formula {formula!r} on this data: {reason}") from None
     for term, values in zip(terms, matrix.T, strict=True):
         bad = ~np.isfinite(values)
         if bad.any():
@@ -246,3 +186,72 @@ def _evaluate(
                 pd.Series(values, frame.index, name=term), bad, "is not finite", remedy
             )
     return matrix, result.model_spec
+
+
+def _model_matrix(
+    parsed: syntax.Parsed,
+    evaluator: transforms.Evaluator,
+    coded_levels: dict[str, list[Any]],
+    index: pd.Index,
+) -> "ModelMatrix":
+    """Evaluate the factors that are code, and have formulaic look them up, code and cross them."""
+    import formulaic
+    from formulaic.parser.types import Factor, Term
+
+    values, sizes = {}, {}
+    for expression, tree in parsed.code.items():
+        if evaluator.learning:
+            syntax.require_row_by_row(tree)
+        values[expression] = value = evaluator.value(tree)
+        if evaluator.learning:
+            sizes[expression] = _size(value)
+            require_few_terms(expression, sizes[expression][0])
+            require_few_terms("it", sum(sizes[name][0] - 1 for name in values))
+        elif expression in coded_levels:
+            transforms.require_levels(expression, value, coded_levels[expression], index)
+    if evaluator.learning:
+        sizes |= {name: _size(column) for name, column in evaluator.frame.items()}
+        _require_few_columns(parsed.terms, sizes)
+    terms = [
+        Term(Factor(f.expr, eval_method="lookup") if f.expr in values else f for f in term.factors)
+        for term in parsed.terms
+    ]
+    spec = formulaic.ModelSpec(
+        formula=formulaic.SimpleFormula(terms),
+        output="numpy",
+        na_action="ignore",
+        encoder_state={
+            expression: (Factor.Kind.CATEGORICAL, {"categories": categories})
+            for expression, categories in coded_levels.items()
+        },
+    )
+    return spec.get_model_matrix(evaluator.frame, context=values)
+
+
+def _size(value: transforms.Value) -> tuple[int, bool]:
+    """How many columns a factor gives in full, and whether they span the intercept."""
+    from formulaic import FactorValues
+
+    marks = value.__formulaic_metadata__ if isinstance(value, FactorValues) else None
+    if (marks and marks.kind.value == "categorical") or (
+        isinstance(value, pd.Series) and value.dtype.kind == "O"
+    ):
+        return pd.Series(value.__wrapped__ if marks else value).nunique(), True
+    return transforms.width(value), bool(marks and marks.spans_intercept)
+
+
+def _require_few_columns(terms: "SimpleFormula", sizes: dict[str, tuple[int, bool]]) -> None:
+    """Count the columns of the design matrix without making them, and refuse too many.
+
+    A factor that spans the intercept is the intercept plus one column fewer. A term spans every
+    product of such pieces, and the matrix has each product once.
+    """
+    products: dict[frozenset[str], int] = {}
+    for term in terms:
+        own = {factor.expr: sizes[factor.expr] for factor in term.factors if factor.expr in sizes}
+        require_few_terms(str(term), math.prod(max(n, 1 + spans) for n, spans in own.values()))
+        pieces = ([name, None] if spans else [name] for name, (_, spans) in own.items())
+        for chosen in itertools.product(*pieces):
+            names = frozenset(name for name in chosen if name is not None)
+            products[names] = math.prod(own[name][0] - own[name][1] for name in names)
+        require_few_terms("it", sum(products.values()))
