@@ -1,6 +1,13 @@
 """Sphinx's settings. The notebooks are shown with the outputs that they were committed with."""
 
+import shutil
 from importlib.metadata import version as installed
+from pathlib import Path
+
+# Sphinx reads only this folder, and Windows does not check out symbolic links.
+COPIES = Path(__file__).parent / "notebooks"
+shutil.rmtree(COPIES, ignore_errors=True)
+shutil.copytree(Path(__file__).parents[1] / "notebooks", COPIES)
 
 project, release = "ppl_models", installed("ppl-models")
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]

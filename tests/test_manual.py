@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in path.read_text()
+    if "```python" in path.read_text(encoding="utf-8")
 ]
 
 
@@ -23,13 +23,16 @@ def test_the_main_job(tmp_path, capsys):
     assert re.search(r"true +em +mean +sd .* r_hat", printed)
     assert float(re.search(r"recovers ([\d.]+)%", printed)[1]) > 95
     assert "No problems found." in printed
+    assert printed.isascii(), "a Windows console may not be able to print anything else"
     assert (tmp_path / "states.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
     names = {}
     exec(compile(code, page.name, "exec"), names)
     assert "ppl" in names
@@ -56,6 +59,8 @@ def test_a_notebook_runs_and_was_committed_with_its_outputs(path, tmp_path):
 @pytest.mark.manual
 def test_the_manual_builds_without_warnings(tmp_path):
     command = [sys.executable, "-m", "sphinx", "-W", "-q", ROOT / "docs", tmp_path / "html"]
-    build = subprocess.run(command, capture_output=True, text=True)
+    build = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     assert build.returncode == 0, build.stderr
-    assert "plot_trellis" in (tmp_path / "html" / "api.html").read_text()
+    pages = {path.stem for path in (tmp_path / "html" / "notebooks").glob("*.html")}
+    assert pages == {path.stem for path in ROOT.glob("notebooks/*.ipynb")}
+    assert "plot_trellis" in (tmp_path / "html" / "api.html").read_text(encoding="utf-8")

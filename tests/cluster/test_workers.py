@@ -1,8 +1,8 @@
 """Fits on worker processes, one of which dies."""
 
 import os
-import signal
 
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 from pandas.testing import assert_series_equal
@@ -30,7 +30,7 @@ def kill_at(call, method, client, monkeypatch):
         if len(calls) == call:
             key = parts.bundles[0].key
             ((owner, *_),) = client.who_has(client.futures_of(parts.bundles[0])).values()
-            os.kill(client.run(os.getpid, workers=[owner])[owner], signal.SIGKILL)
+            psutil.Process(client.run(os.getpid, workers=[owner])[owner]).kill()
             killed.append(key)
         return original(parts, *args, **options)
 
