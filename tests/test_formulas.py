@@ -106,6 +106,7 @@ def test_any_name_works_in_backticks(name):
     np.testing.assert_allclose(raw(design, frame)[:, 0], ROWS["y"] * (ROWS["x"] - ROWS["x"].mean()))
 
 
+@pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 @pytest.mark.parametrize("on_dask", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_formula_of_a_model_keeps_what_it_learnt(on_dask):
     square, frame = "I(center(x) * center(x))", ROWS.assign(x=ROWS["x"][ROWS["id"]].to_numpy())
@@ -116,8 +117,11 @@ def test_every_formula_of_a_model_keeps_what_it_learnt(on_dask):
         transition=square,
         sequence="id",
     )
-    data = dd.from_pandas(frame, npartitions=2) if on_dask else frame
-    designs = model.bind(data).encoding.designs
+    if on_dask:
+        fit = model.fit(dd.from_pandas(frame, npartitions=2), n_starts=1, max_iter=2)
+        designs = fit.problem.template.encoding.designs
+    else:
+        designs = model.bind(frame).encoding.designs
     assert len(designs) == 3
     for design in designs.values():
         found = raw(design, pd.DataFrame({"x": [0.9, 0.1]}))[:, 1]

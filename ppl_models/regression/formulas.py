@@ -198,6 +198,10 @@ def _model_matrix(
     import formulaic
     from formulaic.parser.types import Factor, Term
 
+    # Files of format 1 may have backticks round more of an expression's names.
+    spellings = {expression.replace("`", ""): expression for expression in parsed.code}
+    respelt = {spellings.get(key.replace("`", ""), key): v for key, v in coded_levels.items()}
+    coded_levels = respelt | coded_levels
     values, sizes = {}, {}
     for expression, tree in parsed.code.items():
         if evaluator.learning:

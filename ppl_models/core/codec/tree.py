@@ -49,7 +49,8 @@ def _parts(value: object) -> Tagged:
 def _container_parts(value: object) -> Tagged | None:
     match value:
         case list() | deque() | ValuesView():
-            return "list", *value
+            items: list[object] = list(value)
+            return "list", *items
         case tuple():
             return "tuple", *value
         case Mapping():
