@@ -11,6 +11,7 @@ import pandas as pd
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from ppl_models.core import circular
 from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError, listed, plain
 from ppl_models.core.limits import MAX_SIMULATED
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 PATHS, MOST_PATHS = 4000, 64_000
 # Steps ahead x sequences x columns whose paths are held together.
 _AT_A_TIME = 256
+_PARTS = ("mean", "lower", "upper")
 
 
 class Future(NamedTuple):
@@ -219,6 +221,20 @@ def forecast(
     return result.droplevel(0) if bound.model.sequence is None and count == 1 else result
 
 
+def _on_the_circle(
+    angles: Float[np.ndarray, "path ahead sequence"],
+    resultants: Float[np.ndarray, "draw ahead sequence 2"] | None,
+    prob: float,
+) -> list[np.ndarray]:
+    """The mean direction, and the ends of an arc about it, for each sequence and step ahead."""
+    if resultants is None:
+        mean = circular.mean(angles)
+    else:
+        cosine, sine = np.moveaxis(resultants.mean(0), -1, 0)
+        mean = np.arctan2(sine, cosine)
+    return [part.T.ravel() for part in (mean, *circular.interval(angles, prob, middle=mean))]
+
+
 def _tabulated(
     bound: "BoundHMM", prob: float, filtered: Any, means: Any, paths: Any
 ) -> pd.DataFrame:
@@ -236,6 +252,9 @@ def _tabulated(
 
     add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
     for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
+        if channel.family.is_circular:
+            add(channel.columns[0], _PARTS, _on_the_circle(paths[..., channel.offset], exact, prob))
+            continue
         mean = by_sequence(paths[..., channel.span].mean(0) if exact is None else exact.mean(0))
         if channel.family.is_symbolic:
             add(channel.columns[0], profile.symbols, mean)
@@ -247,5 +266,5 @@ def _tabulated(
             ),
         )
         for i, column in enumerate(channel.columns):
-            add(column, ("mean", "lower", "upper"), (mean[i], lower[i], upper[i]))
+            add(column, _PARTS, (mean[i], lower[i], upper[i]))
     return pd.DataFrame(table)

@@ -19,7 +19,7 @@ import pandas as pd
 from ppl_models.core.errors import DataError
 from ppl_models.regression.limits import require_few_terms
 from ppl_models.regression.syntax import BASES, STATEFUL
-from ppl_models.tables import columns
+from ppl_models.tables import columns, labels
 
 # A constant, a column, a matrix, a dict of columns or a contrast.
 type Value = Any
@@ -143,7 +143,7 @@ def require_levels(name: str, values: Value, levels: list[Any], index: pd.Index)
     column = pd.Series(np.asarray(values), index, name=name)
     columns.refuse_rows(
         column,
-        columns.codes_of(column, levels) < 0,
+        labels.codes_of(column, levels) < 0,
         "is missing",
         "Change the formula or the value.",
     )

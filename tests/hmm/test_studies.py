@@ -307,3 +307,19 @@ def test_biofam_as_three_channels(shared, make):
     assert fit.converged
     assert fit.log_likelihood > independent / 3
     assert not {"empty", "duplicate"} & set(fit.diagnose().codes)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_forecast_of_angles_is_circular(side):
+    weights, loc, concentration = np.array([0.3, 0.7]), np.array([3.1 * side, 0]), np.array([1, 3])
+    known = ppl.HMM(2, "von_mises").with_params(
+        initial=weights, transition=[weights] * 2, y_loc=loc + 3, y_concentration=concentration
+    )
+    mean, lower, upper = known.forecast([0.0], prob=0.5).iloc[0][["y_mean", "y_lower", "y_upper"]]
+    grid = np.linspace(mean - np.pi, mean + np.pi, 20_000, endpoint=False)
+    mass = weights @ stats.vonmises.pdf(grid, concentration[:, None], loc[:, None] + 3)
+    mass /= mass.sum()
+    assert mean == pytest.approx(np.angle(mass @ np.exp(1j * grid)), abs=1e-6)
+    assert [mass[grid < lower].sum(), mass[grid > upper].sum()] == pytest.approx(
+        [0.25] * 2, abs=0.01
+    )
