@@ -309,7 +309,7 @@ HOSTILE = {
 def test_the_users_settings_do_not_change_a_fit(model, data, restart, setting):
     def answers():
         fit = model.fit(data(np.random.default_rng(0)), n_starts=2, max_iter=3)
-        return fit.log_likelihood, fit.score(fit.simulate(20))
+        return fit.log_likelihood, fit.score(fit.simulate())
 
     wanted = answers()
     restart()

@@ -67,7 +67,7 @@ def scope(device: jax.Device | None = None) -> Iterator[None]:
         yield
 
 
-def _arguments(tree: Any) -> tuple[list[Any], Any, tuple[Hashable, ...]]:
+def _arguments(tree: Any) -> tuple[list[Any], Any, Hashable]:
     """A tree's leaves as compiled code takes them, its structure, and each leaf's shape and type.
 
     The leaves carry nothing over from the caller's own JAX. It remembers the precision in which it
@@ -75,7 +75,7 @@ def _arguments(tree: Any) -> tuple[list[Any], Any, tuple[Hashable, ...]]:
     to a device would take the whole call there.
     """
     leaves, structure = jax.tree.flatten(tree)
-    kinds: list[Hashable] = []
+    kinds: list[object] = []
     # This runs on every call, and `issubclass` is several times faster here than `isinstance`.
     for i, leaf in enumerate(leaves):
         if issubclass(type(leaf), _SCALARS):
