@@ -87,7 +87,8 @@ def _place_draws(
     """
     from ppl_models.results import groups
 
-    posterior, variables, others = tree.get("posterior", {}), {}, {}
+    posterior = tree["posterior"].data_vars if tree else dict[str, np.ndarray]()
+    variables, others = {}, {}
     for name, draws in (fit.draws or {}).items():
         variable = groups.node_name(name)
         if variable in posterior and np.array_equal(posterior[variable], draws, equal_nan=True):
@@ -159,9 +160,12 @@ def _read(tree: "xr.DataTree") -> Fit[Any]:
             f"it has format {tree.attrs[_VERSION]}, and this version reads formats up to "
             f"{FORMAT}. Upgrade ppl_models."
         )
-    arrays = [tree[_GROUP][f"array_{i}"].values for i in range(len(tree[_GROUP].data_vars))]
+    group = tree.children[_GROUP].dataset
+    arrays = [group[f"array_{i}"].values for i in range(len(group))]
     manifest = json.loads(arrays[-1].tobytes())
-    draws = {name: tree["posterior"][stored].values for name, stored in manifest["draws"].items()}
+    draws = {
+        name: np.asarray(tree["posterior"][stored]) for name, stored in manifest["draws"].items()
+    }
     if _checksum([*arrays, *draws.values()]) != tree.attrs["checksum"]:
         raise DataError("its checksum does not match, so it is damaged or has been edited.")
     fit = _rebuilt(manifest["fit"], arrays)
