@@ -10,8 +10,9 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib
@@ -119,6 +120,21 @@ class RecentExecutables:
             if executable := self._by_signature.get(signature):
                 self._oldest_first.move_to_end(executable)
             return executable
+
+    def discard(self, is_stale: Callable[[Any], bool]) -> None:
+        """Release the executables with these signatures.
+
+        The garbage collector calls this, perhaps in a thread that holds the lock, so it does not
+        wait. Whatever it then leaves is released in its turn, as the oldest.
+        """
+        if self._lock.acquire(blocking=False):
+            try:
+                for executable, signature in list(self._oldest_first.items()):
+                    if is_stale(signature):
+                        del self._by_signature[signature], self._oldest_first[executable]
+                        self._released += executable.share
+            finally:
+                self._lock.release()
 
     def add(self, signature: Hashable, executable: Executable) -> Executable:
         """Keep this one, and release the oldest to make room. One that is running still ends."""

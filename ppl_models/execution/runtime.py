@@ -16,6 +16,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution import hardware, internals
+from ppl_models.execution.constants import own_constants
 from ppl_models.execution.executables import Executable, RecentExecutables
 
 # NumPyro keeps its handlers on one stack for all threads, so only one thread may trace at a time.
@@ -104,7 +105,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
                 return function(static, *jax.tree.unflatten(structure, leaves))
 
             flat.__name__ = function.__name__
-            with TRACING:
+            with TRACING, own_constants():
                 executable = _EXECUTABLES.get(signature) or _EXECUTABLES.add(
                     signature, Executable(jax.jit(flat).lower(*leaves), device)
                 )
@@ -115,6 +116,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return to_host(lambda: run(static, args))
 
     return call
+
+
+def release(part: object) -> None:
+    """Drop the compiled programs, and the arrays in them, whose static argument holds ``part``."""
+    _EXECUTABLES.discard(lambda signature: any(x is part for x in jax.tree.leaves(signature[1])))
 
 
 def to_host(run: Callable[[], Any]) -> Any:

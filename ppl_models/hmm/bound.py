@@ -17,7 +17,7 @@ from ppl_models.execution import hardware
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import gaps, kernel, programs, queries, reach
 from ppl_models.hmm.channels import Channel
-from ppl_models.hmm.checks import SequenceChecks, StepChecks
+from ppl_models.hmm.checks import UNITS
 from ppl_models.hmm.data import Prepared, Rows, lay_out
 from ppl_models.hmm.em import em_step
 from ppl_models.hmm.encoding import Encoding, Reader, without_data
@@ -333,7 +333,7 @@ class BoundHMM(BoundModel):
 
     def checks(self, unit: str | None = None) -> Any:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
-        return self._choose_unit(unit, {"sequence": SequenceChecks, "step": StepChecks})
+        return self._choose_unit(unit, UNITS)
 
     def hiding(self, sorted_rows: np.ndarray) -> "BoundHMM":
         """The same model and data, with the observations of some rows missing."""

@@ -8,10 +8,11 @@ from jax import Array
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import mean_over_draws
 from ppl_models.hmm import queries
+from ppl_models.hmm.checks import feeds_forward
 from ppl_models.hmm.data import Prepared
 from ppl_models.hmm.emissions.circular import Circular
 from ppl_models.hmm.kernel import states
@@ -54,6 +55,12 @@ def pseudo_residuals(
     bound: "BoundHMM", draws: Values, rng: np.random.Generator, *, ordinary: bool
 ) -> Float[np.ndarray, "row column"]:
     """A discrete observation gets a random place within its own probability."""
+    if ordinary and feeds_forward(bound.model):
+        warn(
+            "Later rows read this model's observations, as lags or in the transition formula, so "
+            "these residuals are given the earlier rows only. Ask for kind='forecast'."
+        )
+        ordinary = False
     seed = int(rng.integers(2**63))
     cuts = np.array([profile.cut for profile in bound.encoding.profiles])
 

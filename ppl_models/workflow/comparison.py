@@ -8,6 +8,7 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
 from ppl_models.inference.engines import require_method
+from ppl_models.results.checks import common_unit
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
@@ -57,7 +58,7 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
     if criterion == "elpd":
         import arviz as az
 
-        unit = next(iter(fits.values())).problem.checks().unit
+        unit = common_unit(fit.problem.checks().unit for fit in fits.values())
         scores = {name: fit.loo(unit=unit) for name, fit in fits.items()}
         if len({score.n_data_points for score in scores.values()}) > 1:
             raise DataError(
