@@ -31,7 +31,7 @@ class Shared:
         return pd.read_csv(SHARED / "data" / name, **options)
 
     def reference(self, name):
-        return json.loads((SHARED / "reference" / f"{name}.json").read_text())
+        return json.loads((SHARED / "reference" / f"{name}.json").read_text(encoding="utf-8"))
 
 
 @pytest.fixture(scope="session")

@@ -84,9 +84,6 @@ class MarkovModel[Result: HMMFit](Model[Result]):
             require_known("choice of gaps", self.gaps, gaps.CHOICES)
         if self.gaps == "missing" and self.order is None:
             raise DataError("gaps='missing' needs order=, the column in which to look for holes.")
-        stems = [c.name(name) for c in self.channels for name in c.family.arguments]
-        if repeated := {stem for stem in stems if stems.count(stem) > 1}:
-            raise DataError(f"Two channels would both have {listed(repeated)}. Rename a column.")
 
     def _check_formulas(self) -> None:
         if len(set(self.observed_columns)) < len(self.observed_columns):
@@ -149,7 +146,7 @@ class MarkovModel[Result: HMMFit](Model[Result]):
 
     @cached_property
     def _specified(self) -> dict[Channel, Emission]:
-        specified, offset = {}, 0
+        specified, offset = dict[Channel, Emission](), 0
         for key, given in self.emissions.items():
             emission = given if isinstance(given, Emission) else Emission(given)
             family, names = emission.resolved, key if isinstance(key, tuple) else (key,)
@@ -162,7 +159,8 @@ class MarkovModel[Result: HMMFit](Model[Result]):
                 )
             regressed = tuple(name for name in family.arguments if name in emission.settings)
             pooled = tuple(name for name in regressed if parse(emission.settings[name]).subject)
-            specified[Channel(names, offset, family, regressed, pooled)] = emission
+            channel = Channel(names, offset, family, regressed, pooled).apart_from(specified)
+            specified[channel] = emission
             offset += len(names)
         return specified
 

@@ -12,6 +12,7 @@ from ppl_models.hmm.channels import Channel
 from ppl_models.hmm.emissions import Profile, arguments
 from ppl_models.hmm.encoding import Encoding
 from ppl_models.regression.coefficients import Coefficients
+from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.slopes import Slopes
 
 if TYPE_CHECKING:
@@ -133,6 +134,11 @@ class Parameterisation:
                 built[chosen[0]] = Coefficients.build(
                     *chosen, self.encoding.designs[stem], allowed=allowed
                 )
+            elif kind is arguments.ANGLE:
+                built[chosen[0]] = AngleSlopes.on_circle(
+                    *chosen, self.encoding.designs[stem], profile.center, profile.middle
+                )
+                built |= self._effects(stem, 1.0, np.True_)
             else:
                 unit = profile.spread if kind.in_data_units else 1.0
                 built[chosen[0]] = Slopes.build(

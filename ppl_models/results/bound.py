@@ -271,7 +271,8 @@ class BoundModel(ABC):
             raise DataError(f"with_params also needs {listed(missing)}.")
         for name in values.keys() & self.model.fixed.keys():
             held = self.layout.array(name, self.model.fixed[name])
-            if (np.abs(values[name] - held) > 1e-9 * (1 + np.abs(held))).any():
+            differs = np.abs(values[name] - held) > 1e-9 * (1 + np.abs(held))
+            if (differs & ~self.parameters[name].same(values[name], held, 1e-9)).any():
                 raise DataError(f"{name!r} disagrees with the entries that the model holds fixed.")
         return {name: values.get(name, p.fixed) for name, p in self.parameters.items()}
 

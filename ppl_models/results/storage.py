@@ -88,9 +88,9 @@ def _place_draws(
     from ppl_models.results import groups
 
     posterior = tree["posterior"].data_vars if tree else dict[str, np.ndarray]()
-    variables, others = {}, {}
+    names, variables, others = groups.node_names(fit.problem.layout), {}, {}
     for name, draws in (fit.draws or {}).items():
-        variable = groups.node_name(name)
+        variable = names[name]
         if variable in posterior and np.array_equal(posterior[variable], draws, equal_nan=True):
             variables[name] = variable
         elif not (variables and (draws == fit.values[name]).all()):

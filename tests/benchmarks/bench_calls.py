@@ -39,7 +39,7 @@ class KernelClock:
 
 
 def _megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path("/proc/self/status").read_text(encoding="utf-8").splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
@@ -48,7 +48,7 @@ def _measure(study, size, seed):
     data, clock, results = STUDIES[study][1](np.random.default_rng(seed), size), KernelClock(), {}
     for name, call in steps(study, data):
         first, repeats = timed(call)[0], []
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")
         gc.collect()
         while sum(seconds for seconds, _ in repeats) < 0.6 and len(repeats) < 7:
             clock.spells.clear()

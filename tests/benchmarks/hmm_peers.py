@@ -170,8 +170,8 @@ def stan_nuts(y, n_states, seed):
 
     cmdstanpy.disable_logging()
     source = Path(tempfile.gettempdir()) / "ppl_models_benchmark_hmm.stan"
-    if not source.exists() or source.read_text() != STAN:
-        source.write_text(STAN)
+    if not source.exists() or source.read_text(encoding="utf-8") != STAN:
+        source.write_text(STAN, encoding="utf-8")
     model = cmdstanpy.CmdStanModel(stan_file=source)
     data = {
         "S": len(y),
@@ -219,7 +219,7 @@ def depmix_seconds(frame):
         return None
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(f"{folder}/data.csv")
-        Path(folder, "fit.R").write_text(DEPMIX)
+        Path(folder, "fit.R").write_text(DEPMIX, encoding="utf-8")
         run = subprocess.run(
             ["Rscript", f"{folder}/fit.R", f"{folder}/data.csv"], capture_output=True, text=True
         )
