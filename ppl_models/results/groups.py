@@ -24,7 +24,7 @@ def _without_slashes(name: str) -> str:
     return name.replace("/", "_per_")
 
 
-def _node_name(name: str) -> str:
+def node_name(name: str) -> str:
     """A DataTree reads slashes and dots as paths, and no variable can be named as a dimension."""
     return (
         f"{name}_"
@@ -42,14 +42,14 @@ def _names(
 
 
 def node_names(layout: Layout) -> dict[str, str]:
-    """Each parameter's name in a DataTree: its own, unless something else has that."""
-    return _names(layout.dims, _node_name, SAMPLE_DIMS)[0]
+    """Each parameter's name in a DataTree: its `node_name`, unless something else has that."""
+    return _names(layout.dims, node_name, SAMPLE_DIMS)[0]
 
 
 def _labelled(variables: Mapping[str, Variable], arrays: Mapping[str, xr.DataArray]) -> xr.Dataset:
     """One array for each observed variable, under names that a DataTree can hold."""
     dims = distinct_names((dim for v in variables.values() for dim in v.coords), _without_slashes)
-    names = distinct_names(variables, _node_name, dims.values())
+    names = distinct_names(variables, node_name, dims.values())
     return xr.Dataset(
         {
             names[name]: array.rename({dim: dims[dim] for dim in variables[name].coords})
