@@ -64,7 +64,7 @@ def _entries(fit: "Fit[Any]", names: Sequence[str], first: "Fit[Any]") -> pd.Dat
 def _pivot(fit: "Fit[Any]", first: "Fit[Any]") -> Values:
     """The estimate of the ``first`` fit, wherever it has the same parameter as ``fit``."""
     return {
-        name: first.values[name] if np.shape(first.values.get(name)) == value.shape else value
+        name: first.values[name] if np.shape(first.values.get(name, ())) == value.shape else value
         for name, value in fit.values.items()
     }
 
