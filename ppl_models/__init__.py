@@ -5,9 +5,9 @@ from ppl_models.execution import imports as _imports  # noqa: F401
 # isort: split
 from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
-from ppl_models.hmm.emissions import Emission
 from ppl_models.hmm.model import HMM, HMMMixture
 from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
+from ppl_models.observations.emission import Emission
 from ppl_models.results.fit import Fit
 from ppl_models.results.storage import load
 from ppl_models.topics.corpus import Corpus

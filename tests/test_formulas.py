@@ -10,9 +10,9 @@ import pytest
 
 import ppl_models as ppl
 from ppl_models.core import codec
-from ppl_models.hmm.formulas import parse
 from ppl_models.regression.expansion import expand
 from ppl_models.regression.formulas import Design
+from ppl_models.regression.terms import parse
 
 
 def rows(n=60, seed=0):

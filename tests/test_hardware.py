@@ -79,7 +79,7 @@ def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
 
     wanted = answers()
     monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
-    assert len(truth.problem.on(panel).pieces) == 4
+    assert len(truth.problem.on(panel).bound_parts) == 4
     for ours, whole in zip(answers(), wanted, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-11, atol=1e-11)
 

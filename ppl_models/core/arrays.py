@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# Stands for log 0, so that no difference of logarithms is NaN.
+IMPOSSIBLE = -1e30
+
 
 def random_key(seed: Any, *, simple: bool = False) -> jax.Array:
     """A ``simple`` key compiles faster, but some samplers, such as Poisson's, refuse it."""
@@ -32,3 +35,9 @@ def bucket(size: int, smallest: int = 16) -> int:
     while padded < size:
         padded *= 4 if padded < 16384 else 2
     return padded
+
+
+def safe_log(probabilities: jax.Array) -> jax.Array:
+    """A logarithm whose value and gradient stay finite at zero."""
+    zero = probabilities == 0
+    return jnp.where(zero, IMPOSSIBLE, jnp.log(jnp.where(zero, 1, probabilities)))

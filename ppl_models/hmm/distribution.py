@@ -11,18 +11,12 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpyro.distributions import constraints
 
+from ppl_models.core.arrays import safe_log
 from ppl_models.core.errors import DataError
 from ppl_models.hmm import kernel, supports
-from ppl_models.hmm.kernel import Chain, Dense, Lanes, Shared, states
-from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
+from ppl_models.hmm.kernel import ChainFactors, DenseTerm, Lanes, SharedTerm, states
 from ppl_models.hmm.kernel.lanes import CONTINUES, STARTS
 from ppl_models.results.replicates import SizedByValue, sized_like
-
-
-def safe_log(probabilities: Array) -> Array:
-    """A logarithm whose value and gradient stay finite at zero."""
-    zero = probabilities == 0
-    return jnp.where(zero, IMPOSSIBLE, jnp.log(jnp.where(zero, 1, probabilities)))
 
 
 class HiddenMarkov(SizedByValue):
@@ -143,7 +137,7 @@ class HiddenMarkov(SizedByValue):
 
     def _chain(
         self, batch: tuple[int, ...], log_emissions: Float[Array, "*batch step state"]
-    ) -> Chain:
+    ) -> ChainFactors:
         """One lane per sequence or, for a single sequence, that sequence cut into lanes."""
         n_steps, n_states = log_emissions.shape[-2:]
         dtype = jnp.result_type(float, log_emissions, self.initial, self.transition)
@@ -167,7 +161,9 @@ class HiddenMarkov(SizedByValue):
                 jnp.where(first, STARTS, CONTINUES), (n_steps, math.prod(batch))
             )
             lanes = Lanes(role, np.asarray(n_steps), np.asarray(0))
-            return Chain(Dense(by_lane(moves, 3)), (Dense(by_lane(log_emissions, 2)),), lanes)
+            return ChainFactors(
+                DenseTerm(by_lane(moves, 3)), (DenseTerm(by_lane(log_emissions, 2)),), lanes
+            )
 
         grid, lanes = kernel.plan(np.array([n_steps]))
 
@@ -179,13 +175,13 @@ class HiddenMarkov(SizedByValue):
             return jnp.moveaxis(rows.reshape(grid.n_lanes, grid.n_steps, *rows.shape[1:]), 0, -1)
 
         transition = (
-            Shared(moves.reshape(n_states, n_states))
+            SharedTerm(moves.reshape(n_states, n_states))
             if moves.shape[-3] == 1
-            else Dense(cut(moves, 3))
+            else DenseTerm(cut(moves, 3))
         )
-        return Chain(
+        return ChainFactors(
             transition,
-            (Dense(cut(log_emissions, 2)),),
+            (DenseTerm(cut(log_emissions, 2)),),
             lanes._replace(role=lanes.role[: grid.n_steps]),
         )
 

@@ -11,11 +11,12 @@ from ppl_models.core.errors import require_count, require_known, require_probabi
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.execution.mapping import one_draw
-from ppl_models.hmm import forecasts, plots, queries, subjects
 from ppl_models.hmm.bound import BoundHMM
-from ppl_models.hmm.checks import sequence_log_likelihoods
-from ppl_models.hmm.residuals import pseudo_residuals
-from ppl_models.hmm.templates import simulate_like
+from ppl_models.hmm.results import forecasts, plots, queries, subjects
+from ppl_models.hmm.results.checks import sequence_log_likelihoods
+from ppl_models.hmm.results.dynamics import CovariateRows, dwell_times, stationary
+from ppl_models.hmm.results.residuals import pseudo_residuals
+from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
 from ppl_models.results import lazy
 from ppl_models.results.fit import Fit
@@ -192,9 +193,7 @@ class HMMFit(Fit[BoundHMM]):
         """
         import xarray as xr
 
-        from ppl_models.hmm.dynamics import Setting
-
-        setting = Setting(self.problem, newdata)
+        setting = CovariateRows(self.bound, newdata)
         coords = {"row": setting.covariates.index.to_flat_index().rename("row")} | dict.fromkeys(
             ("from_state", "to_state"), self._states(None)
         )
@@ -215,25 +214,19 @@ class HMMFit(Fit[BoundHMM]):
         >>> ppl.datasets.simulate_casino().truth.stationary()["estimate"].round(3).tolist()
         [0.667, 0.333]
         """
-        from ppl_models.hmm.dynamics import stationary
-
         return self._long_run(
             lambda matrices: stationary(matrices, self.model.n_clusters), newdata, prob
         )
 
     def dwell_times(self, newdata: Any = None, *, prob: float = 0.89) -> pd.DataFrame:
         """The mean length of a visit to each state, in the same form as `stationary`."""
-        from ppl_models.hmm.dynamics import dwell_times
-
         return self._long_run(dwell_times, newdata, prob)
 
     def _long_run(
         self, quantity: Callable[[np.ndarray], np.ndarray], newdata: Any, prob: float
     ) -> pd.DataFrame:
-        from ppl_models.hmm.dynamics import Setting
-
         require_probability("prob", prob)
-        setting = Setting(self.problem, newdata)
+        setting = CovariateRows(self.bound, newdata)
         table = {"estimate": quantity(setting.matrices(self._sample(_INTERVAL_DRAWS))).mean(0)}
         if sample := self._uncertain(_INTERVAL_DRAWS):
             limits = np.quantile(
@@ -259,19 +252,12 @@ class HMMFit(Fit[BoundHMM]):
         """Each subject's random intercepts, on the scale of the linear predictors."""
         import xarray as xr
 
-        stems, sample, params = (
-            [stem for stem, formula in self.model.formulas.items() if formula.subject],
-            self._sample(None),
-            self.params,
-        )
-        return xr.Dataset(
-            {
-                stem: params[f"{stem}_z"].copy(
-                    data=(sample[f"{stem}_sd"][:, None] * sample[f"{stem}_z"]).mean(0)
-                )
-                for stem in stems
-            }
-        )
+        sample, params, effects = self._sample(None), self.params, {}
+        for each in self.model.predictors:
+            if each.has_effects:
+                intercepts = sample[each.sd][:, None] * sample[each.z]
+                effects[each.stem] = params[each.z].copy(data=intercepts.mean(0))
+        return xr.Dataset(effects)
 
     def simulate(
         self,
@@ -305,7 +291,7 @@ class HMMFit(Fit[BoundHMM]):
         (150, 2)
         """
         return simulate_like(
-            self.problem, self._sample(None), data, n_sequences, length, random_state(seed), states
+            self.bound, self._sample(None), data, n_sequences, length, random_state(seed), states
         )
 
 

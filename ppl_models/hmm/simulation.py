@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.parameters import Values
 from ppl_models.hmm import factors
-from ppl_models.hmm.data import Prepared
+from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.kernel.arithmetic import tolerance
 from ppl_models.hmm.kernel.lanes import CONTINUES, settle
@@ -20,7 +20,7 @@ type Recent = Float[Array, "lag column cell"]
 
 def draw(
     values: Values,
-    data: Prepared,
+    data: PreparedSequences,
     state: Int[Array, " cell"],
     codes: Any,
     key: Array,
@@ -36,18 +36,18 @@ def draw(
             rows = channel.fed_back(rows, data.parameters, recent)
         drawn.append(
             channel.family.sample(
-                channel.arguments_in(state, values, data.parameters, rows), channel_key
+                channel.arguments_under(state, values, data.parameters, rows), channel_key
             ).T
         )
     return jnp.concatenate(drawn)
 
 
-def typical_past(data: Prepared) -> Float[Array, "lag column 1"] | None:
+def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None:
     """What stands for the observations before a sequence began: each lag's training mean."""
     past = None
     for channel, table in zip(data.channels, data.tables, strict=True):
         for argument, picks in table.feedback.items() if table else ():
-            center = data.parameters[channel.names[argument]].center  # type: ignore[attr-defined]
+            center = channel.predictors[argument].parameter(data.parameters).center
             past = jnp.where(
                 picks.any(0), (picks * center[..., None]).sum(0), 0 if past is None else past
             )
@@ -59,7 +59,7 @@ def remember(recent: Recent, y: Float[Array, "column cell"]) -> Recent:
 
 
 def emit(
-    values: Values, data: Prepared, path: Int[Array, "step lane"], key: Array
+    values: Values, data: PreparedSequences, path: Int[Array, "step lane"], key: Array
 ) -> Float[Array, "column step lane"]:
     """Observations for every cell given its state, with lags as they are in the data."""
     return draw(values, data, path.ravel(), jax.tree.map(jnp.ravel, data.codes), key).reshape(
@@ -68,7 +68,7 @@ def emit(
 
 
 def simulate(
-    values: Values, data: Prepared, key: Array
+    values: Values, data: PreparedSequences, key: Array
 ) -> tuple[Array, Float[Array, "column step lane"]]:
     """A path and its observations, for the sequences and covariates of ``data``."""
     path_key, key = jax.random.split(key)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Real
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.constraints import Constraint
 
-from ppl_models.hmm.kernel.arithmetic import IMPOSSIBLE
+from ppl_models.core.arrays import IMPOSSIBLE
 
 
 def _bounds_shape(support: Constraint) -> tuple[int, ...]:

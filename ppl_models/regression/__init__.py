@@ -1,1 +1,1 @@
-"""Formulas, their design matrices, and the coefficients that multiply them."""
+"""Formulas, their design matrices, linear predictors, and the probabilities of labels."""

@@ -23,9 +23,21 @@ def intercept_shift(
     return (np.arange(len(center))[:, None] == 0) * (center * value).sum(-2, keepdims=True)
 
 
+@dataclass(frozen=True, eq=False)
+class RegressionCoefficients(Parameter):
+    """Reported per unit of the user's columns, whose ``center`` and ``scale`` the design removes."""
+
+    center: Float[np.ndarray, "term 1"]
+    scale: Float[np.ndarray, "term 1"]
+
+    def standardised(self, value: Numbers) -> Numbers:
+        """The coefficients ``[..., term, outcome]`` of the standardised design matrix."""
+        return value * self.scale + intercept_shift(self.center, value)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Coefficients(Parameter):
+class Coefficients(RegressionCoefficients):
     """Multinomial-logit coefficients ``[..., term, outcome]``.
 
     Adding a constant to a term's coefficients changes no probability, so each term either is zero
@@ -33,8 +45,7 @@ class Coefficients(Parameter):
     normal on the standardised coordinates; a user's prior applies to the reported values.
     """
 
-    center: Float[np.ndarray, "term 1"]
-    scale: Float[np.ndarray, "term 1"]
+    allowed: Bool[np.ndarray, "*row outcome"]
     reference: Bool[np.ndarray, "*row term outcome"]
     balanced: Bool[np.ndarray, "*row term outcome"]
     mirror: Float[np.ndarray, "*row term outcome"]
@@ -77,16 +88,13 @@ class Coefficients(Parameter):
             np.flatnonzero(movable),
             center,
             scale,
+            allowed,
             pinned,
             balanced,
             mirror,
             priors.in_order(chosen),
             prior == "weak",
         )
-
-    def standardised(self, value: Numbers) -> Numbers:
-        """The coefficients of the standardised design matrix."""
-        return value * self.scale + intercept_shift(self.center, value)
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`."""

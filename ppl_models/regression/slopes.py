@@ -10,21 +10,19 @@ from jaxtyping import Float
 
 from ppl_models.core.arrays import namespace, static
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers, Parameter
-from ppl_models.regression.coefficients import WEAK_SCALE, intercept_shift
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.regression.coefficients import WEAK_SCALE, RegressionCoefficients, intercept_shift
 from ppl_models.regression.formulas import INTERCEPT, Design
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Slopes(Parameter):
+class Slopes(RegressionCoefficients):
     """Coefficients ``[state, term]`` or ``[state, term, column]``, per unit of the user's columns.
 
     The coordinates are the standardised coefficients, less ``origin``, in multiples of ``unit``.
     """
 
-    center: Float[np.ndarray, "term 1"]
-    scale: Float[np.ndarray, "term 1"]
     origin: Float[np.ndarray, "term column"]
     unit: Float[np.ndarray, " column"]
     prior: dist.Distribution | None
@@ -72,9 +70,7 @@ class Slopes(Parameter):
         return value[..., 0] if len(self.shape) == 2 else value
 
     def standardised(self, value: Numbers) -> Numbers:
-        """The coefficients of the standardised design matrix."""
-        value = self._with_columns(value)
-        return self._as_reported(value * self.scale + intercept_shift(self.center, value))
+        return self._as_reported(super().standardised(self._with_columns(value)))
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`, with the fixed entries put back."""
@@ -83,6 +79,19 @@ class Slopes(Parameter):
         return self._as_reported(
             xp.where(xp.isnan(fixed), value - intercept_shift(self.center, value), fixed)
         )
+
+    def least_squares(
+        self,
+        design: Float[np.ndarray, "row term"],
+        y: Float[np.ndarray, "row column"],
+        weights: Float[np.ndarray, "row label"],
+    ) -> np.ndarray:
+        """Each label's weighted least-squares fit to the complete rows, with a little ridge."""
+        present = ~np.isnan(y).any(1)
+        design, y, weights = design[present], y[present] - self.origin[0], weights[present]
+        gram = np.einsum("rk,rp,rq->kpq", weights, design, design) + 1e-2 * np.eye(design.shape[1])
+        solved = np.linalg.solve(gram, np.einsum("rk,rp,rc->kpc", weights, design, y))
+        return self.reported((self.origin + solved).reshape(self.shape))
 
     def from_grid(self, grid: Numbers) -> Numbers:
         return self.reported(

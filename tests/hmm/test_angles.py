@@ -12,8 +12,8 @@ from scipy import integrate, stats
 import ppl_models as ppl
 from ppl_models.core import circular
 from ppl_models.core.parameters.angles import Wrapped
-from ppl_models.hmm.emissions.table import FAMILIES
 from ppl_models.inference import turns
+from ppl_models.observations.table import FAMILIES
 
 CHAIN = {"initial": [0.5, 0.5], "transition": [[0.9, 0.1], [0.1, 0.9]]}
 MODEL = ppl.HMM(2, "von_mises")

@@ -8,7 +8,7 @@ from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.execution.mapping import one_draw, pooled
-from ppl_models.hmm.checks import feeds_forward
+from ppl_models.hmm.results.checks import feeds_forward
 from ppl_models.inference import engines
 from ppl_models.results.loo import _refitted
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.execution.mapping import one_draw
-from ppl_models.hmm.emissions.table import FAMILIES
+from ppl_models.observations.table import FAMILIES
 from tests.hmm import oracle
 
 CHAIN = {"initial": [0.5, 0.5], "transition": [[0.95, 0.05], [0.1, 0.9]]}

@@ -159,7 +159,7 @@ def test_large_data_with_holes_is_answered_in_pieces(monkeypatch):
     wanted = model().with_params(blanked(WHOLE, KEPT), **VALUES).decode()[KEPT]
     monkeypatch.setattr(hardware, "sizes", lambda: hardware.CPU._replace(part_entries=1024))
     ours = model("missing").with_params(frame[kept], **VALUES)
-    assert len(ours.problem.pieces) > 1
+    assert len(ours.problem.bound_parts) > 1
     np.testing.assert_array_equal(ours.decode(), np.tile(wanted, 100))
 
 

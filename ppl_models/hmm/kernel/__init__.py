@@ -2,17 +2,17 @@
 
 from ppl_models.hmm.kernel.derivatives import log_likelihood
 from ppl_models.hmm.kernel.lanes import Grid, Lanes, plan
-from ppl_models.hmm.kernel.recursions import Chain, expected_counts
-from ppl_models.hmm.kernel.terms import Dense, Density, Lookup, Shared, Term
+from ppl_models.hmm.kernel.recursions import ChainFactors, expected_counts
+from ppl_models.hmm.kernel.terms import DenseTerm, DensityTerm, LookupTerm, SharedTerm, Term
 
 __all__ = [
-    "Chain",
-    "Dense",
-    "Density",
+    "ChainFactors",
+    "DenseTerm",
+    "DensityTerm",
     "Grid",
     "Lanes",
-    "Lookup",
-    "Shared",
+    "LookupTerm",
+    "SharedTerm",
     "Term",
     "expected_counts",
     "log_likelihood",

@@ -13,13 +13,12 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
+from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.layouts import fold, once
 
 type Vector = Float[Array, "state lane"]
 type Matrix = Float[Array, "state state #lane"]
 
-# Stands for log 0, so that no difference of logarithms is NaN.
-IMPOSSIBLE = -1e30
 # From this many states a matrix product beats unrolled multiply-adds.
 MANY_STATES = 20
 

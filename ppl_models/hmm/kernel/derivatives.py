@@ -10,21 +10,21 @@ from jaxtyping import Float
 
 from ppl_models.hmm.kernel.arithmetic import Logarithmic
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING
-from ppl_models.hmm.kernel.recursions import Chain, expected_counts, forward
+from ppl_models.hmm.kernel.recursions import ChainFactors, expected_counts, forward
 
 type Values = tuple[Any, ...]
 
 
-def log_likelihood(chain: Chain, *, by_lane: bool = False) -> Float[Array, "*lane"]:
+def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array, "*lane"]:
     """The log-likelihood, differentiable to any order in ``chain.values``.
 
-    ``by_lane`` needs one sequence per lane and `Dense` terms, whose gradients keep lanes apart.
+    ``by_lane`` needs one sequence per lane and `DenseTerm` terms, whose gradients keep lanes apart.
     """
     return _log_likelihood(by_lane, chain.values, lax.stop_gradient(chain))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _log_likelihood(by_lane: bool, values: Values, chain: Chain) -> Array:
+def _log_likelihood(by_lane: bool, values: Values, chain: ChainFactors) -> Array:
     chain = chain.with_values(values)
     lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
     return lanes if by_lane else lanes.sum()
@@ -32,7 +32,7 @@ def _log_likelihood(by_lane: bool, values: Values, chain: Chain) -> Array:
 
 @_log_likelihood.defjvp
 def _first_derivative(
-    by_lane: bool, primals: tuple[Values, Chain], tangents: Any
+    by_lane: bool, primals: tuple[Values, ChainFactors], tangents: Any
 ) -> tuple[Array, Array]:
     lanes, counts = _counts(*primals)
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, counts, tangents[0]))
@@ -43,12 +43,12 @@ def _first_derivative(
 
 
 @jax.custom_jvp
-def _counts(values: Values, chain: Chain) -> tuple[Float[Array, " lane"], Values]:
+def _counts(values: Values, chain: ChainFactors) -> tuple[Float[Array, " lane"], Values]:
     return expected_counts(chain.with_values(values))
 
 
 @_counts.defjvp
-def _higher_derivatives(primals: tuple[Values, Chain], tangents: Any) -> Any:
+def _higher_derivatives(primals: tuple[Values, ChainFactors], tangents: Any) -> Any:
     """The sweeps stop on a condition, which reverse mode cannot follow; a plain scan it can."""
     values, chain = primals
 
@@ -59,7 +59,7 @@ def _higher_derivatives(primals: tuple[Values, Chain], tangents: Any) -> Any:
     return jax.jvp(counts, (values,), (tangents[0],))
 
 
-def _row_by_row(chain: Chain) -> Float[Array, " lane"]:
+def _row_by_row(chain: ChainFactors) -> Float[Array, " lane"]:
     n_steps, n_lanes = chain.lanes.role.shape
     steps, moves = jnp.arange(n_steps), chain.moves(Logarithmic)
 

@@ -48,7 +48,7 @@ class Grid(NamedTuple):
         """The step and the lane of each of these rows."""
         return rows % self.n_steps, rows // self.n_steps
 
-    def spread(self, rows: NDArray, fill: float) -> NDArray:
+    def to_cells(self, rows: NDArray, fill: float) -> NDArray:
         """Lay ``[..., row]`` values out as ``[..., step, lane]``."""
         lead, (whole, rest) = rows.shape[:-1], divmod(self.n_rows, self.n_steps)
         cells = np.empty((*lead, self.capacity, self.n_lanes), rows.dtype)
@@ -60,7 +60,7 @@ class Grid(NamedTuple):
             cells[..., :rest, whole] = rows[..., -rest:]
         return cells
 
-    def collect(self, cells: NDArray) -> NDArray:
+    def to_rows(self, cells: NDArray) -> NDArray:
         """Read ``[step, ..., lane]`` values back as ``[row, ...]``."""
         by_lane = np.moveaxis(np.asarray(cells)[: self.n_steps], -1, 0)
         return by_lane.reshape(-1, *by_lane.shape[2:])[: self.n_rows]

@@ -14,12 +14,12 @@ from ppl_models.core.layouts import fold, once
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle
-from ppl_models.hmm.kernel.terms import Dense, Lookup, Shared, Term, put_row, row
+from ppl_models.hmm.kernel.terms import DenseTerm, LookupTerm, SharedTerm, Term, put_row, row
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Chain:
+class ChainFactors:
     """Log-factors of hidden Markov chains laid out in lanes.
 
     ``transition.at(t)[i, j]`` is the log-probability of moving from state ``i`` at step ``t - 1``
@@ -29,7 +29,7 @@ class Chain:
     decide. ``weights``, equal within a sequence, say how many times each one counts.
     """
 
-    transition: Shared | Dense | Lookup
+    transition: SharedTerm | DenseTerm | LookupTerm
     emissions: tuple[Term, ...]
     lanes: Lanes
     scalable: bool | None = static(default=None)
@@ -40,7 +40,7 @@ class Chain:
         """Everything that can be differentiated: the transition's values, then each emission's."""
         return (self.transition.values, *(term.values for term in self.emissions))
 
-    def with_values(self, values: tuple[Any, ...]) -> "Chain":
+    def with_values(self, values: tuple[Any, ...]) -> "ChainFactors":
         terms = zip((self.transition, *self.emissions), values, strict=True)
         transition, *emissions = (replace(term, values=value) for term, value in terms)
         return replace(self, transition=transition, emissions=tuple(emissions))  # type: ignore[arg-type]
@@ -57,7 +57,7 @@ class Chain:
         value = jnp.where(self.role(t) == PADDING, 0, value)
         return value if self.weights is None else value * row(self.weights, t)
 
-    def moves(self, arithmetic: Arithmetic) -> Shared | Dense | Lookup:
+    def moves(self, arithmetic: Arithmetic) -> SharedTerm | DenseTerm | LookupTerm:
         return replace(self.transition, values=arithmetic.from_log(self.transition.values))
 
     def zeros(self) -> Float[Array, "step state lane"]:
@@ -88,7 +88,7 @@ class Filtered(NamedTuple):
         return row(self.messages, jnp.asarray(lanes.n_steps) - 1)
 
 
-def forward(chain: Chain, arithmetic: Arithmetic, *, by_row: bool = False) -> Filtered:
+def forward(chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False) -> Filtered:
     """Filter every lane. The log-likelihood is per lane, or per cell with ``by_row``."""
     moves, messages = chain.moves(arithmetic), chain.zeros()
     type Out = tuple[Array, Array]
@@ -115,7 +115,7 @@ def forward(chain: Chain, arithmetic: Arithmetic, *, by_row: bool = False) -> Fi
 
 
 def backward(
-    chain: Chain, arithmetic: Arithmetic, filtered: Filtered
+    chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered
 ) -> tuple[Float[Array, "step state lane"], Array]:
     """The smoothed state probabilities, and the expected counts of ``chain.transition``'s moves.
 
@@ -124,7 +124,7 @@ def backward(
     ``g``. No emission is needed again, and the scale of ``a`` cancels.
     """
     moves, n_lanes = chain.moves(arithmetic), chain.lanes.role.shape[1]
-    by_product = arithmetic is Scaled and isinstance(moves, Shared) and ar.is_large(moves.at(0))
+    by_product = arithmetic is Scaled and isinstance(moves, SharedTerm) and ar.is_large(moves.at(0))
     type Out = tuple[Array, Array]
 
     def step(t: Array, smoothed: Vector, out: Out) -> tuple[Vector, Out]:
@@ -162,7 +162,7 @@ def _origins(log_before: Vector, log_matrix: Matrix) -> Float[Array, "state stat
     return weight * once(1 / fold(jnp.add, weight))
 
 
-def expected_counts(chain: Chain) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
+def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
     """The log-likelihood of each lane, and the gradient of their sum for ``chain.values``."""
 
     def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array]:

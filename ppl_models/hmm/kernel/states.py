@@ -12,7 +12,7 @@ from ppl_models.core.layouts import fold, once
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, settle
-from ppl_models.hmm.kernel.recursions import Chain, Filtered, backward, forward
+from ppl_models.hmm.kernel.recursions import ChainFactors, Filtered, backward, forward
 from ppl_models.hmm.kernel.terms import put_row, row
 
 type Cells = Float[Array, "step state lane"]
@@ -28,11 +28,11 @@ class Beliefs(NamedTuple):
     evidence: Float[Array, "step lane"]
 
 
-def evidence(chain: Chain) -> Float[Array, "step lane"]:
+def evidence(chain: ChainFactors) -> Float[Array, "step lane"]:
     return chain.exactly(lambda arithmetic: forward(chain, arithmetic, by_row=True).log_likelihood)
 
 
-def probabilities(chain: Chain, *, smoothed: bool) -> Beliefs:
+def probabilities(chain: ChainFactors, *, smoothed: bool) -> Beliefs:
     """p(state | all rows), or p(state | rows so far)."""
 
     def run(arithmetic: Arithmetic) -> Beliefs:
@@ -47,7 +47,7 @@ def probabilities(chain: Chain, *, smoothed: bool) -> Beliefs:
     return chain.exactly(run)
 
 
-def best_path(chain: Chain) -> tuple[Beliefs, Cells]:
+def best_path(chain: ChainFactors) -> tuple[Beliefs, Cells]:
     """Viterbi's path, and its trellis relative to the running sum of the evidence."""
     filtered = forward(chain, MaxSum, by_row=True)
     return Beliefs(
@@ -55,7 +55,7 @@ def best_path(chain: Chain) -> tuple[Beliefs, Cells]:
     ), filtered.messages
 
 
-def draw_path(chain: Chain, key: Array) -> Beliefs:
+def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
     """A path from the posterior: filter forwards, sample backwards."""
     noise = jax.random.gumbel(key, chain.zeros().shape, chain.zeros().dtype)
 
@@ -82,7 +82,7 @@ def _slice(matrix: ar.Matrix, state: Int[Array, " lane"]) -> Vector:
 
 
 def _trace_back(
-    chain: Chain, arithmetic: Arithmetic, filtered: Filtered, noise: Cells | None
+    chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, noise: Cells | None
 ) -> Path:
     """With Gumbel noise on the scores, taking the largest is drawing in proportion to them."""
     moves, last = chain.moves(Logarithmic), jnp.asarray(chain.lanes.n_steps) - 1
@@ -118,7 +118,7 @@ def pick(chances: Vector, uniform: Float[Array, " lane"]) -> Int[Array, " lane"]
     return (cumulative[:-1] <= uniform * cumulative[-1]).sum(0, dtype=jnp.int32)
 
 
-def prior_path(chain: Chain, key: Array) -> Path:
+def prior_path(chain: ChainFactors, key: Array) -> Path:
     """A path from the chain alone. Its only emission must be the initial probabilities."""
     moves = chain.moves(Scaled)
     uniform = jax.random.uniform(key, chain.lanes.role.shape, moves.values.dtype)
@@ -134,7 +134,7 @@ def prior_path(chain: Chain, key: Array) -> Path:
     return settle(step, chain.lanes, path[0], path, jnp.equal)[1]
 
 
-def given_earlier_rows(chain: Chain) -> Cells:
+def given_earlier_rows(chain: ChainFactors) -> Cells:
     """log p(state | the rows before). The first emission must be the initial probabilities."""
 
     def run(arithmetic: Arithmetic) -> Cells:
@@ -144,14 +144,14 @@ def given_earlier_rows(chain: Chain) -> Cells:
     return chain.exactly(run)
 
 
-def _past(chain: Chain, arithmetic: Arithmetic, filtered: Filtered, t: Array) -> Vector:
+def _past(chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, t: Array) -> Vector:
     predicted = arithmetic.predict(filtered.before(t), chain.moves(arithmetic).at(t))
     return jnp.where(
         chain.role(t) == CONTINUES, arithmetic.to_log(predicted), chain.emissions[0].at(t)
     )
 
 
-def given_other_rows(chain: Chain) -> Cells:
+def given_other_rows(chain: ChainFactors) -> Cells:
     """log p(state | every row but this one). The first emission must be the initial
     probabilities.
     """

@@ -25,7 +25,7 @@ _FEW_CODES = 16
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Shared:
+class SharedTerm:
     """The same factor at every step of every lane."""
 
     values: Float[Array, "*factor"]
@@ -45,7 +45,7 @@ class Shared:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Dense:
+class DenseTerm:
     """A factor given for every lane, and for every step unless the first axis has length 1."""
 
     values: Float[Array, "#step *factor lane"]
@@ -65,7 +65,7 @@ class Dense:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Lookup:
+class LookupTerm:
     """A table of factors, and the table row that each cell uses; NaN stands for the last."""
 
     values: Float[Array, "code *factor"]
@@ -103,7 +103,7 @@ class Lookup:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Density:
+class DensityTerm:
     """``log_density(*values, *constants, y)``, per state; a NaN in ``y`` contributes nothing."""
 
     values: tuple[Float[Array, " state"], ...]
@@ -135,7 +135,7 @@ class Density:
         return tuple(part.sum(-1) for part in total)
 
 
-type Term = Shared | Dense | Lookup | Density
+type Term = SharedTerm | DenseTerm | LookupTerm | DensityTerm
 
 
 def row(cells: Array | np.ndarray, t: Array) -> Array:

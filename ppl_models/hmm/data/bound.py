@@ -1,0 +1,230 @@
+"""A hidden Markov model with its data: the frame, its sorted rows, and the kernel's arrays."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from ppl_models.core.arrays import bucket
+from ppl_models.core.errors import require_room, warn
+from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.execution import hardware
+from ppl_models.execution.workers import in_parallel
+from ppl_models.hmm import kernel, programs
+from ppl_models.hmm.data import gaps
+from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
+from ppl_models.hmm.data.prepared import PreparedSequences, Room, lay_out
+from ppl_models.hmm.data.reading import read_frame, with_steps
+from ppl_models.hmm.data.rows import SortedRows, is_fused
+from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.parameterisation import Parameterisation
+from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.observations.channel import Channel
+from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.findings import Finding
+
+MAX_CELLS = 500_000_000
+MAX_TRANSITION_CELLS = 100_000_000
+_SMALLER = "Use fewer states, terms or rows."
+
+
+@dataclass(eq=False)
+class BoundSequences(BoundModel):
+    """``source`` holds the columns that the model reads, in the user's row order."""
+
+    model: MarkovSpecification
+    encoding: SequenceEncoding
+    source: pd.DataFrame | None
+
+    label_noun = "state"
+    program = staticmethod(programs.program)
+
+    @classmethod
+    def learn(cls, model: MarkovSpecification, data: Any, known: Mapping[str, Any]) -> Self:
+        """Bind to training data, or to None. ``known`` parameter values may declare symbols."""
+        tables = {**model.fixed, **known}
+        if data is None:
+            return cls(model, without_data(model, tables), None)
+        source = read_frame(model, data, training=True)
+        sequences = Sequences.of(source, model.sequence, model.order)
+        clock = gaps.clock_of(sequences, model.gaps)
+        sequences = with_steps(model, source, sequences, clock)
+        bound = cls(model, Reader(model, source, sequences).learn(tables, clock), source)
+        bound.sequences = sequences
+        return bound
+
+    def on(self, data: Any) -> Self:
+        bound = self.on_partition(data)
+        if self.model.gaps is None:
+            found = gaps.findings(gaps.clock_of(bound.sequences, None), self.model.order)
+            if found and found[0].serious:
+                warn(str(found[0]))
+        return bound
+
+    def on_partition(self, frame: Any, **inputs: Any) -> Self:
+        return self.on_rows(read_frame(self.model, frame, training=False))
+
+    def on_rows(self, frame: pd.DataFrame, sequences: Sequences | None = None) -> Self:
+        """`on`, for rows that have been checked already, and whose ``sequences`` may be known."""
+        other = replace(self, source=frame)
+        other.parameterisation = self.parameterisation
+        if sequences is not None:
+            other.sequences = sequences
+        return other
+
+    def on_steps(self, frame: pd.DataFrame) -> Self:
+        """`on_rows`, for a frame that has each sequence's steps in order, whatever their times."""
+        return self.on_rows(frame, Sequences.of(frame, self.model.sequence, None))
+
+    def sample(self, size: int) -> Self:
+        """The model bound to about ``size`` steps, in stretches spread evenly through the data."""
+        return self.on_steps(self.reader.by_step(self.sequences.sample(size)))
+
+    def hiding(self, hidden: Bool[np.ndarray, " position"]) -> Self:
+        """The same model and data, with the observations at some sorted positions missing."""
+        other = self.on_rows(self.training_data, self.sequences)
+        other.rows = self.rows.hiding(hidden, self.model.n_states)
+        return other
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        return self.model.channels
+
+    @cached_property
+    def parameterisation(self) -> Parameterisation:
+        return Parameterisation(self.model, self.encoding)
+
+    @property
+    def layout(self) -> Layout:
+        return self.parameterisation.layout
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.parameterisation.parameters
+
+    @property
+    def effect_names(self) -> list[str]:
+        return [predictor.z for predictor in self.model.predictors if predictor.has_effects]
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        model, frame = self.model, self.training_data
+        sequences = Sequences.of(frame, model.sequence, model.order)
+        return with_steps(model, frame, sequences, self.encoding.clock)
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.model, self.training_data, self.sequences)
+
+    @cached_property
+    def rows(self) -> SortedRows:
+        n_states = self.model.n_states
+        require_room("Steps x states", len(self.sequences.rows) * n_states, MAX_CELLS, _SMALLER)
+        rows = self.reader.read(self.encoding)
+        size = rows.moves.n_distinct * n_states**2 if rows.moves else 0
+        require_room("Distinct covariate rows x states^2", size, MAX_TRANSITION_CELLS, _SMALLER)
+        return rows
+
+    @cached_property
+    def observed(self) -> Bool[np.ndarray, " position"]:
+        """Which sorted positions have a value in any channel."""
+        return ~np.isnan(self.rows.y).all(0)
+
+    @cached_property
+    def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
+        forgets = bool(self.model.chain.moves.possible(self.parameters).all())
+        return kernel.plan(self.rows.lengths, forgets=forgets)
+
+    @property
+    def grid(self) -> kernel.Grid:
+        return self._plan[0]
+
+    @cached_property
+    def _table_room(self) -> Room:
+        return int
+
+    @cached_property
+    def prepared(self) -> PreparedSequences:
+        return lay_out(self.model, self.parameters, self.rows, self._plan, room=self._table_room)
+
+    @cached_property
+    def n_entries(self) -> int:
+        """About how many numbers a pass stores: its messages, and more for each table's rows."""
+        rows, n_states = self.rows, self.model.n_states
+        distinct = rows.moves.n_distinct * n_states if rows.moves else 0
+        distinct += sum(
+            rows.n_rows
+            for channel in self.channels
+            if not is_fused(channel) and (channel.regressed or not channel.family.is_discrete)
+        )
+        return rows.n_rows * max(n_states, 4) + 2 * distinct * n_states
+
+    @property
+    def _part_rows(self) -> int:
+        share = hardware.sizes().part_entries / self.n_entries
+        return max(2**14, hardware.power_below(share * self.rows.n_rows))
+
+    @cached_property
+    def is_large(self) -> bool:
+        n_rows = self.rows.n_rows
+        return n_rows > max(self._part_rows, 2**15) and 2 * self.rows.lengths.max() <= n_rows
+
+    @cached_property
+    def bound_parts(self) -> list[Self]:
+        """Whole sequences in order, few enough at a time that a pass stays in the cache."""
+        most = self._part_rows - min(int(self.rows.lengths.max()), self._part_rows // 2)
+        edges = np.append(0, np.cumsum(self.rows.lengths))
+        count = -(-edges[-1] // most)
+        wanted = np.linspace(0, edges[-1], count + 1 + count % 2 * (count > 1))
+        return self.split(np.unique(edges.searchsorted(wanted)))
+
+    def split(self, cuts: Iterable[int]) -> list[Self]:
+        """The model bound to the sequences between successive ``cuts``, with their rows sorted."""
+        parts = []
+        for rows, chosen, span in self.rows.split(cuts):
+            sequences = Sequences(np.arange(rows.n_rows), rows.lengths, self.sequences.ids[chosen])
+            part = self.on_rows(self.training_data.iloc[self.sequences.positions(span)], sequences)
+            part.rows, part.is_large = rows, False
+            # Coarser sizes let the parts share one compilation.
+            part._table_room = functools.partial(bucket, smallest=4)
+            parts.append(part)
+        return parts
+
+    def by_part[Answer](self, ask: Callable[[Self, int], Answer]) -> list[Answer]:
+        """``ask(part, its number)`` on every core if the data is large, or else once of the whole."""
+        parts = self.bound_parts if self.is_large else [self]
+        return in_parallel(lambda number: ask(parts[number], number), range(len(parts)))
+
+    def log_likelihoods(self, draws: Values) -> np.ndarray:
+        return np.sum(self.by_part(lambda part, _: BoundModel.log_likelihoods(part, draws)), 0)
+
+    @property
+    def total_weight(self) -> float:
+        weights = self.rows.weights
+        return float(self.observed.sum() if weights is None else weights[self.observed].sum())
+
+    @staticmethod
+    def counted(total_weight: float) -> int:
+        return int(np.ceil(total_weight - 1e-6))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        rows, parts, with_rows = self.rows, [], self.sequences.with_rows
+        for channel in sorted(self.channels, key=lambda channel: channel.name("")):
+            for y in map(with_rows, rows.y[channel.span]):
+                # Counts and symbols have probabilities, whatever their codes; the rest have
+                # densities.
+                parts += [
+                    channel.family.is_discrete,
+                    pd.factorize(y)[0] if channel.family.is_discrete else y,
+                ]
+        beside = (with_rows(part) for part in (rows.known, rows.weights) if part is not None)
+        return digest(*parts, *beside)
+
+    def findings(self) -> list[Finding]:
+        return [] if self.model.gaps else gaps.findings(self.encoding.clock, self.model.order)

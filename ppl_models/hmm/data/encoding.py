@@ -1,0 +1,328 @@
+"""Learn from the training data how to read data, and read any data that way into `SortedRows`."""
+
+import itertools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, plain
+from ppl_models.core.parameters import Values
+from ppl_models.execution.parts import Parts
+from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
+from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.observations.arguments import Profile
+from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.regression.formulas import Design
+from ppl_models.regression.predictor import DesignRows
+from ppl_models.regression.terms import Formula
+from ppl_models.tables import columns, labels
+from ppl_models.tables.times import Clock
+
+
+@storable("hmm_encoding")
+@dataclass(frozen=True, eq=False)
+class SequenceEncoding:
+    """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones.
+
+    ``clock`` is the usual step of the ``order`` column.
+    """
+
+    profiles: tuple[Profile, ...]
+    designs: dict[str, Design]
+    subjects: tuple[Hashable, ...] = ()
+    pinned: tuple[int, ...] = ()
+    clock: Clock | None = None
+
+
+def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> SequenceEncoding:
+    if model.subject is not None:
+        raise DataError(
+            "Random intercepts belong to subjects. Pass their data first: with_params(data, ...)."
+        )
+    profiles = tuple(
+        c.family.profile(
+            Parts([(np.zeros((0, len(c.columns))), dict.fromkeys(c.family.given, np.zeros(0)))]),
+            symbols_of(c, None, tables),
+        )
+        for c in model.channels
+    )
+    return SequenceEncoding(
+        profiles,
+        {stem: Design.without_data(formula.plain) for stem, formula in model.formulas.items()},
+    )
+
+
+def symbols_of(
+    channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
+) -> tuple[Hashable, ...]:
+    table = tables.get(next(iter(channel.names.values())))
+    return channel.family.symbols(
+        channel.columns, None if frame is None else frame[channel.columns[0]], table
+    )
+
+
+def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
+    name, (source, steps) = max(formula.lags.items(), key=lambda lag: lag[1][1])
+    cause = (
+        f"the longest sequence has {longest:,} rows"
+        if longest <= steps
+        else f"{source!r} is missing wherever it is needed"
+    )
+    return DataError(f"No row has a value for {name}: {cause}. Use a shorter lag, or more data.")
+
+
+class Reader:
+    """One frame, in the user's row order, and the views of it that formulas and channels need."""
+
+    def __init__(
+        self, model: MarkovSpecification, frame: pd.DataFrame, sequences: Sequences
+    ) -> None:
+        self.model, self.frame, self.sequences = model, frame, sequences
+
+    def learn(self, tables: Mapping[str, Any], clock: Clock | None) -> SequenceEncoding:
+        """Fixed or known parameter values in ``tables`` may declare symbols."""
+        model, frame, profiles = self.model, self.frame, []
+        for channel in model.channels:
+            symbols = symbols_of(channel, frame, tables)
+            # In sorted order, so that the order of the user's rows changes no last digit.
+            y, given = self.observations(channel, symbols)
+            observed = self.sequences.sort_observed(y), jax.tree.map(self.sequences.sort, given)
+            profiles.append(channel.family.profile(Parts([observed]), symbols))
+        designs = {}
+        for stem, formula in model.formulas.items():
+            rows = self.rows_for(stem, formula)
+            if formula.lags and not len(rows):
+                raise no_rows_with_lags(formula, int(self.sequences.lengths.max()))
+            designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
+        subjects = () if model.subject is None else subjects_in(frame[model.subject])
+        return SequenceEncoding(tuple(profiles), designs, subjects, self.pinned(), clock)
+
+    def by_step(self, positions: np.ndarray | slice = slice(None)) -> pd.DataFrame:
+        """A row for each of these sorted positions; one inside a hole has nothing observed."""
+        sequences, model = self.sequences, self.model
+        frame = self.frame.iloc[sequences.rows[positions]]
+        if sequences.has_row is not None:
+            for name in {*model.observed_columns, model.known}.intersection(frame.columns):
+                frame[name] = frame[name].where(sequences.has_row[positions]).array
+        return frame
+
+    def pinned(self) -> tuple[int, ...]:
+        """The states that occur among the known ones."""
+        return () if (known := self.known) is None else tuple(np.unique(known[known >= 0]).tolist())
+
+    def read(self, encoding: SequenceEncoding) -> SortedRows:
+        model, sequences, designs = self.model, self.sequences, encoding.designs
+        subject = None
+        if model.subject is not None:
+            self._constant(model.subject, "A sequence belongs to one subject.")
+            subject = labels.codes_of(self.frame[model.subject], encoding.subjects)
+        observed = [
+            self._channel(c, profile, encoding, subject)
+            for c, profile in zip(model.channels, encoding.profiles, strict=True)
+        ]
+
+        def covariates(stem: str, rows: np.ndarray) -> Covariates:
+            terms = designs[stem].matrix(self.frame.iloc[rows])
+            if subject is None or model.formulas[stem].subject is None:
+                return Covariates.of(DesignRows(terms))
+            return Covariates.of(DesignRows(terms, subject[rows]))
+
+        initial = moves = None
+        if "transition" in designs:
+            moves = covariates("transition", sequences.leaving)
+        # A stationary start is that of the first row's transitions.
+        if (stem := "initial" if model.chain.initial else "transition") in designs:
+            self._check_initial()
+            initial = covariates(stem, sequences.rows[sequences.starts])
+        known = (
+            None
+            if self.known is None
+            else sequences.sort_observed(
+                np.where(self.known < 0, model.n_states, self.known), model.n_states
+            )
+        )
+        parts = [sequences.sort_observed(y).T for y, _ in observed]
+        y = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return SortedRows(
+            sequences.lengths,
+            y,
+            tuple(table for _, table in observed),
+            initial,
+            moves,
+            known,
+            self._weights(),
+        )
+
+    def _check_initial(self) -> None:
+        formula = self.model.formulas.get("initial")
+        for name in formula.columns if formula else ():
+            remedy = "An initial covariate needs the same value in every row of a sequence."
+            self._constant(name, remedy)
+
+    def _constant(self, name: Hashable, remedy: str) -> None:
+        """Refuse a column that varies within a sequence. Like any covariate, a last row may lack
+        it.
+        """
+        sequences, column = self.sequences, self.frame[name]
+        own_first = sequences.unsort(sequences.rows[sequences.starts][sequences.owner])
+        codes = pd.factorize(column)[0]
+        columns.refuse_rows(
+            column, (codes < 0) & (codes[own_first] < 0), "is missing", "Fill it in."
+        )
+        differs = codes != codes[own_first]
+        if name not in (self.model.subject, self.model.weights):
+            lasts = sequences.rows[sequences.starts + sequences.lengths - 1]
+            differs[lasts] &= codes[lasts] >= 0
+        if differs.any():
+            sequence = plain(sequences.ids[sequences.unsort(sequences.owner)[differs.argmax()]])
+            columns.refuse_rows(column, differs, f"changes within sequence {sequence!r}", remedy)
+
+    @cached_property
+    def with_lags(self) -> pd.DataFrame:
+        sequences, lagged = self.sequences, {}
+        for formula in self.model.formulas.values():
+            for name, (source, steps) in formula.lags.items():
+                is_observed = source in self.model.observed_columns
+                sort = sequences.sort_observed if is_observed else sequences.sort
+                values = np.roll(sort(columns.numbers(self.frame[source])), steps)
+                lagged[name] = sequences.unsort(np.where(sequences.steps < steps, np.nan, values))
+        return self.frame.assign(**lagged)
+
+    def _has_lags(self, channel: Channel) -> np.ndarray:
+        """The rows for which every lag in the channel's formulas exists."""
+        names = [
+            name
+            for argument in channel.regressed
+            for name in self.model.formulas[channel.name(argument)].lags
+        ]
+        return self.with_lags[names].notna().all(axis=1).to_numpy()
+
+    def rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
+        """The rows on which a formula is evaluated."""
+        sequences = self.sequences
+        if stem == "transition":
+            return self.frame.iloc[sequences.leaving]
+        if stem == "initial":
+            self._check_initial()
+            return self.frame.iloc[sequences.rows[sequences.starts]]
+        return self.with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
+
+    def observations(
+        self, channel: Channel, symbols: tuple[Hashable, ...]
+    ) -> tuple[np.ndarray, Values]:
+        family, named, given = channel.family, [self.frame[name] for name in channel.columns], {}
+        for name, source in self.model.given(channel).items():
+            if isinstance(source, str):
+                given[name] = counts = columns.numbers(self.frame[source])
+                columns.refuse_rows(
+                    self.frame[source],
+                    ~((counts >= 0) & (counts % 1 == 0)),
+                    "must hold a count, but does not",
+                    "Correct it.",
+                )
+            else:
+                given[name] = np.full(len(self.frame), float(source))
+        y = family.read(named, given, symbols)
+        if family.is_vector and family.given:
+            totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
+            wrong = totals != given.get("total_count", totals)
+            columns.refuse_rows(
+                named[0],
+                wrong & ~np.isnan(y[:, 0]),
+                "and its fellows do not sum to total_count",
+                "Correct the row.",
+            )
+            given["total_count"] = totals
+        return y, given
+
+    def _channel(
+        self,
+        channel: Channel,
+        profile: Profile,
+        encoding: SequenceEncoding,
+        subject: np.ndarray | None,
+    ) -> tuple[np.ndarray, ChannelRows | None]:
+        """The observations in the user's order, and a table with one row per sorted row."""
+        y, given = self.observations(channel, profile.symbols)
+        if is_fused(channel):
+            return y, None
+        designs, feedback, sort = {}, {}, self.sequences.sort
+        for argument in channel.regressed:
+            formula, design = (
+                self.model.formulas[channel.name(argument)],
+                encoding.designs[channel.name(argument)],
+            )
+            # A row that lacks a lag is conditioned on, so any value that the design accepts will
+            # do.
+            means = {
+                name: design.center[design.terms.index(name)]
+                if name in design.terms
+                else self.with_lags[name].mean()
+                for name in formula.lags
+            }
+            designs[argument] = sort(design.matrix(self.with_lags.fillna(means)))
+            if (picks := self._feedback(formula, design)).any():
+                feedback[argument] = picks
+        y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
+        missing = np.isnan(y)
+        partial = np.ones(()) if (missing.any(1) != missing.all(1)).any() else None
+        subjects = sort(
+            subject if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
+        )
+        return y, ChannelRows(
+            self.sequences.sort_observed(y),
+            {name: sort(value) for name, value in given.items()},
+            designs,
+            subjects,
+            feedback,
+            partial,
+        )
+
+    def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
+        observed = self.model.observed_columns
+        picks = np.zeros((len(design.terms), self.model.longest_lag, len(observed)))
+        for name, (source, steps) in formula.lags.items():
+            if source in observed:
+                if [term for term in design.terms if name in term] != [name]:
+                    raise DataError(
+                        f"In {design.formula!r}, the lag of an observed column must be a term by "
+                        "itself."
+                    )
+                picks[design.terms.index(name), steps - 1, observed.index(source)] = 1
+        return picks
+
+    @cached_property
+    def known(self) -> np.ndarray | None:
+        if not columns.has(self.frame, self.model.known):
+            return None
+        return labels.codes_of(self.frame[self.model.known], self.model.state_labels)
+
+    def _weights(self) -> np.ndarray | None:
+        name = self.model.weights
+        if not columns.has(self.frame, name):
+            return None
+        self._constant(name, "A weight belongs to a whole sequence.")
+        weights = columns.numbers(self.frame[name])
+        columns.refuse_rows(
+            self.frame[name], weights < 0, "is negative", "Weights must be zero or more."
+        )
+        return self.sequences.sort(weights)
+
+
+def subjects_in(column: pd.Series) -> tuple[Hashable, ...]:
+    """The subjects that have rows, in order. Their spellings have already been checked."""
+    return tuple(sorted(map(labels.tidy, column.dropna().unique()), key=labels.sort_key))
+
+
+def with_subjects(encoding: SequenceEncoding, column: pd.Series) -> SequenceEncoding:
+    """``encoding`` with the subjects of ``column`` that it lacks added at the end."""
+    found = subjects_in(column)
+    new = itertools.compress(found, labels.positions_in(encoding.subjects, found) < 0)
+    return replace(encoding, subjects=(*encoding.subjects, *new))

@@ -1,0 +1,72 @@
+"""Sequences side by side in plain ``[step, sequence]`` arrays, for the enumerated program."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from ppl_models.hmm.data.rows import SortedRows
+from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.regression.predictor import DesignRows
+
+# Sequences are padded to the longest, which very uneven ones would make too costly.
+MAX_CELLS = 2_000_000
+
+
+class Steps(NamedTuple):
+    """Arrays with the axes ``[step, sequence, ...]``; inside the program's loop, one step of them.
+
+    ``covariates`` drive the move into a step. After a sequence's end everything is missing, and
+    ``known`` is -1 wherever the state is not known.
+    """
+
+    is_first: Bool[np.ndarray, " step"]
+    covariates: DesignRows | None
+    channels: tuple[ChannelRows, ...]
+    known: Int[np.ndarray, "step sequence"] | None
+
+
+class Panel(NamedTuple):
+    """``initial_covariates`` has a row for each sequence."""
+
+    initial_covariates: DesignRows | None
+    steps: Steps
+
+    @property
+    def n_sequences(self) -> int:
+        return self.steps.channels[0].y.shape[1]
+
+
+def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Panel | None:
+    """None if the panel is too large, or has weights that are not numbers of repeats."""
+    repeats = np.ones(len(rows.lengths)) if rows.weights is None else rows.weights[rows.firsts]
+    if (repeats % 1).any() or not 0 < repeats.sum() * rows.lengths.max() <= MAX_CELLS:
+        return None
+    sequence = np.repeat(np.arange(len(repeats)), repeats.astype(int))
+    step = np.arange(rows.lengths.max())[:, None]
+    ended = step >= rows.lengths[sequence]
+    row = rows.firsts[sequence] + np.where(ended, 0, step)
+
+    def by_step(channel: Channel, table: ChannelRows | None) -> ChannelRows:
+        y = np.where(ended[..., None], np.nan, rows.y[channel.span].T[row])
+        if table is None:
+            return ChannelRows(y, {}, {}, np.zeros_like(row), {}, None)
+        given, designs, subject = jax.tree.map(np.nan_to_num, table.take(row)[1:4])
+        return ChannelRows(y, given, designs, subject, {}, None)
+
+    moves, known = rows.moves, rows.known
+    if moves is not None and not moves.n_distinct:
+        moves = moves._replace(
+            distinct=jax.tree.map(
+                lambda part: np.resize(part, (1, *part.shape[1:])), moves.distinct
+            )
+        )
+    steps = Steps(
+        step[:, 0] == 0,
+        moves and moves.distinct.take(rows.arriving(moves)[row]),
+        tuple(map(by_step, channels, rows.tables)),
+        None if known is None else np.where(ended | (known[row] == n_states), -1, known[row]),
+    )
+    return Panel(rows.initial and rows.initial.distinct.take(rows.initial.codes[sequence]), steps)

@@ -1,0 +1,48 @@
+"""The columns that a hidden Markov model reads, checked as they come in."""
+
+from typing import Any
+
+import pandas as pd
+
+from ppl_models.hmm.data import gaps
+from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.tables import columns, suspects
+from ppl_models.tables.keys import with_unified_keys
+from ppl_models.tables.sequences import long_frame
+from ppl_models.tables.times import Clock
+
+_IF_LABELS = "If it holds labels, give it a 'categorical' emission."
+
+
+def read_frame(model: MarkovSpecification, data: Any, *, training: bool) -> pd.DataFrame:
+    """The columns that the model reads. New data may lack known states and weights."""
+    frame = long_frame(data, model.observed_columns)
+    optional = [
+        name
+        for name in (model.known, model.weights)
+        if name is not None and (training or columns.has(frame, name))
+    ]
+    frame = columns.select(frame, [*model.columns, *optional])
+    keys = [*model.key_columns, *{model.subject} - {None}]
+    measured = [name for c in model.channels if not c.family.is_symbolic for name in c.columns]
+    for name in measured:
+        columns.require_numeric(frame[name], _IF_LABELS)
+    covariates = [
+        name
+        for formula in model.formulas.values()
+        for name in formula.columns
+        if name not in (*keys, model.order) and frame[name].dtype.kind in "iuf"
+    ]
+    for name in dict.fromkeys([*measured, *covariates]):
+        suspects.check_missing_codes(name, columns.numbers(frame[name]), training=training)
+    return with_unified_keys(frame, keys)
+
+
+def with_steps(
+    model: MarkovSpecification, frame: pd.DataFrame, sequences: Sequences, clock: Clock | None
+) -> Sequences:
+    """The sequences of a frame's rows, with any unobserved steps that ``gaps=`` asks for."""
+    if model.gaps != "missing":
+        return sequences
+    return gaps.through_holes(sequences, clock, frame[model.order])

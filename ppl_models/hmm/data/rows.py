@@ -1,0 +1,118 @@
+"""Checked rows, sorted by sequence and step."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.regression.predictor import DesignRows
+
+type Selection = np.ndarray | slice
+
+
+def is_fused(channel: Channel) -> bool:
+    """Whether the kernel evaluates a channel's density itself, and needs no table of its rows."""
+    return channel.has_closed_form and not channel.family.is_vector
+
+
+def distinct_rows(
+    columns: Iterable[np.ndarray],
+) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " row"]]:
+    """One row of each kind, and each row's kind, for vectors and matrices side by side."""
+    matrix = np.column_stack(list(columns))
+    codes = np.zeros(len(matrix), np.int64)
+    for column in matrix.T:
+        column_codes, distinct = pd.factorize(column, use_na_sentinel=False)
+        codes = pd.factorize(codes * len(distinct) + column_codes)[0]
+    examples = np.zeros(codes.max(initial=-1) + 1, np.intp)
+    examples[codes] = np.arange(len(codes))
+    return examples, codes.astype(np.int32)
+
+
+class Covariates(NamedTuple):
+    """The distinct rows of a design, and which one applies where.
+
+    Probabilities are then computed once per distinct row, however many rows share it.
+    """
+
+    distinct: DesignRows
+    codes: Int[np.ndarray, "..."]
+
+    @classmethod
+    def of(cls, rows: DesignRows) -> "Covariates":
+        examples, codes = distinct_rows(jax.tree.leaves(rows))
+        return cls(rows.take(examples), codes)
+
+    @property
+    def n_distinct(self) -> int:
+        return len(self.distinct.terms)
+
+    def take(self, chosen: Selection) -> "Covariates":
+        codes, used = pd.factorize(self.codes[chosen])
+        return Covariates(self.distinct.take(used), codes.astype(np.int32))
+
+
+class SortedRows(NamedTuple):
+    """Sequences end to end.
+
+    ``initial`` has a code for each sequence, and ``moves`` one for each step but a sequence's first.
+    ``tables`` has an entry for each channel, which is None if it `is_fused`. ``known`` is the
+    number of states where the state is unknown.
+    """
+
+    lengths: Int[np.ndarray, " sequence"]
+    y: Float[np.ndarray, "column row"]
+    tables: tuple[ChannelRows | None, ...]
+    initial: Covariates | None = None
+    moves: Covariates | None = None
+    known: Int[np.ndarray, " row"] | None = None
+    weights: Float[np.ndarray, " row"] | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return self.y.shape[1]
+
+    @property
+    def firsts(self) -> Int[np.ndarray, " sequence"]:
+        """The position of each sequence's first row."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    def arriving(self, moves: Covariates) -> Int[np.ndarray, " row"]:
+        """The code of the move into each row, and 0 for a sequence's first."""
+        return np.insert(moves.codes, self.firsts - np.arange(len(self.lengths)), 0)
+
+    def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "SortedRows":
+        return self._at(chosen, *(np.repeat(chosen, self.lengths - less) for less in (0, 1)))
+
+    def split(self, cuts: Iterable[int]) -> Iterator[tuple["SortedRows", slice, slice]]:
+        """The sequences between successive ``cuts``, with their places among sequences and rows."""
+        edges = np.append(0, np.cumsum(self.lengths))
+        for a, b in itertools.pairwise(cuts):
+            places = slice(a, b), slice(edges[a], edges[b])
+            yield self._at(*places, slice(edges[a] - a, edges[b] - b)), *places
+
+    def _at(self, sequences: Selection, rows: Selection, moves: Selection) -> "SortedRows":
+        return SortedRows(
+            self.lengths[sequences],
+            self.y[:, rows],
+            tuple(table and table.take(rows) for table in self.tables),
+            self.initial and self.initial.take(sequences),
+            self.moves and self.moves.take(moves),
+            *(None if part is None else part[rows] for part in (self.known, self.weights)),
+        )
+
+    def hiding(self, hidden: Bool[np.ndarray, " row"], n_states: int) -> "SortedRows":
+        """The same rows, with nothing observed in the ``hidden`` ones."""
+        return self._replace(
+            y=np.where(hidden, np.nan, self.y),
+            tables=tuple(
+                table and table._replace(y=np.where(hidden[:, None], np.nan, table.y))
+                for table in self.tables
+            ),
+            known=None if self.known is None else np.where(hidden, n_states, self.known),
+        )

@@ -1,0 +1,153 @@
+"""The hidden Markov model's EM step.
+
+The kernel's gradient holds the expected counts, and EM's objective is their product with the
+kernel's factors as a function of the parameters. Where that has no closed-form maximum, Newton
+steps climb it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_models.core.newton import Joined
+from ppl_models.core.parameters import Values, log_prior
+from ppl_models.execution.parts import added
+from ppl_models.hmm import factors, kernel
+from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.inference.step import EMStep, Update
+from ppl_models.regression.logit import rows_last
+from ppl_models.regression.probabilities import ConstantProbabilities, Logit
+
+# The positions of the kernel's factors. Each channel's follows.
+_MOVES, _STARTS, _CHANNELS = 0, 1, 2
+
+# By position, the expected counts of a factor: a tree of arrays in the form of its values.
+type Counts = dict[int, Any]
+
+
+class Factors(NamedTuple):
+    """Some of the kernel's factors, and the parameters on which they depend."""
+
+    names: tuple[str, ...]
+    positions: tuple[int, ...]
+
+    def gain(
+        self, changed: Values, values: Values, counts: Counts, data: PreparedSequences
+    ) -> Array:
+        """The expected log-likelihood in these factors, were some of ``values`` changed."""
+
+        def factor(position: int) -> Array | tuple[Array, ...]:
+            if position >= _CHANNELS:
+                return factors.emission_term(
+                    position - _CHANNELS, values | changed, values, data
+                ).values
+            of_chain = factors.log_transition if position == _MOVES else factors.log_initial
+            return of_chain(values | changed, data)
+
+        products = jax.tree.map(
+            lambda count, factor: jnp.where(count == 0, 0, count * factor).sum(),
+            [counts[position] for position in self.positions],
+            [factor(position) for position in self.positions],
+        )
+        return added(jax.tree.leaves(products))
+
+    def kept(self, counts: Array) -> Array:
+        """The kernel's counts, as `gain` reads them."""
+        return counts
+
+
+class LogitFactor(NamedTuple):
+    """A factor of the chain that is a multinomial logit, whose derivatives have a closed form."""
+
+    logit: Logit
+    positions: tuple[int]
+
+    @property
+    def names(self) -> tuple[str]:
+        return (self.logit.predictor.coef,)
+
+    def gain(
+        self, changed: Values, values: Values, counts: Counts, data: PreparedSequences
+    ) -> Array:
+        (position,) = self.positions
+        rows = data.moves.distinct if data.moves and position == _MOVES else data.initial_design
+        assert rows is not None
+        return self.logit.expected_log_likelihood(
+            values | changed, data.parameters, rows, counts[position]
+        )
+
+    def kept(self, counts: Array) -> Array:
+        # The last row of the initial table is for the cells that start no sequence.
+        return rows_last(counts if self.positions == (_MOVES,) else counts[:-1])
+
+
+def _with_stationary_start(name: str) -> Factors:
+    """A stationary start is a function of the moves, and so joins their objective."""
+    return Factors((name,), (_MOVES, _STARTS))
+
+
+def _of_channel(i: int, data: PreparedSequences) -> Factors:
+    return Factors(tuple(data.channels[i].names.values()), (_CHANNELS + i,))
+
+
+def regressions(data: PreparedSequences) -> list[Factors | LogitFactor]:
+    """The factors whose M-step reads the rows again, those of the chain first."""
+    initial, moves = data.transition.initial, data.transition.moves
+    found: list[Factors | LogitFactor] = []
+    if isinstance(initial, Logit):
+        found.append(LogitFactor(initial, (_STARTS,)))
+    if isinstance(moves, Logit):
+        alone = LogitFactor(moves, (_MOVES,))
+        found.append(alone if initial else _with_stationary_start(moves.predictor.coef))
+    return found + [
+        _of_channel(i, data) for i, c in enumerate(data.channels) if not c.has_closed_form
+    ]
+
+
+def expect(values: Values, data: PreparedSequences) -> tuple[tuple[Array, Counts], Counts]:
+    """The log-likelihood and the sufficient statistics; and the `regressions`' counts by row."""
+    lanes, counts = kernel.expected_counts(factors.chain_of(values, data))
+    by_row = {i: each.kept(counts[i]) for each in regressions(data) for i in each.positions}
+    summed = {i: counts[i] for i in range(_CHANNELS + len(data.channels)) if i not in by_row}
+    for i, (channel, table) in enumerate(zip(data.channels, data.tables, strict=True), _CHANNELS):
+        if channel.has_closed_form and table is not None:
+            summed[i] = channel.family.statistics(
+                channel.pick(values), table.y, counts[i], partly_missing=table.partial is not None
+            )
+    return (lanes.sum(), summed), by_row
+
+
+def maximise(
+    values: Values, statistics: tuple[Array, Counts], data: PreparedSequences, newton_steps: Array
+) -> Update:
+    """Random intercepts and their sds stay as they are: the engines integrate them out later."""
+    (log_likelihood, counts), updated, parameters = statistics, dict(values), data.parameters
+    initial, moves = data.transition.initial, data.transition.moves
+
+    def improved(some: Factors, proposal: Values) -> Values:
+        gain = functools.partial(some.gain, values=values, counts=counts, data=data)
+        joined = Joined({name: parameters[name] for name in some.names})
+        return joined.improve(gain, values, newton_steps, proposal)[0]
+
+    if isinstance(initial, ConstantProbabilities):
+        updated |= initial.mode(parameters, counts[_STARTS][0])
+    if isinstance(moves, ConstantProbabilities):
+        best = moves.mode(parameters, counts[_MOVES])
+        updated |= best if initial else improved(_with_stationary_start(moves.name), best)
+    for i, channel in enumerate(data.channels):
+        if channel.has_closed_form:
+            own, exact = channel.family.maximum(
+                channel.pick(values), counts[_CHANNELS + i], channel.pick(parameters), newton_steps
+            )
+            best = channel.named(own)
+            if exact:
+                updated |= {name: parameters[name].nearest(value) for name, value in best.items()}
+            else:
+                updated |= improved(_of_channel(i, data), best)
+    return Update(log_likelihood + log_prior(parameters, values), log_likelihood, updated)
+
+
+em_step = EMStep(expect, maximise, regressions)

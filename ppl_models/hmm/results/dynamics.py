@@ -1,0 +1,86 @@
+"""Transition matrices at chosen covariates, and what follows from them in the long run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from jaxtyping import Float
+from scipy.sparse.csgraph import connected_components
+
+from ppl_models.core.errors import DataError, listed
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.execution.mapping import mean_over_draws, over_draws
+from ppl_models.hmm import transitions
+from ppl_models.hmm.data.bound import BoundSequences
+from ppl_models.regression.formulas import variables
+from ppl_models.regression.predictor import DesignRows
+from ppl_models.tables import columns, containers, labels
+
+type Matrices = Float[np.ndarray, "draw row state state"]
+
+
+def _matrices(
+    values: Values,
+    chain: transitions.Transition,
+    parameters: Mapping[str, Parameter],
+    rows: DesignRows,
+) -> Float[Array, "row state state"]:
+    return jnp.exp(chain.log_matrices(values, parameters, rows))
+
+
+class CovariateRows:
+    """Rows of covariates at which to look at the chain. An unknown subject is a typical one."""
+
+    def __init__(self, bound: BoundSequences, newdata: Any) -> None:
+        self._bound, design = bound, bound.encoding.designs.get("transition")
+        self._rows: DesignRows | None = None
+        needed = () if design is None else variables(design.formula)
+        if newdata is None and needed:
+            raise DataError(
+                f"The transitions depend on {listed(needed)}: pass a DataFrame with the values to "
+                "use."
+            )
+        if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
+            newdata = pd.DataFrame(newdata, [0])
+        frame = pd.DataFrame(index=[0]) if newdata is None else containers.read(newdata)[0]
+        self.covariates = columns.select(frame, needed)
+        if design is not None:
+            subjects, subject = bound.encoding.subjects, bound.model.formulas["transition"].subject
+            codes = np.full(len(frame), -1)
+            if columns.has(frame, subject):
+                codes = labels.positions_in(subjects, columns.select(frame, [subject])[subject])
+            self._rows = DesignRows(design.matrix(self.covariates), codes % (len(subjects) + 1))
+
+    def matrices(self, draws: Values, *, averaged: bool = False) -> Matrices:
+        """The transition matrix at each row: under each draw, or ``averaged`` over them."""
+        bound, chain = self._bound, self._bound.model.chain
+        if self._rows is None:
+            matrices = draws[chain.moves.name]
+            matrices = matrices.mean(0, keepdims=True) if averaged else matrices
+            return np.repeat(matrices[:, None], len(self.covariates), 1)
+        arguments = _matrices, draws, bound.parameters, self._rows
+        if averaged:
+            return mean_over_draws(*arguments, static=(chain,))[None]
+        return over_draws(*arguments, static=(chain,))
+
+
+def stationary(matrices: Matrices, n_clusters: int) -> Float[np.ndarray, "draw row state"]:
+    """Within each cluster of a mixture, the share of time that the chain spends in each state."""
+    possible = matrices.max((0, 1)) > 0
+    count, group = connected_components(possible, connection="strong")
+    if count - len(set(group[(possible & (group[:, None] != group)).any(1)])) > n_clusters:
+        raise DataError(
+            "The chain has several sets of states that it never leaves, so where it ends up "
+            "depends on where it starts."
+        )
+    cluster = np.arange(len(possible)) // (len(possible) // n_clusters)
+    return transitions.stationary(matrices, cluster[:, None] == cluster)
+
+
+def dwell_times(matrices: Matrices) -> Float[np.ndarray, "draw row state"]:
+    """The mean number of steps in a visit, which is geometric; infinite for an absorbing state."""
+    with np.errstate(divide="ignore"):
+        return 1 / (matrices * (1 - np.eye(matrices.shape[-1]))).sum(-1)

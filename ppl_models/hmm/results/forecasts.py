@@ -1,0 +1,270 @@
+"""Forecasts: exact state probabilities and means, and intervals by simulation."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ppl_models.core import circular
+from ppl_models.core.arrays import random_key
+from ppl_models.core.errors import DataError, listed, plain
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
+from ppl_models.core.parameters import Values
+from ppl_models.execution import hardware
+from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.workers import in_parallel
+from ppl_models.hmm import factors, simulation
+from ppl_models.hmm.data.bound import BoundSequences
+from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.kernel import states
+from ppl_models.hmm.results import queries
+from ppl_models.tables import columns
+from ppl_models.tables.keys import key_text, with_unified_keys
+from ppl_models.tables.sequences import SEQUENCE_LEVEL, long_frame
+
+PATHS, MOST_PATHS = 4000, 64_000
+# Steps ahead x sequences x columns whose paths are held together.
+_AT_A_TIME = 256
+_PARTS = ("mean", "lower", "upper")
+
+
+class Future(NamedTuple):
+    """The grid cell of each sequence's last row and of each step ahead, and its last
+    observations.
+    """
+
+    step: Int[Any, "1+ahead sequence"]
+    lane: Int[Any, "1+ahead sequence"]
+    recent: Float[Any, "lag column sequence"]
+
+
+def _future_covariates(
+    bound: BoundSequences, future: pd.DataFrame, wanted: list[Hashable], horizon: int
+) -> pd.DataFrame:
+    """Those of the ``wanted`` columns that ``future`` has, with a row per sequence and step."""
+    model, ids = bound.model, bound.sequences.ids
+    keys = [name for name in model.key_columns if columns.has(future, name)]
+    order = [name for name in (model.order,) if columns.has(future, name)]
+    supplied = [name for name in wanted if columns.has(future, name)]
+    # Once any key is given all are needed, and `select` names the one that is not.
+    keys = keys and model.key_columns
+    future = with_unified_keys(columns.select(future, [*keys, *order, *supplied]), keys)
+    own = Sequences.of(future, model.sequence if keys else None, model.order if order else None)
+    places = {key_text(key): i for i, key in enumerate(own.ids)}
+    chosen = [places.get(key_text(key), -1) for key in ids] if keys or len(places) > 1 else [0]
+    if (own.lengths != horizon).any() or sorted(chosen) != list(range(len(places))):
+        raise DataError(
+            f"future needs {horizon} rows for each sequence of the data, or {horizon} rows for all."
+        )
+    rows = own.rows.reshape(-1, horizon)[np.broadcast_to(chosen, len(ids))]
+    return future[supplied].iloc[rows.ravel()]
+
+
+def _with_future(
+    bound: BoundSequences, horizon: int, future: Any
+) -> tuple[BoundSequences, pd.Index]:
+    """The data with ``horizon`` unobserved rows after each sequence, and labels for those rows."""
+    model, sequences = bound.model, bound.sequences
+    past = bound.reader.by_step().reset_index(drop=True)
+    lasts = sequences.starts + sequences.lengths - 1
+    ahead = past.iloc[np.repeat(lasts, horizon)].reset_index(drop=True)
+    ahead[[name for name in (*model.observed_columns, model.known) if name in ahead]] = np.nan
+    keys = {*model.key_columns, model.order, model.subject, *model.observed_columns}
+    needed = [name for name in model.columns if name not in keys]
+    if future is not None:
+        supplied = _future_covariates(bound, long_frame(future, needed), needed, horizon)
+        ahead[supplied.columns] = supplied.reset_index(drop=True)
+        needed = [name for name in needed if name not in supplied]
+    # A covariate that never changed within a sequence is carried on.
+    changing = [
+        name for name in needed if (past[name].groupby(sequences.owner).nunique() > 1).any()
+    ]
+    if changing and (
+        horizon > 1
+        or any(
+            name in formula.columns
+            for stem, formula in model.formulas.items()
+            if stem != "transition"
+            for name in changing
+        )
+    ):
+        raise DataError(
+            f"The forecast needs future values of {listed(changing)}. Pass them as future=."
+        )
+
+    owner = np.concatenate([sequences.owner, np.repeat(np.arange(len(lasts)), horizon)])
+    frame = pd.concat([past, ahead], ignore_index=True)
+    extended = Sequences(
+        np.argsort(owner, kind="stable"), sequences.lengths + horizon, sequences.ids
+    )
+    ids, names = sequences.ids.repeat(horizon), model.key_columns or [SEQUENCE_LEVEL]
+    ids = ids.set_names([None] * ids.nlevels)
+    levels = map(ids.get_level_values, range(ids.nlevels))
+    index = pd.MultiIndex.from_arrays(
+        [*levels, np.arange(len(ids)) % horizon + 1],
+        names=[*names, unused("ahead", names)],
+    )
+    return bound.on_rows(frame, extended), index
+
+
+def _future_cells(bound: BoundSequences, horizon: int) -> Future:
+    sequences, model = bound.sequences, bound.model
+    last = sequences.starts + sequences.lengths - horizon - 1
+    step, lane = bound.grid.cells_of(last + np.arange(horizon + 1)[:, None])
+    recent = np.zeros((model.longest_lag, len(model.observed_columns), len(last)))
+    for source, steps in {
+        lag for formula in model.formulas.values() for lag in formula.lags.values()
+    }:
+        if source in model.observed_columns:
+            positions = last - np.arange(steps)[:, None]
+            y = np.where(
+                positions < sequences.starts,
+                np.nan,
+                sequences.sort(columns.numbers(bound.training_data[source]))[positions],
+            )
+            if np.isnan(y).any():
+                raise DataError(
+                    f"Sequence {plain(sequences.ids[np.isnan(y).any(0).argmax()])!r} must end in "
+                    f"{steps} observed values of {source!r} to be forecast."
+                )
+            recent[:steps, model.observed_columns.index(source)] = y
+    return Future(step, lane, recent)
+
+
+def _one_draw(
+    draw: tuple[Values, Array], n_paths: int, data: PreparedSequences, future: Future
+) -> Any:
+    """State probabilities, exact means where they exist, and simulated observations."""
+    values, key = draw[0], random_key(draw[1])
+    beliefs = states.probabilities(queries.unweighted(values, data), smoothed=False)
+    filtered = beliefs.cells[future.step, :, future.lane]
+    codes = jax.tree.map(lambda cells: cells[future.step[1:], future.lane[1:]], data.codes)
+    matrices = jnp.exp(factors.log_transition(values, data))
+    moves = (
+        jnp.zeros_like(future.step[1:])
+        if data.moves is None
+        else jnp.asarray(data.moves.codes)[future.step[1:], future.lane[1:]]
+    )
+
+    def advance(carry: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], Array]:
+        (state, recent), (move, own, key) = carry, inputs
+        state_key, emission_key = jax.random.split(key)
+        state = states.pick(matrices[move, state].T, jax.random.uniform(state_key, state.shape))
+        y = simulation.draw(values, data, state, own, emission_key, recent)
+        return (state, simulation.remember(recent, y) if len(recent) else recent), y
+
+    def path(key: Array) -> Float[Array, "ahead column sequence"]:
+        keys = jax.random.split(key, len(future.step))
+        state = states.pick(filtered[0].T, jax.random.uniform(keys[0], filtered.shape[1:2]))
+        return lax.scan(advance, (state, future.recent), (moves, codes, keys[1:]))[1]
+
+    means = []
+    for channel, table, own in zip(data.channels, data.tables, codes, strict=True):
+        try:
+            mean = channel.family.mean(
+                channel.arguments(values, data.parameters, table and table.take(own.ravel()))
+            )
+            exact = not (table and table.feedback)
+        except NotImplementedError:
+            exact = False
+        weights = filtered[1:].reshape(-1, filtered.shape[-1], 1)
+        means.append((weights * mean).sum(1).reshape(*moves.shape, -1) if exact else None)
+    return (
+        beliefs.evidence.sum(),
+        filtered[1:],
+        means,
+        jax.vmap(path)(jax.random.split(key, n_paths)),
+    )
+
+
+def forecast(
+    bound: BoundSequences,
+    draws: Values,
+    horizon: int,
+    future: Any,
+    prob: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    count, width = len(bound.sequences.ids), horizon * len(bound.model.observed_columns)
+    if count * width * PATHS > MAX_SIMULATED:
+        raise DataError(
+            f"Steps ahead x sequences x columns is {count * width:,}, and the limit is "
+            f"{MAX_SIMULATED // PATHS:,}. Forecast in parts."
+        )
+    n_paths = MOST_PATHS if count * width <= 100 else PATHS
+    extended, index = _with_future(bound, horizon, future)
+    together = min(count, hardware.power_below(_AT_A_TIME / width))
+    groups = extended.split([*range(0, count, together), count]) if together < count else [extended]
+    seeds = rng.integers(2**31, size=(len(groups), len(next(iter(draws.values())))))
+
+    def of(i: int) -> pd.DataFrame:
+        cells = _future_cells(groups[i], horizon)
+        # The last group is filled up to the others' shape, which is already compiled.
+        filled = np.arange(together) % len(groups[i].sequences.ids)
+        cells = Future(*(part[..., filled] for part in cells))
+        each = (-(-n_paths // seeds.shape[1]),)
+        evidence, *found = over_draws(
+            _one_draw, (draws, seeds[i]), groups[i].prepared, cells, static=each
+        )
+        if not np.isfinite(evidence).all():
+            queries.probabilities(bound, draws, smoothed=False)
+        return _tabulated(bound, prob, *found)
+
+    result = pd.concat(in_parallel(of, range(len(groups)))).iloc[: len(index)].set_axis(index)
+    return result.droplevel(0) if bound.model.sequence is None and count == 1 else result
+
+
+def _on_the_circle(
+    angles: Float[np.ndarray, "path ahead sequence"],
+    resultants: Float[np.ndarray, "draw ahead sequence 2"] | None,
+    prob: float,
+) -> list[np.ndarray]:
+    """The mean direction, and the ends of an arc about it, for each sequence and step ahead."""
+    if resultants is None:
+        mean = circular.mean(angles)
+    else:
+        cosine, sine = np.moveaxis(resultants.mean(0), -1, 0)
+        mean = np.arctan2(sine, cosine)
+    return [part.T.ravel() for part in (mean, *circular.interval(angles, prob, middle=mean))]
+
+
+def _tabulated(
+    bound: BoundSequences, prob: float, filtered: Any, means: Any, paths: Any
+) -> pd.DataFrame:
+    """The results of `_one_draw` for all draws, with a row per sequence and step ahead."""
+
+    def by_sequence(array: Float[np.ndarray, "ahead sequence entry"]) -> np.ndarray:
+        return array.swapaxes(0, 1).reshape(-1, array.shape[-1]).T
+
+    paths = paths.reshape(-1, *paths.shape[2:]).swapaxes(-1, -2)
+    table: dict[Hashable, np.ndarray] = {}
+
+    def add(stem: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:
+        for suffix, value in zip(suffixes, values, strict=True):
+            table[unused(f"{stem}_{suffix}", table)] = value
+
+    add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
+    for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
+        if channel.family.is_circular:
+            add(channel.columns[0], _PARTS, _on_the_circle(paths[..., channel.offset], exact, prob))
+            continue
+        mean = by_sequence(paths[..., channel.span].mean(0) if exact is None else exact.mean(0))
+        if channel.family.is_symbolic:
+            add(channel.columns[0], profile.symbols, mean)
+            continue
+        lower, upper = map(
+            by_sequence,
+            np.quantile(
+                paths[..., channel.span], [(1 - prob) / 2, (1 + prob) / 2], 0, method="inverted_cdf"
+            ),
+        )
+        for i, column in enumerate(channel.columns):
+            add(column, _PARTS, (mean[i], lower[i], upper[i]))
+    return pd.DataFrame(table)

@@ -1,0 +1,209 @@
+"""Questions about the hidden states, for one point or averaged over draws."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_models.core.arrays import IMPOSSIBLE, random_key
+from ppl_models.core.errors import DataError, plain
+from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import mean_over_draws, one_draw, over_draws
+from ppl_models.hmm import factors, kernel, simulation
+from ppl_models.hmm.data.bound import BoundSequences
+from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.fitting.em import em_step
+from ppl_models.hmm.kernel import ChainFactors, DenseTerm, states
+from ppl_models.hmm.results.dynamics import CovariateRows
+
+
+def unweighted(values: Values, data: PreparedSequences) -> ChainFactors:
+    """Weights change what is estimated, and nothing about a sequence's own states."""
+    return replace(factors.chain_of(values, data), weights=None)
+
+
+def by_row(bound: BoundSequences, cells: np.ndarray) -> np.ndarray:
+    """``[step, ..., lane]`` results as ``[row, ...]``, in the user's row order."""
+    return np.require(bound.sequences.unsort(bound.grid.to_rows(cells)), requirements="W")
+
+
+def require_possible(bound: BoundSequences, evidence: Float[np.ndarray, "step lane"]) -> None:
+    if not np.isfinite(evidence.sum()):
+        position, sequences = (
+            int(np.argmin(np.isfinite(bound.grid.to_rows(evidence)))),
+            bound.sequences,
+        )
+        raise DataError(
+            f"The data is impossible under these parameters from row "
+            f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
+            f"{sequences.steps[position]} (from 0) of sequence "
+            f"{plain(sequences.ids[sequences.owner[position]])!r}. "
+            "Check that row, and the zeros among the probabilities."
+        )
+
+
+def for_each_row(
+    bound: BoundSequences, query: Callable[[BoundSequences, int], np.ndarray]
+) -> np.ndarray:
+    """A result for each of the user's rows, from ``query(part, its number)``."""
+    answers = bound.by_part(query)
+    return bound.sequences.unsort(np.concatenate(answers)) if bound.is_large else answers[0]
+
+
+def _own(seeds: np.ndarray, number: int) -> np.ndarray:
+    """Parts must not share their random numbers."""
+    return seeds + 2**31 * number
+
+
+def _probabilities(values: Values, smoothed: bool, data: PreparedSequences) -> states.Beliefs:
+    return states.probabilities(unweighted(values, data), smoothed=smoothed)
+
+
+def probabilities(
+    bound: BoundSequences, draws: Values, *, smoothed: bool
+) -> Float[np.ndarray, "row state"]:
+    def of(part: BoundSequences, _: int) -> np.ndarray:
+        beliefs = mean_over_draws(_probabilities, draws, part.prepared, static=(smoothed,))
+        require_possible(part, beliefs.evidence)
+        return by_row(part, beliefs.cells)
+
+    return for_each_row(bound, of)
+
+
+def _best_path(
+    values: Values, with_trellis: bool, data: PreparedSequences
+) -> tuple[states.Beliefs, Array | None]:
+    beliefs, trellis = states.best_path(unweighted(values, data))
+    return beliefs, trellis if with_trellis else None
+
+
+def _factors(values: Values, data: PreparedSequences) -> tuple[Array, Array]:
+    chain = unweighted(values, data)
+    return chain.transition.values, jax.vmap(chain.log_emission)(jnp.arange(len(data.starts)))
+
+
+def _best_path_for_factors(
+    point: tuple[Values, tuple[Array, Array]], data: PreparedSequences
+) -> states.Beliefs:
+    values, (moves, log_emissions) = point
+    chain = unweighted(values, data)
+    return states.best_path(
+        replace(
+            chain,
+            transition=replace(chain.transition, values=moves),
+            emissions=(DenseTerm(log_emissions),),
+        )
+    )[0]
+
+
+def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
+    """The path with the highest log-probability on average over the draws."""
+    first = {name: value[:1] for name, value in draws.items()}
+
+    def of(part: BoundSequences, _: int) -> np.ndarray:
+        if len(next(iter(draws.values()))) == 1:
+            beliefs = over_draws(_best_path, first, part.prepared, static=(False,))[0]
+        else:
+            means = one_draw(mean_over_draws(_factors, draws, part.prepared))
+            beliefs = over_draws(_best_path_for_factors, (first, means), part.prepared)
+        require_possible(part, beliefs.evidence[0])
+        return by_row(part, beliefs.cells[0])
+
+    return for_each_row(bound, of)
+
+
+def trellis(
+    bound: BoundSequences, values: Values
+) -> tuple[Float[np.ndarray, "row state"], Int[np.ndarray, "row state"]]:
+    """For one sequence, the log-probability of the best path into each state, and its
+    last origin.
+    """
+    beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
+    require_possible(bound, beliefs.evidence[0])
+    scores = (
+        bound.grid.to_rows(relative[0])
+        + np.cumsum(bound.grid.to_rows(beliefs.evidence[0]))[:, None]
+    )
+    scores = np.where(scores < IMPOSSIBLE / 2, -np.inf, scores)
+    if len(scores) == 1:
+        return scores, np.arange(scores.shape[1])[None]
+    leaving = bound.training_data.iloc[bound.sequences.leaving]
+    moves = CovariateRows(bound, leaving).matrices(one_draw(values))[0]
+    with np.errstate(divide="ignore"):
+        origins = (scores[:-1, :, None] + np.log(moves)).argmax(1)
+    return scores, np.vstack([np.arange(scores.shape[1]), origins])
+
+
+def _draw_path(draw: tuple[Values, Array], data: PreparedSequences) -> states.Beliefs:
+    return states.draw_path(unweighted(draw[0], data), random_key(draw[1]))
+
+
+def sample_paths(
+    bound: BoundSequences, draws: Values, seeds: np.ndarray
+) -> Int[np.ndarray, "row draw"]:
+    def of(part: BoundSequences, number: int) -> np.ndarray:
+        def paths(beliefs: Any) -> np.ndarray:
+            require_possible(part, beliefs.evidence[0])
+            return beliefs.cells.astype(np.uint8)
+
+        own = draws, _own(seeds, number)
+        return by_row(part, over_draws(_draw_path, own, part.prepared, then=paths).swapaxes(0, 1))
+
+    return for_each_row(bound, of)
+
+
+def _simulate(draw: tuple[Values, Array], data: PreparedSequences) -> tuple[Array, Array]:
+    return simulation.simulate(draw[0], data, random_key(draw[1]))
+
+
+def simulate(
+    bound: BoundSequences, draws: Values, seeds: np.ndarray
+) -> tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw column"]]:
+    """Paths and observations, in sorted order."""
+
+    def of(part: BoundSequences, number: int) -> tuple[np.ndarray, np.ndarray]:
+        paths, y = over_draws(_simulate, (draws, _own(seeds, number)), part.prepared)
+        return part.grid.to_rows(paths.swapaxes(0, 1)), part.grid.to_rows(np.moveaxis(y, 2, 0))
+
+    first, *others = bound.by_part(of)
+    return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
+
+
+def occupancy(bound: BoundSequences, values: Values) -> Float[np.ndarray, " state"]:
+    """The expected number of observed rows in each state."""
+    counted = bound.observed * (1 if bound.rows.weights is None else bound.rows.weights)
+    return bound.sequences.unsort(counted) @ probabilities(bound, one_draw(values), smoothed=True)
+
+
+def _m_step_checks(values: Values, data: PreparedSequences, newton_steps: Array) -> Array:
+    results = em_step.regress(values, em_step.expect(values, data)[1], data, newton_steps)
+    n_chain = sum(each.predictor is not None for each in data.transition.estimated)
+    return jnp.concatenate([jnp.ones(0, bool), *(reached for _, reached in results[:n_chain])])
+
+
+def m_step_converges(bound: BoundSequences, values: Values, newton_steps: int) -> np.ndarray:
+    """Whether an M-step from ``values`` reaches its maximum: for the first state, then
+    each origin.
+    """
+    return over_draws(_m_step_checks, one_draw(values), bound.prepared, np.asarray(newton_steps))[0]
+
+
+def _entropy(values: Values, data: PreparedSequences) -> Array:
+    chain = factors.chain_of(values, data)
+    lanes, counts = kernel.expected_counts(chain)
+    expected = jax.tree.map(
+        lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),
+        counts,
+        chain.values,
+    )
+    return lanes.sum() - sum(jax.tree.leaves(expected))
+
+
+def entropy(bound: BoundSequences, values: Values) -> float:
+    """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
+    return float(over_draws(_entropy, one_draw(values), bound.prepared)[0])

@@ -1,0 +1,75 @@
+"""Pseudo-residuals: each observation's place in its predictive distribution, on a normal scale."""
+
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from scipy.special import ndtri
+
+from ppl_models.core.errors import DataError, warn
+from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import mean_over_draws
+from ppl_models.hmm.data.bound import BoundSequences
+from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.kernel import states
+from ppl_models.hmm.results import queries
+from ppl_models.observations.circular import Circular
+
+
+def _bounds(
+    values: Values, ordinary: bool, data: PreparedSequences, cuts: Float[Array, " channel"]
+) -> Float[Array, "step 2 column lane"]:
+    """The predictive probability of less than each observation, and of no more than it.
+
+    Angles are measured anticlockwise from their channel's cut.
+    """
+    chain = queries.unweighted(values, data)
+    weights = jnp.exp((states.given_other_rows if ordinary else states.given_earlier_rows)(chain))
+    weights = weights.swapaxes(1, 2).reshape(data.starts.size, -1, 1)
+    sides = []
+    for channel, table, codes, cut in zip(
+        data.channels, data.tables, data.codes, cuts, strict=True
+    ):
+        family = channel.family
+        arguments = channel.arguments(
+            values, data.parameters, table and table.take(jnp.ravel(codes))
+        )
+        y = data.y[channel.span].reshape(len(channel.columns), -1).T[:, None]
+        y = jnp.where(jnp.isnan(y), 1 if family.is_discrete else 0.5, y)
+        if isinstance(family, Circular):
+            upper = lower = family.probability_from(cut, arguments, y)
+        else:
+            upper = lower = family.probability_below(arguments, y)
+        if family.is_discrete:
+            lower = jnp.where(y > 0, family.probability_below(arguments, jnp.maximum(y - 1, 0)), 0)
+        sides.append(jnp.stack([(weights * lower).sum(1), (weights * upper).sum(1)], 1))
+    return jnp.moveaxis(jnp.concatenate(sides, -1).reshape(*data.starts.shape, 2, -1), 1, -1)
+
+
+def pseudo_residuals(
+    bound: BoundSequences, draws: Values, rng: np.random.Generator, *, ordinary: bool
+) -> Float[np.ndarray, "row column"]:
+    """A discrete observation gets a random place within its own probability."""
+    if ordinary and bound.model.feeds_forward:
+        warn(
+            "Later rows read this model's observations, as lags or in the transition formula, so "
+            "these residuals are given the earlier rows only. Ask for kind='forecast'."
+        )
+        ordinary = False
+    seed = int(rng.integers(2**63))
+    cuts = np.array([profile.cut for profile in bound.encoding.profiles])
+
+    def of(part: BoundSequences, number: int) -> np.ndarray:
+        cells = mean_over_draws(_bounds, draws, part.prepared, cuts, static=(ordinary,))
+        lower, upper = np.moveaxis(part.grid.to_rows(cells), 1, 0)
+        uniform = np.random.default_rng([seed, number]).random(lower.shape)
+        place = np.clip(lower + uniform * (upper - lower), 1e-16, 1 - 1e-16)
+        return part.sequences.unsort(np.where(np.isnan(part.rows.y.T), np.nan, ndtri(place)))
+
+    try:
+        return queries.for_each_row(bound, of)
+    except NotImplementedError:
+        raise DataError(
+            "Residuals need each emission's cdf method, and one of these has none."
+        ) from None

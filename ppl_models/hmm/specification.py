@@ -1,0 +1,240 @@
+"""What a user says of a hidden Markov model, and the parts that follow from it."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from numpy.typing import ArrayLike
+
+from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.parameters.priors import Prior
+from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
+from ppl_models.observations.channel import Channel
+from ppl_models.observations.emission import Emission, FamilyName
+from ppl_models.regression.predictor import Predictor
+from ppl_models.regression.probabilities import ConstantProbabilities, LabelProbabilities, Logit
+from ppl_models.regression.terms import Formula, parse
+from ppl_models.tables import columns
+from ppl_models.tables.keys import Key, key_names
+
+MAX_STATES = 256
+GAPS = ("missing", "ignore")
+
+type Emissions = Mapping[Hashable, Emission | FamilyName] | Emission | FamilyName
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MarkovSpecification:
+    """The arguments of `HMM` and `HMMMixture`, which `HMM` describes."""
+
+    states: int | Sequence[Hashable]
+    emissions: Emissions
+    initial: str | None = None
+    transition: str | None = None
+    sequence: Key = None
+    order: Hashable = None
+    gaps: str | None = None
+    known: Hashable = None
+    weights: Hashable = None
+    priors: str | Mapping[str, Prior] = "weak"
+    fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.states, Iterable) and not isinstance(self.states, str):
+            object.__setattr__(self, "states", tuple(self.states))
+        require_count("The number of states", self._n_own_states)
+        if self.n_states > MAX_STATES:
+            raise DataError(f"{self.n_states:,} states is more than the limit of {MAX_STATES}.")
+        if len(set(self.state_labels)) < self.n_states:
+            raise DataError(
+                f"The names of the states must differ, but are {listed(self.state_labels)}."
+            )
+        emissions = self.emissions if isinstance(self.emissions, Mapping) else {"y": self.emissions}
+        if not emissions:
+            raise DataError(
+                "emissions must map at least one column to a family, as in {'y': 'normal'}."
+            )
+        object.__setattr__(self, "emissions", dict(emissions))
+        self._check_roles()
+        self._check_formulas()
+
+    def _check_roles(self) -> None:
+        if isinstance(self.sequence, list | tuple):
+            names = list(dict.fromkeys(self.sequence))
+            object.__setattr__(self, "sequence", names if len(names) > 1 else [*names, None][0])
+        roles = [("order", self.order), ("known", self.known), ("weights", self.weights)]
+        for role, name in [*roles, *(("sequence", name) for name in self.key_columns)]:
+            if name is not None and not columns.is_name(name):
+                several = ", or a list of names" * (role == "sequence")
+                raise DataError(
+                    f"{role}= takes the name of one column{several}, not a {type(name).__name__}. "
+                    "Put the values in a column of the frame."
+                )
+        if self.gaps is not None:
+            require_known("choice of gaps", self.gaps, GAPS)
+        if self.gaps == "missing" and self.order is None:
+            raise DataError("gaps='missing' needs order=, the column in which to look for holes.")
+
+    def _check_formulas(self) -> None:
+        if len(set(self.observed_columns)) < len(self.observed_columns):
+            raise DataError(
+                "A column can be in one channel only, but these are "
+                f"{listed(self.observed_columns)}."
+            )
+        if len({formula.subject for formula in self.formulas.values()} - {None}) > 1:
+            raise DataError("All random intercepts must be for the same column.")
+        pooled_vectors = (p for p in self.predictors if p.has_effects and len(p.dims) > 1)
+        for stem in {p.stem for p in pooled_vectors} - {"transition"} | {"initial"}:
+            if stem in self.formulas and self.formulas[stem].subject:
+                raise DataError(
+                    f"{stem!r} takes no random intercept; transitions and single numbers do."
+                )
+        symbolic = [c.columns[0] for c in self.channels if c.family.is_symbolic]
+        for stem, formula in self.formulas.items():
+            if formula.lags and stem in ("initial", "transition"):
+                raise DataError(
+                    "lag() is for emissions. A row's own covariates already drive the next step."
+                )
+            if any(source in symbolic for source, _ in formula.lags.values()):
+                raise DataError("lag() needs a numeric column, not a categorical one.")
+
+    @property
+    def n_clusters(self) -> int:
+        return 1
+
+    @property
+    def _n_own_states(self) -> int:
+        return (
+            len(self.states)
+            if isinstance(self.states, Sequence) and not isinstance(self.states, str)
+            else self.states
+        )
+
+    @property
+    def n_states(self) -> int:
+        return self.n_clusters * self._n_own_states
+
+    @property
+    def state_labels(self) -> tuple[Hashable, ...]:
+        return self.states if isinstance(self.states, tuple) else tuple(range(self._n_own_states))
+
+    @property
+    def all_fixed(self) -> Mapping[str, ArrayLike]:
+        """``fixed``, and whatever else the model's structure fixes."""
+        return self.fixed
+
+    @cached_property
+    def chain(self) -> Transition:
+        def probabilities(name: str, dims: tuple[str, ...]) -> LabelProbabilities:
+            if name not in self.formulas:
+                return ConstantProbabilities(name, dims)
+            return Logit(name, dims, has_effects=self.formulas[name].subject is not None)
+
+        initial = None if self.initial == "stationary" else probabilities("initial", INITIAL_DIMS)
+        return Transition(initial, probabilities("transition", MOVE_DIMS))
+
+    @cached_property
+    def _emission_of(self) -> dict[Channel, Emission]:
+        assert isinstance(self.emissions, Mapping)
+        emissions, offset = dict[Channel, Emission](), 0
+        for key, given in self.emissions.items():
+            emission = given if isinstance(given, Emission) else Emission(given)
+            family, names = emission.resolved, key if isinstance(key, tuple) else (key,)
+            if family.is_vector != (len(names) > 1):
+                need = "a tuple of several columns" if family.is_vector else "one column"
+                raise DataError(f"{emission!r} needs {need}, not {key!r}.")
+            regressed = tuple(name for name in family.arguments if name in emission.settings)
+            pooled = tuple(name for name in regressed if parse(emission.settings[name]).subject)
+            channel = Channel(names, offset, emission.family, "state", regressed, pooled)
+            emissions[channel.apart_from(emissions)] = emission
+            offset += len(names)
+        return emissions
+
+    @cached_property
+    def channels(self) -> tuple[Channel, ...]:
+        return tuple(self._emission_of)
+
+    @cached_property
+    def predictors(self) -> list[Predictor]:
+        """One for each formula."""
+        of_chain = (each.predictor for each in self.chain.estimated if each.predictor)
+        return [*of_chain, *(each for c in self.channels for each in c.predictors.values())]
+
+    def given(self, channel: Channel) -> dict[str, int | str]:
+        """The number, or the column, behind each argument that is not estimated."""
+        given = {}
+        for name in channel.family.given:
+            source = self._emission_of[channel].settings.get(
+                name, self.fixed.get(channel.name(name))
+            )
+            if source is None and not channel.family.is_vector:
+                raise DataError(
+                    f"{channel.columns[0]!r} needs its {name}: ppl.Emission(family, {name}=a "
+                    "number or a column)."
+                )
+            if source is not None:
+                if not isinstance(source, str):
+                    require_count(name, source)
+                given[name] = source
+        return given
+
+    @cached_property
+    def formulas(self) -> dict[str, Formula]:
+        """By stem: ``initial``, ``transition`` or ``<column>_<argument>``."""
+        initial = None if self.initial == "stationary" else self.initial
+        texts = {"initial": initial, "transition": self.transition}
+        texts |= {
+            c.name(name): emission.settings[name]
+            for c, emission in self._emission_of.items()
+            for name in c.regressed
+        }
+        return {stem: parse(text) for stem, text in texts.items() if text is not None}
+
+    @property
+    def subject(self) -> str | None:
+        return next(
+            (formula.subject for formula in self.formulas.values() if formula.subject), None
+        )
+
+    @property
+    def longest_lag(self) -> int:
+        return max(
+            (steps for formula in self.formulas.values() for _, steps in formula.lags.values()),
+            default=0,
+        )
+
+    @cached_property
+    def observed_columns(self) -> list[Hashable]:
+        return [name for channel in self.channels for name in channel.columns]
+
+    @property
+    def key_columns(self) -> list[Hashable]:
+        """The columns that tell sequences apart."""
+        return key_names(self.sequence)
+
+    @cached_property
+    def columns(self) -> list[Hashable]:
+        """Every column that new data must have."""
+        keys = (name for name in (*self.key_columns, self.order) if name is not None)
+        covariates = (name for formula in self.formulas.values() for name in formula.columns)
+        given = (
+            source
+            for c in self.channels
+            for source in self.given(c).values()
+            if isinstance(source, str)
+        )
+        return list(dict.fromkeys([*keys, *self.observed_columns, *covariates, *given]))
+
+    @property
+    def feeds_forward(self) -> bool:
+        """Whether later rows read a row's observed values, as lags or to drive the transition."""
+        formulas = self.formulas
+        read_later = {source for each in formulas.values() for source, _ in each.lags.values()}
+        if "transition" in formulas:
+            read_later.update(formulas["transition"].columns)
+        return not read_later.isdisjoint(self.observed_columns)
+
+    def weak_priors(self) -> dict[str, str]:
+        """Each parameter's default prior, in words."""
+        words = [each.weak_priors() for each in (*self.chain.estimated, *self.channels)]
+        return {name: text for own in words for name, text in own.items()}

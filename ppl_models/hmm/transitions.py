@@ -1,0 +1,72 @@
+"""How the hidden state begins and moves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ppl_models.core.arrays import namespace, safe_log
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.regression.predictor import DesignRows
+from ppl_models.regression.probabilities import LabelProbabilities
+
+INITIAL_DIMS, MOVE_DIMS = ("state",), ("from_state", "to_state")
+STATE_DIMS = (*INITIAL_DIMS, *MOVE_DIMS)
+
+
+def stationary(
+    transition: Float[Numbers, "... state state"], together: np.ndarray | float = 1.0
+) -> Float[Numbers, "... state"]:
+    """The distribution ``p`` that the matrix ``A`` leaves unchanged: ``p (I - A + 1) = 1``.
+
+    ``together`` marks closed groups of states, which then each sum to 1.
+    """
+    xp, size = namespace(transition), transition.shape[-1]
+    system = (np.eye(size) - transition + together).mT
+    return xp.maximum(xp.linalg.solve(system, xp.ones_like(system[..., :1]))[..., 0], 0)
+
+
+@dataclass(frozen=True)
+class Transition:
+    """The distribution of the first state, and of each state given the one before.
+
+    Without ``initial``, the first state has the stationary distribution of the ``moves``, at the
+    covariates of the first row.
+    """
+
+    initial: LabelProbabilities | None
+    moves: LabelProbabilities
+
+    @property
+    def estimated(self) -> tuple[LabelProbabilities, ...]:
+        """Those of the two that have parameters."""
+        return (self.moves,) if self.initial is None else (self.initial, self.moves)
+
+    def log_matrices(
+        self, values: Values, parameters: Mapping[str, Parameter], rows: DesignRows | None
+    ) -> Float[Array, "#row state state"]:
+        """The log transition matrix at each of the ``rows``, or the one that serves all."""
+        return self.moves.log_probabilities(values, parameters, rows)
+
+    def log_initial(
+        self, values: Values, parameters: Mapping[str, Parameter], rows: DesignRows | None
+    ) -> Float[Array, "#row state"]:
+        if self.initial is None:
+            return safe_log(stationary(jnp.exp(self.log_matrices(values, parameters, rows))))
+        return self.initial.log_probabilities(values, parameters, rows)
+
+    def reachable(
+        self, parameters: Mapping[str, Parameter], *, by_moving: bool
+    ) -> Bool[np.ndarray, " state"]:
+        """The states that no zeros rule out: at the start, or ``by_moving`` at any later step."""
+        moves = self.moves.possible(parameters)
+        if self.initial is None:
+            return np.ones(len(moves), bool)
+        reached = self.initial.possible(parameters)
+        for _ in range(len(moves) * by_moving):
+            reached = reached | moves[reached].any(0)
+        return reached

@@ -1,0 +1,100 @@
+"""Symbols from a finite set."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+
+from ppl_models.core.arrays import safe_log
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import Parameter, Simplex, Values
+from ppl_models.core.parameters.specification import axis_labels
+from ppl_models.execution.parts import Parts
+from ppl_models.observations.arguments import Profile
+from ppl_models.observations.family import Family
+from ppl_models.tables import labels
+
+MAX_SYMBOLS = 100_000
+_MOST_FEATURES = 64
+
+
+class Categorical(Family):
+    """Observations are the symbols' positions."""
+
+    has_closed_form = is_symbolic = True
+
+    def distribution(self, arguments: Values) -> dist.Distribution:
+        return dist.CategoricalLogits(safe_log(arguments["probs"]), validate_args=False)
+
+    def symbols(
+        self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
+    ) -> tuple[Hashable, ...]:
+        symbols = () if column is None else labels.labels_of(column)
+        declared = (axis_labels(table) or [None])[-1]
+        unnamed = declared is None or declared == tuple(range(len(declared)))
+        if declared is not None and (
+            not unnamed or labels.positions_in(declared, symbols).min(initial=0) >= 0
+        ):
+            symbols = declared
+        elif column is None and np.ndim(table):
+            symbols = tuple(range(np.shape(table)[-1]))
+        if not 0 < len(symbols) <= MAX_SYMBOLS:
+            name = "" if column is None else column.name
+            raise DataError(
+                f"The categorical column {name!r} has {len(symbols)} symbols, but needs 1 to "
+                f"{MAX_SYMBOLS}."
+            )
+        return symbols
+
+    def read(
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
+    ) -> np.ndarray:
+        codes = labels.codes_of(named[0], symbols)
+        return np.where(codes < 0, np.nan, codes)[:, None]
+
+    def write(self, y: np.ndarray, profile: Profile) -> Any:
+        return pd.Index(profile.symbols, tupleize_cols=False).array[y.astype(int)]
+
+    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
+        return Profile(symbols)
+
+    def features(self, y: np.ndarray, given: Values, profile: Profile) -> np.ndarray:
+        return 1.5 * (y % _MOST_FEATURES == np.arange(min(len(profile.symbols), _MOST_FEATURES)))
+
+    def guess(
+        self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
+    ) -> Values:
+        size = len(profile.symbols)
+        codes = np.nan_to_num(y[:, 0], nan=size).astype(int)
+        counts = (
+            np.stack([np.bincount(codes, owned, size)[:size] for owned in weights.T]) + 1 / size
+        )
+        return {"probs": counts / counts.sum(1, keepdims=True)}
+
+    def sort_keys(self, packed: Values) -> list[np.ndarray]:
+        if packed["probs"].ndim > 2:
+            return super().sort_keys({"probs": -packed["probs"]})
+        probs = packed["probs"] ** 2
+        return [probs @ np.arange(probs.shape[1]), *-probs.T[:_MOST_FEATURES]]
+
+    def mean(self, arguments: Values) -> Array:
+        """The mean of each symbol's indicator."""
+        return arguments["probs"]
+
+    def probability_below(self, arguments: Values, y: Array) -> Array:
+        probs = arguments["probs"]
+        return (probs * (jnp.arange(probs.shape[-1]) <= y)).sum(-1, keepdims=True)
+
+    def maximum(
+        self,
+        values: Values,
+        statistics: Array,
+        parameters: Mapping[str, Parameter],
+        newton_steps: Array,
+    ) -> tuple[Values, bool]:
+        """The statistics are ``[symbol, label]`` counts, and a last row for missing values."""
+        return {"probs": cast(Simplex, parameters["probs"]).mode(statistics[:-1].T)}, True

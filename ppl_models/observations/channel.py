@@ -1,0 +1,260 @@
+"""A channel: some observed columns, their family, and its arguments under each label."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_models.core.parameters import Choices, Parameter, Values
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.observations import arguments as kinds
+from ppl_models.observations.arguments import Profile
+from ppl_models.observations.emission import FamilyName, resolve
+from ppl_models.observations.family import Family, Observations
+from ppl_models.regression.coefficients import Coefficients
+from ppl_models.regression.directions import AngleSlopes
+from ppl_models.regression.formulas import Design
+from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
+from ppl_models.regression.slopes import Slopes
+
+type Parameters = Mapping[str, Parameter]
+
+
+class ChannelRows(NamedTuple):
+    """Rows of a channel's observations, with all else that their density depends on.
+
+    Attributes
+    ----------
+    given, designs
+        By argument: its values where the data supplies them, or its formula's design matrix.
+    feedback
+        By argument, which of the recent observations each term of its formula is a lag of.
+    partial
+        Not None if some row has only some of its columns.
+    """
+
+    y: Float[Numbers, "row column"]
+    given: dict[str, Float[Numbers, " row"]]
+    designs: dict[str, Float[Numbers, "row term"]]
+    subject: Int[Numbers, " row"]
+    feedback: dict[str, Float[Numbers, "term lag column"]]
+    partial: np.ndarray | None
+
+    def take(self, chosen: Numbers) -> "ChannelRows":
+        y, given, designs, subject = jax.tree.map(lambda part: part[chosen], self[:4])
+        return self._replace(y=y, given=given, designs=designs, subject=subject)
+
+
+class Channel(NamedTuple):
+    """Columns that are observed together, independently of other channels given the label.
+
+    Attributes
+    ----------
+    offset
+        The position of its first column among all the observed columns.
+    label_dim
+        What the labels are called, such as ``"state"``.
+    regressed, pooled
+        The arguments that have formulas, and those of them that have random intercepts too.
+    padding
+        Follows the columns in its parameters' names, where these would be another channel's.
+    """
+
+    columns: tuple[Hashable, ...]
+    offset: int
+    family_name: FamilyName
+    label_dim: str
+    regressed: tuple[str, ...] = ()
+    pooled: tuple[str, ...] = ()
+    padding: str = ""
+
+    @property
+    def family(self) -> Family:
+        return resolve(self.family_name)
+
+    @property
+    def span(self) -> slice:
+        """Its place among all the observed columns."""
+        return slice(self.offset, self.offset + len(self.columns))
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether its M-step needs only sufficient statistics."""
+        return self.family.has_closed_form and not self.regressed
+
+    def name(self, suffix: str) -> str:
+        return f"{'_'.join(map(str, self.columns))}{self.padding}_{suffix}"
+
+    def apart_from(self, others: Iterable["Channel"]) -> "Channel":
+        """This channel, with underscores added until it shares no name with the ``others``.
+
+        Columns 1 and "1" would share names, and so would "a_b" and the pair ("a", "b").
+        """
+        taken, channel = {name for other in others for name in other._own_names}, self
+        while taken & channel._own_names:
+            channel = channel._replace(padding=f"{channel.padding}_")
+        return channel
+
+    @property
+    def _own_names(self) -> set[str]:
+        """The names of its arguments, and of the axis of its symbols or columns."""
+        family = self.family
+        axes = [dim for argument in family.arguments for dim in self._dims(argument)[1:2]]
+        return {*map(self.name, (*family.arguments, *family.given)), *axes}
+
+    def _dims(self, argument: str) -> tuple[str, ...]:
+        family = self.family
+        axis = self.name("symbol" if family.is_symbolic else "column")
+        return (self.label_dim, axis, f"{axis}_bis")[: 1 + family.arguments[argument].n_axes]
+
+    @property
+    def predictors(self) -> dict[str, Predictor]:
+        """The predictor of each regressed argument."""
+        return {
+            argument: Predictor(
+                self.name(argument), self._dims(argument), 1, argument in self.pooled
+            )
+            for argument in self.regressed
+        }
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The parameter behind each argument: the argument itself, or its coefficients."""
+        plain = {argument: self.name(argument) for argument in self.family.arguments}
+        return plain | {argument: each.coef for argument, each in self.predictors.items()}
+
+    def pick[Value](self, everything: Mapping[str, Value]) -> dict[str, Value]:
+        """This channel's entries of a mapping keyed by parameter, keyed by argument instead."""
+        return {argument: everything[name] for argument, name in self.names.items()}
+
+    def named(self, values: Values) -> Values:
+        """The inverse of `pick`."""
+        return {self.names[argument]: value for argument, value in values.items()}
+
+    def parameter_dims(self) -> Dims:
+        dims, predictors = dict[str, tuple[str, ...]](), self.predictors
+        for argument in self.family.arguments:
+            plain = {self.name(argument): self._dims(argument)}
+            dims |= predictors[argument].parameter_dims() if argument in predictors else plain
+        return dims
+
+    def coords(self, profile: Profile) -> Coords:
+        """The labels along the axes of its symbols or columns."""
+        dims = (dim for argument in self.family.arguments for dim in self._dims(argument)[1:])
+        return dict.fromkeys(dims, profile.symbols)
+
+    def weak_priors(self) -> dict[str, str]:
+        """Each parameter's default prior, in words."""
+        words, predictors = dict[str, str](), self.predictors
+        for argument, kind in self.family.arguments.items():
+            plain = {self.name(argument): kind.weak}
+            words |= predictors[argument].weak_priors() if argument in predictors else plain
+        return words
+
+    def parameters(
+        self, choices: Choices, profile: Profile, designs: Mapping[str, Design]
+    ) -> dict[str, Parameter]:
+        """The parameters, with a user's priors and fixed entries, and weak priors for the rest."""
+        built: dict[str, Parameter] = {}
+        for argument, name in self.names.items():
+            kind, typical = self.family.arguments[argument], profile.typical.get(argument)
+            chosen = name, choices.prior(name), choices.held(name)
+            if (predictor := self.predictors.get(argument)) is None or kind.link is None:
+                built[name] = kind.build(*chosen, profile, typical)
+                continue
+            design, unit = designs[predictor.stem], profile.spread if kind.in_data_units else 1.0
+            if kind is kinds.SIMPLEX:
+                allowed = np.ones((choices.layout.shape(name)[0], len(profile.symbols)), bool)
+                built[name] = Coefficients.build(*chosen, design, allowed=allowed)
+            elif kind is kinds.ANGLE:
+                built[name] = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
+            else:
+                built[name] = Slopes.build(*chosen, design, kind.link(typical), unit)
+            built |= predictor.effect_parameters(choices, unit, np.True_)
+        return built
+
+    def start(
+        self,
+        y: Observations,
+        rows: ChannelRows | None,
+        weights: Float[np.ndarray, "row label"],
+        profile: Profile,
+        parameters: Parameters,
+        designs: Mapping[str, Design],
+        rng: np.random.Generator,
+    ) -> Values:
+        """Rough values for labels that own these rows in these proportions."""
+        family, given = self.family, rows.given if rows else {}
+        values = family.guess(y, weights, given, profile, rng)
+        for argument, predictor in self.predictors.items():
+            kind, coefficients = family.arguments[argument], predictor.parameter(parameters)
+            assert rows is not None and kind.link is not None
+            if isinstance(coefficients, AngleSlopes):
+                values[argument] = values[argument][:, None] * coefficients.is_baseline
+            elif isinstance(coefficients, Slopes) and kind.in_data_units:
+                points = family.points(y, given)
+                values[argument] = coefficients.least_squares(
+                    rows.designs[argument], points, weights
+                )
+            else:
+                predicted = kind.link(values[argument])
+                values[argument] = predictor.constant(designs[predictor.stem], predicted)
+        return self.named(values)
+
+    def arguments(self, values: Values, parameters: Parameters, rows: ChannelRows | None) -> Values:
+        """The distribution's arguments as ``[row or 1, label, ...]``."""
+        arguments = {argument: value[None] for argument, value in self.pick(values).items()}
+        if rows is None:
+            return arguments
+        for argument, predictor in self.predictors.items():
+            inverse_link = self.family.arguments[argument].inverse_link
+            assert inverse_link is not None
+            covariates = DesignRows(rows.designs[argument], rows.subject)
+            arguments[argument] = inverse_link(predictor.predict(values, parameters, covariates))
+        return arguments | {name: value[:, None] for name, value in rows.given.items()}
+
+    def arguments_under(
+        self,
+        label: Int[Array, "*batch #row"],
+        values: Values,
+        parameters: Parameters,
+        rows: ChannelRows | None,
+    ) -> Values:
+        """The arguments of one given label for each row."""
+        return {
+            name: jnp.asarray(value)[jnp.arange(len(value)), label % value.shape[1]]
+            for name, value in self.arguments(values, parameters, rows).items()
+        }
+
+    def log_density(
+        self, values: Values, parameters: Parameters, rows: ChannelRows
+    ) -> Float[Array, "row label"]:
+        """Zero for a row in which the channel is missing."""
+        arguments = self.arguments(values, parameters, rows)
+        return self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
+
+    def observe(
+        self, label: Array, values: Values, parameters: Parameters, rows: ChannelRows
+    ) -> None:
+        """Observe the rows under a given or enumerated label, as one NumPyro site."""
+        arguments = self.arguments_under(label, values, parameters, rows)
+        distribution, value = self.family.given_missing(arguments, rows.y)
+        site = self.name("observed")
+        numpyro.sample(site, distribution.mask(~jnp.isnan(rows.y).all(-1)), obs=value)
+
+    def fed_back(
+        self, rows: ChannelRows, parameters: Parameters, recent: Float[Array, "lag column row"]
+    ) -> ChannelRows:
+        """``rows`` with each lag of an observed column taken from ``recent``, not from the data."""
+        designs = dict(rows.designs)
+        for argument, picks in rows.feedback.items():
+            coefficients = self.predictors[argument].parameter(parameters)
+            lagged = jnp.einsum("plc,lcr->rp", picks, recent)
+            lagged = (lagged - coefficients.center[:, 0]) / coefficients.scale[:, 0]
+            designs[argument] = jnp.where(picks.any((1, 2)), lagged, designs[argument])
+        return rows._replace(designs=designs)

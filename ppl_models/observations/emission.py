@@ -1,0 +1,164 @@
+"""How a user names an emission family, gives it formulas, or brings a NumPyro distribution."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.parameters import Values
+from ppl_models.observations import arguments as kind
+from ppl_models.observations.circular import Circular
+from ppl_models.observations.family import Family
+from ppl_models.observations.table import FAMILIES
+
+# How a user names a family: from the table, or by its NumPyro class.
+type FamilyName = str | type[dist.Distribution]
+
+
+@storable("emission")
+@dataclass(frozen=True, init=False)
+class Emission:
+    """An emission family with formulas for its arguments, or with arguments that the data gives.
+
+    Parameters
+    ----------
+    family : str or a NumPyro distribution class
+        A class needs scalar values and arguments; it needs no M-step.
+    **settings
+        For an estimated argument, a formula. It predicts the argument itself, its logarithm if it
+        is positive, or its logit if it is a probability. It may hold ``lag(column)`` and ``(1 |
+        subject)``. For ``total_count``, a number or the name of a column.
+
+    Examples
+    --------
+    >>> import numpyro.distributions as dist, ppl_models as ppl
+    >>> emissions = {
+    ...     "growth": ppl.Emission("normal", loc="lag(growth) + rate"),
+    ...     "hits": ppl.Emission("binomial", total_count="tries"),
+    ...     "error": dist.Laplace,
+    ... }
+    >>> list(ppl.HMM(2, emissions).weak_priors())[2:]
+    ['growth_loc_coef', 'growth_scale', 'hits_probs', 'error_loc', 'error_scale']
+    """
+
+    family: FamilyName
+    settings: dict[str, Any]
+
+    def __init__(
+        self, family: FamilyName, settings: Mapping[str, Any] | None = None, **more: Any
+    ) -> None:
+        object.__setattr__(self, "family", family)
+        object.__setattr__(self, "settings", dict(settings or {}) | more)
+        resolved = self.resolved
+        for name in self.settings:
+            require_known(
+                "argument",
+                name,
+                [*resolved.given, *(name for name, k in resolved.arguments.items() if k.link)],
+            )
+
+    @property
+    def resolved(self) -> Family:
+        return resolve(self.family)
+
+    def __repr__(self) -> str:
+        parts = [
+            self.family.__name__ if isinstance(self.family, type) else repr(self.family),
+            *(f"{name}={value!r}" for name, value in self.settings.items()),
+        ]
+        return f"Emission({', '.join(parts)})"
+
+
+def resolve(family: FamilyName) -> Family:
+    if isinstance(family, str) and family in FAMILIES:
+        return FAMILIES[family]
+    if isinstance(family, type) and issubclass(family, dist.Distribution):
+        return _family_of(family)
+    if not isinstance(family, str):
+        raise DataError(
+            "An emission is a family's name or a NumPyro distribution class such as "
+            f"dist.Laplace, not {family!r}."
+        )
+    require_known("emission family", family, FAMILIES)
+    return FAMILIES[family]
+
+
+class _Inspected(Family):
+    def rough(
+        self, mean: np.ndarray, variance: np.ndarray, rng: np.random.Generator | None
+    ) -> Values:
+        """How an argument follows the mean is unknown, so each start tries a random power."""
+        mean, variance = mean[:, 0], variance[:, 0]
+        size, values = np.sqrt(mean**2 + variance), {}
+        for name, argument in self.arguments.items():
+            power = np.log(size) * (0 if rng is None else rng.integers(-1, 2)) + (
+                0 if rng is None else rng.normal(0, 0.3, len(size))
+            )
+            known = {
+                kind.LOCATION: mean,
+                kind.SCALE: np.sqrt(variance),
+                kind.POSITIVE: np.exp(power),
+                kind.PROBABILITY: 1 / (1 + np.exp(power)),
+            }
+            values[name] = known.get(argument, power)
+        return values
+
+
+class _InspectedCircular(Circular, _Inspected):
+    """A user's distribution of angles."""
+
+
+@functools.cache
+def _family_of(cls: type[dist.Distribution]) -> Family:
+    if cls is dist.VonMises:
+        return FAMILIES["von_mises"]
+    support, arguments, given = cls.support, {}, []
+    usable = (
+        isinstance(support, constraints.Constraint)
+        and not constraints.is_dependent(support)
+        and support.event_dim == 0
+    )
+    for name in inspect.signature(cls).parameters:
+        constraint = cls.arg_constraints.get(name)
+        if constraint in (constraints.nonnegative_integer, constraints.positive_integer):
+            given.append(name)
+        elif constraint is constraints.real:
+            arguments[name] = (
+                kind.LOCATION if name == "loc" and support is constraints.real else kind.REAL
+            )
+        elif constraint is constraints.positive:
+            arguments[name] = (
+                kind.SCALE if name == "scale" and support is constraints.real else kind.POSITIVE
+            )
+        elif constraint is constraints.unit_interval:
+            arguments[name] = kind.PROBABILITY
+        elif constraint is not None:
+            usable = False
+    if not (usable and arguments):
+        raise DataError(
+            f"Cannot use {cls.__name__} as an emission. Its values must be scalars in a range "
+            "that its "
+            "arguments do not change, and each argument real, positive, a probability or a count."
+        )
+    if support is constraints.circular and "loc" in arguments:
+        return _InspectedCircular(
+            cls,
+            arguments | {"loc": kind.ANGLE},
+            possible=FAMILIES["von_mises"].possible,
+            requirement=FAMILIES["von_mises"].requirement,
+        )
+    return _Inspected(
+        cls,
+        arguments,
+        possible=lambda y, **_: np.asarray(support(y)),
+        requirement=f"values that {cls.__name__} allows",
+        is_discrete=support.is_discrete,
+        given=tuple(given),
+    )

@@ -1,0 +1,237 @@
+"""What a model asks of a family of observations, with defaults that suit most."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from jaxtyping import Float
+
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.execution.parts import Parts
+from ppl_models.observations.arguments import Kind, Profile
+from ppl_models.tables import columns, statistics
+
+type Observations = Float[np.ndarray, "row column"]
+# A part of the data: its observations, and the arguments that it gives for them.
+type Observed = tuple[Observations, Values]
+
+_LITTLE = 1e-3
+
+
+def _as_they_are(y: np.ndarray, **_: Any) -> np.ndarray:
+    return y
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """A NumPyro distribution with one member per label. Most families are one entry of these
+    fields.
+
+    Attributes
+    ----------
+    make, arguments
+        The distribution's class, and the kind of each argument that is estimated.
+    moments
+        Rough arguments from a mean and a variance of the ``summarised`` observations.
+    possible, requirement
+        Which observations can occur, and that in words.
+    given
+        Arguments that the data supplies, such as a number of trials.
+    cdf
+        For distributions whose own ``cdf`` is missing.
+
+    Observations are floats with NaN where they are missing, and arguments have labels first.
+    """
+
+    make: Callable[..., dist.Distribution]
+    arguments: Mapping[str, Kind]
+    moments: Callable[[np.ndarray, np.ndarray], Values] = field(default=lambda mean, variance: {})
+    possible: Callable[..., np.ndarray] | None = None
+    requirement: str = "numbers"
+    is_discrete: bool = False
+    summarised: Callable[..., np.ndarray] = _as_they_are
+    given: tuple[str, ...] = ()
+    cdf: Callable[[Any, Array], Array] = field(default=lambda member, y: member.cdf(y))
+
+    # A family with a closed form has an M-step from sufficient statistics.
+    has_closed_form: ClassVar[bool] = False
+    # A vector family reads several columns, and a symbolic one labels.
+    is_vector: ClassVar[bool] = False
+    is_symbolic: ClassVar[bool] = False
+    # A circular family's values are angles in radians, the same a turn apart.
+    is_circular: ClassVar[bool] = False
+
+    def distribution(self, arguments: Values) -> dist.Distribution:
+        return self.make(**arguments, validate_args=False)
+
+    def read(
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
+    ) -> Observations:
+        numbers = [columns.numbers(column) for column in named]
+        y = np.array(numbers).T if self.is_vector else numbers[0][:, None]
+        if self.possible is None:
+            return y
+        with np.errstate(invalid="ignore"):
+            impossible = ~np.isnan(y) & ~self.possible(
+                y, **{name: value[:, None] for name, value in given.items()}
+            )
+        for column, bad in zip(named, impossible.T, strict=True):
+            columns.refuse_rows(
+                column,
+                bad,
+                f"must hold {self.requirement}, but has something else",
+                "Correct it, or choose another family.",
+            )
+        return y
+
+    def write(self, y: Float[np.ndarray, " row"], profile: Profile) -> Any:
+        """One column of the inverse of `read`."""
+        return y.astype(np.int64) if self.is_discrete and not np.isnan(y).any() else y
+
+    def symbols(
+        self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
+    ) -> tuple[Hashable, ...]:
+        """Labels for the arguments' last axes, from the data or a fixed or known ``table``."""
+        return names if self.is_vector else ()
+
+    def points(self, y: Observations, given: Values) -> Observations:
+        if self.summarised is _as_they_are:
+            return y
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self.summarised(y, **{name: value[:, None] for name, value in given.items()})
+
+    def _columns(self, part: Observed) -> statistics.Columns:
+        return self.points(*part).T, None
+
+    def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
+        """Of training data whose parts are `Observed`."""
+        points = parts.derive(self._columns)
+        count, center, variance, low, high = statistics.moments(points)
+        varies = high > low
+        center = np.where(low == high, low, center)
+        spread = np.where(varies, np.sqrt(variance), np.abs(center) + (center == 0))
+        step = 0.0 if self.is_vector else statistics.resolution(points, count[0], 1e-6 * spread[0])
+        variance = (count * variance * varies + spread**2) / (count + 1 + _LITTLE)
+        typical = self.typical(center, spread, variance)
+        if not self.is_vector:
+            center, spread = float(center[0]), float(spread[0])
+        return Profile(
+            symbols, center, spread, step, {name: value[0] for name, value in typical.items()}
+        )
+
+    def typical(self, center: np.ndarray, sd: np.ndarray, variance: np.ndarray) -> Values:
+        """The arguments of one label for all rows. ``variance`` is kept well away from zero."""
+        return self.rough(center[None], variance[None], None)
+
+    def features(
+        self, y: Observations, given: Values, profile: Profile
+    ) -> Float[np.ndarray, "row feature"]:
+        """Numbers of about unit scale on which to cluster rows for a start; zero where missing."""
+        return np.nan_to_num((self.points(y, given) - profile.center) / profile.spread)
+
+    def weighted_moments(
+        self,
+        y: Observations,
+        weights: Float[np.ndarray, "row label"],
+        given: Values,
+        profile: Profile,
+    ) -> tuple[Float[np.ndarray, "label column"], Float[np.ndarray, "label column"]]:
+        """Means and variances, kept usable by a little weight on a narrow label in the middle."""
+        offsets = self.points(y, given) - profile.center
+        count = weights.T @ np.isfinite(offsets) + _LITTLE
+        offsets = np.where(np.isfinite(offsets), offsets, 0)
+        mean = weights.T @ offsets / count
+        squares = np.maximum(weights.T @ offsets**2 - count * mean**2, 0)
+        return profile.center + mean, (squares + (profile.spread / weights.shape[1]) ** 2) / (
+            count + 1
+        )
+
+    def guess(
+        self,
+        y: Observations,
+        weights: Float[np.ndarray, "row label"],
+        given: Values,
+        profile: Profile,
+        rng: np.random.Generator | None,
+    ) -> Values:
+        """Rough arguments for labels that own the rows in these proportions."""
+        return self.rough(*self.weighted_moments(y, weights, given, profile), rng)
+
+    def rough(
+        self,
+        mean: Float[np.ndarray, "label column"],
+        variance: Float[np.ndarray, "label column"],
+        rng: np.random.Generator | None,
+    ) -> Values:
+        """Arguments that give about these moments."""
+        return (
+            self.moments(mean, variance)
+            if self.is_vector
+            else self.moments(mean[:, 0], variance[:, 0])
+        )
+
+    def sort_keys(self, packed: Values) -> list[Float[np.ndarray, " label"]]:
+        """Scale-free numbers that put the labels in order, the first deciding."""
+        return [key for value in packed.values() for key in value.reshape(len(value), -1).T[:8]]
+
+    def given_missing(
+        self, arguments: Values, y: Float[Array, "*cell column"]
+    ) -> tuple[dist.Distribution, Array]:
+        """The distribution of what is observed, and ``y`` as its value. Missing ones are filled in."""
+        member = self.distribution(arguments)
+        y = y if self.is_vector else y[..., 0]
+        y = jnp.where(jnp.isnan(y), member.support.feasible_like(y), y)
+        return member, y.astype(int) if self.is_symbolic else y
+
+    def log_density(
+        self, arguments: Values, y: Float[Array, "row column"], *, partly_missing: bool
+    ) -> Float[Array, "row label"]:
+        """Zero where ``y`` is missing. The arguments are ``[row or 1, label, ...]``.
+
+        ``partly_missing`` says whether some row has only some of its columns.
+        """
+        member, value = self.given_missing(arguments, y[:, None])
+        return jnp.where(jnp.isnan(y), 0, member.log_prob(value))
+
+    def sample(self, arguments: Values, key: Array) -> Float[Array, "*cell column"]:
+        counts = {name: arguments[name].astype(int) for name in self.given}
+        drawn = self.distribution(arguments | counts).sample(key).astype(float)
+        return drawn if self.is_vector else drawn[..., None]
+
+    def mean(self, arguments: Values) -> Float[Array, "*cell column"]:
+        mean = self.distribution(arguments).mean
+        return mean if self.is_vector else mean[..., None]
+
+    def probability_below(
+        self, arguments: Values, y: Float[Array, "*cell column"]
+    ) -> Float[Array, "*cell column"]:
+        """Each column's own distribution function."""
+        return self.cdf(self.distribution(arguments), y if self.is_vector else y[..., 0]).reshape(
+            *jnp.broadcast_shapes(self.distribution(arguments).batch_shape, y.shape[:-1]), -1
+        )
+
+    def statistics(
+        self,
+        values: Values,
+        y: Float[Array, "row column"],
+        weights: Float[Array, "row label"],
+        *,
+        partly_missing: bool,
+    ) -> Any:
+        """For a vector family with a closed form: expected statistics that add up over rows."""
+        raise NotImplementedError
+
+    def maximum(
+        self,
+        values: Values,
+        statistics: Any,
+        parameters: Mapping[str, Parameter],
+        newton_steps: Array,
+    ) -> tuple[Values, bool]:
+        """For a family with a closed form: a step, and whether it is already the exact M-step."""
+        raise NotImplementedError

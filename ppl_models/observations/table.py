@@ -1,0 +1,140 @@
+"""Every built-in emission family, under NumPyro's name for it in snake case."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import betainc
+
+from ppl_models.observations import arguments as kind
+from ppl_models.observations.categorical import Categorical
+from ppl_models.observations.circular import VonMises
+from ppl_models.observations.family import Family
+from ppl_models.observations.normal import Normal
+from ppl_models.observations.special import Gamma, Multinomial, MultivariateNormal
+
+
+def _count(y: np.ndarray, total_count: Any = np.inf) -> np.ndarray:
+    return (y >= 0) & (y % 1 == 0) & (y <= total_count)
+
+
+def _inside(share: np.ndarray) -> np.ndarray:
+    return share.clip(1e-3, 1 - 1e-3)
+
+
+def _above_zero(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return np.maximum(mean, 0.01 * np.sqrt(variance))
+
+
+def _location_and_scale(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
+    return {"loc": mean, "scale": np.sqrt(variance)}
+
+
+def _beta(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
+    total = np.maximum(_inside(mean) * (1 - _inside(mean)) / variance - 1, 0.5)
+    return {"concentration1": _inside(mean) * total, "concentration0": (1 - _inside(mean)) * total}
+
+
+def _binomial_cdf(probs: Array, total_count: Any, y: Array) -> Array:
+    return jnp.where(
+        y >= total_count, 1, betainc(jnp.maximum(total_count - y, 1), y + 1, 1 - probs)
+    )
+
+
+_COUNTS: dict[str, Any] = {"possible": _count, "requirement": "counts", "is_discrete": True}
+_POSITIVE: dict[str, Any] = {"possible": lambda y: y > 0, "requirement": "positive numbers"}
+_LOC_SCALE = {"loc": kind.LOCATION, "scale": kind.SCALE}
+
+FAMILIES: dict[str, Family] = {
+    "categorical": Categorical(dist.CategoricalProbs, {"probs": kind.SIMPLEX}, is_discrete=True),
+    "normal": Normal(dist.Normal, _LOC_SCALE, _location_and_scale),
+    "bernoulli": Family(
+        dist.BernoulliProbs,
+        {"probs": kind.PROBABILITY},
+        lambda mean, _: {"probs": _inside(mean)},
+        lambda y: _count(y, 1),
+        "0 or 1",
+        is_discrete=True,
+        cdf=lambda member, y: jnp.where(y >= 1, 1, 1 - member.probs),
+    ),
+    "binomial": Family(
+        dist.BinomialProbs,
+        {"probs": kind.PROBABILITY},
+        lambda mean, _: {"probs": _inside(mean)},
+        _count,
+        "counts up to total_count",
+        is_discrete=True,
+        summarised=lambda y, total_count: y / total_count,
+        given=("total_count",),
+        cdf=lambda member, y: _binomial_cdf(member.probs, member.total_count, y),
+    ),
+    "multinomial": Multinomial(
+        dist.MultinomialProbs,
+        {"probs": kind.SIMPLEX},
+        lambda mean, _: {"probs": _inside(mean) / _inside(mean).sum(1, keepdims=True)},
+        **_COUNTS,
+        summarised=lambda y, total_count: y / total_count,
+        given=("total_count",),
+        cdf=lambda member, y: _binomial_cdf(member.probs, member.total_count[..., None], y),
+    ),
+    "poisson": Family(
+        dist.Poisson,
+        {"rate": kind.POSITIVE},
+        lambda *moments: {"rate": _above_zero(*moments)},
+        **_COUNTS,
+    ),
+    "negative_binomial": Family(
+        dist.NegativeBinomial2,
+        {"mean": kind.POSITIVE, "concentration": kind.POSITIVE},
+        lambda mean, variance: {
+            "mean": _above_zero(mean, variance),
+            "concentration": np.full_like(mean, 5),
+        },
+        **_COUNTS,
+        cdf=lambda member, y: betainc(member.concentration, y + 1, member.rate / (1 + member.rate)),
+    ),
+    "exponential": Family(
+        dist.Exponential,
+        {"rate": kind.POSITIVE},
+        lambda *moments: {"rate": 1 / _above_zero(*moments)},
+        lambda y: y >= 0,
+        "no negative numbers",
+    ),
+    "gamma": Gamma(
+        dist.Gamma,
+        {"concentration": kind.POSITIVE, "rate": kind.POSITIVE},
+        lambda mean, variance: {
+            "concentration": _above_zero(mean, variance) ** 2 / variance,
+            "rate": _above_zero(mean, variance) / variance,
+        },
+        **_POSITIVE,
+    ),
+    "beta": Family(
+        dist.Beta,
+        {"concentration1": kind.POSITIVE, "concentration0": kind.POSITIVE},
+        _beta,
+        lambda y: (y > 0) & (y < 1),
+        "numbers strictly between 0 and 1",
+    ),
+    "log_normal": Family(
+        dist.LogNormal, _LOC_SCALE, _location_and_scale, **_POSITIVE, summarised=np.log
+    ),
+    "student_t": Family(
+        dist.StudentT,
+        _LOC_SCALE | {"df": kind.FREEDOM},
+        lambda mean, variance: (
+            _location_and_scale(mean, variance / 2) | {"df": np.full_like(mean, 6)}
+        ),
+    ),
+    "von_mises": VonMises(
+        dist.VonMises,
+        {"loc": kind.ANGLE, "concentration": kind.POSITIVE},
+        possible=lambda y: np.abs(y) < 6.3,
+        requirement="angles in radians",
+    ),
+    "multivariate_normal": MultivariateNormal(
+        dist.MultivariateNormal, {"loc": kind.LOCATIONS, "covariance_matrix": kind.COVARIANCE}
+    ),
+}
