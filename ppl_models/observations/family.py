@@ -182,7 +182,7 @@ class Family:
     def given_missing(
         self, arguments: Values, y: Float[Array, "*cell column"]
     ) -> tuple[dist.Distribution, Array]:
-        """The distribution of what is observed, and ``y`` as its value. Missing ones are filled in."""
+        """The distribution of what is observed, and ``y`` as its value, with gaps filled."""
         member = self.distribution(arguments)
         y = y if self.is_vector else y[..., 0]
         y = jnp.where(jnp.isnan(y), member.support.feasible_like(y), y)

@@ -25,7 +25,7 @@ def intercept_shift(
 
 @dataclass(frozen=True, eq=False)
 class RegressionCoefficients(Parameter):
-    """Reported per unit of the user's columns, whose ``center`` and ``scale`` the design removes."""
+    """Reported per unit of the user's terms, whose ``center`` and ``scale`` the design removes."""
 
     center: Float[np.ndarray, "term 1"]
     scale: Float[np.ndarray, "term 1"]

@@ -196,7 +196,7 @@ class BoundSequences(BoundModel):
         return parts
 
     def by_part[Answer](self, ask: Callable[[Self, int], Answer]) -> list[Answer]:
-        """``ask(part, its number)`` on every core if the data is large, or else once of the whole."""
+        """``ask(part, its number)`` on every core for large data, or else once of the whole."""
         parts = self.bound_parts if self.is_large else [self]
         return in_parallel(lambda number: ask(parts[number], number), range(len(parts)))
 

@@ -60,7 +60,7 @@ class Covariates(NamedTuple):
 class SortedRows(NamedTuple):
     """Sequences end to end.
 
-    ``initial`` has a code for each sequence, and ``moves`` one for each step but a sequence's first.
+    ``initial`` has a code for each sequence, and ``moves`` one for each step after a first.
     ``tables`` has an entry for each channel, which is None if it `is_fused`. ``known`` is the
     number of states where the state is unknown.
     """
