@@ -13,8 +13,9 @@ from ppl_models.core.arrays import static
 from ppl_models.core.layouts import fold, once
 from ppl_models.core.parameters.covariances import whitener
 from ppl_models.mixture import forms
-from ppl_models.mixture.forms import ByPath, Moments
+from ppl_models.mixture.forms import ByPath
 from ppl_models.mixture.layers import Gaussians, Matrix
+from ppl_models.observations.multivariate_normal import WeightedMoments
 
 # Rows share a logarithm. Each sum is at most 4,096, so their product fits even single precision.
 _PER_LOGARITHM = 8
@@ -67,9 +68,9 @@ def _over_paths(combine: Any, values: ByPath) -> Float[Array, " row"]:
     return fold(combine, values, most=32)
 
 
-def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, Moments]:
+def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, WeightedMoments]:
     def visit(form: Any, y: Array, weight: Array, label: Array | None, luck: Any) -> Any:
-        log_joint, work = form.read(y)
+        log_joint, work = form.score(y)
         shifted, total, top = normalise(log_joint, label, rows.n_labels)
         if rows.weighted or len(total) % _PER_LOGARITHM:
             score = jnp.where(weight > 0, weight * (top + jnp.log(total)), 0).sum()
@@ -81,7 +82,7 @@ def _pass(paths: Gaussians, rows: Blocks, key: Array | None) -> tuple[Array, Mom
             shifted = total * (jnp.arange(len(shifted))[:, None] == chosen)
         return score, form.sums(work, shifted * once(weight / total))
 
-    def tile(y: Array, *rest: Any) -> tuple[Array, Moments]:
+    def tile(y: Array, *rest: Any) -> tuple[Array, WeightedMoments]:
         form = forms.exact_form(paths, ~jnp.isnan(y[:, 0]))
         score, sums = visit(form, y, *rest)
         return score, form.moments(sums)
@@ -109,7 +110,9 @@ def _as_read(paths: Gaussians, rows: Blocks) -> Gaussians:
     return paths.dense() if rows.quadratic and paths.loadings.shape[2] else paths
 
 
-def expectations(paths: Gaussians, rows: Blocks, key: Array | None = None) -> tuple[Array, Moments]:
+def expectations(
+    paths: Gaussians, rows: Blocks, key: Array | None = None
+) -> tuple[Array, WeightedMoments]:
     """The log-likelihood and the E-step. With a ``key``, each row's path is drawn, not averaged."""
     read = _as_read(paths, rows)
     score, moments = _pass(read, rows, key)
@@ -137,7 +140,7 @@ def _by_fishers_identity(primals: tuple[Gaussians, Blocks], tangents: Any) -> tu
         slopes = precision @ moments.cross
         noise = precision @ (moments.square - count[:, None, None] * paths.noise) @ precision / 2
     else:
-        shocks = moments.less(forms.slopes_of(paths))
+        shocks = moments.minus(forms.slopes_of(paths))
         slopes = shocks.cross / paths.noise[..., None]
         noise = (shocks.square / paths.noise - count[:, None]) / paths.noise / 2
     gradient = Gaussians(count, slopes[..., 0], slopes[..., 1:], noise)
@@ -153,7 +156,7 @@ def describe_rows(
     n_labels: int = 1,
 ) -> Float[Array, "... row"]:
     """``describe(form, work, responsibilities, log densities)`` for one block or tile."""
-    log_joint, work = form.read(y)
+    log_joint, work = form.score(y)
     shifted, total, top = normalise(log_joint, label, n_labels)
     return describe(form, work, shifted / total, top + jnp.log(total))
 

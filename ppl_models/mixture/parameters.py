@@ -10,7 +10,7 @@ from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.priors import normal
 from ppl_models.mixture.blocks import layer_names
 from ppl_models.mixture.data import Encoding
-from ppl_models.mixture.variances import variances
+from ppl_models.observations.multivariate_normal.variances import variances
 
 COVARIANCE_AXES = {
     "full": ("component", "column", "other_column"),

@@ -47,7 +47,7 @@ def _probabilities(values: Values, layer: int, data: Prepared) -> Cells:
 
 def _expected_rows(values: Values, data: Prepared) -> Cells:
     def describe(form: Any, work: Any, responsibilities: Array, _: Array) -> Array:
-        rows = form.paths.mean[..., None] + form.completed(work)
+        rows = form.mean[..., None] + form.completed(work)
         return (responsibilities[:, None] * rows).sum(0)
 
     return _per_row(describe, data.layers(values), data)

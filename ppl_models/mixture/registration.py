@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from ppl_models.mixture.forms import Dense
+from ppl_models.mixture.forms import exact_form
 from ppl_models.mixture.layers import Gaussians
 
 type Scores = Float[np.ndarray, "row factor"]
@@ -37,7 +37,7 @@ def refine(scores: Scores, codes: Codes, count: int) -> tuple[float, Codes]:
     """A partition and its log-likelihood after a little EM, since k-means cuts thin clusters."""
     shares = _members(codes, count)
     for _ in range(_REFINEMENTS):
-        log_joint = Dense(_gaussians(scores, shares)).read(scores.T)[0]
+        log_joint = exact_form(_gaussians(scores, shares)).score(scores.T)[0]
         top = log_joint.max(0)
         shares = np.exp(log_joint - top)
         totals = shares.sum(0)

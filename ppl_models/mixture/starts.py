@@ -266,7 +266,7 @@ class Starter:
         count = self.model.sizes[0]
         paths = paths_of(layers_of(values, self.model.structure, self.bound.encoding.center))
         form, rows = forms.exact_form(paths), (self.points * self.spread)[:, np.argsort(self.order)]
-        scores = np.hstack([form.read(block.T)[0] for block in np.array_split(rows, 16)])
+        scores = np.hstack([form.score(block.T)[0] for block in np.array_split(rows, 16)])
         path, scores = scores.argmax(0), scores.reshape(count, -1, len(rows)).max(1)
         moved = []
         for pair in self.rng.permutation(count * (count - 1))[: _MOVES if count > 2 else 0]:

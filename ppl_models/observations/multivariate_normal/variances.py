@@ -1,7 +1,6 @@
 """Independent variances as parameters, under the weak prior of `core.parameters.covariances`."""
 
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,6 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Elementwise, priors
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.parameters.covariances import Covariances
-
-# Keeps the estimate of a component that has no rows finite.
-TINY = 1e-100
 
 
 @jax.tree_util.register_dataclass
@@ -73,15 +68,3 @@ def variances(
     parts = {field.name: getattr(plain, field.name) for field in fields(plain)}
     scatter = np.full(fixed.shape, count * typical)
     return WeakVariances(**parts, count=np.asarray(float(count)), scatter=scatter)
-
-
-def variance_mode(parameter: Any, count: Numbers, scatter: Numbers) -> Numbers | None:
-    """The M-step given expected counts and sums of squares; None where it has no closed form."""
-    if parameter.prior is not None:
-        return None
-    if isinstance(parameter, Covariances):
-        total = (count + parameter.count + TINY)[..., None, None]
-        return parameter.nearest(((scatter + scatter.mT) / 2 + parameter.scatter) / total)
-    if isinstance(parameter, WeakVariances):
-        count, scatter = count + parameter.count, jnp.maximum(scatter, 0) + parameter.scatter
-    return parameter.nearest(scatter / (count + TINY))
