@@ -1,8 +1,10 @@
 """Imports point one way, and using the library leaves the process as it was."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -11,7 +13,16 @@ import pytest
 import ppl_models as ppl
 
 PACKAGE = Path(ppl.__file__).parent
-SHARED_LAYERS = ["core", "execution", "tables", "regression", "inference", "results", "workflow"]
+SHARED_LAYERS = [
+    "core",
+    "execution",
+    "tables",
+    "regression",
+    "observations",
+    "inference",
+    "results",
+    "workflow",
+]
 FAMILIES = [
     path.parent.name for path in PACKAGE.glob("*/model.py") if path.parent.name not in SHARED_LAYERS
 ]
@@ -47,6 +58,38 @@ def test_kernels_are_pure_jax(family):
     paths = [*(PACKAGE / family).glob("kernel.py"), *(PACKAGE / family).glob("kernel/*.py")]
     assert paths
     assert not {name.split(".")[0] for name in imports(paths)} & {"numpyro", "pandas"}
+
+
+def modules():
+    """Each module's name and file."""
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        yield ".".join(parts).removesuffix(".__init__"), path
+
+
+def test_no_file_is_in_an_import_circle():
+    paths = dict(modules())
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports([path])}
+        & (paths.keys() - {module})
+        for module, path in paths.items()
+    }
+    assert sum(map(len, graph.values())) > len(paths)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_class_name_is_defined_twice():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for _, path in modules())
+    names = Counter(
+        node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    )
+    assert names["HMM"] == 1
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_each_folder_says_what_it_is_for():
+    for path in PACKAGE.rglob("__init__.py"):
+        assert ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))), path
 
 
 def test_importing_loads_nothing_heavy():

@@ -10,6 +10,7 @@ import numpyro
 from jax import Array
 from jaxtyping import Float, Int
 
+from ppl_models.core.names import unused
 from ppl_models.core.parameters import Choices, Parameter, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.observations import arguments as kinds
@@ -21,6 +22,9 @@ from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
 from ppl_models.regression.slopes import Slopes
+
+# The names of a program's other sites and plates.
+_OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
 
 type Parameters = Mapping[str, Parameter]
 
@@ -241,10 +245,10 @@ class Channel(NamedTuple):
     def observe(
         self, label: Array, values: Values, parameters: Parameters, rows: ChannelRows
     ) -> None:
-        """Observe the rows under a given or enumerated label, as one NumPyro site."""
+        """Observe the rows under a given or enumerated label, as a site named for the columns."""
         arguments = self.arguments_under(label, values, parameters, rows)
         distribution, value = self.family.given_missing(arguments, rows.y)
-        site = self.name("observed")
+        site = unused(self.name("")[:-1], {*parameters, *_OWN_SITES})
         numpyro.sample(site, distribution.mask(~jnp.isnan(rows.y).all(-1)), obs=value)
 
     def fed_back(

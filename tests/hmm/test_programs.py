@@ -10,6 +10,7 @@ from numpyro import handlers
 from numpyro.contrib.funsor import enum
 from numpyro.contrib.funsor import log_density as enumerated_log_density
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.inspect import get_model_relations
 from numpyro.infer.util import log_density
 
 import ppl_models as ppl
@@ -81,21 +82,39 @@ def ragged_panel():
     panel = (
         ppl.datasets.simulate_panel(5, 12)
         .data.drop([3, 20, 21, 22])
-        .assign(group=lambda d: d["subject"] % 2)
+        .assign(
+            group=lambda d: d["subject"] % 2,
+            twice=lambda d: d["subject"] % 3,
+            other=lambda d: np.cos(d["trial"]),
+            hits=lambda d: d["trial"] % 3,
+            misses=lambda d: d["trial"] % 2,
+            known=lambda d: d["trial"].where(d["trial"] < 2),
+        )
     )
     panel.loc[[0, 7], "rt"] = panel.loc[[7, 30], "answer"] = np.nan
     return panel
 
 
+CHANNELS = {"rt": "normal", "answer": "categorical"}
+RESTRICTED = {"transition": [[np.nan, np.nan, 0], [np.nan] * 3, [0.2, np.nan, np.nan]]}
+REGRESSIONS = {
+    "rt": ppl.Emission("student_t", loc="lag(rt) + (1 | subject)"),
+    "hits": ppl.Emission("binomial", total_count=2, probs="reward"),
+}
+VECTORS = {("rt", "other"): "multivariate_normal", ("hits", "misses"): "multinomial"}
+
+
 @pytest.mark.parametrize(
-    "options",
+    "model",
     [
-        {"fixed": {"transition": [[np.nan, np.nan, 0], [np.nan] * 3, [0.2, np.nan, np.nan]]}},
-        {"initial": "group", "transition": "reward + group"},
+        ppl.HMM(3, CHANNELS, sequence="subject", fixed=RESTRICTED, known="known", weights="twice"),
+        ppl.HMM(2, REGRESSIONS, sequence="subject", initial="group", transition="reward + group"),
+        ppl.HMM(2, VECTORS, sequence="subject", initial="stationary"),
+        ppl.HMMMixture(2, 2, {"hits": "poisson"}, sequence="subject"),
     ],
+    ids=["restricted", "regressions", "vectors", "mixture"],
 )
-def test_the_two_programs_have_one_density_and_gradient(x64, options):
-    model = ppl.HMM(3, {"rt": "normal", "answer": "categorical"}, sequence="subject", **options)
+def test_the_two_programs_have_one_density_and_gradient(x64, model):
     data = model.prepare(ragged_panel())
     rng = np.random.default_rng(0)
     point = {name: rng.normal(size=p.size) for name, p in data.parameters.items()}
@@ -114,11 +133,28 @@ def test_the_two_programs_have_one_density_and_gradient(x64, options):
     summed = value_and_gradient(log_density, model.program)
     np.testing.assert_allclose(
         summed,
-        value_and_gradient(enumerated_log_density, enum(model.enumerated_program, -1)),
+        value_and_gradient(enumerated_log_density, enum(model.enumerated_program, -2)),
         atol=1e-9,
         rtol=0,
     )
     assert np.isfinite(summed).all()
+
+
+def test_the_enumerated_program_has_the_textbooks_graph():
+    model = ppl.HMM(2, CHANNELS, sequence="subject")
+    relations = get_model_relations(model.enumerated_program, (model.prepare(ragged_panel()),))
+    parents = {name: set(found) for name, found in relations["sample_sample"].items() if found}
+    assert parents == {
+        "state": {"initial", "transition"},
+        "rt": {"state", "rt_loc", "rt_scale"},
+        "answer": {"state", "answer_probs"},
+    }
+    shown = relations["sample_dist"]
+    assert [shown[name] for name in ("transition", "rt_loc", "rt")] == [
+        "Dirichlet",
+        "Normal",
+        "Normal",
+    ]
 
 
 def test_plain_numpyro_runs_the_program_in_its_own_precision():

@@ -1,6 +1,5 @@
 """Which of a hidden Markov model's parameters the data has any bearing on."""
 
-
 import numpy as np
 from jaxtyping import Float
 

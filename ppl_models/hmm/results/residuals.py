@@ -1,6 +1,5 @@
 """Pseudo-residuals: each observation's place in its predictive distribution, on a normal scale."""
 
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
