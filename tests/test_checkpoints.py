@@ -12,7 +12,9 @@ import pytest
 
 import ppl_models as ppl
 from ppl_models.execution import checkpoints, workers
-from ppl_models.inference import chain, climb, step
+from ppl_models.inference import climb
+from ppl_models.inference.em import step
+from ppl_models.inference.nuts import chain
 from ppl_models.topics import sweeps
 from tests.cluster.frames import cut, panel, triplets
 

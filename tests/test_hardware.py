@@ -6,7 +6,7 @@ import pytest
 import ppl_models as ppl
 from ppl_models.execution import hardware
 from ppl_models.hmm import kernel
-from ppl_models.inference.step import Divided
+from ppl_models.inference.em.step import Divided
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 STEPS = {"max_iter": 3, "tol": 0, "n_starts": 1}

@@ -48,7 +48,7 @@ PILOT = 30_000
 
 
 @storable("bound_hmm")
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BoundHMM(BoundModel):
     """``source`` holds the columns that the model reads, in the user's row order."""
 
@@ -105,11 +105,11 @@ class BoundHMM(BoundModel):
     def parameterisation(self) -> Parameterisation:
         return Parameterisation(self.model, self.encoding)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return self.parameterisation.layout
 
-    @property
+    @cached_property
     def parameters(self) -> dict[str, Parameter]:
         return self.parameterisation.parameters
 
@@ -118,7 +118,7 @@ class BoundHMM(BoundModel):
         return [f"{stem}_z" for stem, formula in self.model.formulas.items() if formula.subject]
 
     @cached_property
-    def local(self) -> np.ndarray | None:
+    def effect_positions(self) -> np.ndarray | None:
         """``[subject, effect]`` positions of the random intercepts in the unconstrained vector."""
         names = self.effect_names
         positions = self.target.density.split(np.arange(self.target.size)) if names else {}

@@ -17,7 +17,7 @@ from ppl_models.core.parameters import Simplex, Values, log_prior
 from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel, logits
 from ppl_models.hmm.data import Prepared
-from ppl_models.inference.step import EMStep, Update
+from ppl_models.inference.em.step import EMStep, Update
 
 # The kernel's factors, in order; each channel's follows.
 _MOVES, _STARTS, _CHANNELS = 0, 1, 2

@@ -55,9 +55,9 @@ def adapt(fit: "HMMFit", data: Any, draws: Values) -> tuple[BoundHMM, Values, fl
         return fit.problem, draws, None
     bound, values = with_new(fit.problem, data, one_draw(fit.values), np.zeros)
     n_known = len(fit.problem.encoding.subjects)
-    if len(bound.encoding.subjects) == n_known or bound.local is None:
+    if len(bound.encoding.subjects) == n_known or bound.effect_positions is None:
         return bound, _extended(draws, bound, lambda name, first: values[name][0, first:]), None
-    marginal = Marginal(bound.target, bound.local[n_known:])
+    marginal = Marginal(bound.target, bound.effect_positions[n_known:])
     z = marginal.unconstrain({name: value[0] for name, value in values.items()})
     best = marginal.constrain(z)
     return (

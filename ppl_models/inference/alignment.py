@@ -4,17 +4,20 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ppl_models.core.parameters import Parameter, Simplex, Values, log_prior
+from ppl_models.core.parameters import Layout, Parameter, Simplex, Values, log_prior, nearest
+from ppl_models.core.parameters.priors import Prior
 from ppl_models.execution.mapping import over_draws
 
 # Up to this many labels every permutation is examined, which also finds cyclic symmetries.
 _FEW = 6
 _PASSES = 5
+_MOST_SWAPS = 12
 
 
 def _log_prior(values: Values, parameters: Mapping[str, Parameter]) -> Array:
@@ -37,6 +40,26 @@ class Permutations:
     custom: tuple[str, ...] = ()
     names: tuple[Hashable, ...] = ()
     pinned: tuple[int, ...] = ()
+
+    @classmethod
+    def along(
+        cls,
+        dims: Sequence[str],
+        layout: Layout,
+        parameters: Mapping[str, Parameter],
+        priors: str | Mapping[str, Prior],
+        sort_keys: Callable[[Values], Float[np.ndarray, "key label"]],
+    ) -> Self:
+        """The symmetry of the labels that run along ``dims``, under a model's ``priors=``."""
+        axes = {
+            name: tuple(i for i, dim in enumerate(own) if dim in dims)
+            for name, own in layout.dims.items()
+        }
+        given = {} if isinstance(priors, str) else priors
+        custom = tuple(name for name, prior in given.items() if not isinstance(prior, str))
+        names = tuple(layout.coords[dims[0]])
+        labelled = {name: own for name, own in axes.items() if own}
+        return cls(parameters, labelled, len(names), sort_keys, custom, names)
 
     def permute(self, draws: Values, orders: Int[np.ndarray, "draw label"]) -> Values:
         """Label ``j`` of each result is label ``orders[draw, j]`` of that draw."""
@@ -189,3 +212,12 @@ class Permutations:
                 gap[runaway[:-1] | runaway[-1]] = 0
             gaps = np.maximum(gaps, gap)
         return gaps
+
+
+def swapped_starts(labels: Permutations, values: Values, rng: np.random.Generator) -> list[Values]:
+    """Starts in which two labels that the priors tell apart have changed places."""
+    if labels.n_labels > _MOST_SWAPS or labels.pinned:
+        return []
+    swaps = [s for s in labels.swaps()[1:] if (labels.classes[s] != labels.classes).any()]
+    chosen = rng.permutation(len(swaps))[:_MOST_SWAPS]
+    return [nearest(labels.parameters, labels.reorder(values, swaps[i])) for i in chosen]

@@ -13,9 +13,9 @@ from ppl_models.execution.stacks import form_of
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
+from ppl_models.inference.em.step import Divided, EMStep
 from ppl_models.inference.protocol import Outcome
 from ppl_models.inference.search import Request, Steps
-from ppl_models.inference.step import Divided, EMStep
 
 # Above this many numbers, a problem fills a call by itself.
 _SMALL = 2**17

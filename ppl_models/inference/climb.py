@@ -17,8 +17,8 @@ from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
+from ppl_models.inference.em.step import Divided, EMStep
 from ppl_models.inference.protocol import Mode
-from ppl_models.inference.step import Divided, EMStep
 
 _PATIENCE, _STRIDE = 120, 12
 

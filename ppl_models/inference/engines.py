@@ -1,7 +1,7 @@
 """The engines by name."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,11 +21,11 @@ from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.nuts import fit_nuts
 from ppl_models.inference.options import keywords, require_keyword, require_types
 from ppl_models.inference.point import em_steps, fit_em, fit_map
-from ppl_models.inference.protocol import Outcome, Problem
+from ppl_models.inference.protocol import Engine, Outcome, Problem
 from ppl_models.inference.search import Steps
 from ppl_models.inference.svi import fit_svi
 
-ENGINES: dict[str, Callable[..., Outcome]] = {
+ENGINES: dict[str, Engine] = {
     "em": fit_em,
     "map": fit_map,
     "svi": fit_svi,
@@ -39,7 +39,7 @@ def require_method(method: object) -> None:
     require_known("method", method, ENGINES)
 
 
-def options_of(method: str, engines: Mapping[str, Callable[..., Outcome]] = ENGINES) -> list[str]:
+def options_of(method: str, engines: Mapping[str, Engine] = ENGINES) -> list[str]:
     """The keywords that `run` takes for this method."""
     require_method(method)
     return [*keywords(engines[method]), "device"]
@@ -52,7 +52,7 @@ def random_state(seed: int | None) -> np.random.Generator:
 
 
 def check_options(problem: Problem, method: str, options: Mapping[str, Any]) -> None:
-    engines = getattr(problem, "engines", ENGINES)
+    engines = problem.engines or ENGINES
     known = options_of(method, engines)
     for name in options:
         require_keyword(f"option of method={method!r}:", name, known)
@@ -126,14 +126,14 @@ def run(
     """
     with _running([problem], None if device is None else hardware.choose(device)):
         check_options(problem, method, options)
-        engine = getattr(problem, "engines", ENGINES)[method]
+        engine = (problem.engines or ENGINES)[method]
         with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
             options = _saving_to(checkpoint, options)
             return _seeded(engine(problem, random_state(seed), progress, **options), seed)
 
 
 def run_each(
-    jobs: Mapping[Any, tuple[Any, dict[str, Any]]],
+    jobs: Mapping[Any, tuple[Problem, dict[str, Any]]],
     method: str,
     seed: int | None,
     progress: bool | None,
@@ -143,12 +143,12 @@ def run_each(
     with scope():
         check_options(first, method, options)
 
-    def steps(problem: Any, options: dict[str, Any]) -> Steps[Outcome]:
+    def steps(problem: Problem, options: dict[str, Any]) -> Steps[Outcome]:
         rng = random_state(seed)
         outcome = yield from em_steps(problem, problem.unplaced_em_data(), rng, bar, **options)
         return _seeded(outcome, seed)
 
-    def alone(job: tuple[Any, dict[str, Any]]) -> Outcome | DataError:
+    def alone(job: tuple[Problem, dict[str, Any]]) -> Outcome | DataError:
         try:
             return run(job[0], method, seed, False, **job[1])
         except DataError as error:
@@ -165,7 +165,7 @@ def run_each(
             key: (problem, _saving_to(checkpoint, own, i))
             for i, (key, (problem, own)) in enumerate(jobs.items())
         }
-        if method == "em" and not hasattr(first, "engines") and not marginal_of(first):
+        if method == "em" and first.engines is None and not marginal_of(first):
             with progress_bar(progress, "Finding modes") as bar:
                 return run_together({key: steps(*job) for key, job in jobs.items()}, bar)
         with progress_bar(progress, "Fitting", len(jobs)) as bar:

@@ -4,7 +4,7 @@ They include the Jacobian. Without it a probability estimated near zero has almo
 the logit scale, and draws from that Gaussian are far too wide.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.inference import quasi_newton, turns
-from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
+from ppl_models.inference.curvature import DENSE_LIMIT
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
-from ppl_models.inference.protocol import Problem
+from ppl_models.inference.protocol import GaussianMode, Modes, Problem
 from ppl_models.inference.search import like, search
 
 CHAINS, DRAWS = 4, 1000
@@ -24,12 +24,8 @@ COMPARABLE = 0.05
 _MOST_MODES = 6
 
 
-class Peak(NamedTuple):
-    gaussian: Gaussian
-    log_mass: float
-
-
-def peak_near(problem: Problem, values: Values) -> Peak:
+def mode_near(problem: Problem, values: Values) -> GaussianMode:
+    """Climb from ``values`` to the nearest mode, and return the Laplace approximation there."""
     marginal = marginal_of(problem)
     target = marginal or problem.target
     inward = {name: p.inward(values[name]) for name, p in problem.parameters.items()}
@@ -40,25 +36,22 @@ def peak_near(problem: Problem, values: Values) -> Peak:
     if summit.converged and gaussian.usable:
         # What is left is too little to change the curvature, so one Newton step finishes the climb.
         gaussian = gaussian._replace(center=gaussian.position(gaussian.pull_back(point.gradient)))
-    return Peak(
+    return GaussianMode(
         marginal.joined(gaussian) if marginal else gaussian, point.value + gaussian.log_volume
     )
 
 
-def find_peaks(
+def find_modes(
     problem: Problem,
     rng: np.random.Generator,
     n_starts: int | None,
-    init: Any,
+    init: object,
     progress: bool | None,
     checkpoint: Checkpoint = NOWHERE,
-) -> tuple[list[Peak], Values, list[np.ndarray]]:
-    """The distinct peaks of comparable mass, heaviest first; the labels' pivot; and the climbs.
-
-    A problem that has found its own gives all three as ``peaks``.
-    """
-    if hasattr(problem, "peaks"):
-        return problem.peaks
+) -> Modes:
+    """Search for the distinct modes of comparable mass, unless the problem knows them already."""
+    if problem.modes is not None:
+        return problem.modes
     found = search(
         problem,
         rng,
@@ -68,23 +61,23 @@ def find_peaks(
         progress=progress,
         checkpoint=checkpoint,
     )
-    target, peaks = problem.target, list[Peak]()
-    candidates = (peak_near(problem, mode.values) for mode in found.modes[:_MOST_MODES])
-    for peak in sorted(candidates, key=lambda peak: -peak.log_mass):
-        if peaks and peak.log_mass < peaks[0].log_mass + np.log(COMPARABLE):
+    target, modes = problem.target, list[GaussianMode]()
+    candidates = (mode_near(problem, mode.values) for mode in found.modes[:_MOST_MODES])
+    for mode in sorted(candidates, key=lambda mode: -mode.log_mass):
+        if modes and mode.log_mass < modes[0].log_mass + np.log(COMPARABLE):
             break
-        values = target.constrain(peak.gaussian.center)
+        values = target.constrain(mode.gaussian.center)
         apart = (
             other.gaussian.whiten(
                 target.unconstrain(like(problem, values, target.constrain(other.gaussian.center)))
             )
-            for other in peaks
+            for other in modes
         )
         if all(np.linalg.norm(offset) > 2 for offset in apart):
-            peaks.append(peak)
-    heaviest = target.constrain(peaks[0].gaussian.center)
+            modes.append(mode)
+    heaviest = target.constrain(modes[0].gaussian.center)
     # The highest mode sets the order of the labels, as it does for the point engines.
-    return peaks, like(problem, heaviest, found.modes[0].values), found.climbs
+    return Modes(modes, like(problem, heaviest, found.modes[0].values), found.climbs)
 
 
 def require_proper(problem: Problem, purpose: str) -> None:
@@ -143,7 +136,7 @@ def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> A
             f"Laplace intervals are limited to {DENSE_LIMIT} parameters, and this model has "
             f"{target.size}. Use method='svi' or 'nuts'; .params still holds the estimate."
         )
-    gaussian = peak_near(problem, values).gaussian
+    gaussian = mode_near(problem, values).gaussian
     offsets = gaussian.position(rng.standard_normal((CHAINS, DRAWS, target.size))) - gaussian.center
     flat = np.linalg.qr(gaussian.flat.T).Q.T
     z = gaussian.center + offsets - offsets @ flat.T @ flat
@@ -164,3 +157,7 @@ def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> A
         for name, probe in probes.items()
     }
     return Approximation(draws, undetermined)
+
+
+# OLD NAMES, until the families have moved: delete from here to the end of the file.
+Peak = GaussianMode

@@ -156,5 +156,5 @@ class Marginal:
 
 def marginal_of(problem: Problem) -> Any:
     """The problem's `Marginal`, or None if it has no random effects."""
-    local = getattr(problem, "local", None)
-    return None if local is None else Marginal(problem.target, local)
+    positions = problem.effect_positions
+    return None if positions is None else Marginal(problem.target, positions)

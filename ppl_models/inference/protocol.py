@@ -1,15 +1,18 @@
 """What an engine needs from a model bound to data, and what it gives back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ppl_models.core.codec import storable
+from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.inference.step import EMStep
-from ppl_models.inference.target import Target
+from ppl_models.inference.curvature import Gaussian
+from ppl_models.inference.em.step import Divided, EMStep
+from ppl_models.inference.target import ProgramData, Target
 
 
 class Labels(Protocol):
@@ -25,48 +28,6 @@ class Labels(Protocol):
         """Each point's largest scale-free difference from ``pivot``, in its closest arrangement."""
 
 
-class Problem(Protocol):
-    """A model bound to data.
-
-    It may also have ``local``, the ``[group, effect]`` positions of standard normal random effects
-    that point engines integrate out; ``engines`` of its own; and ``peaks`` that it has found
-    itself.
-    """
-
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def labels(self) -> Labels: ...
-
-    @property
-    def parameters(self) -> Mapping[str, Parameter]:
-        """Empty for a user's own program."""
-
-    @property
-    def em_step(self) -> EMStep | None: ...
-
-    @property
-    def em_data(self) -> Any:
-        """What `em_step` reads: the target's data, or the same rows `Divided`."""
-
-    @property
-    def identity(self) -> str:
-        """A digest of the data and the priors, by which a checkpoint knows its fit."""
-
-    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
-        """Different starting values; as many as the model thinks wise when ``count`` is None."""
-
-    def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Starts that might escape from this mode to a better one."""
-
-    def read_values(self, given: Any, rng: np.random.Generator) -> Values:
-        """A user's ``init=`` as complete starting values."""
-
-    def batches(self, size: int, rng: np.random.Generator) -> Sequence[Any]:
-        """Minibatches of one shape, on which the program's mean log density is the full one."""
-
-
 class Mode(NamedTuple):
     """Where one climb ended. The histories start before its first iteration."""
 
@@ -78,6 +39,25 @@ class Mode(NamedTuple):
     @property
     def objective(self) -> float:
         return float(self.objectives[-1])
+
+
+class GaussianMode(NamedTuple):
+    """The Laplace approximation at one mode, and the log of the posterior mass that it implies."""
+
+    gaussian: Gaussian
+    log_mass: float
+
+
+class Modes(NamedTuple):
+    """Where a sampler starts: the distinct modes of comparable mass, heaviest first.
+
+    ``pivot`` is the point to whose labels draws are aligned, and ``climbs`` holds the objective
+    along every start of the search.
+    """
+
+    found: list[GaussianMode]
+    pivot: Values
+    climbs: list[np.ndarray]
 
 
 @storable("report")
@@ -116,3 +96,80 @@ class Outcome(NamedTuple):
     values: Values
     draws: Values | None
     report: Report
+
+
+# (problem, rng, progress, **options) -> Outcome. Its keyword-only arguments are its options.
+type Engine = Callable[..., Outcome]
+
+
+class Problem:
+    """What an engine is given. A subclass supplies `target`, `labels`, `parameters` and `starts`.
+
+    The members that default to None are abilities, which a problem may lack. A subclass may
+    supply any cached member as a property, a class attribute or a field, or assign to it.
+    """
+
+    @cached_property
+    def target(self) -> Target:
+        """The log posterior density over one unconstrained vector."""
+        raise NotImplementedError
+
+    @cached_property
+    def labels(self) -> Labels:
+        """The symmetries of that density."""
+        raise NotImplementedError
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """The parameters by name; none for a user's own program."""
+        return {}
+
+    @cached_property
+    def em_step(self) -> EMStep | None:
+        """One EM iteration."""
+        return None
+
+    @cached_property
+    def em_data(self) -> ProgramData | Divided:
+        """What `em_step` reads: the target's data, or the same rows `Divided`."""
+        return self.target.data
+
+    @cached_property
+    def effect_positions(self) -> np.ndarray | None:
+        """Where the vector has random effects ``[group, effect]``, to be integrated out."""
+        return None
+
+    @cached_property
+    def engines(self) -> Mapping[str, Engine] | None:
+        """Engines by name, to run in place of the shared ones."""
+        return None
+
+    @cached_property
+    def modes(self) -> Modes | None:
+        """Modes that are already known, so that a sampler need not search for them."""
+        return None
+
+    @property
+    def identity(self) -> str:
+        """A digest of the data and the priors, by which a checkpoint knows its fit."""
+        raise NotImplementedError
+
+    def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
+        """Different starting values; as many as the model thinks wise when ``count`` is None."""
+        raise NotImplementedError
+
+    def read_values(self, given: object, rng: np.random.Generator) -> Values:
+        """Turn a user's ``init=`` into complete starting values."""
+        raise NotImplementedError
+
+    def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        """Starts that might escape from this mode to a better one."""
+        return []
+
+    def batches(self, size: int, rng: np.random.Generator) -> Sequence[ProgramData]:
+        """Minibatches of one shape, on which the program's mean log density is the full one."""
+        raise DataError("batch_size needs one of the library's models, whose data can be divided.")
+
+    def unplaced_em_data(self) -> ProgramData | Divided:
+        """`em_data`, with small data left on the host, where it can be stacked with other data."""
+        return self.em_data

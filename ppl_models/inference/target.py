@@ -16,13 +16,17 @@ from numpyro.distributions.transforms import biject_to
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution import stacks
 from ppl_models.execution.runtime import compiled, on_device
-from ppl_models.inference.step import Divided
+from ppl_models.inference.em.step import Divided
+
+# A program's one argument. It is a tree of arrays, whose form only the program's family knows.
+type ProgramData = Any
+type Program = Callable[[ProgramData], object]
 
 
 class Density(NamedTuple):
     """``program(data)`` and the unconstrained shapes of its latent sites, in the vector's order."""
 
-    program: Callable[[Any], Any]
+    program: Program
     sites: tuple[tuple[str, tuple[int, ...]], ...]
 
     def split(self, z: Any) -> Values:
@@ -32,7 +36,7 @@ class Density(NamedTuple):
             for (name, shape), start, end in zip(self.sites, ends, ends[1:], strict=False)
         }
 
-    def trace(self, z: Float[Array, " size"], data: Any) -> tuple[dict[str, Any], Array]:
+    def trace(self, z: Float[Array, " size"], data: ProgramData) -> tuple[dict[str, Any], Array]:
         """The program's sites at ``z``, and the log Jacobian of constraining them."""
         parts, log_jacobians = self.split(z), []
 
@@ -49,7 +53,9 @@ class Density(NamedTuple):
         program = handlers.substitute(self.program, substitute_fn=constrain)
         return handlers.trace(program).get_trace(data), sum(log_jacobians, jnp.zeros(()))
 
-    def terms(self, z: Float[Array, " size"], data: Any, jacobian: Any) -> tuple[Array, Array]:
+    def terms(
+        self, z: Float[Array, " size"], data: ProgramData, jacobian: Any
+    ) -> tuple[Array, Array]:
         """The log density, with the Jacobian weighted by 0 or 1, and the log-likelihood in it."""
         sites, log_jacobian = self.trace(z, data)
         totals = {True: jnp.zeros(()), False: jnp.zeros(())}
@@ -58,7 +64,7 @@ class Density(NamedTuple):
                 totals[site["is_observed"]] += site_log_prob(site).sum()
         return totals[True] + totals[False] + jacobian * log_jacobian, totals[True]
 
-    def log_density(self, z: Float[Array, " size"], data: Any) -> Array:
+    def log_density(self, z: Float[Array, " size"], data: ProgramData) -> Array:
         """The log posterior density of ``z``, up to a constant."""
         return self.terms(z, data, 1)[0]
 
@@ -75,16 +81,16 @@ class Point(NamedTuple):
 
 @compiled
 def _evaluate(
-    density: Density, z: Array, data: Any, jacobian: Array
+    density: Density, z: Array, data: ProgramData, jacobian: Array
 ) -> tuple[tuple[Array, Array], Array]:
     return jax.value_and_grad(density.terms, has_aux=True)(z, data, jacobian)
 
 
 @compiled
-def _shares(density: Density, z: Array, data: Any, jacobian: Array, size: Array) -> Any:
+def _shares(density: Density, z: Array, data: ProgramData, jacobian: Array, size: Array) -> Any:
     """Some parts' terms of the density: each one's likelihood, and an equal share of the prior."""
 
-    def share(part: Any) -> tuple[Any, None]:
+    def share(part: ProgramData) -> tuple[Any, None]:
         terms = jax.value_and_grad(density.terms, has_aux=True)(
             z, replace(part, weight=size), jacobian
         )
@@ -93,7 +99,7 @@ def _shares(density: Density, z: Array, data: Any, jacobian: Array, size: Array)
     return stacks.over(data, share)[0]
 
 
-def _share(part: Any, density: Density, z: np.ndarray, jacobian: Any, size: int) -> Any:
+def _share(part: ProgramData, density: Density, z: np.ndarray, jacobian: Any, size: int) -> Any:
     return _shares(density, z, part, jacobian, np.float64(size))
 
 
@@ -107,7 +113,7 @@ class Target:
     """
 
     density: Density
-    data: Any
+    data: ProgramData
     constrain: Callable[[Float[np.ndarray, "*draw size"]], Values]
     unconstrain: Callable[[Values], Float[np.ndarray, " size"]]
     widest: float
@@ -116,7 +122,7 @@ class Target:
 
     @classmethod
     def of_parameters(
-        cls, program: Callable[[Any], Any], data: Any, parameters: Mapping[str, Parameter]
+        cls, program: Program, data: ProgramData, parameters: Mapping[str, Parameter]
     ) -> "Target":
         """For a program whose latent sites come from `sample_sites`; its maps compile nothing."""
         density = Density(
@@ -141,7 +147,9 @@ class Target:
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.density.sites)
 
-    def evaluate(self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: Any = None) -> Point:
+    def evaluate(
+        self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: ProgramData = None
+    ) -> Point:
         """The log density and its gradient; minus infinity wherever either is not finite."""
         data = (self.divided or self.data) if data is None else data
         (value, log_likelihood), gradient = (

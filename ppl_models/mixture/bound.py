@@ -18,8 +18,8 @@ from ppl_models.execution import hardware
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.parts import Parts
 from ppl_models.execution.workers import in_parallel, n_cores
+from ppl_models.inference.em.step import Divided
 from ppl_models.inference.search import piloted
-from ppl_models.inference.step import Divided
 from ppl_models.mixture import blocks, parameters, programs, queries
 from ppl_models.mixture.blocks import Placement, Plain, Prepared, layer_names, layers_of
 from ppl_models.mixture.checks import RowChecks
@@ -41,7 +41,7 @@ _FEATURE_REACH = 300
 
 
 @storable("bound_mixture")
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BoundMixture(BoundModel):
     """Starts come from one kind of ``partition``, or several, then ``stochastic`` EM iterations."""
 

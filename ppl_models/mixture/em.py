@@ -24,7 +24,7 @@ from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.execution.parts import added
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
-from ppl_models.inference.step import EMStep, Update
+from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.forms import Moments

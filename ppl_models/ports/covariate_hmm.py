@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import n_free
 from ppl_models.core.parameters.priors import Ridge
 from ppl_models.hmm import queries
 from ppl_models.hmm.fit import HMMFit
@@ -180,11 +181,11 @@ class CovariateSequenceHMM:
 
     def _coefficients(self, kind: str) -> np.ndarray:
         name = f"{kind}_coef"
-        standardised = self.fit.problem.parameters[name].standardised(self.fit.values[name])  # type: ignore[attr-defined]
+        standardised = self.fit.bound.parameters[name].standardised(self.fit.values[name])  # type: ignore[attr-defined]
         return standardised - standardised[..., -1:]
 
     def _by_sequence(self, values: Any, dropped: int = 0) -> dict[Hashable, Any]:
-        lengths = self.fit.problem.sequences.lengths - dropped
+        lengths = self.fit.bound.sequences.lengths - dropped
         rows = values.iloc if isinstance(values, pd.DataFrame) else values
         return {
             key: rows[end - length : end]
@@ -193,11 +194,11 @@ class CovariateSequenceHMM:
 
     def _moment(self, kind: str, which: str) -> pd.Series:
         return pd.Series(
-            getattr(self.fit.problem.encoding.designs[kind], which), self._terms(kind)
+            getattr(self.fit.bound.encoding.designs[kind], which), self._terms(kind)
         ).iloc[1:]
 
     def _design(self, kind: str, rows: np.ndarray) -> pd.DataFrame:
-        covariates = getattr(self.fit.problem.rows, kind)
+        covariates = getattr(self.fit.bound.rows, kind)
         return pd.DataFrame(
             covariates.table[covariates.codes], self._data.index[rows], self._terms(kind)
         )
@@ -208,7 +209,7 @@ class CovariateSequenceHMM:
 
     @property
     def symbol_names(self) -> list[Hashable]:
-        return list(self.fit.problem.encoding.profiles[0].symbols)
+        return list(self.fit.bound.encoding.profiles[0].symbols)
 
     @property
     def columns(self) -> dict[str, str]:
@@ -234,7 +235,7 @@ class CovariateSequenceHMM:
 
     @property
     def sequence_ids(self) -> list[Hashable]:
-        return self.fit.problem.sequences.ids.tolist()
+        return self.fit.bound.sequences.ids.tolist()
 
     @cached_property
     def sequence_log_likelihoods(self) -> pd.Series:
@@ -252,7 +253,7 @@ class CovariateSequenceHMM:
         converges, else 1.
         """
         return (
-            (~queries.m_step_converges(self.fit.problem, self.fit.values, self.call["inner_maxit"]))
+            (~queries.m_step_converges(self.fit.bound, self.fit.values, self.call["inner_maxit"]))
             .astype(int)
             .tolist()
         )
@@ -261,7 +262,7 @@ class CovariateSequenceHMM:
     iterations = property(lambda self: self.fit.n_iter)
     converged = property(lambda self: self.fit.converged)
     # The R package counts every free parameter, whether or not the data bears on it.
-    n_parameters = property(lambda self: self.fit.problem.n_free)
+    n_parameters = property(lambda self: n_free(self.fit.bound.parameters))
     n_observations = property(lambda self: self.fit.n_observations)
     aic = property(lambda self: 2 * self.n_parameters - 2 * self.log_likelihood)
     bic = property(
@@ -275,35 +276,33 @@ class CovariateSequenceHMM:
     @cached_property
     def training_data(self) -> pd.DataFrame:
         """The data, sorted, with each row's original position counted from 1."""
-        rows = self.fit.problem.sequences.rows
+        rows = self.fit.bound.sequences.rows
         return self._data.iloc[rows].assign(**{".gp3_adv_original_row": rows + 1})
 
     @cached_property
     def training_observations(self) -> dict[Hashable, np.ndarray]:
-        return self._by_sequence(np.nan_to_num(self.fit.problem.rows.y[0] + 1).astype(int))
+        return self._by_sequence(np.nan_to_num(self.fit.bound.rows.y[0] + 1).astype(int))
 
     @cached_property
     def training_orders(self) -> dict[Hashable, np.ndarray]:
-        problem = self.fit.problem
+        problem = self.fit.bound
         return self._by_sequence(
             problem.training_data[self.columns["order"]].to_numpy()[problem.sequences.rows]
         )
 
     @cached_property
     def training_initial_design(self) -> pd.DataFrame:
-        sequences = self.fit.problem.sequences
+        sequences = self.fit.bound.sequences
         return self._design("initial", sequences.rows[sequences.starts])
 
     @cached_property
     def training_transition_design(self) -> dict[Hashable, pd.DataFrame]:
         return self._by_sequence(
-            self._design("transition", self.fit.problem.sequences.leaving), dropped=1
+            self._design("transition", self.fit.bound.sequences.leaving), dropped=1
         )
 
     @cached_property
     def posteriors(self) -> dict[Hashable, pd.DataFrame] | None:
         if not self.call["keep_posteriors"]:
             return None
-        return self._by_sequence(
-            self.fit.state_probabilities().iloc[self.fit.problem.sequences.rows]
-        )
+        return self._by_sequence(self.fit.state_probabilities().iloc[self.fit.bound.sequences.rows])

@@ -174,7 +174,7 @@ def _run(
 
 
 def _result(climb: em.Climb, fit: SupervisedFit) -> MLSTMResult:
-    order, corpus, values = climb.order(), fit.problem.corpus, fit.values
+    order, corpus, values = climb.order(), fit.bound.corpus, fit.values
     nd, nw = climb.document_counts()[:, order], climb.best.word_counts.T[order].astype(float)
     scale = climb.best.state.regression.scatter[np.ix_(order, order)]
     n_topics, n_responses = values["coef"].shape

@@ -114,7 +114,7 @@ def viterbi(
     fit = HMM(states, {"symbol": "categorical"}).with_params(
         sequence, initial=initial, transition=transition, symbol_probs=emission
     )
-    scores, origins = queries.trellis(fit.problem, fit.values)
+    scores, origins = queries.trellis(fit.bound, fit.values)
     names = pd.Index(fit.model.state_labels, name="state")
     trellis = pd.DataFrame(scores / np.log(base), sequence.index, names)
     history = pd.DataFrame(names.to_numpy()[origins], sequence.index, names)

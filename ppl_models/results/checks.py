@@ -1,16 +1,14 @@
 """What cross-validation and predictive checks need from a model bound to data."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
 from ppl_models.core.parameters import Values
-
-if TYPE_CHECKING:
-    from ppl_models.results.bound import Subject
+from ppl_models.inference.protocol import Problem
 
 # The unit of a series in which each row is scored given the earlier rows only.
 STEP_AHEAD = "step_ahead"
@@ -23,7 +21,7 @@ class Variable(NamedTuple):
     values: np.ndarray
 
 
-class Checks(Protocol):
+class Checks[HeldOut: Problem](Protocol):
     """The data at two grains: as given, and as the units that cross-validation leaves out.
 
     ``draws`` have one leading axis, and ``seeds`` one integer per draw, so that a replicate does
@@ -65,11 +63,11 @@ class Checks(Protocol):
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         """Draws of `units`, each unit from its distribution given the others."""
 
-    def without(self, units: np.ndarray) -> "Subject | None":
+    def without(self, units: np.ndarray) -> HeldOut | None:
         """The problem with these units held out, or None where that is not possible."""
 
     def refit_log_weights(
-        self, units: np.ndarray, held_out: "Subject", draws: Values
+        self, units: np.ndarray, held_out: HeldOut, draws: Values
     ) -> Float[np.ndarray, " draw"]:
         """The log importance weights of draws from ``held_out``, which is `without` these units.
 

@@ -1,7 +1,6 @@
 """The checks behind `Fit.diagnose`: of the engine's run, and of the estimate itself."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,16 +14,15 @@ from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
 from ppl_models.inference.laplace import COMPARABLE
 from ppl_models.inference.protocol import Report
 from ppl_models.inference.svi import K_HAT_LIMIT
-from ppl_models.results.bound import BoundModel, Subject
 from ppl_models.results.findings import Finding
+from ppl_models.results.protocol import ModelProblem, Reportable
 
 
 def of_run(
-    problem: Subject, values: Values, draws: Values | None, report: Report
+    problem: Reportable, values: Values, draws: Values | None, report: Report
 ) -> Iterator[Finding]:
     """The checks that are cheap enough to make on every fit."""
-    if isinstance(problem, BoundModel):
-        yield from problem.findings()
+    yield from problem.findings()
     if report.method == "nuts" and draws is not None:
         yield from _of_chains(draws, report)
     elif not report.converged:
@@ -156,7 +154,7 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
         )
 
 
-def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Finding]:
+def of_estimate(problem: Reportable, values: Values, report: Report) -> Iterator[Finding]:
     """Notes on what was estimated. Some need a few passes over the data."""
     if report.relabelled > 0:
         yield Finding(
@@ -180,11 +178,11 @@ def of_estimate(problem: Subject, values: Values, report: Report) -> Iterator[Fi
             "Use priors='weak', or hold such entries with fixed=.",
         )
     # A mean over several modes describes none of them.
-    if isinstance(problem, BoundModel) and len(set(report.chain_modes)) < 2:
+    if isinstance(problem, ModelProblem) and len(set(report.chain_modes)) < 2:
         yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]
 
 
-def unchecked(problem: BoundModel) -> Finding:
+def unchecked(problem: ModelProblem) -> Finding:
     return Finding(
         "unchecked",
         False,
@@ -193,7 +191,7 @@ def unchecked(problem: BoundModel) -> Finding:
     )
 
 
-def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
+def _of_labels(problem: ModelProblem, values: Values) -> Iterator[Finding]:
     if problem.labels.n_labels == 1:
         return
     noun, labels, counts = problem.label_noun, problem.labels, problem.occupancy(values)
@@ -216,11 +214,10 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
         for i, j in enumerate(distances.argmin(1).tolist())
         if np.isfinite(distances[i, j]) and not empty[i]
     }
-    subject: Subject = problem  # type: ignore[assignment]
-    price = subject.n_parameters / labels.n_labels * np.log(max(subject.n_observations, 2)) / 2
-    full = _merged_log_likelihood(subject, labels, values, 0, 0) if pairs else 0
+    price = problem.n_parameters / labels.n_labels * np.log(max(problem.n_observations, 2)) / 2
+    full = _merged_log_likelihood(problem, values, 0, 0) if pairs else 0
     for i, j in sorted(pairs):
-        loss = full - _merged_log_likelihood(subject, labels, values, i, j)
+        loss = full - _merged_log_likelihood(problem, values, i, j)
         if loss < price:
             yield Finding(
                 "duplicate",
@@ -232,11 +229,10 @@ def _of_labels(problem: BoundModel, values: Values) -> Iterator[Finding]:
             )
 
 
-def _merged_log_likelihood(problem: Subject, labels: Any, values: Values, i: int, j: int) -> float:
-    """Fit the model with one label fewer, by EM steps that keep labels ``i`` and ``j``
-    identical.
-    """
+def _merged_log_likelihood(problem: ModelProblem, values: Values, i: int, j: int) -> float:
+    """The log-likelihood after some EM steps that keep labels ``i`` and ``j`` identical."""
     assert problem.em_step is not None
+    labels = problem.labels
     order, bar = np.arange(labels.n_labels), progress_bar(False, "")
     order[[i, j]] = j, i
     for _ in range(12 if i != j else 1):

@@ -19,10 +19,11 @@ from ppl_models.inference.convergence import mixing
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
 from ppl_models.results import diagnostics, display, lazy, plots
-from ppl_models.results.bound import BoundModel, Subject
+from ppl_models.results.bound import BoundModel
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.loo import cross_validate
 from ppl_models.results.partitioned import Partitioned
+from ppl_models.results.protocol import ModelProblem, Reportable
 from ppl_models.results.summary import tabulate
 
 if TYPE_CHECKING:
@@ -32,20 +33,20 @@ _DRAWS_FROM = {"em": "laplace", "map": "laplace", "svi": "variational", "nuts": 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit[Bound: Subject]:
+class Fit[Bound: Reportable]:
     """A point estimate or a posterior, with the data and the model that it came from.
 
     Attributes
     ----------
     problem
-        The model bound to its training data.
+        What the engine ran on: `bound`, or for a fit on Dask a `Partitioned` that holds it.
     values, draws
         `params` and any aligned ``[chain, draw, ...]`` draws, as plain arrays.
     report
         The engine's record of the run; None when the parameters were given.
     """
 
-    problem: Bound
+    problem: Bound | Partitioned[Any]
     values: Values
     draws: Values | None = None
     report: Report | None = None
@@ -65,8 +66,14 @@ class Fit[Bound: Subject]:
         return Diagnosis(self._run_findings).trustworthy
 
     @property
+    def bound(self) -> Bound:
+        """The model bound to its training data. After a fit on Dask it holds no rows."""
+        return self.problem.template if isinstance(self.problem, Partitioned) else self.problem
+
+    @property
     def model(self) -> Any:
-        return self.problem.model  # type: ignore[attr-defined]
+        """The model that was fitted."""
+        return self.bound.model  # type: ignore[attr-defined]
 
     @property
     def method(self) -> str | None:
@@ -138,19 +145,19 @@ class Fit[Bound: Subject]:
         """BIC plus twice the entropy of the discrete variables; NaN without a model's rows."""
         return (
             self.bic + 2 * self.problem.entropy(self.values)
-            if isinstance(self.problem, BoundModel) and self.problem.has_rows
+            if isinstance(self.problem, ModelProblem) and self.problem.has_rows
             else np.nan
         )
 
     def _on(self, data: Any) -> Bound:
         if data is None:
-            return self.problem
-        if not isinstance(self.problem, BoundModel):
+            return self.bound
+        if not isinstance(self.bound, BoundModel):
             raise DataError(
                 "A fit of your own program cannot take new data. Use numpyro.infer.Predictive "
                 "with fit.draws."
             )
-        return self.problem.on(data)
+        return self.bound.on(data)
 
     def _runs(self, data: Any) -> list[Any]:
         """``data`` in runs that can be answered one by one, where that is faster."""
@@ -165,7 +172,7 @@ class Fit[Bound: Subject]:
 
     def _portable(self, options: dict[str, Any]) -> Self:
         """The fit without its training data, to answer a call with these options elsewhere."""
-        return type(self)(self.problem.without_data(), self.values, self.draws, self.report)  # type: ignore[attr-defined]
+        return type(self)(self.bound.without_data(), self.values, self.draws, self.report)  # type: ignore[attr-defined]
 
     @lazy.summed
     def score(self, data: Any = None) -> float:
@@ -183,8 +190,7 @@ class Fit[Bound: Subject]:
     @property
     def _has_uncertainty(self) -> bool:
         """A point fit's comes from the curvature of its training data."""
-        has_rows = getattr(self.problem, "has_rows", True)
-        return self.report is not None and (self.draws is not None or has_rows)
+        return self.report is not None and (self.draws is not None or self.problem.has_rows)
 
     @cached_property
     def _approximation(self) -> laplace.Approximation:
@@ -226,7 +232,8 @@ class Fit[Bound: Subject]:
         """
         from ppl_models.results import groups
 
-        return groups.predictive_tree(self._on(data), self.sampled, "posterior", seed)
+        problem = self.problem if data is None else self._on(data)
+        return groups.predictive_tree(problem, self.sampled, "posterior", seed)
 
     def summary(self, var_names: str | Sequence[str] | None = None, **options: Any) -> pd.DataFrame:
         """ArviZ's summary of the estimated entries, unrounded; ``options`` go to ``az.summary``.
@@ -274,7 +281,7 @@ class Fit[Bound: Subject]:
         report, checks = self._run, self.problem.checks(unit)
         draws = pooled(self.sampled)
 
-        def draws_without(problem: Subject) -> Values:
+        def draws_without(problem: Reportable) -> Values:
             options = {
                 name: report.options[name]
                 for name in ("chains", "draws", "guide")

@@ -13,8 +13,8 @@ from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import pooled
 from ppl_models.execution.workers import check_stop
-from ppl_models.results.bound import Subject
 from ppl_models.results.checks import Variable
+from ppl_models.results.protocol import Reportable
 
 SAMPLE_DIMS = ("chain", "draw")
 _CHUNK_ENTRIES = 2**22
@@ -156,7 +156,7 @@ def _on_demand(
     )
 
 
-def _parameter_groups(problem: Subject, draws: Values, group: str) -> dict[str, xr.Dataset]:
+def _parameter_groups(problem: Reportable, draws: Values, group: str) -> dict[str, xr.Dataset]:
     constant = {name: p.fixed for name, p in problem.parameters.items() if not p.size}
     groups = {
         group: dataset(
@@ -171,7 +171,9 @@ def _parameter_groups(problem: Subject, draws: Values, group: str) -> dict[str, 
     )
 
 
-def stored_groups(problem: Subject, draws: Values, sample_stats: Values) -> dict[str, xr.Dataset]:
+def stored_groups(
+    problem: Reportable, draws: Values, sample_stats: Values
+) -> dict[str, xr.Dataset]:
     groups = _parameter_groups(problem, draws, "posterior")
     if sample_stats:
         groups["sample_stats"] = _numbered(
@@ -181,7 +183,7 @@ def stored_groups(problem: Subject, draws: Values, sample_stats: Values) -> dict
 
 
 def posterior_tree(
-    problem: Subject, checks: Any, draws: Values, sample_stats: Values, attrs: dict[str, str]
+    problem: Reportable, checks: Any, draws: Values, sample_stats: Values, attrs: dict[str, str]
 ) -> xr.DataTree:
     """Everything that ArviZ's summaries, LOO, LOO-PIT and sensitivity checks read.
 
@@ -209,7 +211,7 @@ def posterior_tree(
     return tree
 
 
-def predictive_tree(problem: Subject, draws: Values, group: str, seed: int) -> xr.DataTree:
+def predictive_tree(problem: Reportable, draws: Values, group: str, seed: int) -> xr.DataTree:
     """The draws as ``group``, the data as given, and a free-running replicate of it per draw."""
     checks = problem.checks()
     groups = _parameter_groups(problem, draws, group)

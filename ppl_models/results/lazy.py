@@ -27,7 +27,7 @@ class _Call(NamedTuple):
     def __call__(self, frame: pd.DataFrame) -> Any:
         fit = self.fit
         if self.read is None:
-            return getattr(fit, self.name)(fit.problem.from_partition(frame), **self.options)
+            return getattr(fit, self.name)(fit.bound.from_partition(frame), **self.options)
         bound = type(fit)(self.read(frame), fit.values, fit.draws, fit.report)
         return getattr(bound, self.name)(**self.options)
 
@@ -58,7 +58,7 @@ def _by_partition[Method: Callable[..., Any]](
             if data is None:
                 partitions, read = fit.problem.known_rows
             else:
-                partitions = fit.model.partitions(data, fit.problem)
+                partitions = fit.model.partitions(data, fit.bound)
                 partitions = replace(partitions, names=None) if every_column else partitions
             columns = None if data is None else partitions.frame._meta
             return finish(

@@ -12,8 +12,8 @@ from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
 from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference import pareto
-from ppl_models.results.bound import Subject
 from ppl_models.results.checks import STEP_AHEAD, Checks
+from ppl_models.results.protocol import Reportable
 
 _BLOCK_ENTRIES = 2**23
 # So many units' draws stay in the cache while they are smoothed.
@@ -70,7 +70,7 @@ def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.nda
 
 
 def _refitted(
-    checks: Checks, units: np.ndarray, held_out: Subject, draws: Values
+    checks: Checks, units: np.ndarray, held_out: Reportable, draws: Values
 ) -> Float[np.ndarray, " unit"]:
     """The log predictive density of these units, under draws from the fit without them."""
     scores = np.vstack([chunk[:, units] for chunk in _by_draws(checks, draws)])
@@ -90,7 +90,7 @@ def cross_validate(
     checks: Checks,
     draws: Values,
     r_eff: float,
-    refit: Callable[[Subject], Values] | None,
+    refit: Callable[[Reportable], Values] | None,
     folds: int,
 ) -> Any:
     """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and really

@@ -1,107 +1,145 @@
 """A model bound to a Dask DataFrame. The rows stay on the workers, and sums over them come back."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.execution import stacks
 from ppl_models.execution.checkpoints import signature
+from ppl_models.inference.alignment import Permutations
+from ppl_models.inference.em.step import Divided, EMStep
+from ppl_models.inference.protocol import Engine
 from ppl_models.inference.search import piloted
-from ppl_models.inference.step import Divided
 from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel
+from ppl_models.results.findings import Finding
+from ppl_models.results.protocol import ModelProblem
 from ppl_models.tables import columns
 
 if TYPE_CHECKING:
     from ppl_models.execution.cluster import Scattered
     from ppl_models.tables.partitions import Partitions
 
+# Binds the model to one partition of its training data.
+type Reader = Callable[[pd.DataFrame], BoundModel]
+
 
 class Rows(NamedTuple):
     """Where the training data is. ``read`` binds the model to a frame of whole groups."""
 
     partitions: "Partitions"
-    read: Callable[[pd.DataFrame], Any]
+    read: Reader
 
 
-def held(partitions: "Partitions") -> tuple["Scattered", int]:
+def kept_frames(partitions: "Partitions") -> tuple["Scattered", int]:
     """The frames of whole groups, kept on the workers while a model learns to read them."""
     frames = partitions.parts().kept()
     columns.require_rows(n_rows := frames.total(len))
     return frames, n_rows
 
 
-def _prepare(frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any]) -> tuple[Any, list[Any]]:
+def _prepare(frame: pd.DataFrame, read: Reader) -> tuple[Any, list[Any]]:
     """The rows' weight, digest and coverage, all of which add up; and their parts."""
     bound = read(frame)
     digest = np.frombuffer(bytes.fromhex(bound.fingerprint), np.uint64)
     return (bound.total_weight, digest, bound.coverage()), bound.worker_parts()
 
 
-def _kept(frames: "Scattered", read: Callable[[pd.DataFrame], Any]) -> tuple[Any, "Scattered"]:
+def _kept(frames: "Scattered", read: Reader) -> tuple[Any, "Scattered"]:
     (totals,), lists = frames.step(_prepare, read, last=True)
     return totals, lists.spread(list).kept()
 
 
-def _ask(
-    frame: pd.DataFrame, read: Callable[[pd.DataFrame], Any], name: str, values: Values
-) -> Any:
-    return getattr(read(frame), name)(values)
+def _ask[Answer](
+    frame: pd.DataFrame, read: Reader, query: Callable[[BoundModel], Answer]
+) -> Answer:
+    return query(read(frame))
 
 
-@BoundModel.register
 @storable("partitioned")
-@dataclass(frozen=True, eq=False)
-class Partitioned:
-    """``template`` has learnt how to read the data but holds none, and answers all that needs none.
+@dataclass(eq=False)
+class Partitioned[Bound: BoundModel](ModelProblem):
+    """The problem of a fit on Dask.
 
-    A fit that is saved or pickled keeps only these fields, and so no longer has its ``rows``.
+    Attributes
+    ----------
+    template
+        The family's bound model, which has learnt how to read the data but holds none of it.
+    rows
+        Where the training data is. A fit that is saved or pickled no longer has it.
+    sample
+        The model bound to a few of the rows, from which starts are made.
     """
 
-    template: Any
-    n_observations: Any
+    template: Bound
+    n_observations: int
     fingerprint: str
     counted_parameters: int | None = None
-
-    rows = None
-    sample = None
+    rows: Rows | None = field(default=None, init=False)
+    sample: Bound | None = field(default=None, init=False)
 
     @classmethod
-    def of(cls, template: Any, rows: Rows, frames: "Scattered", sample: Any) -> "Partitioned":
-        """``frames`` are `held`, and ``sample`` is the model bound to a few of their rows.
+    def of(cls, template: Bound, rows: Rows, frames: "Scattered", sample: Bound) -> Self:
+        """Lay out the `kept_frames` on the workers, and count what they hold.
 
-        A model whose starts need no rows gives its ``template`` again.
+        A model whose starts need no rows gives its ``template`` again as the ``sample``.
         """
         (weight, digest, coverage), prepared = _kept(frames, rows.read)
         problem = cls(
             template, template.counted(weight), signature(digest), template.n_determined(coverage)
         )
-        return problem.knowing(rows=rows, sample=sample, prepared=prepared)
-
-    knowing = BoundModel.knowing
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "template":
-            raise AttributeError(name)
-        return getattr(self.template, name)
+        problem.rows, problem.sample, problem.prepared = rows, sample, prepared
+        return problem
 
     def __getstate__(self) -> dict[str, Any]:
         return arguments(self)
 
     @property
+    def title(self) -> str:
+        return self.template.title
+
+    @property
+    def label_noun(self) -> str:
+        return self.template.label_noun
+
+    @property
+    def layout(self) -> Layout:
+        return self.template.layout
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return self.template.parameters
+
+    @property
+    def em_step(self) -> EMStep | None:
+        return self.template.em_step
+
+    @property
+    def engines(self) -> Mapping[str, Engine] | None:
+        return self.template.engines
+
+    @property
+    def effect_positions(self) -> np.ndarray | None:
+        return self.template.effect_positions
+
+    def findings(self) -> list[Finding]:
+        return self.template.findings()
+
+    def log_priors(self, draws: Values) -> Values:
+        return self.template.log_priors(draws)
+
+    @property
     def n_parameters(self) -> int:
-        return (
-            self.template.n_parameters
-            if self.counted_parameters is None
-            else self.counted_parameters
-        )
+        counted = self.counted_parameters
+        return self.template.n_parameters if counted is None else counted
 
     @property
     def has_rows(self) -> bool:
@@ -140,11 +178,11 @@ class Partitioned:
             vars(self).pop(name, None)
 
     @property
-    def labels(self) -> Any:
+    def labels(self) -> Permutations:
         return (self.sample or self.template).labels
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
-        sample: Any = self.sample
+        sample = self.sample or self.template
         if sample is self.template:
             return sample.starts(rng, count)
         if count is None:
@@ -154,15 +192,13 @@ class Partitioned:
             for start in sample.starts(rng, count)
         ]
 
-    def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        return []
-
-    def read_values(self, given: Any, rng: np.random.Generator) -> Values:
+    def read_values(self, given: object, rng: np.random.Generator) -> Values:
         return (self.sample or self.template).read_values(given, rng)
 
-    def _total(self, name: str, values: Values) -> Any:
+    def _total(self, method: str, values: Values) -> Any:
+        """The sum over the partitions of what a method of the bound model returns."""
         partitions, read = self.known_rows
-        return partitions.parts().total(_ask, read, name, values)
+        return partitions.parts().total(_ask, read, methodcaller(method, values))
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         return self._total("log_likelihoods", draws)
@@ -173,8 +209,20 @@ class Partitioned:
     def entropy(self, values: Values) -> float:
         return self._total("entropy", values)
 
-    def checks(self, unit: str | None = None) -> Any:
+    def checks(self, unit: str | None = None) -> NoReturn:
         raise DataError(
             "Cross-validation and predictive checks need the data in memory. Use score() on "
             "held-out rows, or fit a sample of them with init= this fit."
         )
+
+    # OLD NAMES, until the families have moved: delete from here to the end of the file.
+
+    knowing = BoundModel.knowing
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "template":
+            raise AttributeError(name)
+        return getattr(self.template, name)
+
+
+held = kept_frames

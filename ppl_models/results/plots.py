@@ -185,7 +185,7 @@ def plot_alignment(fit: "Fit[Any]", var_name: str | None = None, *, ax: Any = No
         )
         panel.set(ylabel=canvas.text(name, 22), xmargin=0)
         panel.set_title(title, loc="left", fontsize="medium")
-    canvas.key(axes, by_label.names, title=getattr(fit.problem, "label_noun", None))
+    canvas.key(axes, by_label.names, title=fit.bound.label_noun)
     return axes
 
 

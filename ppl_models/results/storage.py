@@ -11,8 +11,8 @@ import numpy as np
 
 from ppl_models.core import codec, files
 from ppl_models.core.errors import DataError
-from ppl_models.results.bound import BoundModel
 from ppl_models.results.fit import Fit
+from ppl_models.results.protocol import ModelProblem
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,7 +35,7 @@ def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
     """Write ``fit`` to ``path``, or raise and leave whatever is there as it was."""
     import xarray as xr
 
-    if not isinstance(fit.problem, BoundModel):
+    if not isinstance(fit.problem, ModelProblem):
         raise DataError(
             "A file cannot hold your program's code. Save the draws with fit.idata.to_netcdf(path)."
         )

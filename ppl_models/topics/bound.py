@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpyro.distributions as dist
@@ -45,7 +45,7 @@ def _log_priors(values: Values, parameters: Mapping[str, Any]) -> Values:
 
 
 @storable("bound_topics")
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BoundTopics(BoundModel):
     """``source`` is the corpus, ``table`` its responses, and ``known`` marks the words seen."""
 
@@ -59,7 +59,7 @@ class BoundTopics(BoundModel):
     label_noun = "topic"
     program = staticmethod(programs.program)
     draw_prior = staticmethod(programs.draw_prior)
-    engines: ClassVar = {
+    engines = {  # noqa: RUF012
         "em": em.fit_em,
         "map": joint.fit_map,
         "svi": stochastic.fit_svi,

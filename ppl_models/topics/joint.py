@@ -26,7 +26,7 @@ from ppl_models.execution.runtime import on_device
 from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.point import check_limits
-from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.inference.protocol import Modes, Outcome, Problem, Report
 from ppl_models.inference.target import Density, Target
 from ppl_models.topics import em, programs
 from ppl_models.topics.collapsed import Collapsed
@@ -212,13 +212,13 @@ def fit_map(
 
 
 @dataclass(frozen=True)
-class _Joint:
+class _Joint(Problem):
     """What the shared sampler asks of a problem, with its starting peaks already found."""
 
     target: Target
     labels: Any
     parameters: Mapping[str, Parameter]
-    peaks: tuple[list[laplace.Peak], Values, list[np.ndarray]]
+    modes: Modes
 
 
 def _rivals(problem: "BoundTopics", found: list[tuple[float, em.Climb]]) -> list[Values]:
@@ -251,7 +251,7 @@ def fit_nuts(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
-    laplace.require_proper(problem, "NUTS")  # type: ignore[arg-type]
+    laplace.require_proper(problem, "NUTS")
     require_count("chains", chains)
     require_count("draws", draws, 4)
     size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
@@ -274,7 +274,7 @@ def fit_nuts(
     assert target.scales is not None
     centers = [target.unconstrain(point) for point in points]
     peaks = [laplace.Peak(Gaussian(z, target.scales(z), np.zeros((0, size))), 0.0) for z in centers]
-    joint: Any = _Joint(target, problem.labels, problem.parameters, (peaks, points[0], climbs))
+    joint: Any = _Joint(target, problem.labels, problem.parameters, Modes(peaks, points[0], climbs))
     large = size > _LARGE
     outcome = nuts.fit_nuts(
         joint,

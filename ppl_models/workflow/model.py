@@ -5,15 +5,12 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import jax
 import numpy as np
-from jax import Array
 
-from ppl_models.core.arrays import random_key
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, require_count, require_known, require_room
 from ppl_models.core.limits import MAX_PRIOR_ENTRIES
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Values, n_free
 from ppl_models.core.parameters.priors import describe_distribution
 from ppl_models.core.parameters.specification import check_priors
 from ppl_models.execution import hardware
@@ -22,6 +19,7 @@ from ppl_models.execution.parts import is_dask
 from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
+from ppl_models.results.bound import BoundModel
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
 from ppl_models.results.partitioned import Partitioned
@@ -34,21 +32,13 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def _draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
-    keys = jax.random.split(random_key(seed), len(parameters))
-    return {
-        name: p.sample(key) if p.size else p.fixed
-        for (name, p), key in zip(parameters.items(), keys, strict=True)
-    }
-
-
-def prior_draws(problem: Any, count: int, rng: np.random.Generator, purpose: str) -> Values:
+def prior_draws(problem: BoundModel, count: int, rng: np.random.Generator, purpose: str) -> Values:
+    """Draw ``count`` sets of parameters from the priors. An error names the ``purpose``."""
     require_proper(problem, purpose)
-    size = int(count) * problem.n_free
+    size = int(count) * n_free(problem.parameters)
     require_room("Draws x parameters", size, MAX_PRIOR_ENTRIES, "Ask for fewer draws.")
-    # Where one parameter's prior depends on another, the problem says how to draw them together.
-    draw = getattr(problem, "draw_prior", _draw_prior)
-    return over_draws(draw, rng.integers(2**31, size=count), dict(problem.parameters))
+    seeds = rng.integers(2**31, size=count)
+    return over_draws(problem.draw_prior, seeds, dict(problem.parameters))
 
 
 class Model[Result: Fit[Any]]:

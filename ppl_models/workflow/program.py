@@ -14,7 +14,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
 
 from ppl_models.core.errors import DataError, require_known
-from ppl_models.core.parameters import Layout, Parameter, Values
+from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.constants import own_constants
 from ppl_models.execution.mapping import one_draw, over_draws
@@ -23,6 +23,8 @@ from ppl_models.inference import engines, turns
 from ppl_models.inference.target import Density, Target
 from ppl_models.results.bound import digest
 from ppl_models.results.fit import Fit
+from ppl_models.results.known import starting_values
+from ppl_models.results.protocol import Reportable
 from ppl_models.workflow import sites
 from ppl_models.workflow.observations import ProgramChecks, numbered
 
@@ -107,17 +109,15 @@ class _Unlabelled:
         )
 
 
-class ProgramProblem:
+class ProgramProblem(Reportable):
     """A program with its arguments. It is run once here, to learn its sites and their shapes."""
 
-    em_step = em_data = None
-    parameters: Mapping[str, Parameter] = {}
-
     def __init__(
-        self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, program: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
-        self.title = f"{getattr(program, '__name__', 'program')}()"
-        self._program = functools.partial(turns.Unrolled(program), *args, **kwargs)
+        self._title = f"{getattr(program, '__name__', 'program')}()"
+        unrolled: Callable[..., object] = turns.Unrolled(program)
+        self._program = functools.partial(unrolled, *args, **kwargs)
         weak = _WeakProgram(self._program)
         with scope(), TRACING, own_constants():
             feasible = handlers.substitute(handlers.seed(weak, 0), substitute_fn=init_to_feasible)
@@ -142,6 +142,10 @@ class ProgramProblem:
         self.n_observations = max(1, self._checks.n_observations)
         self.n_parameters = self.target.size
 
+    @property
+    def title(self) -> str:
+        return self._title
+
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         seeds = rng.integers(2**31, size=count or 12)
         z = over_draws(sites.typical, seeds, static=(self._density,)).copy()
@@ -150,19 +154,13 @@ class ProgramProblem:
         values = self.target.constrain(z)
         return [{name: value[i] for name, value in values.items()} for i in range(len(z))]
 
-    def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        return []
-
-    def read_values(self, given: Any, rng: np.random.Generator) -> Values:
-        given = getattr(given, "params", given)
+    def read_values(self, given: object, rng: np.random.Generator) -> Values:
+        given = starting_values(given)
         for name in given:
             require_known("site", name, self.layout.dims)
         return self.starts(rng, 1)[0] | {
             name: self.layout.array(name, given[name]) for name in given
         }
-
-    def batches(self, size: int, rng: np.random.Generator) -> list[Any]:
-        raise DataError("batch_size needs one of the library's models, whose data can be divided.")
 
     @cached_property
     def fingerprint(self) -> str:

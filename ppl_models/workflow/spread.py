@@ -58,6 +58,6 @@ def fit_keys(
     for key, fit in results.items():
         if not isinstance(fit, DataError):
             own = replace(whole, chosen=functools.partial(_rows_of, by=by, key=key))
-            read = functools.partial(fit.problem.template.on_partition, **inputs)
-            fit.problem.knowing(rows=Rows(own, read))
+            read = functools.partial(fit.bound.on_partition, **inputs)
+            fit.problem.rows = Rows(own, read)
     return in_key_order(results, by)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import ppl_models as ppl
-from ppl_models.inference.step import Divided
+from ppl_models.inference.em.step import Divided
 from tests.benchmarks.bench_hmm import gaussian_panel
 from tests.benchmarks.measure import Row, pin, timed
 

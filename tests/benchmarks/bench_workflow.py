@@ -13,8 +13,8 @@ import ppl_models as ppl
 from ppl_models.execution.checkpoints import NOWHERE
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import compiled
-from ppl_models.inference.chain import Chain
-from ppl_models.inference.laplace import find_peaks
+from ppl_models.inference.laplace import find_modes
+from ppl_models.inference.nuts.chain import Chain
 from tests.benchmarks.bench_hmm import gaussian_panel
 from tests.benchmarks.measure import Row, in_new_process, pin, race, timed, vary
 
@@ -64,7 +64,7 @@ def _gradients(density, z, data):
 def bench_gradient_in_a_chain(rng):
     """A leapfrog step of one chain, against the gradient alone in a compiled loop."""
     problem = ppl.HMM(3, "normal").bind(gaussian_panel(rng, vary(rng, 50), 200, 3))
-    (peak, *_), *_ = find_peaks(problem, rng, None, None, False)
+    (peak, *_), *_ = find_modes(problem, rng, None, None, False)
     target, bar, steps = problem.target, progress_bar(False, ""), []
     chain = Chain(target, peak.gaussian, rng, 10, NOWHERE)
     chain.run(300, 0.8, bar)

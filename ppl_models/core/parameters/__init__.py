@@ -2,7 +2,14 @@
 coordinates.
 """
 
-from ppl_models.core.parameters.base import Parameter, Values, log_prior, sample_sites
+from ppl_models.core.parameters.base import (
+    Parameter,
+    Values,
+    log_prior,
+    n_free,
+    nearest,
+    sample_sites,
+)
 from ppl_models.core.parameters.elementwise import Elementwise
 from ppl_models.core.parameters.simplex import Simplex
 from ppl_models.core.parameters.specification import Choices, Layout
@@ -15,5 +22,7 @@ __all__ = [
     "Simplex",
     "Values",
     "log_prior",
+    "n_free",
+    "nearest",
     "sample_sites",
 ]

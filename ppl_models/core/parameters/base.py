@@ -174,6 +174,16 @@ def log_prior(parameters: Mapping[str, Parameter], values: Values) -> Numbers:
     return sum(p.log_prior(values[name]) for name, p in parameters.items() if p.size)
 
 
+def nearest(parameters: Mapping[str, Parameter], values: Values) -> Values:
+    """``values`` with the fixed entries put back and the free ones inside their ranges."""
+    return {name: p.nearest(values[name]) for name, p in parameters.items()}
+
+
+def n_free(parameters: Mapping[str, Parameter]) -> int:
+    """The number of coordinates that an engine moves."""
+    return sum(p.size for p in parameters.values())
+
+
 class _Prior(Distribution):
     pytree_data_fields = ("parameter",)
 

@@ -99,12 +99,15 @@ class Choices:
     def prior(self, name: str) -> Prior:
         return self.priors if isinstance(self.priors, str) else self.priors.get(name, "weak")
 
-    def held(self, name: str) -> np.ndarray:
+    def fixed_entries(self, name: str) -> np.ndarray:
         """The parameter's fixed entries, with NaN for the free ones."""
         value = self.layout.array(name, self.fixed.get(name, np.nan))
         if np.isinf(value).any():
             raise DataError(f"fixed[{name!r}] must be finite, with NaN for the free entries.")
         return value
+
+    # OLD NAMES, until the families have moved: delete the next line.
+    held = fixed_entries
 
 
 def check_priors(priors: Any, names: list[str]) -> None:

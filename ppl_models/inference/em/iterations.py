@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.inference.step import EMStep, Update
+from ppl_models.inference.em.step import EMStep, Update
 
 CHUNK = 128
 _FIRST, _SECOND, _TRIAL = 0, 1, 2

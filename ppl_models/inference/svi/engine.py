@@ -20,8 +20,8 @@ from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import laplace, pareto, turns
-from ppl_models.inference.guides import Guide, Weights, start_guide
 from ppl_models.inference.protocol import Outcome, Problem, Report
+from ppl_models.inference.svi.guides import Guide, Weights, start_guide
 from ppl_models.inference.target import Density, Target
 
 K_HAT_LIMIT = 0.7
@@ -204,8 +204,8 @@ def fit_svi(
     laplace.require_proper(problem, "SVI")
     for name, value, least in (("rank", rank, 1), ("draws", draws, 25), ("max_iter", max_iter, 1)):
         require_count(name, value, least)
-    peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress)
-    gaussian = peaks[0].gaussian
+    modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress)
+    gaussian = modes[0].gaussian
     target = turns.windowed(problem, gaussian.center)
     kind, frame, weights = start_guide(guide, rank, gaussian, rng)
     data = (
@@ -244,7 +244,7 @@ def fit_svi(
         elbos + frame_volume + target.size * np.log(2 * np.pi) / 2,
         options={"guide": kind, "rank": rank, "batch_size": batch_size, "max_iter": max_iter},
         climbs=climbs,
-        mode_scores=tuple(peak.log_mass for peak in peaks),
+        mode_scores=tuple(mode.log_mass for mode in modes),
         relabelled=laplace.share_relabelled(orders),
         orders=orders,
         pareto_k=k_hat,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.inference.chain import Segment
 from ppl_models.inference.curvature import Gaussian
+from ppl_models.inference.nuts.chain import Segment
 
 
 def _pooled(parts: Sequence[np.ndarray]) -> Float[np.ndarray, "draw size"]:

@@ -8,9 +8,10 @@ from ppl_models.core.errors import DataError, require_count
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
-from ppl_models.inference import laplace, metric, turns
-from ppl_models.inference.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
+from ppl_models.inference import laplace, turns
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
+from ppl_models.inference.nuts import metric
+from ppl_models.inference.nuts.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
 from ppl_models.inference.protocol import Outcome, Problem, Report
 
 _BRIEF = 100
@@ -86,11 +87,11 @@ def fit_nuts(
         )
     stand_in = turns.windowed(problem, np.zeros(problem.target.size))
     compiling = in_background(lambda: precompile(stand_in))
-    peaks, pivot, climbs = laplace.find_peaks(problem, rng, n_starts, init, progress, checkpoint)
-    homes = _homes([peak.log_mass for peak in peaks], chains)
+    modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress, checkpoint)
+    homes = _homes([mode.log_mass for mode in modes], chains)
     started = [
         Chain(turns.windowed(problem, frame.center), frame, rng, max_tree_depth, checkpoint)
-        for frame in (peaks[home].gaussian for home in homes)
+        for frame in (modes[home].gaussian for home in homes)
     ]
     results_of([compiling])
 
@@ -111,7 +112,7 @@ def fit_nuts(
         segments = sampler.run(first, accept) if first else []
         rest = _FULL if warmup is None else warmup - first
         if rest and (
-            not all(peaks[home].gaussian.usable for home in homes) or sampler.disagrees(segments)
+            not all(modes[home].gaussian.usable for home in homes) or sampler.disagrees(segments)
         ):
             accept = target_accept or _ACCEPT[1]
             sampler.extend(rest if warmup is None else 0)
@@ -125,7 +126,7 @@ def fit_nuts(
         stuck = (
             mixed.r_hat > 1.05
             and draws >= 500
-            and len(peaks) == 1
+            and len(modes) == 1
             and sampler.n_iter == _BRIEF + draws
         )
         if warmup is None and draws >= 30 and (stuck or (diverged and target_accept is None)):
@@ -153,7 +154,7 @@ def fit_nuts(
         mixed.r_hat < R_HAT_LIMIT
         and mixed.ess >= ESS_PER_CHAIN * chains
         and not stats["diverging"].any()
-        and len(peaks) <= chains
+        and len(modes) <= chains
     )
     report = Report(
         "nuts",
@@ -168,7 +169,7 @@ def fit_nuts(
             "max_tree_depth": max_tree_depth,
         },
         climbs=climbs,
-        mode_scores=tuple(peak.log_mass for peak in peaks),
+        mode_scores=tuple(mode.log_mass for mode in modes),
         chain_modes=tuple(homes),
         sample_stats=stats,
         relabelled=laplace.share_relabelled(orders),

@@ -1,0 +1,49 @@
+"""How a bound model counts its observations and its parameters, for AIC and BIC."""
+
+from functools import cached_property
+
+from ppl_models.core.parameters import Values, n_free
+from ppl_models.results.protocol import ModelProblem
+from ppl_models.results.reach import n_unreached
+
+
+class Countable(ModelProblem):
+    """The counts of a bound model. They are made of sums, so that parts of the data can add up."""
+
+    @property
+    def total_weight(self) -> float:
+        """The sum of the observed rows' weights."""
+        raise NotImplementedError
+
+    @staticmethod
+    def counted(total_weight: float) -> int:
+        """A `total_weight` as the number of observations. Fractional weights give a fraction."""
+        return int(total_weight) if float(total_weight).is_integer() else float(total_weight)  # type: ignore[return-value]
+
+    @cached_property
+    def n_observations(self) -> int:
+        return self.counted(self.total_weight)
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The parameters that are random effects, and are integrated out of the likelihood."""
+        return []
+
+    def coverage(self) -> Values:
+        """What `reached` needs to know of the rows, in sums that add up over parts of them."""
+        return {}
+
+    def reached(self, coverage: Values) -> Values:
+        """Masks of the entries that the data bears on, for parameters where that may not be all."""
+        return {}
+
+    def n_determined(self, coverage: Values | None) -> int:
+        """Count the free parameters, less random effects and those that the data does not reach."""
+        reached = {} if coverage is None else self.reached(coverage)
+        effects = {name: p for name, p in self.parameters.items() if name in self.effect_names}
+        reached = {name: mask for name, mask in reached.items() if name not in effects}
+        return n_free(self.parameters) - n_free(effects) - n_unreached(self.parameters, reached)
+
+    @cached_property
+    def n_parameters(self) -> int:
+        return self.n_determined(self.coverage() if self.has_rows else None)
