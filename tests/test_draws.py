@@ -40,7 +40,7 @@ def test_the_density_of_the_logits_is_exact_where_shares_underflow(x64):
     p = Simplex.build("p", dist.Dirichlet(np.full(2, 1e-3)), np.full(2, np.nan))
 
     def log_density(z):
-        return p.log_prior(p.constrain(z)) + p.log_jacobian(p.spread(z))
+        return p.log_prior(p.constrain(z)) + p.log_jacobian(p.embed(z))
 
     # The two logits are z / sqrt(2) and its negative, and the density is (p q) ** 0.001.
     slope = jax.jit(jax.grad(log_density))(np.array([2000.0]))

@@ -11,15 +11,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 from numpyro import handlers
+from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.parameters.sites import ScaleFree
 from ppl_models.execution import stacks
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.inference.em.step import Divided
 
 # A program's one argument. It is a tree of arrays, whose form only the program's family knows.
 type ProgramData = Any
+# One entry of a NumPyro trace.
+type Site = dict[str, Any]
 type Program = Callable[[ProgramData], object]
 
 
@@ -29,39 +34,37 @@ class Density(NamedTuple):
     program: Program
     sites: tuple[tuple[str, tuple[int, ...]], ...]
 
-    def split(self, z: Any) -> Values:
+    def split(self, z: Numbers) -> Values:
+        """Cut the vector into each site's coordinates."""
         ends = np.cumsum([0, *(math.prod(shape) for _, shape in self.sites)])
         return {
             name: z[..., start:end].reshape(z.shape[:-1] + shape)
             for (name, shape), start, end in zip(self.sites, ends, ends[1:], strict=False)
         }
 
-    def trace(self, z: Float[Array, " size"], data: ProgramData) -> tuple[dict[str, Any], Array]:
+    def trace(self, z: Float[Array, " size"], data: ProgramData) -> tuple[dict[str, Site], Array]:
         """The program's sites at ``z``, and the log Jacobian of constraining them."""
         parts, log_jacobians = self.split(z), []
 
-        def constrain(site: dict[str, Any]) -> Array | None:
+        def constrain(site: Site) -> Array | None:
             if site["type"] != "sample" or site["name"] not in parts:
                 return None
-            transform = biject_to(site["fn"].support)
-            value = transform(parts[site["name"]])
-            log_jacobians.append(
-                jnp.sum(transform.log_abs_det_jacobian(parts[site["name"]], value))
-            )
+            value, log_jacobian = _constrained(site["fn"], parts[site["name"]])
+            log_jacobians.append(jnp.sum(log_jacobian))
             return value
 
         program = handlers.substitute(self.program, substitute_fn=constrain)
         return handlers.trace(program).get_trace(data), sum(log_jacobians, jnp.zeros(()))
 
     def terms(
-        self, z: Float[Array, " size"], data: ProgramData, jacobian: Any
+        self, z: Float[Array, " size"], data: ProgramData, jacobian: Numbers
     ) -> tuple[Array, Array]:
         """The log density, with the Jacobian weighted by 0 or 1, and the log-likelihood in it."""
         sites, log_jacobian = self.trace(z, data)
         totals = {True: jnp.zeros(()), False: jnp.zeros(())}
         for site in sites.values():
             if site["type"] == "sample":
-                totals[site["is_observed"]] += site_log_prob(site).sum()
+                totals[site["is_observed"]] += _objective_term(site)
         return totals[True] + totals[False] + jacobian * log_jacobian, totals[True]
 
     def log_density(self, z: Float[Array, " size"], data: ProgramData) -> Array:
@@ -69,11 +72,35 @@ class Density(NamedTuple):
         return self.terms(z, data, 1)[0]
 
 
-def site_log_prob(site: dict[str, Any]) -> Array:
-    return site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
+def _constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
+    """A latent site's value at the coordinates ``x``, and the log Jacobian of that map."""
+    if isinstance(prior, ScaleFree):
+        parameter = prior.parameter
+        return parameter.constrain(x), parameter.log_jacobian(parameter.embed(x))
+    transform = biject_to(prior.support)
+    value = transform(x)
+    return value, transform.log_abs_det_jacobian(x, value)
+
+
+def _objective_term(site: Site) -> Array:
+    """A site's log density. A `Parameter` chooses the space over which its mode is taken."""
+    if isinstance(site["fn"], ScaleFree):
+        return jnp.sum(site["fn"].parameter.log_prior(site["value"]) * _scale(site))
+    return site_log_prob(site).sum()
+
+
+def _scale(site: Site) -> Numbers:
+    return 1 if site["scale"] is None else site["scale"]
+
+
+def site_log_prob(site: Site) -> Array:
+    """The log density of a sample site's value, times any scale that a handler gave it."""
+    return site["fn"].log_prob(site["value"]) * _scale(site)
 
 
 class Point(NamedTuple):
+    """The log density at one position, the log-likelihood in it, and its gradient."""
+
     value: float
     log_likelihood: float
     gradient: Float[np.ndarray, " size"]
@@ -99,7 +126,7 @@ def _shares(density: Density, z: Array, data: ProgramData, jacobian: Array, size
     return stacks.over(data, share)[0]
 
 
-def _share(part: ProgramData, density: Density, z: np.ndarray, jacobian: Any, size: int) -> Any:
+def _share(part: ProgramData, density: Density, z: np.ndarray, jacobian: Numbers, size: int) -> Any:
     return _shares(density, z, part, jacobian, np.float64(size))
 
 

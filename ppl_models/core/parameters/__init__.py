@@ -1,6 +1,4 @@
-"""A model's parameters, each with its prior, its fixed entries and its unconstrained
-coordinates.
-"""
+"""A model's parameters, each with its prior, its fixed entries and its scale-free coordinates."""
 
 from ppl_models.core.parameters.base import (
     Parameter,
@@ -8,10 +6,10 @@ from ppl_models.core.parameters.base import (
     log_prior,
     n_free,
     nearest,
-    sample_sites,
 )
 from ppl_models.core.parameters.elementwise import Elementwise
 from ppl_models.core.parameters.simplex import Simplex
+from ppl_models.core.parameters.sites import sample_sites
 from ppl_models.core.parameters.specification import Choices, Layout
 
 __all__ = [

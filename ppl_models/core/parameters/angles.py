@@ -28,14 +28,6 @@ def is_circular(support: constraints.Constraint) -> bool:
     return support is constraints.circular
 
 
-def _bounds(prior: dist.Distribution) -> tuple[np.ndarray, np.ndarray]:
-    support = prior.support
-    return (
-        np.asarray(getattr(support, "lower_bound", -np.inf), float),
-        np.asarray(getattr(support, "upper_bound", np.inf), float),
-    )
-
-
 class Wrapped(dist.Distribution):
     """The direction of a draw from ``base_dist``, or without one a uniform direction.
 
@@ -58,7 +50,7 @@ class Wrapped(dist.Distribution):
     def of(cls, prior: dist.Distribution) -> "Wrapped":
         """A user's prior for an angle. A Uniform over a turn or more favours no direction."""
         plain = prior.base_dist if isinstance(prior, dist.ExpandedDistribution) else prior
-        lower, upper = _bounds(prior)
+        lower, upper = priors.bounds(prior)
         is_even = isinstance(plain, dist.Uniform) and (upper - lower > _NEARLY_A_TURN).all()
         return cls(None if is_even else priors.in_order(prior))
 
@@ -108,7 +100,7 @@ class Angle(Elementwise):
         wrapped = None if prior == "flat" else Wrapped()
         if not isinstance(prior, str):
             prior = priors.entry_by_entry(name, prior, fixed.shape)
-            wrapped, (lower, upper) = Wrapped.of(prior), _bounds(prior)
+            wrapped, (lower, upper) = Wrapped.of(prior), priors.bounds(prior)
             if (upper - lower <= _NEARLY_A_TURN).any():
                 link, origin, unit, middles = "logistic", lower, upper - lower, (lower + upper) / 2
         movable = np.isnan(fixed).reshape(len(fixed), -1)

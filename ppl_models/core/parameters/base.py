@@ -1,4 +1,4 @@
-"""What all parameters share, and how one becomes a NumPyro sample site."""
+"""What all parameters share: a prior, fixed entries, and scale-free coordinates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jaxtyping import Bool, Float, Int
-from numpyro.distributions import Distribution, constraints
-from numpyro.distributions.transforms import Transform, biject_to
+from numpyro.distributions import Distribution
 
 from ppl_models.core.arrays import namespace
 from ppl_models.core.circular import Angles
@@ -35,16 +33,27 @@ class Parameter:
     index: Int[np.ndarray, " size"]
 
     def from_grid(self, grid: Numbers) -> Numbers:
+        """The value at these coordinates."""
         raise NotImplementedError
 
     def to_grid(self, value: Numbers) -> Numbers:
+        """The coordinates of this value."""
         raise NotImplementedError
 
     def log_prior(self, value: Numbers) -> Numbers:
+        """The prior's term in the objective that the engines maximise."""
         raise NotImplementedError
 
     def sample(self, key: jax.Array) -> jax.Array:
+        """One draw from the prior, inside the parameter's range."""
         raise NotImplementedError
+
+    def distribution(self) -> Distribution | None:
+        """A proper prior as a NumPyro distribution of the value's shape, if there is one for it.
+
+        Its log density is `log_prior`, unless a subclass also overrides `site_log_jacobian`.
+        """
+        return None
 
     def describe(self) -> str:
         """The prior, in a few words."""
@@ -57,6 +66,15 @@ class Parameter:
     def log_jacobian(self, grid: Numbers) -> Numbers:
         """Of the map from the movable cells to the space on which `log_prior` is a density."""
         return 0.0
+
+    def site_log_jacobian(self, grid: Numbers) -> Numbers:
+        """Of the map from the movable cells to the space on which `distribution` is a density."""
+        return self.log_jacobian(grid)
+
+    def on_free_entries(self, prior: Distribution) -> Distribution:
+        """An entry-by-entry ``prior`` in the value's shape, with any fixed entries masked."""
+        expanded = prior.expand(self.shape)
+        return expanded if self.size == self.fixed.size else expanded.mask(self.varies)
 
     @property
     def angles(self) -> Angles | None:
@@ -110,8 +128,8 @@ class Parameter:
     def varies(self) -> Numbers:
         return namespace(self.fixed).isnan(self.fixed)
 
-    def spread(self, vector: Numbers) -> Numbers:
-        """The unconstrained vector as a grid."""
+    def embed(self, vector: Numbers) -> Numbers:
+        """Put the unconstrained vector into the movable cells of a grid of zeros."""
         lead = vector.shape[:-1]
         if self.size < self.movable.size:
             cells = np.zeros((*lead, self.movable.size), vector.dtype)
@@ -123,7 +141,7 @@ class Parameter:
         return vector.reshape(*lead, *self.movable.shape)
 
     def constrain(self, vector: Numbers) -> Numbers:
-        return self.from_grid(self.spread(vector))
+        return self.from_grid(self.embed(vector))
 
     def unconstrain(self, value: Numbers) -> Numbers:
         grid = self.to_grid(value)
@@ -135,6 +153,9 @@ class Parameter:
     def _as_value(self, grid: Numbers) -> Numbers:
         return grid.reshape((*grid.shape[:-2], *self.shape))
 
+    # OLD NAMES, until the families have moved: delete the next line.
+    spread = embed
+
 
 def centre(rows: Numbers, members: Numbers) -> Numbers:
     """Subtract from each row's ``members`` their mean."""
@@ -144,8 +165,7 @@ def centre(rows: Numbers, members: Numbers) -> Numbers:
 
 
 def mirror_for(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The reflection that turns rows which are zero at their last member into rows that sum to
-    zero.
+    """The reflection from rows that are zero at their last member to rows that sum to zero.
 
     Being orthogonal, it treats all members alike, which a reference category does not. Returns its
     vector, for `reflect`, and the members that remain free to move.
@@ -160,17 +180,8 @@ def reflect(rows: Numbers, mirror: Numbers) -> Numbers:
     return rows - mirror * (rows * mirror).sum(-1, keepdims=True)
 
 
-def sample_sites(parameters: Mapping[str, Parameter]) -> Values:
-    """Draw every parameter from its prior, as a NumPyro site of the same name and units."""
-    return {
-        name: numpyro.sample(name, _Prior(parameter))
-        if parameter.size
-        else numpyro.deterministic(name, jnp.asarray(parameter.fixed))
-        for name, parameter in parameters.items()
-    }
-
-
 def log_prior(parameters: Mapping[str, Parameter], values: Values) -> Numbers:
+    """The sum of the parameters' log priors."""
     return sum(p.log_prior(values[name]) for name, p in parameters.items() if p.size)
 
 
@@ -182,77 +193,3 @@ def nearest(parameters: Mapping[str, Parameter], values: Values) -> Values:
 def n_free(parameters: Mapping[str, Parameter]) -> int:
     """The number of coordinates that an engine moves."""
     return sum(p.size for p in parameters.values())
-
-
-class _Prior(Distribution):
-    pytree_data_fields = ("parameter",)
-
-    def __init__(self, parameter: Parameter) -> None:
-        self.parameter = parameter
-        super().__init__(event_shape=parameter.shape, validate_args=False)
-
-    @constraints.dependent_property(is_discrete=False)
-    def support(self) -> constraints.Constraint:
-        return _Range(self.parameter)
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
-        keys = jax.random.split(key, int(np.prod(sample_shape)))
-        return jax.vmap(self.parameter.sample)(keys).reshape(sample_shape + self.event_shape)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
-        lead = value.shape[: value.ndim - self.event_dim]
-        if not lead:
-            return jnp.asarray(self.parameter.log_prior(jnp.asarray(value)))
-        return jax.vmap(self.parameter.log_prior)(value.reshape(-1, *self.event_shape)).reshape(
-            lead
-        )
-
-
-class _Range(constraints.Constraint):
-    def __init__(self, parameter: Parameter) -> None:
-        self.parameter = parameter
-
-    @property
-    def event_dim(self) -> int:
-        return len(self.parameter.shape)
-
-    def __call__(self, value: Any) -> jax.Array:
-        return jnp.isfinite(self.parameter.unconstrain(value)).all(-1)
-
-    def feasible_like(self, prototype: Any) -> jax.Array:
-        return jnp.broadcast_to(
-            self.parameter.constrain(jnp.zeros(self.parameter.size)), prototype.shape
-        )
-
-    def tree_flatten(self) -> Any:
-        return (self.parameter,), (("parameter",), {})
-
-
-@biject_to.register(_Range)
-class _Coordinates(Transform):
-    domain = constraints.real_vector
-
-    def __init__(self, codomain: _Range) -> None:
-        self.parameter = codomain.parameter
-
-    @property
-    def codomain(self) -> constraints.Constraint:
-        return _Range(self.parameter)
-
-    def __call__(self, x: Any) -> Any:
-        return self.parameter.constrain(jnp.asarray(x))
-
-    def _inverse(self, y: Any) -> Any:
-        return self.parameter.unconstrain(jnp.asarray(y))
-
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        return jnp.broadcast_to(self.parameter.log_jacobian(self.parameter.spread(x)), x.shape[:-1])
-
-    def forward_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[:-1] + self.parameter.shape
-
-    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*shape[: len(shape) - len(self.parameter.shape)], self.parameter.size)
-
-    def tree_flatten(self) -> Any:
-        return (self.parameter,), (("parameter",), {})

@@ -1,9 +1,9 @@
 """Covariance matrices.
 
-Their weak prior is ``count`` imagined rows with a given scatter: a Wishart on the precision. Its
-density is taken over the precision, so that the posterior mode is
+Their weak prior is an inverse Wishart worth ``count`` observations with a given scatter. The
+engines take its density over the precision, so that the posterior mode is
 
-    (imagined scatter + scatter) / (imagined count + count).
+    (prior scatter + scatter) / (prior count + count).
 
 The mode over the covariance would divide by a further 2 (columns + 1), and shrink every estimate.
 """
@@ -46,7 +46,7 @@ class Covariances(Parameter):
     """Matrices ``floor + S U D U' S``, with ``S`` the columns' ``unit`` and ``U`` unit triangular.
 
     Coordinates are the entries of ``U`` and the logarithms of the diagonal ``D``. A conjugate prior
-    is held as ``count`` and ``scatter``; ``floor`` is a diagonal, or None under such a prior.
+    is kept as ``count`` and ``scatter``; ``floor`` is a diagonal, or None under such a prior.
     """
 
     unit: Float[np.ndarray, " column"]
@@ -61,7 +61,7 @@ class Covariances(Parameter):
     def build(
         cls,
         name: str,
-        prior: Any,
+        prior: priors.Prior,
         fixed: np.ndarray,
         *,
         unit: np.ndarray,
@@ -77,7 +77,7 @@ class Covariances(Parameter):
                 "correlations use covariance='diagonal'."
             )
         kind = prior if isinstance(prior, str) else "custom"
-        if kind == "custom":
+        if not isinstance(prior, str):
             priors.require_shape(name, prior, fixed.shape)
             if size > 1 and prior.event_shape[-2:] != (size, size):
                 raise DataError(
@@ -112,7 +112,7 @@ class Covariances(Parameter):
     def _identity(self) -> np.ndarray:
         return np.eye(self.shape[-1])
 
-    def _held(self, value: Numbers) -> Numbers:
+    def _with_fixed(self, value: Numbers) -> Numbers:
         return namespace(value, self.fixed).where(self.varies, value, self.fixed)
 
     def _lowest(self) -> Numbers:
@@ -132,7 +132,7 @@ class Covariances(Parameter):
         position[lower] = np.arange(len(lower[0]))
         triangle = grid[..., position] * np.tri(len(position), k=-1) + self._identity
         root = triangle * xp.exp(grid[..., None, position.diagonal()] / 2)
-        return self._held(
+        return self._with_fixed(
             self._square(root.reshape(*grid.shape[:-2], *self.shape)) + self._lowest()
         )
 
@@ -145,9 +145,15 @@ class Covariances(Parameter):
         return entries[..., i, j].reshape(*lead, *self.movable.shape)
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
+        return self._log_jacobian(grid, of_precision=self.kind == "weak")
+
+    def site_log_jacobian(self, grid: Numbers) -> Numbers:
+        return self._log_jacobian(grid, of_precision=False)
+
+    def _log_jacobian(self, grid: Numbers, *, of_precision: bool) -> Numbers:
         size, (i, j) = self.shape[-1], np.tril_indices(self.shape[-1])
         powers, units = size - j, (size + 1) * jnp.log(self.unit).sum()
-        if self.kind == "weak":
+        if of_precision:
             powers, units = powers - (size + 1), -units
         terms = (grid * powers * (i == j)).sum(-1) + units
         return jnp.where(self.movable[:, 0], terms, 0).sum(-1)
@@ -161,7 +167,7 @@ class Covariances(Parameter):
     def nearest(self, value: Numbers) -> Numbers:
         """Raising eigenvalues to the floor also gives the most likely matrix above it."""
         if self.floor is None:
-            return self._held(value)
+            return self._with_fixed(value)
         xp = namespace(value, self.fixed)
         scale = xp.sqrt(self.floor) * xp.sqrt(self.floor)[:, None]
 
@@ -170,9 +176,9 @@ class Covariances(Parameter):
             return value + (axes * xp.maximum(1 - sizes, 0)[..., None, :]) @ axes.mT * scale
 
         if xp is np:
-            return self._held(raised(value))
+            return self._with_fixed(raised(value))
         above = jnp.isfinite(jnp.linalg.cholesky(value / scale - self._identity)).all()
-        return self._held(lax.cond(above, lambda value: value, raised, value))
+        return self._with_fixed(lax.cond(above, lambda value: value, raised, value))
 
     @property
     def is_flat(self) -> bool:
@@ -191,19 +197,27 @@ class Covariances(Parameter):
             terms = self.constant - (self.count * log_determinant + trace) / 2
         return jnp.where(self.movable[:, 0], terms.ravel(), 0).sum()
 
-    def _inverse_wishart(self) -> dict[str, Any]:
+    def _inverse_wishart(self) -> dict[str, Numbers]:
         size = self.shape[-1] + 1
         return {
             "concentration": self.count + (size if self.kind == "weak" else -size),
             "scale_matrix": self.scatter,
         }
 
+    def _expanded_prior(self) -> dist.Distribution:
+        prior = self.prior or dist.InverseWishart(**self._inverse_wishart(), validate_args=False)
+        return prior.expand(self.shape[: len(self.shape) - prior.event_dim])
+
+    def distribution(self) -> dist.Distribution:
+        prior = self._expanded_prior()
+        if self.size == self.movable.size or prior.event_dim > 2:
+            return prior
+        return prior.mask(self.movable[:, 0].reshape(prior.batch_shape))
+
     def sample(self, key: jax.Array) -> jax.Array:
         if self.is_flat:
             return self.constrain(jax.random.normal(key, (self.size,)))
-        prior = self.prior or dist.InverseWishart(**self._inverse_wishart(), validate_args=False)
-        batch = self.shape[: len(self.shape) - prior.event_dim]
-        return self.nearest(priors.draw(prior, key, batch))
+        return self.nearest(self._expanded_prior().sample(key))
 
     def describe(self) -> str:
         if self.floor is not None:

@@ -13,7 +13,7 @@ from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
 
-# The closest that a value comes to a bound, in units of its spread.
+# The closest that a value comes to a bound, in multiples of its unit.
 _MARGIN = 1e-14
 # The most draws from a prior that are made in search of one in the parameter's range.
 _MOST_TRIES = 10_000
@@ -40,7 +40,7 @@ class Elementwise(Parameter):
         name: str,
         prior: priors.Prior,
         fixed: np.ndarray,
-        weak: dist.Distribution,
+        weak: dist.Distribution | None,
         *,
         center: Numbers = 0.0,
         spread: Numbers = 1.0,
@@ -55,12 +55,8 @@ class Elementwise(Parameter):
             if prior == "weak"
             else priors.entry_by_entry(name, prior, fixed.shape)
         )
-        support = getattr(chosen, "support", None)
-        lower = np.maximum(
-            np.asarray(getattr(support, "lower_bound", -np.inf), float),
-            np.maximum(domain[0], floor),
-        )
-        upper = np.minimum(np.asarray(getattr(support, "upper_bound", np.inf), float), domain[1])
+        lower, upper = priors.bounds(chosen)
+        lower, upper = np.maximum(lower, np.maximum(domain[0], floor)), np.minimum(upper, domain[1])
         if (lower >= upper).any():
             raise DataError(f"The prior of {name!r} gives no weight to its range, {domain}.")
         link, origin, unit = {
@@ -126,6 +122,9 @@ class Elementwise(Parameter):
             return 0.0
         inside = jnp.where(self.varies, value, self.origin + self.unit / 2)
         return jnp.where(self.varies, self.prior.log_prob(inside), 0).sum()
+
+    def distribution(self) -> dist.Distribution | None:
+        return None if self.prior is None else self.on_free_entries(self.prior)
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None:

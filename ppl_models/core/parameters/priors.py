@@ -90,6 +90,16 @@ def normal(loc: Any, scale: Any) -> dist.Normal:
     return dist.Normal(loc, scale, validate_args=False)
 
 
+def bounds(prior: dist.Distribution | None) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper ends of a prior's support, infinite where it has none."""
+    # NumPyro's constraints share no base class for "has a bound", only these attribute names.
+    support = None if prior is None else prior.support
+    return (
+        np.asarray(getattr(support, "lower_bound", -np.inf), float),
+        np.asarray(getattr(support, "upper_bound", np.inf), float),
+    )
+
+
 def require_shape(name: str, prior: Any, shape: tuple[int, ...]) -> None:
     """Refuse a prior that does not broadcast to the parameter."""
     given = prior.shape()

@@ -13,6 +13,7 @@ from ppl_models.core.arrays import namespace
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
 from ppl_models.core.parameters.priors import Prior, describe, require_shape
+from ppl_models.core.parameters.sites import ConditionalDirichlet
 
 # Estimates stay this far inside the simplex, so that EM can revive them. Only under a flat prior
 # does an exact zero stay one, as in textbook EM.
@@ -65,7 +66,7 @@ class Simplex(Parameter):
             return cls(
                 fixed, movable, np.flatnonzero(movable), remainder, mirror, None, np.zeros(())
             )
-        # By default each row gets one imagined observation, spread evenly over its entries.
+        # The weak prior is worth one observation a row, shared evenly among the row's entries.
         concentration = np.broadcast_to(1 + 1 / n_free.clip(1), fixed.shape)
         if prior != "weak":
             concentration = _concentration(name, prior, fixed.shape)
@@ -149,6 +150,13 @@ class Simplex(Parameter):
             return 0.0
         shares = jnp.where(self.varies & (self.concentration != 1), value / self.remainder, 1)
         return ((self.concentration - 1) * jnp.log(shares)).sum() + self.constant
+
+    def distribution(self) -> dist.Distribution:
+        if self.size < self.fixed.size - len(self.movable):
+            return ConditionalDirichlet(self)
+        assert self.concentration is not None
+        concentration = namespace(self.concentration).broadcast_to(self.concentration, self.shape)
+        return dist.Dirichlet(concentration, validate_args=False)
 
     def sample(self, key: jax.Array) -> jax.Array:
         concentration = jnp.ones(self.shape) if self.concentration is None else self.concentration
