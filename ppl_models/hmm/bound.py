@@ -22,7 +22,7 @@ from ppl_models.hmm.fitting.starts import StateStarts
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS
 from ppl_models.hmm.transitions import STATE_DIMS
-from ppl_models.inference.alignment import Permutations
+from ppl_models.inference.alignment import Permutations, swapped_starts
 from ppl_models.inference.search import piloted
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
@@ -93,8 +93,9 @@ class BoundHMM(BoundSequences):
                 [key for c in self.channels for key in c.family.sort_keys(c.pick(packed))]
             )
 
-        labels = replace(self._permutations(STATE_DIMS, sort_keys), pinned=self.encoding.pinned)
-        return within_clusters(labels, self.model)
+        priors = self.model.priors
+        labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, sort_keys)
+        return within_clusters(replace(labels, pinned=self.encoding.pinned), self.model)
 
     @property
     def _has_pilot(self) -> bool:
@@ -114,9 +115,9 @@ class BoundHMM(BoundSequences):
         starts = StateStarts(self, rng)
         if self.model.n_clusters > 1:
             return starts.regrouped(values, N_MOVES)
-        return self._swapped(values, rng) + starts.rearranged(values, N_MOVES)
+        return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
 
-    def checks(self, unit: str | None = None) -> Checks:
+    def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
         require_known("unit", unit, UNITS)
         return UNITS[unit](self)

@@ -20,7 +20,7 @@ from ppl_models.core.parameters import Values, log_prior
 from ppl_models.execution.parts import added
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
-from ppl_models.inference.step import EMStep, Update
+from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.mixture import forms, kernel
 from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.layers import Layer, Level, levels, paths_of

@@ -167,7 +167,7 @@ class Channel(NamedTuple):
         built: dict[str, Parameter] = {}
         for argument, name in self.names.items():
             kind, typical = self.family.arguments[argument], profile.typical.get(argument)
-            chosen = name, choices.prior(name), choices.held(name)
+            chosen = name, choices.prior(name), choices.fixed_entries(name)
             if (predictor := self.predictors.get(argument)) is None or kind.link is None:
                 built[name] = kind.build(*chosen, profile, typical)
                 continue

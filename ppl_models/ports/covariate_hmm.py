@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import n_free
 from ppl_models.core.parameters.priors import Ridge
 from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
@@ -263,7 +264,7 @@ class CovariateSequenceHMM:
     iterations = property(lambda self: self.fit.n_iter)
     converged = property(lambda self: self.fit.converged)
     # The R package counts every free parameter, whether or not the data bears on it.
-    n_parameters = property(lambda self: self.fit.bound.n_free)
+    n_parameters = property(lambda self: n_free(self.fit.bound.parameters))
     n_observations = property(lambda self: self.fit.n_observations)
     aic = property(lambda self: 2 * self.n_parameters - 2 * self.log_likelihood)
     bic = property(

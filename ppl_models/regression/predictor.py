@@ -90,7 +90,7 @@ class Predictor:
         sd = Elementwise.build(
             self.sd,
             choices.prior(self.sd),
-            np.where(varies, choices.held(self.sd), 0),
+            np.where(varies, choices.fixed_entries(self.sd), 0),
             priors.ShiftedGamma(np.float64(0), np.float64(unit / 2)),
             spread=unit / 2,
             domain=(-1e-300, np.inf),

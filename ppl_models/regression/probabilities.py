@@ -72,7 +72,7 @@ class ConstantProbabilities(LabelProbabilities):
 
     def parameters(self, choices: Choices, designs: Mapping[str, Design]) -> dict[str, Parameter]:
         name = self.name
-        return {name: Simplex.build(name, choices.prior(name), choices.held(name))}
+        return {name: Simplex.build(name, choices.prior(name), choices.fixed_entries(name))}
 
     def possible(self, parameters: Parameters) -> Bool[np.ndarray, "*dims"]:
         return ~(parameters[self.name].fixed < 1e-30)
@@ -135,7 +135,7 @@ class Logit(LabelProbabilities):
             chosen = np.where(allowed.diagonal(), np.arange(n_labels), allowed.argmax(1))
             reference = np.eye(n_labels, dtype=bool)[chosen]
             varies = allowed & ~reference
-        prior, fixed = choices.prior(name), choices.held(name)
+        prior, fixed = choices.prior(name), choices.fixed_entries(name)
         built = Coefficients.build(name, prior, fixed, design, allowed=allowed, reference=reference)
         return {name: built} | self.predictor.effect_parameters(choices, 1.0, varies)
 

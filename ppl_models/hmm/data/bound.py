@@ -99,11 +99,11 @@ class BoundSequences(BoundModel):
     def parameterisation(self) -> Parameterisation:
         return Parameterisation(self.model, self.encoding)
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return self.parameterisation.layout
 
-    @property
+    @cached_property
     def parameters(self) -> dict[str, Parameter]:
         return self.parameterisation.parameters
 

@@ -17,7 +17,7 @@ from ppl_models.core.parameters import Values, log_prior
 from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data.prepared import PreparedSequences
-from ppl_models.inference.step import EMStep, Update
+from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.regression.logit import rows_last
 from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 

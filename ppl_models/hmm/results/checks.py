@@ -17,7 +17,6 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.results import queries
-from ppl_models.results.bound import Subject
 from ppl_models.results.checks import STEP_AHEAD, Checks, Variable, row_labels
 
 
@@ -44,7 +43,7 @@ def _redrawn(
     return simulation.emit(values, data, path, emission_key)
 
 
-class _RowReplicates(Checks):
+class _RowReplicates(Checks[BoundSequences]):
     """What all units share. Sorted positions may include unobserved steps that are no row of the
     user's frame, so whatever is reported by row goes through ``sequences.unsort``.
     """
@@ -216,7 +215,7 @@ class StepChecks(_RowReplicates):
         )
 
     def refit_log_weights(
-        self, units: np.ndarray, held_out: Subject, draws: Values
+        self, units: np.ndarray, held_out: BoundSequences, draws: Values
     ) -> Float[np.ndarray, " draw"]:
         """A hidden row says nothing of the later states, but in the later terms p(row | earlier
         rows) it does. These weights put that back.
@@ -228,7 +227,7 @@ class StepChecks(_RowReplicates):
         return self.bound.log_likelihoods(draws) - dropped - held_out.log_likelihoods(draws)
 
 
-UNITS: dict[str, Callable[[BoundSequences], Checks]] = {
+UNITS: dict[str, Callable[[BoundSequences], Checks[BoundSequences]]] = {
     "sequence": SequenceChecks,
     "step": StepChecks,
     STEP_AHEAD: partial(StepChecks, ahead=True),
