@@ -8,7 +8,9 @@ With covariates, ``initial`` and each row of ``transition`` are softmax function
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,13 +21,14 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpyro import handlers
 
-from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values, sample_sites
 from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data.panel import MAX_CELLS, Panel, Steps
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.distribution import HiddenMarkov
+from ppl_models.hmm.kernel.arithmetic import smallest_scalable
+from ppl_models.hmm.markov_scan import markov_scan
 from ppl_models.hmm.simulation import simulate
 
 
@@ -38,29 +41,36 @@ def program(data: PreparedSequences) -> None:
 
 def enumerated_program(data: PreparedSequences) -> None:
     """The model as a textbook writes it. NumPyro sums the states out by enumeration."""
-    from numpyro.contrib.control_flow import scan
-
-    panel, parameters = _panel_of(data), data.parameters
+    panel, parameters, chain = _panel_of(data), data.parameters, data.transition
     values = sample_sites(parameters)
-    initial = data.transition.log_initial(values, parameters, panel.initial_covariates)
+    initial = chain.log_initial(values, parameters, panel.initial_covariates)
 
-    def step(previous: Array, row: Steps) -> tuple[Array, None]:
-        matrices = data.transition.log_matrices(values, parameters, row.covariates)
-        moves = matrices[jnp.arange(len(matrices)), previous]
-        with numpyro.plate("sequence", panel.n_sequences, dim=-1):
-            state = numpyro.sample(
-                "state",
-                dist.Categorical(logits=jnp.where(row.is_first, initial, moves)),
-                infer={"enumerate": "parallel"},
-            )
-            for channel, observed in zip(data.channels, row.channels, strict=True):
-                channel.observe(state, values, parameters, observed)
-            if row.known is not None:
-                agrees = (row.known < 0) | (row.known == state)
-                numpyro.factor("known", jnp.where(agrees, 0, IMPOSSIBLE))
-        return state, None
+    def transition(previous: Array, step: Steps) -> Array:
+        matrices = chain.log_matrices(values, parameters, step.covariates)
+        logits = jnp.where(step.is_first, initial, matrices[jnp.arange(len(matrices)), previous])
+        with numpyro.plate("sequence", panel.n_sequences):
+            return numpyro.sample("state", _categorical(logits), infer={"enumerate": "parallel"})
 
-    scan(step, jnp.zeros(panel.n_sequences, int), panel.steps)
+    def emission(i: int, state: Array, step: Steps) -> None:
+        with numpyro.plate("sequence", panel.n_sequences):
+            data.channels[i].observe(state, values, parameters, step.channels[i])
+
+    def known(state: Array, step: Steps) -> None:
+        certain = _categorical(factors.log_known(initial.shape[-1])[state])
+        with numpyro.plate("sequence", panel.n_sequences), handlers.mask(mask=step.known >= 0):
+            numpyro.sample("known", certain, obs=jnp.maximum(step.known, 0))
+
+    emissions: list[Callable[[Array, Steps], None]] = [
+        partial(emission, i) for i in range(len(data.channels))
+    ]
+    emissions += [] if data.known is None else [known]
+    markov_scan(transition, emissions, jnp.zeros(panel.n_sequences, int), panel.steps)
+
+
+def _categorical(log_probabilities: Array) -> dist.Distribution:
+    """Zeros become about 1e-102, since enumeration's gradient is NaN at an exact zero."""
+    least = smallest_scalable(log_probabilities.dtype)
+    return dist.Categorical(logits=jnp.maximum(log_probabilities, least))
 
 
 def _panel_of(data: PreparedSequences) -> Panel:

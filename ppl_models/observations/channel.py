@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 from jax import Array
 from jaxtyping import Float, Int
+from numpyro import handlers
 
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Choices, Parameter, Values
@@ -249,7 +250,9 @@ class Channel(NamedTuple):
         arguments = self.arguments_under(label, values, parameters, rows)
         distribution, value = self.family.given_missing(arguments, rows.y)
         site = unused(self.name("")[:-1], {*parameters, *_OWN_SITES})
-        numpyro.sample(site, distribution.mask(~jnp.isnan(rows.y).all(-1)), obs=value)
+        # A vector family already gives a missing row probability 1.
+        with handlers.mask(mask=self.family.is_vector or ~jnp.isnan(rows.y[..., 0])):
+            numpyro.sample(site, distribution, obs=value)
 
     def fed_back(
         self, rows: ChannelRows, parameters: Parameters, recent: Float[Array, "lag column row"]

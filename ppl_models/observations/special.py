@@ -12,7 +12,8 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Elementwise, Parameter, Values
+from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.observations import multivariate_normal
 from ppl_models.observations.family import Family
 from ppl_models.tables import columns
@@ -103,14 +104,12 @@ class MultivariateNormal(Family):
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> tuple[Values, bool]:
-        names = "loc", "covariance_matrix"
+        loc, covariance = parameters["loc"], parameters["covariance_matrix"]
+        assert isinstance(loc, Elementwise) and isinstance(covariance, Covariances)
         best = multivariate_normal.maximise(
-            statistics,
-            *(values[name] for name in names),
-            *(parameters[name] for name in names),
-            newton_steps,
+            statistics, values["loc"], values["covariance_matrix"], loc, covariance, newton_steps
         )
-        return dict(zip(names, best, strict=True)), True
+        return dict(zip(self.arguments, best, strict=True)), True
 
     def distribution(self, arguments: Values) -> Any:
         return self.make(arguments["loc"], arguments["covariance_matrix"], validate_args=False)

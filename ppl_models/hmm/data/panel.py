@@ -25,7 +25,7 @@ class Steps(NamedTuple):
     is_first: Bool[np.ndarray, " step"]
     covariates: DesignRows | None
     channels: tuple[ChannelRows, ...]
-    known: Int[np.ndarray, "step sequence"] | None
+    known: Int[np.ndarray, "step sequence"]
 
 
 class Panel(NamedTuple):
@@ -56,7 +56,7 @@ def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Pa
         given, designs, subject = jax.tree.map(np.nan_to_num, table.take(row)[1:4])
         return ChannelRows(y, given, designs, subject, {}, None)
 
-    moves, known = rows.moves, rows.known
+    moves, known = rows.moves, np.full(rows.n_rows, n_states) if rows.known is None else rows.known
     if moves is not None and not moves.n_distinct:
         moves = moves._replace(
             distinct=jax.tree.map(
@@ -67,6 +67,6 @@ def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Pa
         step[:, 0] == 0,
         moves and moves.distinct.take(rows.arriving(moves)[row]),
         tuple(map(by_step, channels, rows.tables)),
-        None if known is None else np.where(ended | (known[row] == n_states), -1, known[row]),
+        np.where(ended | (known[row] == n_states), -1, known[row]),
     )
     return Panel(rows.initial and rows.initial.distinct.take(rows.initial.codes[sequence]), steps)

@@ -1,0 +1,42 @@
+"""NumPyro's ``scan`` for a hidden chain, arranged so that ``render_model`` draws its true graph.
+
+NumPyro takes every site inside one ``scan`` to depend on every other. Enumeration needs them all
+in one, but otherwise the states can come first, and each emission can have a ``scan`` of its own.
+"""
+
+from collections.abc import Callable, Sequence
+
+from jax import Array
+from jaxtyping import Int
+from numpyro import handlers
+
+
+def markov_scan[Step](
+    transition: Callable[[Array, Step], Array],
+    emissions: Sequence[Callable[[Array, Step], None]],
+    start: Int[Array, " sequence"],
+    steps: Step,
+) -> None:
+    """At each step, draw ``state = transition(previous, step)`` and call ``emission(state, step)``.
+
+    ``transition`` must have one sample site, which is the state.
+    """
+    from numpyro.contrib.control_flow import scan
+
+    enumerated = False
+
+    def advance(previous: Array, step: Step) -> tuple[Array, None]:
+        nonlocal enumerated
+        state = transition(previous, step)
+        # An enumerated state has a further axis, along which it takes every value.
+        enumerated = state.ndim > start.ndim
+        for emission in emissions if enumerated else ():
+            emission(state, step)
+        return state, None
+
+    with handlers.trace() as sites:
+        scan(advance, start, steps)
+    if not enumerated:
+        (states,) = (site["value"] for site in sites.values() if site["type"] == "sample")
+        for emission in emissions:
+            scan(lambda _, row: (None, emission(*row)), None, (states, steps))
