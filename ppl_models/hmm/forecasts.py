@@ -225,13 +225,15 @@ def _on_the_circle(
     angles: Float[np.ndarray, "path ahead sequence"],
     resultants: Float[np.ndarray, "draw ahead sequence 2"] | None,
     prob: float,
+    middle: float,
 ) -> list[np.ndarray]:
-    """The mean direction, and the ends of an arc about it, for each sequence and step ahead."""
+    """The mean direction, within half a turn of ``middle``, and the ends of an arc about it."""
     if resultants is None:
         mean = circular.mean(angles)
     else:
         cosine, sine = np.moveaxis(resultants.mean(0), -1, 0)
         mean = np.arctan2(sine, cosine)
+    mean = circular.wrap(mean, middle)
     return [part.T.ravel() for part in (mean, *circular.interval(angles, prob, middle=mean))]
 
 
@@ -253,7 +255,11 @@ def _tabulated(
     add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
     for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
         if channel.family.is_circular:
-            add(channel.columns[0], _PARTS, _on_the_circle(paths[..., channel.offset], exact, prob))
+            add(
+                channel.columns[0],
+                _PARTS,
+                _on_the_circle(paths[..., channel.offset], exact, prob, profile.middle),
+            )
             continue
         mean = by_sequence(paths[..., channel.span].mean(0) if exact is None else exact.mean(0))
         if channel.family.is_symbolic:

@@ -9,8 +9,10 @@ import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
+from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
 from ppl_models.inference.climb import Climb
@@ -65,9 +67,10 @@ def piloted(sample: Problem, rng: np.random.Generator) -> list[Values]:
 
     They are moved off the edges, where whatever the sample lacks would be impossible.
     """
-    found = search(
-        sample, rng, n_starts=None, init=None, controls=em.Controls(1e-7), progress=False
-    )
+    with scope(hardware.cpu()):
+        found = search(
+            sample, rng, n_starts=None, init=None, controls=em.Controls(1e-7), progress=False
+        )
     return [
         {name: p.inward(mode.values[name]) for name, p in sample.parameters.items()}
         for mode in found.modes[:2]

@@ -1,11 +1,12 @@
 """A user's own NumPyro program, as a problem that the engines and `Fit` can take."""
 
 import functools
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +118,9 @@ class ProgramProblem:
         self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self.title = f"{getattr(program, '__name__', 'program')}()"
-        self._program = functools.partial(turns.Unrolled(program), *args, **kwargs)
+        self._program = functools.partial(
+            cast(Callable[..., Any], turns.Unrolled(program)), *args, **kwargs
+        )
         weak = _WeakProgram(self._program)
         with scope(), TRACING, own_constants():
             feasible = handlers.substitute(handlers.seed(weak, 0), substitute_fn=init_to_feasible)
@@ -217,6 +220,8 @@ def infer(
     1.99
     """
     options = {name: kwargs.pop(name) for name in engines.options_of(method) if name in kwargs}
+    if "device" in options and "device" in inspect.signature(program).parameters:
+        kwargs["device"] = options.pop("device")
     problem = ProgramProblem(program, args, kwargs)
     fit = Fit(problem, *engines.run(problem, method, seed, progress, **options))
     fit.announce()
