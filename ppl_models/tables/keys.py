@@ -32,7 +32,7 @@ def factorised(frame: pd.DataFrame, key: Key, remedy: str) -> tuple[NDArray[np.i
     """Each row's position among the sorted values of a key, and those values."""
     codes, levels = [], []
     for name in key_names(key):
-        own, level = pd.factorize(frame[name])
+        own, level = pd.factorize(containers.without_arrow(frame[name]))
         columns.refuse_rows(frame[name], own < 0, "is missing", remedy)
         order = _sorting(level)
         codes.append(np.argsort(order)[own])

@@ -34,9 +34,11 @@ def refuse_row_numbers(column: pd.Series, remedy: str) -> None:
     is_named = bool(_IDENTIFIER.fullmatch(name)) and count >= _FEW_TO_DIFFER
     if not found and column.dtype.kind in "iuf" and (is_named or count >= _FEW_TO_COUNT):
         head = column.iloc[:_FEW_TO_COUNT].to_numpy(float, na_value=np.nan)
-        if (head % 1 == 0).all() and len(np.unique(head)) == len(head):
+        if (head == np.floor(head)).all() and len(np.unique(head)) == len(head):
             counts_up = column.min() in (0, 1) and column.max() - column.min() == count - 1
-            found = (is_named or counts_up) and (column % 1 == 0).all() and column.is_unique
+            found = (
+                (is_named or counts_up) and (column == column.round()).all() and column.is_unique
+            )
     if found:
         shown = ", ".join(repr(plain(value)) for value in column.iloc[:3])
         raise DataError(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ppl_models.core.codec import storable
 from ppl_models.execution.parts import Parts
-from ppl_models.tables import columns
+from ppl_models.tables import columns, containers
 
 DAY = 86_400.0
 _MONTH = 365.2425 * DAY / 12
@@ -41,6 +41,7 @@ class Times(NamedTuple):
 
 def times_of(column: pd.Series) -> Times:
     """Read numbers, dates, durations, periods, an ordered Categorical, or their usual text."""
+    column = containers.without_arrow(column)
     remedy = "Every row needs a place in its sequence. Remove empty rows with dropna(how='all')."
     columns.refuse_rows(column, column.isna().to_numpy(), "is missing", remedy)
     if isinstance(column.dtype, pd.CategoricalDtype):

@@ -11,7 +11,6 @@ from ppl_models.tables import columns, containers
 from ppl_models.tables.labels import positions_in, representatives, sort_key, tidy, unified
 
 MAX_SIDE = 100_000_000
-_LARGEST_ID = 2**62
 # Numbers that leave more positions than this unused, and over twenty for each one used, are ids.
 _MOST_UNUSED = 1_000_000
 
@@ -55,7 +54,8 @@ def whole_numbers(column: pd.Series, most: int) -> np.ndarray:
         column,
         ~((values >= 0) & (values <= most) & (values == np.floor(values))),
         f"must hold whole numbers from 0 to {most:,}, but does not",
-        "Counts are raw counts, and documents and words are numbered from 0.",
+        "Counts are raw counts, and documents and words are numbered from 0. Pass ids as text, "
+        "with astype(str).",
     )
     return values.astype(np.int64)
 
@@ -117,7 +117,7 @@ def positions(column: pd.Series, labels: Any, size: int | None) -> tuple[np.ndar
     if columns.is_numeric(column):
         labels = None if labels is None else as_index(labels)
         size = size or (None if labels is None else len(labels))
-        codes = whole_numbers(column, (size or _LARGEST_ID) - 1)
+        codes = whole_numbers(column, (size or MAX_SIDE) - 1)
         if size is None:
             require_positions(kind, size := int(codes.max(initial=-1)) + 1, codes)
     else:

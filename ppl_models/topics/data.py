@@ -110,7 +110,7 @@ def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]
 def read_responses(corpus: Corpus, y: Any, names: tuple[Hashable, ...] | None = None) -> Labelled:
     """``y`` as floats with a row per document. New data has the training ``names`` as columns."""
     if columns.is_name(y):
-        raise DataError(f"y must hold the responses themselves, as data[{y!r}] would.")
+        raise DataError(f"y must be a vector or a table of the responses themselves, not {y!r}.")
     frame, container = containers.read(y)
     if container in ("series", "vector") and frame.columns[0] == 0:
         frame = frame.set_axis(["y"], axis=1)

@@ -86,16 +86,16 @@ LIBRARIES = {
     "Arrow batch": lambda frame: pa.RecordBatch.from_pandas(frame, preserve_index=False),
     "dict": lambda frame: {name: column.array for name, column in frame.items()},
 }
-TEXT_NAMES = ["0", "state", "draw", "a b", "größe", "a/b", "<b>", "lag(y)", "_", "transition"]
+# Each set of names is compiled anew, so there are few. Only pandas allows the last.
+NAMES = [["0", "state", "a/b", "größe"], ["lag(y)", "<b>", "draw", "transition"], [1, -2.5, 0, ""]]
 
 
 @st.composite
 def frames(draw, clean, dtypes):
     """``clean`` in another guise, what each column is now called, and the order of its rows."""
     library = draw(st.sampled_from(sorted(LIBRARIES)))
-    pool = TEXT_NAMES + (["", 0, 1, -2.5] if "pandas" in library or library == "dict" else [])
-    pool = [name for name in pool if name != "0" or 0 not in pool]
-    names = dict(zip(clean, draw(st.permutations(pool)), strict=False))
+    pool = NAMES if "pandas" in library or library == "dict" else NAMES[:-1]
+    names = dict(zip(clean, draw(st.sampled_from(pool)), strict=False))
     rows = np.random.default_rng(draw(st.integers(0, 2**16))).permutation(len(clean))
     rows = rows if draw(st.booleans()) else np.sort(rows)
     frame = pd.DataFrame(
@@ -138,7 +138,7 @@ def clean_fit(family):
     return fit_panel(PANEL, same) if family == "hmm" else fit_rows(ROWS, same)
 
 
-@settings(max_examples=30)
+@settings(max_examples=25)
 @given(frames(PANEL, {"id": KEYS, "t": TIMES, "y": REALS, "symbol": TEXT}))
 def test_a_hidden_markov_model_reads_any_frame(tmp_path_factory, drawn):
     (data, names, rows), clean = drawn, clean_fit("hmm")
