@@ -1,11 +1,12 @@
 """A user's own NumPyro program, as a problem that the engines and `Fit` can take."""
 
 import functools
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -215,6 +216,8 @@ def infer(
     1.99
     """
     options = {name: kwargs.pop(name) for name in engines.options_of(method) if name in kwargs}
+    if "device" in options and "device" in inspect.signature(program).parameters:
+        kwargs["device"] = options.pop("device")
     problem = ProgramProblem(program, args, kwargs)
     fit = Fit(problem, *engines.run(problem, method, seed, progress, **options))
     fit.announce()
