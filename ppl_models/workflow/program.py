@@ -116,7 +116,7 @@ class ProgramProblem(Reportable):
     def __init__(
         self, program: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
-        self.title = f"{getattr(program, '__name__', 'program')}()"
+        self._title = f"{getattr(program, '__name__', 'program')}()"
         self._program = functools.partial(
             cast(Callable[..., Any], turns.Unrolled(program)), *args, **kwargs
         )
