@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def require_probability(name: str, value: Any) -> None:
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least ``least``."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or value.__index__() < least:
         raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 

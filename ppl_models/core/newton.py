@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.parameters import Parameter, Values, log_prior
 
-type Grid = Float[Any, "block coordinate"]
-type Derivatives = tuple[Any, Grid, Float[Any, "block coordinate coordinate"]]
+type Grid = Float[Numbers, "block coordinate"]
+type Derivatives = tuple[Numbers, Grid, Float[Numbers, "block coordinate coordinate"]]
 
 # Coordinates are logits or standard deviations, so a longer step has left the quadratic model.
 _LONGEST_STEP = 3.0
@@ -22,9 +22,11 @@ _HALVINGS = 30
 
 
 class Ascent(NamedTuple):
+    """Where Newton's method has got to, which blocks have converged, and the steps taken."""
+
     position: Grid
-    converged: Bool[Any, " block"]
-    steps: Any
+    converged: Bool[Numbers, " block"]
+    steps: Numbers
 
 
 def derivatives(objective: Callable[[Grid], Array], free: Grid, position: Grid) -> Derivatives:
@@ -40,7 +42,7 @@ def derivatives(objective: Callable[[Grid], Array], free: Grid, position: Grid) 
 
 
 def _repeat[State](
-    going: Callable[[State], Any], step: Callable[[State], State], state: State
+    going: Callable[[State], bool], step: Callable[[State], State], state: State
 ) -> State:
     while going(state):
         state = step(state)
@@ -48,11 +50,11 @@ def _repeat[State](
 
 
 def maximise(
-    objective: Callable[[Grid], Any],
+    objective: Callable[[Grid], Numbers],
     measure: Callable[[Grid], Derivatives],
     start: Grid,
-    free: Bool[Any, "block coordinate"],
-    max_steps: Any,
+    free: Bool[Numbers, "block coordinate"],
+    max_steps: Numbers,
 ) -> Ascent:
     """Climb ``objective`` in the ``free`` coordinates. No step lowers it.
 
@@ -79,7 +81,7 @@ def maximise(
         # Near the optimum the gain is below the objective's rounding error, and the step is safe.
         rounding = 1e-14 * (1 + xp.abs(value))
 
-        def halve(search: tuple[Any, Any]) -> tuple[Any, Any]:
+        def halve(search: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
             halvings = search[0] + 1
             return halvings, objective(position + move * 0.5**halvings) >= value - rounding
 
@@ -107,7 +109,7 @@ class Joined(NamedTuple):
         return namespace(*grids).concatenate(grids, 1)
 
     @property
-    def free(self) -> Bool[Any, "block coordinate"]:
+    def free(self) -> Bool[Numbers, "block coordinate"]:
         return self._join([p.movable for p in self.parameters.values()])
 
     def grid(self, values: Values) -> Grid:
@@ -118,7 +120,7 @@ class Joined(NamedTuple):
         parts = zip(self.parameters.items(), namespace(grid).split(grid, edges, 1), strict=True)
         return {name: p.from_grid(part) for (name, p), part in parts}
 
-    def objective(self, gain: Callable[[Values], Array], prior_share: Any, grid: Grid) -> Array:
+    def objective(self, gain: Callable[[Values], Array], prior_share: Numbers, grid: Grid) -> Array:
         values = self.values(grid)
         return gain(values) + prior_share * log_prior(self.parameters, values)
 
@@ -126,10 +128,13 @@ class Joined(NamedTuple):
         self,
         gain: Callable[[Values], Array],
         current: Values,
-        steps: Any,
+        steps: Numbers,
         proposal: Values | None = None,
     ) -> tuple[Values, Bool[Array, " block"]]:
-        """Raise ``gain`` plus the log prior, from the better of two points; and is that its top?"""
+        """Maximise ``gain`` plus the log prior, from the better of ``current`` and ``proposal``.
+
+        Returns the new values, and for each block whether it converged.
+        """
         objective, start = (
             functools.partial(self.objective, gain, 1),
             jnp.asarray(self.grid(current)),

@@ -21,7 +21,9 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from ppl_models.core import codec, files
+from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import DataError
+from ppl_models.core.numpyro_internals import pytree_fields
 from ppl_models.execution.parts import Parts
 
 # SQLite's own mark of whose file it is: "pplm". The version changes with what the engines store.
@@ -34,13 +36,12 @@ _REST_PER_WRITE = 9
 _BLOB_BYTES = 2**26
 
 
-def signature(*trees: Any) -> str:
+def signature(*trees: Tree) -> str:
     """A digest of some trees of arrays, numbers and text."""
     total = hashlib.sha256()
     for leaf in jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, Distribution)):
         if isinstance(leaf, Distribution):
-            # NumPyro lists a distribution's arrays in an order that varies between processes.
-            fields = sorted(leaf.gather_pytree_data_fields())
+            fields, _ = pytree_fields(type(leaf))
             leaf = signature(type(leaf).__name__, [vars(leaf).get(name) for name in fields])
         array = np.asarray(leaf)
         total.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import require_count
+from ppl_models.core.parameters import Values
 from ppl_models.execution.hardware import n_cores
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import check_stop, in_parallel
@@ -19,23 +21,23 @@ _LONGEST_CHUNK = 64
 
 @compiled
 def _chunk(
-    task: tuple[Callable[..., Any], tuple[Hashable, ...]],
-    draws: Any,
+    task: tuple[Callable[..., Tree], tuple[Hashable, ...]],
+    draws: Tree,
     n: Array,
-    args: tuple[Any, ...],
-) -> Any:
+    args: tuple[Tree, ...],
+) -> Tree:
     # One draw at a time: under vmap the kernels' loops and branches would run for the worst case.
     function, static = task
     length = len(jax.tree.leaves(draws)[0])
 
     @jax.jit
-    def one(draw: Any, args: tuple[Any, ...]) -> Any:
+    def one(draw: Tree, args: tuple[Tree, ...]) -> Tree:
         return function(draw, *static, *args)
 
-    def pick(i: Array | int) -> Any:
+    def pick(i: Array | int) -> Tree:
         return jax.tree.map(lambda part: part[i], draws)
 
-    def store(i: Array, results: Any) -> Any:
+    def store(i: Array, results: Tree) -> Tree:
         return jax.tree.map(lambda rows, value: rows.at[i].set(value), results, one(pick(i), args))
 
     if length == 1:
@@ -47,13 +49,13 @@ def _chunk(
 
 
 def chunks_over_draws(
-    function: Callable[..., Any],
-    draws: Any,
-    *args: Any,
+    function: Callable[..., Tree],
+    draws: Tree,
+    *args: Tree,
     static: tuple[Hashable, ...] = (),
-    then: Callable[[Any], Any] = lambda chunk: chunk,
-) -> Iterator[Any]:
-    """Yield ``function(draw, *static, *args)``, stacked, for successive runs of draws.
+    then: Callable[[Tree], Tree] = lambda chunk: chunk,
+) -> Iterator[Tree]:
+    """Yield ``function(draw, *static, *args)``, stacked, for successive chunks of draws.
 
     ``draws`` is any tree of arrays with draws on the first axis. ``function`` must be defined at
     module level to be compiled once. ``then`` is applied to each NumPy chunk in its worker.
@@ -68,7 +70,7 @@ def chunks_over_draws(
     )
     args = on_device(args) if n_draws > length else args
 
-    def run(start: int) -> Any:
+    def run(start: int) -> Tree:
         check_stop()
         n, chosen = (
             min(length, n_draws - start),
@@ -87,15 +89,15 @@ def chunks_over_draws(
         yield from in_parallel(run, starts[first : first + wave])
 
 
-def over_draws(function: Callable[..., Any], draws: Any, *args: Any, **options: Any) -> Any:
+def over_draws(function: Callable[..., Tree], draws: Tree, *args: Tree, **options: Any) -> Tree:
     """All of `chunks_over_draws`, joined."""
     first, *others = chunks_over_draws(function, draws, *args, **options)
     return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
 
 
 def mean_over_draws(
-    function: Callable[..., Any], draws: Any, *args: Any, static: tuple[Hashable, ...] = ()
-) -> Any:
+    function: Callable[..., Tree], draws: Tree, *args: Tree, static: tuple[Hashable, ...] = ()
+) -> Tree:
     """The mean of ``function`` over the draws, without holding every result."""
     n_draws, total = len(jax.tree.leaves(draws)[0]), None
     if n_draws == 1:
@@ -111,7 +113,7 @@ def mean_over_draws(
     return jax.tree.map(lambda part: part / n_draws, total)
 
 
-def pooled(draws: Any, count: int | None = None) -> Any:
+def pooled(draws: Values, count: int | None = None) -> Values:
     """``[chain, draw, ...]`` as ``[draw, ...]``: all, or at most ``count`` evenly spaced ones."""
     flat = {name: value.reshape(-1, *value.shape[2:]) for name, value in draws.items()}
     if count is None:
@@ -122,6 +124,6 @@ def pooled(draws: Any, count: int | None = None) -> Any:
     return {name: value[chosen] for name, value in flat.items()}
 
 
-def one_draw(values: Any) -> Any:
+def one_draw(values: Tree) -> Tree:
     """A point as a set of one draw."""
     return jax.tree.map(lambda value: np.asarray(value)[None], values)

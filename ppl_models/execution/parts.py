@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import pandas as pd
 
+from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import DataError
 from ppl_models.execution.workers import in_parallel
 
 type Job = Callable[..., Any]
 
 
-def is_dask(data: Any) -> bool:
+def is_dask(data: object) -> bool:
     return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(data)
 
 
-def require_in_memory(data: Any) -> None:
+def require_in_memory(data: object) -> None:
     if is_dask(data):
         raise DataError(
             "This call does not work partition by partition. Pass rows that fit in memory, such "
@@ -26,7 +28,14 @@ def require_in_memory(data: Any) -> None:
         )
 
 
-def added(terms: Iterable[Any]) -> Any:
+def without_rows(data: object) -> pd.DataFrame:
+    """A pandas frame with a Dask DataFrame's columns and types, and no rows."""
+    from dask.dataframe.utils import make_meta
+
+    return make_meta(data)
+
+
+def added(terms: Iterable[Tree]) -> Tree:
     """The sum of some trees of arrays, in order."""
     return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), *terms)
 

@@ -2,10 +2,15 @@
 
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+type Bar = tqdm
 
 
-def progress_bar(show: bool | None, description: str, total: int | None = None) -> Any:
+def progress_bar(show: bool | None, description: str, total: int | None = None) -> Bar:
     """A tqdm bar. With ``show=None`` it appears, after a second, where somebody is watching."""
     with warnings.catch_warnings():
         # Without ipywidgets tqdm draws a text bar, which is fine, and warns about it.

@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 from numpy.typing import DTypeLike
+
+from ppl_models.core.arrays import Tree
 
 # Few heights, since each is compiled.
 _HEIGHTS = (16, 4)
@@ -21,10 +23,10 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarra
     return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def form_of(tree: Any) -> tuple[list[Any], Hashable]:
+def form_of(tree: Tree) -> tuple[list[Tree], Hashable]:
     """A tree's arrays, and what must be equal for two trees to be stacked."""
     leaves, structure = jax.tree.flatten(tree)
-    return leaves, (structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves))
+    return leaves, (structure, tuple(np.shape(leaf) for leaf in leaves))
 
 
 class Stack(NamedTuple):
@@ -33,15 +35,15 @@ class Stack(NamedTuple):
     A Dask worker maps each call's working memory afresh, which costs more than one part's work.
     """
 
-    parts: Any
+    parts: Tree
 
 
-def _stacked(*leaves: Any) -> np.ndarray:
+def _stacked(*leaves: Tree) -> np.ndarray:
     first = np.asarray(leaves[0])
     return np.stack(leaves, out=aligned_zeros((len(leaves), *first.shape), first.dtype))
 
 
-def stacked(parts: Sequence[Any]) -> Iterator[Any]:
+def stacked(parts: Sequence[Tree]) -> Iterator[Tree]:
     """The same parts, as `Stack`s where there are enough of one shape."""
     alike = defaultdict(list)
     for part in parts:
@@ -54,11 +56,13 @@ def stacked(parts: Sequence[Any]) -> Iterator[Any]:
         yield from left
 
 
-def height_of(part: Any) -> int:
+def height_of(part: Tree) -> int:
+    """How many parts a `Stack` or a single part holds."""
     return len(jax.tree.leaves(part)[0]) if isinstance(part, Stack) else 1
 
 
-def first_of(part: Any) -> Any:
+def first_of(part: Tree) -> Tree:
+    """The first part of a `Stack`, or the single part itself."""
     return (
         jax.tree.map(lambda leaf: np.array(leaf[0]), part.parts)
         if isinstance(part, Stack)
@@ -66,7 +70,7 @@ def first_of(part: Any) -> Any:
     )
 
 
-def over(part: Any, job: Callable[..., tuple[Any, Any]], *beside: Any) -> tuple[Any, Any]:
+def over(part: Tree, job: Callable[..., tuple[Tree, Tree]], *beside: Tree) -> tuple[Tree, Tree]:
     """In compiled code, ``job(part, *beside)``: a term of a sum, and something for that part."""
     if not isinstance(part, Stack):
         return job(part, *beside)

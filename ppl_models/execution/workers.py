@@ -18,7 +18,15 @@ from ppl_models.execution.runtime import scope
 
 # Long enough to spread the cost of a call's fresh buffers, short enough for Ctrl-C.
 _CHUNK_SECONDS = 0.4
-_local = threading.local()
+
+
+class _Job(threading.local):
+    """``stop`` is set while this thread runs a job, and fires when its caller is interrupted."""
+
+    stop: threading.Event | None = None
+
+
+_local = _Job()
 
 
 @functools.cache
@@ -29,8 +37,8 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
 
 @contextmanager
 def on_one_core(stop: threading.Event | None = None) -> Iterator[None]:
-    """For a job that has fellows on the other cores: its own jobs then run in turn."""
-    outer = getattr(_local, "stop", None)
+    """Run nested jobs serially, because the other cores are already busy."""
+    outer = _local.stop
     _local.stop = stop or outer or threading.Event()
     try:
         yield
@@ -46,7 +54,7 @@ def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) ->
     items = iter(items)
     first = list(itertools.islice(items, 2))
     items = itertools.chain(first, items)
-    if len(first) < 2 or getattr(_local, "stop", None):
+    if len(first) < 2 or _local.stop:
         return [job(item) for item in items]
     stop, pool = threading.Event(), _pool(n_cores(), os.getpid())
     device = THREAD.device
@@ -83,7 +91,7 @@ def in_background[Out](job: Callable[[], Out]) -> Future[Out]:
 
 def check_stop() -> None:
     """End a job whose caller has been interrupted."""
-    if (stop := getattr(_local, "stop", None)) and stop.is_set():
+    if _local.stop and _local.stop.is_set():
         raise CancelledError
 
 

@@ -1,1 +1,1 @@
-"""The engines. They know `protocol.Problem`, and no family."""
+"""The engines, and the search for modes that they share. They know a `Problem`, and no family."""

@@ -167,7 +167,7 @@ class Permutations:
         return (features**2 @ precisions.T - 2 * features @ (means * precisions).T).swapaxes(1, 2)
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        """Match to the pivot, then repeatedly to the mean and spread of the matched draws."""
+        """Match to the pivot, then repeatedly to the mean and variance of the matched draws."""
         features = self.features(draws)
         means = self.features({name: value[None] for name, value in pivot.items()})[0]
         middle = means.mean(0)

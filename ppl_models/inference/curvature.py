@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ppl_models.execution.workers import check_stop, in_parallel
-from ppl_models.inference.target import Target
+from ppl_models.inference.target import Objective
 
 # Above this many parameters no dense matrix is formed.
 DENSE_LIMIT = 1500
@@ -62,7 +62,9 @@ class Gaussian(NamedTuple):
         return gradient @ self.factor if self.is_dense else gradient * self.factor
 
 
-def information(target: Target, z: np.ndarray, *, jacobian: bool) -> Float[np.ndarray, "size size"]:
+def information(
+    target: Objective, z: np.ndarray, *, jacobian: bool
+) -> Float[np.ndarray, "size size"]:
     """Minus the Hessian, by central differences of the exact gradient.
 
     That reuses the compiled gradient, where a second derivative would double the compile time. Each
@@ -85,12 +87,13 @@ def information(target: Target, z: np.ndarray, *, jacobian: bool) -> Float[np.nd
             step *= min(0.01 / max(in_sds, 1e-300), 100)
         return result
 
-    each = map if getattr(target, "is_serial", False) else in_parallel
+    each = map if target.is_serial else in_parallel
     matrix = np.stack(list(each(column, range(len(z)))))
     return (matrix + matrix.T) / 2
 
 
-def gaussian_at(target: Target, z: np.ndarray, *, jacobian: bool) -> Gaussian:
+def gaussian_at(target: Objective, z: np.ndarray, *, jacobian: bool) -> Gaussian:
+    """The Gaussian centred at ``z`` with the target's curvature there."""
     if target.scales is not None:
         return Gaussian(z, target.scales(z), np.zeros((0, len(z))))
     if len(z) > DENSE_LIMIT:

@@ -46,12 +46,14 @@ def options_of(method: str, engines: Mapping[str, Engine] = ENGINES) -> list[str
 
 
 def random_state(seed: int | None) -> np.random.Generator:
+    """A generator from a user's ``seed``, which is checked."""
     if seed is not None:
         require_count("seed", seed, 0)
     return np.random.default_rng(seed)
 
 
 def check_options(problem: Problem, method: str, options: Mapping[str, Any]) -> None:
+    """Refuse options that the engine lacks or cannot use, and a problem with nothing free."""
     engines = problem.engines or ENGINES
     known = options_of(method, engines)
     for name in options:
@@ -71,7 +73,7 @@ def _seeded(outcome: Outcome, seed: int | None) -> Outcome:
 
 @contextmanager
 def _resuming(
-    problems: Iterable[Problem], seed: int | None, path: Any
+    problems: Iterable[Problem], seed: int | None, path: object
 ) -> Iterator[tuple[int | None, Checkpoint | None]]:
     """The open checkpoint, if one is wanted, and the seed; an unseeded fit must keep the same."""
     if path is None or isinstance(path, Checkpoint):
@@ -88,7 +90,7 @@ def _resuming(
 
 
 def _saving_to(
-    checkpoint: Checkpoint | None, options: dict[str, Any], *place: Any
+    checkpoint: Checkpoint | None, options: dict[str, Any], *place: int
 ) -> dict[str, Any]:
     others = {name: value for name, value in options.items() if name != "checkpoint"}
     return others | ({"checkpoint": checkpoint.within(*place)} if checkpoint else {})
@@ -122,7 +124,7 @@ def run(
 ) -> Outcome:
     """Run one engine, on ``device`` or else on that of the enclosing `scope`.
 
-    A problem with local variables may bring ``engines`` of its own, under the same names.
+    A problem may bring `Problem.engines` of its own, under the same names.
     """
     with _running([problem], None if device is None else hardware.choose(device)):
         check_options(problem, method, options)
@@ -132,12 +134,12 @@ def run(
             return _seeded(engine(problem, random_state(seed), progress, **options), seed)
 
 
-def run_each(
-    jobs: Mapping[Any, tuple[Problem, dict[str, Any]]],
+def run_each[Key](
+    jobs: Mapping[Key, tuple[Problem, dict[str, Any]]],
     method: str,
     seed: int | None,
     progress: bool | None,
-) -> dict[Any, Outcome | DataError]:
+) -> dict[Key, Outcome | DataError]:
     """What `run` gives for each problem with its options, or the error with which it refuses."""
     first, options = next(iter(jobs.values()))
     with scope():

@@ -29,11 +29,11 @@ def mode_near(problem: Problem, values: Values) -> GaussianMode:
     marginal = marginal_of(problem)
     target = marginal or problem.target
     inward = {name: p.inward(values[name]) for name, p in problem.parameters.items()}
-    summit = quasi_newton.climb(
+    end = quasi_newton.climb(
         target, target.unconstrain(values | inward), jacobian=True, gain=0.05, max_iter=500
     )
-    gaussian, point = summit.gaussian, summit.path[-1]
-    if summit.converged and gaussian.usable:
+    gaussian, point = end.gaussian, end.path[-1]
+    if end.converged and gaussian.usable:
         # What is left is too little to change the curvature, so one Newton step finishes the climb.
         gaussian = gaussian._replace(center=gaussian.position(gaussian.pull_back(point.gradient)))
     return GaussianMode(
@@ -129,7 +129,7 @@ class Approximation(NamedTuple):
 
 
 def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> Approximation:
-    """Directions without curvature are held at the estimate."""
+    """Directions without curvature stay at the estimate."""
     target = problem.target
     if target.size > DENSE_LIMIT:
         raise DataError(

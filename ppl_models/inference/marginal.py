@@ -6,7 +6,7 @@ way in every group, gives a column of every group's Hessian; the higher derivati
 marginal's own gradient needs come from differences in the same way.
 """
 
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -43,7 +43,7 @@ class Marginal:
     """
 
     scales = None
-    is_serial = True
+    is_serial: ClassVar[bool] = True
 
     def __init__(self, joint: Target, local: Int[np.ndarray, "group effect"]) -> None:
         self._joint, self._local, self.widest = joint, local, joint.widest
@@ -154,7 +154,7 @@ class Marginal:
         return Gaussian(z, factor, flat)
 
 
-def marginal_of(problem: Problem) -> Any:
+def marginal_of(problem: Problem) -> Marginal | None:
     """The problem's `Marginal`, or None if it has no random effects."""
     positions = problem.effect_positions
     return None if positions is None else Marginal(problem.target, positions)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
-from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
@@ -23,6 +23,7 @@ from ppl_models.inference.search import (
     search,
     search_steps,
 )
+from ppl_models.inference.target import ProgramData
 
 # EM hands a basin to the quasi-Newton climb at this tolerance.
 _BASIN_TOL = 1e-6
@@ -30,14 +31,14 @@ _BASIN_TOL = 1e-6
 
 def em_steps(
     problem: Problem,
-    data: Any,
+    data: ProgramData,
     rng: np.random.Generator,
-    bar: Any,
+    bar: Bar,
     *,
     n_starts: int | None = None,
     max_iter: int = MAX_ITER,
     tol: float = TOL,
-    init: Any = None,
+    init: object = None,
     accelerate: bool | None = None,
     newton_steps: int = 3,
     param_tol: float = 0.0,
@@ -88,7 +89,7 @@ def fit_map(
     n_starts: int | None = None,
     max_iter: int = MAX_ITER,
     tol: float = TOL,
-    init: Any = None,
+    init: object = None,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""

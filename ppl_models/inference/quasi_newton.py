@@ -1,28 +1,29 @@
 """L-BFGS on a program's log density, preconditioned and checked by its curvature."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import Bar
 from ppl_models.execution.workers import check_stop
 from ppl_models.inference.curvature import Gaussian, gaussian_at
 from ppl_models.inference.protocol import Mode
-from ppl_models.inference.target import Point, Target
+from ppl_models.inference.target import Objective, Point
 
 # Iterations after which the curvature is measured again.
 _RESTART = 200
 
 
-class Summit(NamedTuple):
+class Endpoint(NamedTuple):
     """``gaussian`` is centred where the climb ended; ``path`` starts before its first iteration."""
 
     gaussian: Gaussian
     path: list[Point]
     converged: bool
 
-    def as_mode(self, target: Target) -> Mode:
+    def as_mode(self, target: Objective) -> Mode:
         objectives, log_likelihoods = np.array([point[:2] for point in self.path]).T
         return Mode(
             target.constrain(self.gaussian.center), objectives, log_likelihoods, self.converged
@@ -30,13 +31,13 @@ class Summit(NamedTuple):
 
 
 def _lbfgs(
-    target: Target,
+    target: Objective,
     frame: Gaussian,
     path: list[Point],
     jacobian: bool,
     max_iter: int,
     gain: float,
-    bar: Any,
+    bar: Bar | None,
 ) -> np.ndarray:
     """Climb from ``frame.center``, extending ``path`` by at least one iteration; return the end."""
     from scipy.optimize import minimize
@@ -71,15 +72,15 @@ def _lbfgs(
 
 
 def climb(
-    target: Target,
+    target: Objective,
     z: np.ndarray,
     *,
     jacobian: bool,
     gain: float,
     max_iter: int,
-    bar: Any = None,
+    bar: Bar | None = None,
     checkpoint: Checkpoint = NOWHERE,
-) -> Summit:
+) -> Endpoint:
     """Climb until a Newton step promises less than ``gain``; with 0, for ``max_iter`` steps."""
     place, stalled = checkpoint.within(z, jacobian, gain, max_iter), False
     if saved := place.get():
@@ -97,7 +98,7 @@ def climb(
         # A climb that rounding error stops is converged if little was left to gain.
         converged = gain > 0 and bool(promised < gain or (stalled and promised < 1e-3))
         if converged or len(path) > max_iter or (stalled and gain > 0):
-            return Summit(gaussian, path, converged)
+            return Endpoint(gaussian, path, converged)
         before, most = path[-1].value, min(_RESTART, max_iter + 1 - len(path))
         z = _lbfgs(target, gaussian, path, jacobian, most, gain / 10, bar)
         stalled = path[-1].value <= before
@@ -106,12 +107,12 @@ def climb(
         )
 
 
-def explore(target: Target, start: Values, max_iter: int, bar: Any) -> Mode:
+def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
     """Climb from a start that may be far from any mode, where curvature is no guide."""
     z = target.unconstrain(start)
     path = [target.evaluate(z, jacobian=True)]
     if not np.isfinite(path[0].value):
-        return Summit(Gaussian.unit(z), path, False).as_mode(target)
+        return Endpoint(Gaussian.unit(z), path, False).as_mode(target)
     z = _lbfgs(target, Gaussian.unit(z), path, True, min(_RESTART, max_iter), 1e-6, bar)
-    summit = climb(target, z, jacobian=True, gain=1e-6, max_iter=max_iter, bar=bar)
-    return summit._replace(path=path + summit.path[1:]).as_mode(target)
+    end = climb(target, z, jacobian=True, gain=1e-6, max_iter=max_iter, bar=bar)
+    return end._replace(path=path + end.path[1:]).as_mode(target)

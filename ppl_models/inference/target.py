@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,13 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
+from ppl_models.core.arrays import Numbers, ProgramData, Tree
 from ppl_models.core.parameters import Parameter, Values
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.sites import ScaleFree
 from ppl_models.execution import stacks
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.inference.em.step import Divided
 
-# A program's one argument. It is a tree of arrays, whose form only the program's family knows.
-type ProgramData = Any
 # One entry of a NumPyro trace.
 type Site = dict[str, Any]
 type Program = Callable[[ProgramData], object]
@@ -114,10 +112,10 @@ def _evaluate(
 
 
 @compiled
-def _shares(density: Density, z: Array, data: ProgramData, jacobian: Array, size: Array) -> Any:
+def _shares(density: Density, z: Array, data: ProgramData, jacobian: Array, size: Array) -> Tree:
     """Some parts' terms of the density: each one's likelihood, and an equal share of the prior."""
 
-    def share(part: ProgramData) -> tuple[Any, None]:
+    def share(part: ProgramData) -> tuple[Tree, None]:
         terms = jax.value_and_grad(density.terms, has_aux=True)(
             z, replace(part, weight=size), jacobian
         )
@@ -126,8 +124,31 @@ def _shares(density: Density, z: Array, data: ProgramData, jacobian: Array, size
     return stacks.over(data, share)[0]
 
 
-def _share(part: ProgramData, density: Density, z: np.ndarray, jacobian: Numbers, size: int) -> Any:
+def _share(
+    part: ProgramData, density: Density, z: np.ndarray, jacobian: Numbers, size: int
+) -> Tree:
     return _shares(density, z, part, jacobian, np.float64(size))
+
+
+class Objective(Protocol):
+    """What a climb needs of a `Target`, or of one whose random effects are integrated out."""
+
+    # Whether evaluations must not overlap.
+    is_serial: ClassVar[bool]
+
+    @property
+    def widest(self) -> float: ...
+
+    @property
+    def scales(self) -> Callable[[np.ndarray], np.ndarray] | None: ...
+
+    @property
+    def constrain(self) -> Callable[[np.ndarray], Values]: ...
+
+    @property
+    def unconstrain(self) -> Callable[[Values], np.ndarray]: ...
+
+    def evaluate(self, z: np.ndarray, /, *, jacobian: bool) -> Point: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +167,7 @@ class Target:
     widest: float
     scales: Callable[[Float[np.ndarray, " size"]], Float[np.ndarray, " size"]] | None = None
     divided: Divided | None = None
+    is_serial: ClassVar[bool] = False
 
     @classmethod
     def of_parameters(

@@ -1,8 +1,8 @@
 """What the engines do about angles, whose posterior repeats every turn along their coordinates."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpyro.primitives import Messenger
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.circular import TURN, Angles
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.angles import Wrapped, is_circular
 from ppl_models.inference.protocol import Labels, Problem
-from ppl_models.inference.target import Density, Target
+from ppl_models.inference.target import Density, Program, ProgramData, Site, Target
 
 # The sd of a window's Gaussian, in radians. A whole turn away it has fallen by a factor of 1e5.
 _WIDTH = 1.3
@@ -75,20 +76,20 @@ class Window(NamedTuple):
 
 
 class _WindowedData(NamedTuple):
-    data: Any
+    data: ProgramData
     window: Window
 
 
 @dataclass(frozen=True)
 class _OnWindowedData:
-    program: Callable[[Any], Any]
+    program: Program
 
-    def __call__(self, windowed: _WindowedData) -> Any:
+    def __call__(self, windowed: _WindowedData) -> object:
         return self.program(windowed.data)
 
 
 class _WindowedDensity(Density):
-    def terms(self, z: Array, data: _WindowedData, jacobian: Any) -> tuple[Array, Array]:
+    def terms(self, z: Array, data: _WindowedData, jacobian: Numbers) -> tuple[Array, Array]:
         log_density, log_likelihood = super().terms(z, data, jacobian)
         return log_density + data.window.log_weight(z), log_likelihood
 
@@ -108,7 +109,7 @@ def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
     )
 
 
-def as_data_of(target: Target, batch: Any) -> Any:
+def as_data_of(target: Target, batch: ProgramData) -> ProgramData:
     """A minibatch in the form that a target from `windowed` reads."""
     return target.data._replace(data=batch) if isinstance(target.data, _WindowedData) else batch
 
@@ -119,7 +120,7 @@ class Unrolled(Messenger):
     NumPyro would map each to the interval from -pi to pi, whose ends no chain can cross.
     """
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: Site) -> None:
         if msg["type"] == "sample" and not msg["is_observed"] and is_circular(msg["fn"].support):
             msg["fn"] = Wrapped(msg["fn"])
 
@@ -132,7 +133,7 @@ class CircularSites:
     angles: Mapping[str, Angles]
 
     @classmethod
-    def of(cls, labels: Labels, sites: Mapping[str, dict[str, Any]]) -> "CircularSites":
+    def of(cls, labels: Labels, sites: Mapping[str, Site]) -> "CircularSites":
         """``sites`` are the latent ones in a trace of an `Unrolled` program."""
         angles = {
             name: Angles(np.ones(np.shape(site["value"]), bool), np.arange(np.size(site["value"])))

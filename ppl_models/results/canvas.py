@@ -3,11 +3,15 @@
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_probability
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 DATA, MODEL = "0.8", "black"
 _LINE_INCHES = 0.17
@@ -34,7 +38,7 @@ def inches(labels: Iterable[object], width: int = 26) -> float:
     return len(lines) * (max(lines, default=0) * _LINE_INCHES + 0.09)
 
 
-def axes(ax: Any, width: float = 7.0, height: float = 3.6) -> Any:
+def axes(ax: Any, width: float = 7.0, height: float = 3.6) -> "Axes":
     """``ax``, or else the axes of a new figure of this size."""
     return panels(ax, 1, width, height)[0]
 
@@ -88,7 +92,7 @@ def key(ax: Any, labels: Sequence[object], handles: Any = None, title: object = 
         every[-1].legend(handles, names, loc="upper left", bbox_to_anchor=(1.01, 1), **options)
 
 
-def list_down(ax: Any, labels: Sequence[object], width: int = 26) -> np.ndarray:
+def list_down(ax: "Axes", labels: Sequence[object], width: int = 26) -> np.ndarray:
     """Name the rows of a horizontal chart, the first at the top, and return their positions."""
     places = np.arange(len(labels))
     ax.set_yticks(places, [text(label, width) for label in labels])
@@ -96,7 +100,7 @@ def list_down(ax: Any, labels: Sequence[object], width: int = 26) -> np.ndarray:
     return places
 
 
-def whole_numbers(axis: Any) -> None:
+def whole_numbers(axis: "Axis") -> None:
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

@@ -42,9 +42,7 @@ class Checks[HeldOut: Problem](Protocol):
 
     @property
     def scored(self) -> dict[str, Variable]:
-        """The names and shapes of `pointwise`'s arrays: those of `units`, for the
-        library's models.
-        """
+        """The names and shapes of `pointwise`'s arrays, which by default are those of `units`."""
         return self.units
 
     @property
@@ -53,7 +51,7 @@ class Checks[HeldOut: Problem](Protocol):
         return np.ones(sum(variable.values.size for variable in self.scored.values()), bool)
 
     def pointwise(self, draws: Values) -> Iterator[Values]:
-        """log p(unit | other units, parameters), for successive runs of the draws.
+        """log p(unit | other units, parameters), for successive chunks of the draws.
 
         For `STEP_AHEAD` the other units are the earlier ones, here and in `replicate_units`.
         """

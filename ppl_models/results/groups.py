@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import pooled
-from ppl_models.execution.workers import check_stop
 from ppl_models.results.checks import Variable
+from ppl_models.results.on_demand import lazy_variable
 from ppl_models.results.protocol import Reportable
 
 SAMPLE_DIMS = ("chain", "draw")
-_CHUNK_ENTRIES = 2**22
 
 
 def _without_slashes(name: str) -> str:
@@ -83,45 +80,6 @@ def _numbered(group: xr.Dataset) -> xr.Dataset:
     )
 
 
-class _OnDemand(BackendArray):
-    """A ``[chain, draw, ...]`` array whose draws are computed when they are read."""
-
-    def __init__(
-        self, compute: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], dtype: Any
-    ) -> None:
-        self.compute, self.shape, self.dtype = compute, shape, np.dtype(dtype)
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._read
-        )
-
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        def select(array: np.ndarray, keys: tuple[Any, ...], first_axis: int) -> np.ndarray:
-            for axis, part in reversed(list(enumerate(keys, first_axis))):
-                array = array[(slice(None),) * axis + (part,)]
-            return array
-
-        wanted = select(
-            np.arange(self.shape[0] * self.shape[1]).reshape(self.shape[:2]), key[:2], 0
-        )
-        shape = select(np.empty((0, *self.shape[2:])), key[2:], 1).shape[1:]
-        result = np.empty((wanted.size, *shape), self.dtype)
-        step = max(1, _CHUNK_ENTRIES // int(np.prod(self.shape[2:])))
-        for start in range(0, wanted.size, step):
-            check_stop()
-            result[start : start + step] = select(
-                self.compute(np.ravel(wanted)[start : start + step]), key[2:], 1
-            )
-        return result.reshape(np.shape(wanted) + shape)
-
-    def __deepcopy__(self, memo: Any) -> "_OnDemand":
-        return self
-
-    def __reduce__(self) -> Any:
-        return indexing.NumpyIndexingAdapter, (self._read((slice(None),) * len(self.shape)),)
-
-
 def _observed(variables: Mapping[str, Variable]) -> xr.Dataset:
     arrays = {
         name: xr.DataArray(v.values, v.coords, list(v.coords)) for name, v in variables.items()
@@ -134,7 +92,7 @@ def _on_demand(
     draws: Values,
     compute: Callable[[Values, np.ndarray], Values],
     seed: int,
-    dtype: Any = None,
+    dtype: type | None = None,
 ) -> xr.Dataset:
     """``compute(some draws, their seeds)`` for all draws, shaped like ``variables``."""
     lead, flat = next(iter(draws.values())).shape[:2], pooled(draws)
@@ -144,11 +102,9 @@ def _on_demand(
         def some(chosen: np.ndarray) -> np.ndarray:
             return compute({key: value[chosen] for key, value in flat.items()}, seeds[chosen])[name]
 
-        lazy = indexing.LazilyIndexedArray(
-            _OnDemand(some, lead + like.values.shape, dtype or like.values.dtype)
-        )
+        dims, shape = (*SAMPLE_DIMS, *like.coords), lead + like.values.shape
         return xr.DataArray(
-            xr.Variable((*SAMPLE_DIMS, *like.coords), indexing.MemoryCachedArray(lazy)), like.coords
+            lazy_variable(some, dims, shape, dtype or like.values.dtype), like.coords
         )
 
     return _numbered(

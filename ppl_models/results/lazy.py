@@ -3,26 +3,33 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ppl_models.execution.parts import added, is_dask
+from ppl_models.execution.parts import added, is_dask, without_rows
 from ppl_models.execution.workers import in_parallel
-from ppl_models.results.partitioned import Partitioned
+from ppl_models.results.partitioned import Partitioned, Reader
+
+if TYPE_CHECKING:
+    from ppl_models.tables.partitions import Partitions
 
 # (fit, the data's columns without rows or None, the call's other arguments) -> an empty result
 type Empty = Callable[[Any, pd.DataFrame | None, dict[str, Any]], pd.DataFrame | pd.Series]
 
+# For each `per_row` method, the function that gives its result without rows.
+EMPTY_RESULTS: dict[Callable[..., object], Empty] = {}
 
-class _Call(NamedTuple):
+
+@dataclass(frozen=True)
+class _Call:
     """``read`` is given for training data, whose weights, labels and responses then count."""
 
     fit: Any
     name: str
     options: dict[str, Any]
-    read: Callable[[pd.DataFrame], Any] | None
+    read: Reader | None
 
     def __call__(self, frame: pd.DataFrame) -> Any:
         fit = self.fit
@@ -45,14 +52,14 @@ def _by_partition[Method: Callable[..., Any]](
     *,
     every_column: bool = False,
 ) -> Callable[[Method], Method]:
-    """With ``join``, large data in memory is also answered in runs, on every core."""
+    """With ``join``, large data in memory is also answered in parts, on every core."""
 
     def decorate(method: Any) -> Any:
         @functools.wraps(method)
         def call(fit: Any, data: Any = None, *args: Any, **options: Any) -> Any:
             if not (isinstance(fit.problem, Partitioned) if data is None else is_dask(data)):
-                runs = [data] if data is None or join is None else fit._runs(data)
-                answers = in_parallel(lambda run: method(fit, run, *args, **options), runs)
+                parts = [data] if data is None or join is None else fit._runs(data)
+                answers = in_parallel(lambda part: method(fit, part, *args, **options), parts)
                 return join(answers) if join and len(answers) > 1 else answers[0]
             options, read = options_of(method, fit, data, *args, **options), None
             if data is None:
@@ -60,7 +67,7 @@ def _by_partition[Method: Callable[..., Any]](
             else:
                 partitions = fit.model.partitions(data, fit.bound)
                 partitions = replace(partitions, names=None) if every_column else partitions
-            columns = None if data is None else partitions.frame._meta
+            columns = None if data is None else without_rows(partitions.frame)
             return finish(
                 partitions, _Call(fit._portable(options), method.__name__, options, read), columns
             )
@@ -75,13 +82,13 @@ def per_row[Method: Callable[..., Any]](
 ) -> Callable[[Method], Method]:
     """For a result with the data's own rows."""
 
-    def finish(partitions: Any, call: _Call, columns: Any) -> Any:
+    def finish(partitions: "Partitions", call: _Call, columns: pd.DataFrame | None) -> Any:
         return partitions.per_row(call, empty(call.fit, columns, call.options))
 
     def decorate(method: Any) -> Any:
         join = None if every_column else pd.concat
-        call: Any = _by_partition(finish, join, every_column=every_column)(method)
-        call.empty = empty
+        call = _by_partition(finish, join, every_column=every_column)(method)
+        EMPTY_RESULTS[call] = empty
         return call
 
     return decorate
@@ -90,7 +97,7 @@ def per_row[Method: Callable[..., Any]](
 def per_group[Method: Callable[..., Any]](empty: Empty) -> Callable[[Method], Method]:
     """For a result with a row per sequence or document."""
 
-    def finish(partitions: Any, call: _Call, columns: Any) -> Any:
+    def finish(partitions: "Partitions", call: _Call, columns: pd.DataFrame | None) -> Any:
         return partitions.per_group(call, empty(call.fit, columns, call.options))
 
     return _by_partition(finish)

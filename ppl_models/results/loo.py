@@ -12,7 +12,7 @@ from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
 from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference import pareto
-from ppl_models.results.checks import STEP_AHEAD, Checks
+from ppl_models.results.checks import Checks
 from ppl_models.results.protocol import Reportable
 
 _BLOCK_ENTRIES = 2**23
@@ -60,7 +60,7 @@ def _smooth(block: Float[np.ndarray, "draw unit"], r_eff: float) -> Float[np.nda
         by_unit = np.ascontiguousarray(block[:, start : start + _UNITS].T)
         top = by_unit.max(1)
         with np.errstate(invalid="ignore"):
-            scaled: Any = np.exp(by_unit - top[:, None])
+            scaled = np.exp(by_unit - top[:, None])
             fitted = top + np.log(scaled.mean(1))
         left_out, k = pareto.smooth(-by_unit, r_eff)
         # A unit that the parameters do not affect has no tail to fit.
@@ -93,13 +93,10 @@ def cross_validate(
     refit: Callable[[Reportable], Values] | None,
     folds: int,
 ) -> Any:
-    """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and really
-    held out.
-    """
+    """ArviZ's LOO result. Units whose k is too high are dealt into ``folds`` and refitted."""
     import xarray as xr
-    from arviz_stats.utils import ELPDDataLOO
 
-    from ppl_models.results.step_ahead import StepAheadELPD
+    from ppl_models.results.elpd import result_class
 
     if not checks.scored or not checks.counted.any():
         raise DataError("The program observes nothing, so there is nothing to leave out.")
@@ -126,8 +123,7 @@ def cross_validate(
     def labelled(values: np.ndarray) -> xr.DataArray:
         return xr.DataArray(values, coords, list(coords))
 
-    result = StepAheadELPD if checks.unit == STEP_AHEAD else ELPDDataLOO
-    return result(
+    return result_class(checks.unit)(
         elpd=float(left_out.sum()),
         se=float(np.sqrt(n_units * left_out.var(ddof=1))),
         p=float((fitted - left_out).sum()),

@@ -55,7 +55,7 @@ def _prepare(frame: pd.DataFrame, read: Reader) -> tuple[Any, list[Any]]:
 
 def _kept(frames: "Scattered", read: Reader) -> tuple[Any, "Scattered"]:
     (totals,), lists = frames.step(_prepare, read, last=True)
-    return totals, lists.spread(list).kept()
+    return totals, lists.flat_map(list).kept()
 
 
 def _ask[Answer](

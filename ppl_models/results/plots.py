@@ -11,16 +11,17 @@ from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.inference import turns
 from ppl_models.results import canvas
+from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
-    from ppl_models.results.fit import Fit
+    from matplotlib.axes import Axes
 
 _MOST_ENTRIES = 12
 # Colours belong to states, so engines are told apart by their lines.
 _STROKES = ("-", "--", ":", "-.")
 
 
-def plot_climbs(fit: "Fit[Any]", *, ax: Any = None) -> Any:
+def plot_climbs(fit: FitQueries[Any], *, ax: "Axes | None" = None) -> "Axes":
     """Each start's objective by iteration, as its distance below the best one's end.
 
     A line that levels off above zero has found a poorer mode, and one that stops short was dropped.
@@ -32,10 +33,11 @@ def plot_climbs(fit: "Fit[Any]", *, ax: Any = None) -> Any:
     """
     climbs = [climb for climb in fit._run.climbs if len(climb) and np.isfinite(climb[-1])]
     climbs = sorted(climbs or [fit.history], key=lambda climb: (round(climb[-1], 2), len(climb)))
-    ax, top = canvas.axes(ax), max(climb[-1] for climb in climbs)
+    ax = canvas.axes(ax)
+    top = max(climb[-1] for climb in climbs)
     lines = []
     for climb in climbs:
-        style = (
+        style: dict[str, Any] = (
             {"color": canvas.MODEL, "lw": 2} if climb is climbs[-1] else {"color": "0.6", "lw": 1}
         )
         steps = np.arange(1, len(climb) + 1)
@@ -48,7 +50,7 @@ def plot_climbs(fit: "Fit[Any]", *, ax: Any = None) -> Any:
     return ax
 
 
-def _entries(fit: "Fit[Any]", names: Sequence[str], first: "Fit[Any]") -> pd.DataFrame:
+def _entries(fit: FitQueries[Any], names: Sequence[str], first: FitQueries[Any]) -> pd.DataFrame:
     """A column of draws for each estimated entry, with angles on the turns of the ``first`` fit."""
     draws, layout, columns = fit._uncertain(None), fit.problem.layout, dict[str, Any]()
     if draws is None:
@@ -61,7 +63,7 @@ def _entries(fit: "Fit[Any]", names: Sequence[str], first: "Fit[Any]") -> pd.Dat
     return pd.DataFrame(columns)
 
 
-def _pivot(fit: "Fit[Any]", first: "Fit[Any]") -> Values:
+def _pivot(fit: FitQueries[Any], first: FitQueries[Any]) -> Values:
     """The estimate of the ``first`` fit, wherever it has the same parameter as ``fit``."""
     return {
         name: first.values[name] if np.shape(first.values.get(name, ())) == value.shape else value
@@ -76,11 +78,11 @@ def _parameter_of(entry: str, names: Collection[str]) -> str:
 
 
 def plot_engines(
-    fit: "Fit[Any]",
-    *others: "Fit[Any]",
+    fit: FitQueries[Any],
+    *others: FitQueries[Any],
     var_names: str | Sequence[str] | None = None,
     ax: Any = None,
-) -> Any:
+) -> np.ndarray:
     """The marginal densities of several fits of one model, overlaid, with a panel per entry.
 
     A point fit shows its Laplace density and a mark at its estimate. ``var_names`` lists parameters
@@ -134,7 +136,9 @@ def plot_engines(
     return axes
 
 
-def plot_alignment(fit: "Fit[Any]", var_name: str | None = None, *, ax: Any = None) -> Any:
+def plot_alignment(
+    fit: FitQueries[Any], var_name: str | None = None, *, ax: Any = None
+) -> np.ndarray:
     """One parameter's trace for each label, as it was sampled and after alignment.
 
     The chains follow one another. Of a parameter's entries for a label, the one that best tells the
@@ -189,7 +193,7 @@ def plot_alignment(fit: "Fit[Any]", var_name: str | None = None, *, ax: Any = No
     return axes
 
 
-def plot_selection(table: pd.DataFrame, ax: Any = None) -> Any:
+def plot_selection(table: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
     """Each model's distance from the best in a table of `compare`; ELPDs with a standard error."""
     column = next(name for name in table if name.endswith("_diff"))
     ax = canvas.axes(ax, 8, 1 + canvas.inches(table.index, 44))

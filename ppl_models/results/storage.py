@@ -11,8 +11,8 @@ import numpy as np
 
 from ppl_models.core import codec, files
 from ppl_models.core.errors import DataError
-from ppl_models.results.fit import Fit
 from ppl_models.results.protocol import ModelProblem
+from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -31,7 +31,7 @@ def _checksum(arrays: list[np.ndarray]) -> int:
     return total
 
 
-def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
+def save(fit: FitQueries[Any], path: str | os.PathLike[str]) -> None:
     """Write ``fit`` to ``path``, or raise and leave whatever is there as it was."""
     import xarray as xr
 
@@ -56,7 +56,7 @@ def save(fit: Fit[Any], path: str | os.PathLike[str]) -> None:
         xr.DataTree.from_dict(tree).to_netcdf(temporary, engine="h5netcdf")
 
 
-def _arviz_groups(fit: Fit[Any]) -> dict[str, "xr.Dataset"]:
+def _arviz_groups(fit: FitQueries[Any]) -> dict[str, "xr.Dataset"]:
     """Any draws as ArviZ reads them without this library, with labels that netCDF can hold."""
     from ppl_models.results import groups
 
@@ -79,7 +79,7 @@ def _for_netcdf(group: "xr.Dataset") -> "xr.Dataset":
 
 
 def _place_draws(
-    fit: Fit[Any], tree: dict[str, "xr.Dataset"]
+    fit: FitQueries[Any], tree: dict[str, "xr.Dataset"]
 ) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     """The variable of ``posterior`` that holds each parameter's draws, and any other draws.
 
@@ -98,7 +98,7 @@ def _place_draws(
     return variables, others
 
 
-def _encoded(fit: Fit[Any], variables: dict[str, str]) -> list[np.ndarray]:
+def _encoded(fit: FitQueries[Any], variables: dict[str, str]) -> list[np.ndarray]:
     """The arrays of a fit and then its manifest, after a check that they can be read back."""
     arrays: list[np.ndarray] = []
     try:
@@ -115,9 +115,9 @@ def _encoded(fit: Fit[Any], variables: dict[str, str]) -> list[np.ndarray]:
     return [*arrays, np.frombuffer(manifest.encode(), np.uint8)]
 
 
-def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> Fit[Any]:
+def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> FitQueries[Any]:
     fit = codec.decode(node, arrays)
-    if not isinstance(fit, Fit):
+    if not isinstance(fit, FitQueries):
         raise DataError("it holds no fit.")
     return fit
 
@@ -152,7 +152,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             raise DataError(f"Cannot load {os.fspath(path)!r}: {reason}") from error
 
 
-def _read(tree: "xr.DataTree") -> Fit[Any]:
+def _read(tree: "xr.DataTree") -> FitQueries[Any]:
     if _VERSION not in tree.attrs:
         raise DataError("it was not written by ppl_models.")
     if tree.attrs[_VERSION] not in range(1, FORMAT + 1):

@@ -12,11 +12,11 @@ from ppl_models.core.errors import DataError, listed, require_known, require_pro
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.inference import turns
 from ppl_models.inference.laplace import Approximation
+from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from ppl_models.results.fit import Fit
 
 _SAMPLE_DIMS = ("chain", "draw")
 
@@ -25,7 +25,7 @@ type Chosen = dict[str, np.ndarray]
 
 
 def tabulate(
-    fit: "Fit[Any]",
+    fit: FitQueries[Any],
     approximation: Approximation | None,
     var_names: str | Sequence[str] | None,
     options: dict[str, Any],
@@ -149,7 +149,7 @@ def _by_arviz(data: "xr.DataTree", **options: Any) -> Any:
 
 
 def _statistics(
-    fit: "Fit[Any]",
+    fit: FitQueries[Any],
     approximation: Approximation,
     chosen: Chosen,
     subset: Mapping[str, np.ndarray],

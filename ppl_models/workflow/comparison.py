@@ -12,6 +12,7 @@ from ppl_models.results.checks import common_unit
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
+from ppl_models.results.protocol import Reportable
 from ppl_models.tables import containers
 from ppl_models.workflow.model import Model
 
@@ -80,7 +81,7 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
     return table.assign(trustworthy=trusted)
 
 
-def _require_same_data(problems: Mapping[Hashable, Any]) -> None:
+def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:
     (first, reference), *others = problems.items()
     for name, problem in others:
         if problem.fingerprint != reference.fingerprint:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, warn
-from ppl_models.execution.parts import is_dask
+from ppl_models.execution.parts import is_dask, without_rows
 from ppl_models.results import lazy
 from ppl_models.results.findings import as_html
 from ppl_models.tables import containers
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def _applied(fits: "Fits", method: str, options: Any, empty: Any, frame: pd.DataFrame) -> Any:
+def _applied(
+    fits: "Fits", method: str, options: dict[str, Any], empty: pd.DataFrame, frame: pd.DataFrame
+) -> Any:
     answer = fits.apply(method, frame, **options)
     return answer if answer.ndim == 1 else answer.reindex(columns=empty.columns)
 
 
 class Fits(Mapping[Hashable, Any]):
-    """A mapping from key to fit. ``failures`` maps each key that could not be fitted to
-    the reason.
-    """
+    """A mapping from key to fit. ``failures`` gives the reason for each key that has no fit."""
 
     def __init__(self, by: Any, results: Mapping[Hashable, Any]) -> None:
         self.by, self._keys = by, list(results)
@@ -64,9 +64,7 @@ class Fits(Mapping[Hashable, Any]):
         )
 
     def summary(self) -> pd.DataFrame:
-        """One row per key: the run, the estimated entries, and the ``error`` of a key
-        that failed.
-        """
+        """One row per key: the run, the estimated entries, and any ``error``."""
         fields = (
             "n_observations",
             "log_likelihood",
@@ -124,12 +122,13 @@ class Fits(Mapping[Hashable, Any]):
         from ppl_models.tables.partitions import Partitions
 
         first = next(iter(self.values()))
-        nothing = getattr(getattr(first, method), "empty", None)
+        function = getattr(type(first), method)
+        nothing = lazy.EMPTY_RESULTS.get(function)
         if nothing is None:
             raise DataError(f"{method} has no lazy result per row. Pass rows that fit in memory.")
-        options = lazy.options_of(getattr(type(first), method), first, data, **options)
+        options = lazy.options_of(function, first, data, **options)
         # Keys may have different labels, and so different columns.
-        empty = pd.concat([nothing(fit, data._meta, options) for fit in self.values()])
+        empty = pd.concat([nothing(fit, without_rows(data), options) for fit in self.values()])
         light = Fits(self.by, {key: fit._portable(options) for key, fit in self.items()})
         query = functools.partial(_applied, light, method, options, empty)
         return Partitions(data, None, key_names(self.by)).per_row(query, empty)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import jax
 import numpy as np
 
 from ppl_models.core.codec import arguments
@@ -19,13 +20,14 @@ from ppl_models.execution.parts import is_dask
 from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines
 from ppl_models.inference.laplace import require_proper
+from ppl_models.inference.target import ProgramData
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.tables import containers
 from ppl_models.tables.keys import key_names, key_rows
-from ppl_models.workflow import keywords, spread
+from ppl_models.workflow import dask_keys, keywords
 from ppl_models.workflow.fits import Fits
 
 if TYPE_CHECKING:
@@ -42,9 +44,7 @@ def prior_draws(problem: BoundModel, count: int, rng: np.random.Generator, purpo
 
 
 class Model[Result: Fit[Any]]:
-    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, which holds no
-    data.
-    """
+    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, and no data."""
 
     priors: Any
     fixed: Mapping[str, Any]
@@ -66,6 +66,11 @@ class Model[Result: Fit[Any]]:
     def _on_dask(self) -> Any:
         """The family's module with ``partitions`` and ``bind``. Importing it imports Dask."""
         raise NotImplementedError
+
+    @property
+    def columns(self) -> Sequence[Hashable] | None:
+        """The columns that the model reads by name, or None if it names none."""
+        return None
 
     def partitions(self, data: Any, fitted: Any = None, **inputs: Any) -> Any:
         """The columns of a Dask DataFrame that the model reads, and the rows that stay together."""
@@ -96,9 +101,7 @@ class Model[Result: Fit[Any]]:
         raise NotImplementedError
 
     def _check_choices(self, names: list[str], also_fixable: Sequence[str] = ()) -> None:
-        """Validate ``priors`` and ``fixed``, and copy them so that the caller cannot
-        change them.
-        """
+        """Validate ``priors`` and ``fixed``, and copy them out of the caller's reach."""
         check_priors(self.priors, names)
         if not isinstance(self.fixed, Mapping | None):
             raise DataError(
@@ -113,7 +116,7 @@ class Model[Result: Fit[Any]]:
             self, "fixed", copy.deepcopy(containers.each_to_pandas(self.fixed or {}))
         )
 
-    def prepare(self, data: Any) -> Any:
+    def prepare(self, data: Any) -> ProgramData:
         """The one argument of `program` and `enumerated_program`."""
         return self.bind(data).prepared
 
@@ -167,16 +170,19 @@ class Model[Result: Fit[Any]]:
             raise DataError("fit needs data. For known parameters use with_params().")
         keywords.check_method(method, self.inputs)
         chosen = hardware.choose(device)
-        if by is None:
-            options["device"] = device
-            problem = self.problem(data, method, options)
-            return self.fit_bound(problem, method, seed, progress, **options)
+        if by is not None:
+            options |= {"method": method, "seed": seed, "progress": progress}
+            return self._fit_by_key(data, by, chosen, options)
+        options["device"] = device
+        problem = self.problem(data, method, options)
+        return self.fit_bound(problem, method, seed, progress, **options)
+
+    def _fit_by_key(self, data: Any, by: Any, device: jax.Device, options: dict[str, Any]) -> Fits:
         inputs, data = self._take_inputs(options), containers.to_pandas(data)
-        options |= {"method": method, "seed": seed, "progress": progress}
-        with scope(chosen):
+        with scope(device):
             fits = Fits(
                 by,
-                spread.fit_keys(self, data, by, inputs, **options)
+                dask_keys.fit_keys(self, data, by, inputs, **options)
                 if is_dask(data)
                 else self.fit_each(self.bind_each(data, by, **inputs), **options),
             )
@@ -186,7 +192,7 @@ class Model[Result: Fit[Any]]:
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
         """Each key's rows bound to the model, or the `DataError` that they raise."""
         groups, bound, data = key_rows(data, by), {}, containers.read(data)[0]
-        read = getattr(self, "columns", None) or ()
+        read = self.columns or ()
         data = data.drop(
             columns=[name for name in key_names(by) if name not in read], errors="ignore"
         )
@@ -243,6 +249,7 @@ class Model[Result: Fit[Any]]:
         device: hardware.DeviceChoice = None,
         **options: Any,
     ) -> Result:
+        """Run an engine on a `problem` of this model, and wrap its outcome in a fit."""
         with scope():
             problem = self.configure(problem, method, options)
         # Samplers, minibatches and partitions make many small calls, which a GPU only slows down.

@@ -1,7 +1,6 @@
 """The observed sites of a user's program, as the units of cross-validation and replication."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,9 +8,11 @@ import numpyro.distributions as dist
 from jaxtyping import Bool
 from numpyro.distributions import Distribution, constraints
 
+from ppl_models.core.numpyro_internals import mask_of
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import chunks_over_draws, over_draws
-from ppl_models.inference.target import Density, site_log_prob
+from ppl_models.inference.protocol import Problem
+from ppl_models.inference.target import Density, Site, site_log_prob
 from ppl_models.results.checks import Checks, Variable
 from ppl_models.workflow import sites
 
@@ -26,15 +27,14 @@ def _unmasked(family: Distribution) -> Bool[np.ndarray, "..."]:
     """Which cells of a value no mask removes, in a shape that broadcasts against the value."""
     match family:
         case dist.MaskedDistribution():
-            # NumPyro has no public name for the mask.
-            mask = np.asarray(family._mask)
+            mask = np.asarray(mask_of(family))
             return mask.reshape(mask.shape + (1,) * family.event_dim) & _unmasked(family.base_dist)
         case dist.ExpandedDistribution() | dist.Independent():
             return _unmasked(family.base_dist)
     return np.ones((), bool)
 
 
-def _data(site: dict[str, Any]) -> np.ndarray:
+def _data(site: Site) -> np.ndarray:
     """A site's value, in the shape and the type of number that its replicates need."""
     family, value = site["fn"], np.asarray(site["value"])
     shape = np.broadcast_shapes(value.shape, family.batch_shape + (1,) * family.event_dim)
@@ -44,7 +44,7 @@ def _data(site: dict[str, Any]) -> np.ndarray:
     return np.broadcast_to(value, shape).astype(np.int64 if is_whole else np.float64)
 
 
-class ProgramChecks(Checks):
+class ProgramChecks(Checks[Problem]):
     """Each batch element of an observed site or a factor is a unit.
 
     One that is masked, or holds nothing but NaN, keeps its place in the arrays and is no unit.

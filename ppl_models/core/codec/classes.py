@@ -10,6 +10,7 @@ from numpyro.distributions import constraints, transforms
 
 from ppl_models.core.codec.tagged import Builders, Tagged
 from ppl_models.core.errors import DataError
+from ppl_models.core.numpyro_internals import mask_of
 
 _CLASSES: dict[str, type] = {}
 _TAGS: dict[type, str] = {}
@@ -47,8 +48,7 @@ def arguments(value: Any) -> dict[str, Any]:
     if type(value) is dist.TransformedDistribution:
         return {"base_distribution": value.base_dist, "transforms": value.transforms}
     if type(value) is dist.MaskedDistribution:
-        # NumPyro has no public name for the mask: `mask` is a method.
-        return {"base_dist": value.base_dist, "mask": value._mask}
+        return {"base_dist": value.base_dist, "mask": mask_of(value)}
     names = inspect.signature(type(value)).parameters
     return {name: getattr(value, name) for name in names if name not in ("validate_args", "domain")}
 

@@ -9,10 +9,9 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import TURN, Angles, wrap
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.elementwise import Elementwise
 
 # A prior on the line is summed over this many turns on either side of zero.

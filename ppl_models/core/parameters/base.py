@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpyro.distributions import Distribution
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import Angles
 
-# NumPy on the host, JAX inside compiled code.
-type Numbers = Any
 type Values = dict[str, Numbers]
 
 

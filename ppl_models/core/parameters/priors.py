@@ -9,8 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError
+from ppl_models.core.numpyro_internals import pytree_fields
 
 type Prior = Literal["weak", "flat"] | dist.Distribution
 
@@ -24,7 +26,7 @@ class ShiftedGamma(dist.Distribution):
 
     pytree_data_fields = ("floor", "scale")
 
-    def __init__(self, floor: Any, scale: Any) -> None:
+    def __init__(self, floor: Numbers, scale: Numbers) -> None:
         self.floor, self.scale = floor, scale
         super().__init__(np.broadcast_shapes(np.shape(floor), np.shape(scale)), validate_args=False)
 
@@ -32,11 +34,11 @@ class ShiftedGamma(dist.Distribution):
     def support(self) -> constraints.Constraint:
         return constraints.greater_than(self.floor)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         waits = jax.random.exponential(key, (2, *sample_shape, *self.batch_shape))
         return self.floor + self.scale * waits.sum(0)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+    def log_prob(self, value: Numbers, intermediates: object = None) -> jax.Array:
         excess = (value - self.floor) / self.scale
         return jnp.log(excess / self.scale) - excess
 
@@ -48,21 +50,21 @@ class Ridge(dist.Distribution):
     pytree_data_fields = ("scale",)
     support = constraints.real
 
-    def __init__(self, scale: Any) -> None:
+    def __init__(self, scale: Numbers) -> None:
         self.scale = scale
         super().__init__(validate_args=False)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return (self.scale * jax.random.normal(key, sample_shape)).at[..., -1].set(0)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+    def log_prob(self, value: Numbers, intermediates: object = None) -> jax.Array:
         return normal(0.0, self.scale).log_prob(value[..., :-1] - value[..., -1:])
 
 
 @functools.cache
 def _ordered(cls: type[dist.Distribution]) -> type[dist.Distribution]:
-    fields = tuple(sorted(cls.gather_pytree_data_fields()))
-    auxiliary = tuple(sorted(cls.gather_pytree_aux_fields()))
+    """A subclass of the same name whose pytree fields come in a fixed order."""
+    fields, auxiliary = pytree_fields(cls)
     members = {
         "gather_pytree_data_fields": staticmethod(lambda: fields),
         "gather_pytree_aux_fields": staticmethod(lambda: auxiliary),
@@ -71,7 +73,7 @@ def _ordered(cls: type[dist.Distribution]) -> type[dist.Distribution]:
     return type(cls)(cls.__name__, (cls,), members)  # type: ignore[misc]
 
 
-def _as_ordered(cls: Any, attributes: dict[str, Any]) -> dist.Distribution:
+def _as_ordered(cls: type, attributes: dict[str, object]) -> dist.Distribution:
     prior = object.__new__(_ordered(cls))
     vars(prior).update(attributes)
     return prior
@@ -85,7 +87,7 @@ def in_order(prior: Any) -> Any:
     return None if prior is None else _as_ordered(type(prior), vars(prior))
 
 
-def normal(loc: Any, scale: Any) -> dist.Normal:
+def normal(loc: Numbers, scale: Numbers) -> dist.Normal:
     """A normal that is not validated, since validating on the host compiles small programs."""
     return dist.Normal(loc, scale, validate_args=False)
 
@@ -131,10 +133,10 @@ def draw(prior: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> ja
     return prior.expand(shape).sample(key)
 
 
-def describe(name: str, **values: Any) -> str:
+def describe(name: str, **values: object) -> str:
     """``Normal(loc=0, scale=2.5)``, with arrays of equal entries shown once."""
 
-    def show(value: Any) -> str:
+    def show(value: object) -> str:
         if isinstance(value, dist.Distribution):
             return describe_distribution(value)
         array = np.asarray(value)
@@ -152,7 +154,8 @@ def describe(name: str, **values: Any) -> str:
     return f"{name}({', '.join(f'{key}={show(value)}' for key, value in values.items())})"
 
 
-def describe_distribution(prior: Any) -> str:
+def describe_distribution(prior: str | dist.Distribution) -> str:
+    """A prior as the call that makes it."""
     if isinstance(prior, str):
         return prior
     try:

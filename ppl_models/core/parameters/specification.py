@@ -1,10 +1,8 @@
-"""What a user says about parameters (priors, fixed entries, known values), checked
-against labels.
-"""
+"""A user's priors, fixed entries and known values, checked against the parameters' axes."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import numpyro.distributions as dist
@@ -13,6 +11,16 @@ import pandas as pd
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.names import texts
 from ppl_models.core.parameters.priors import Prior
+
+
+@runtime_checkable
+class _HasDims(Protocol):
+    """An xarray DataArray, recognised without importing xarray."""
+
+    dims: tuple[Hashable, ...]
+    indexes: Mapping[Hashable, pd.Index]
+
+    def transpose(self, *dims: Hashable) -> Self: ...
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,10 @@ class Layout:
         )
         return [f"{name}[{cell}]" if labels else name for cell in cells]
 
-    def array(self, name: str, given: Any) -> np.ndarray:
+    def array(self, name: str, given: object) -> np.ndarray:
         """A user's value for a parameter. Labelled input is matched by label, never by position."""
         dims, shape = self.dims[name], self.shape(name)
-        if hasattr(given, "dims") and set(given.dims) == set(dims):
+        if isinstance(given, _HasDims) and set(given.dims) == set(dims):
             given = given.transpose(*dims)
         try:
             value = np.array(given, np.float64)
@@ -78,14 +86,13 @@ def _by_position(found: tuple[Hashable, ...], wanted: tuple[Hashable, ...]) -> b
     return found == positions or (wanted == positions and names)
 
 
-def axis_labels(given: Any) -> list[tuple[Hashable, ...] | None]:
+def axis_labels(given: object) -> list[tuple[Hashable, ...] | None]:
     """The labels along each axis of a pandas or xarray object; nothing for plain arrays."""
     if isinstance(given, pd.DataFrame | pd.Series):
         return [tuple(axis) for axis in given.axes]
-    return [
-        tuple(given.indexes[dim]) if dim in given.indexes else None
-        for dim in getattr(given, "dims", ())
-    ]
+    if isinstance(given, _HasDims):
+        return [tuple(given.indexes[dim]) if dim in given.indexes else None for dim in given.dims]
+    return []
 
 
 @dataclass(frozen=True)
@@ -110,7 +117,7 @@ class Choices:
     held = fixed_entries
 
 
-def check_priors(priors: Any, names: list[str]) -> None:
+def check_priors(priors: object, names: list[str]) -> None:
     """Refuse a ``priors=`` argument that names no parameter or holds no distribution."""
     if not isinstance(priors, Mapping):
         require_known(

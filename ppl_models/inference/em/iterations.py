@@ -5,13 +5,14 @@ point extrapolated from them, which is kept only if it scores at least as well.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl_models.core.arrays import Numbers, ProgramData
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.inference.em.step import EMStep, Update
 
@@ -24,10 +25,10 @@ class Controls(NamedTuple):
     when no parameter changes by ``param_tol``.
     """
 
-    tol: Any
-    accelerate: Any = True
-    newton_steps: Any = 3
-    param_tol: Any = 0.0
+    tol: Numbers
+    accelerate: Numbers = True
+    newton_steps: Numbers = 3
+    param_tol: Numbers = 0.0
 
     def typed(self) -> "Controls":
         """With one type for each number, so that no other spelling compiles again."""
@@ -41,19 +42,20 @@ class State(NamedTuple):
     upcoming: Values
     best: Values
     plain: Values
-    objective: Any
-    log_likelihood: Any
-    phase: Any
-    stretch: Any
-    stretch_limit: Any
-    slowness: Any
-    last_gain: Any
-    last_cycle: Any
-    converged: Any
-    failed: Any
+    objective: Numbers
+    log_likelihood: Numbers
+    phase: Numbers
+    stretch: Numbers
+    stretch_limit: Numbers
+    slowness: Numbers
+    last_gain: Numbers
+    last_cycle: Numbers
+    converged: Numbers
+    failed: Numbers
 
 
 def init(values: Values) -> State:
+    """The state before the first iteration from ``values``."""
     values = {name: np.asarray(value, np.float64) for name, value in values.items()}
     lowest, one, no = np.float64(-np.inf), np.float64(1), np.False_
     return State(
@@ -140,8 +142,9 @@ def advance(
 
 
 def iterate(
-    em_step: EMStep, state: State, data: Any, controls: Controls, n: Array
+    em_step: EMStep, state: State, data: ProgramData, controls: Controls, n: Array
 ) -> tuple[Array, State, Array]:
+    """Run up to ``n`` iterations. Returns their number, the state, and each one's two scores."""
     type Loop = tuple[Array, State, Array]
 
     def iteration(loop: Loop) -> Loop:

@@ -1,14 +1,15 @@
 """One EM iteration, on data that is whole or in parts."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
 from ppl_models.core import newton
-from ppl_models.core.parameters import Values
+from ppl_models.core.arrays import Numbers, ProgramData, Tree
+from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution import stacks
 from ppl_models.execution.parts import Parts, added
 from ppl_models.execution.runtime import compiled
@@ -24,33 +25,33 @@ class Update(NamedTuple):
 
 
 class Regression(Protocol):
-    """A hashable piece of an M-step that has no sufficient statistics, and so rereads the rows."""
+    """A hashable share of an M-step that has no sufficient statistics, and so rereads the rows."""
 
     @property
     def names(self) -> tuple[str, ...]: ...
 
-    def gain(self, changed: Values, values: Values, counts: Any, data: Any) -> Array:
+    def gain(self, changed: Values, values: Values, counts: Tree, data: ProgramData) -> Array:
         """The expected log-likelihood, were some of the E-step's ``values`` changed."""
 
 
-def _joined(regression: Regression, data: Any) -> newton.Joined:
+def _joined(regression: Regression, data: ProgramData) -> newton.Joined:
     return newton.Joined({name: data.parameters[name] for name in regression.names})
 
 
 class EMStep(NamedTuple):
-    """Compilations are kept by these functions' identity, so they are defined at module level.
+    """A family's E-step and M-step. Define them at module level, so that they compile once.
 
     ``expect(values, data)`` gives statistics that add up over parts of the data, and counts by row
     for the ``regressions(data)``. ``maximise(values, statistics, data, newton_steps)`` does the
     rest of the M-step, and reads no rows. ``data.parameters`` must describe ``values``.
     """
 
-    expect: Callable[[Values, Any], tuple[Any, Any]]
-    maximise: Callable[[Values, Any, Any, Any], Update]
-    regressions: Callable[[Any], Sequence[Regression]] | None = None
+    expect: Callable[[Values, ProgramData], tuple[Tree, Tree]]
+    maximise: Callable[[Values, Tree, ProgramData, Numbers], Update]
+    regressions: Callable[[ProgramData], Sequence[Regression]] | None = None
 
     def regress(
-        self, values: Values, counts: Any, data: Any, newton_steps: Any
+        self, values: Values, counts: Tree, data: ProgramData, newton_steps: Numbers
     ) -> list[tuple[Values, Array]]:
         """Each regression's new values, and for each of its blocks whether they are the best."""
         return [
@@ -62,7 +63,7 @@ class EMStep(NamedTuple):
             for regression in (self.regressions(data) if self.regressions else ())
         ]
 
-    def __call__(self, values: Values, data: Any, newton_steps: Any) -> Update:
+    def __call__(self, values: Values, data: ProgramData, newton_steps: Numbers) -> Update:
         statistics, counts = self.expect(values, data)
         update = self.maximise(values, statistics, data, newton_steps)
         for changed, _ in self.regress(values, counts, data, newton_steps):
@@ -73,15 +74,15 @@ class EMStep(NamedTuple):
 class Divided(NamedTuple):
     """Data in ``size`` parts, some perhaps stacked. ``head`` is one in NumPy, for its priors."""
 
-    head: Any
+    head: ProgramData
     parts: Parts
     size: int
 
     @property
-    def parameters(self) -> Any:
+    def parameters(self) -> Mapping[str, Parameter]:
         return self.head.parameters
 
-    def expect(self, step: EMStep, values: Values, newton_steps: Any) -> tuple[Any, Values]:
+    def expect(self, step: EMStep, values: Values, newton_steps: Numbers) -> tuple[Tree, Values]:
         """All that reads the rows: the statistics, and the regressions' new values."""
         regressions = step.regressions(self.head) if step.regressions else ()
         if not regressions:
@@ -91,38 +92,43 @@ class Divided(NamedTuple):
         for regression in regressions:
             joined = _joined(regression, self.head)
 
-            def total(in_full: bool, grid: np.ndarray) -> Any:
+            def total(in_full: bool, grid: np.ndarray) -> Tree:
                 task = regression, in_full
                 return self.parts.total(_measured, counts, task, values, grid, 1 / self.size)
 
             asks = functools.partial(total, False), functools.partial(total, True)
             with np.errstate(all="ignore"):
-                top = newton.maximise(*asks, joined.grid(values), joined.free, newton_steps)
-                changed |= joined.values(top.position)
+                best = newton.maximise(*asks, joined.grid(values), joined.free, newton_steps)
+                changed |= joined.values(best.position)
         return added(terms), changed
 
 
 @compiled
-def _expect(step: EMStep, values: Values, data: Any) -> tuple[Any, Any]:
+def _expect(step: EMStep, values: Values, data: ProgramData) -> tuple[Tree, Tree]:
     return stacks.over(data, functools.partial(step.expect, values))
 
 
-def _expected(part: Any, step: EMStep, values: Values) -> tuple[Any, Any]:
+def _expected(part: ProgramData, step: EMStep, values: Values) -> tuple[Tree, Tree]:
     check_stop()
     return _expect(step, values, part)
 
 
-def _statistics(part: Any, step: EMStep, values: Values) -> Any:
+def _statistics(part: ProgramData, step: EMStep, values: Values) -> Tree:
     return _expected(part, step, values)[0]
 
 
 @compiled
 def _measure(
-    task: tuple[Regression, bool], data: Any, counts: Any, values: Values, grid: Array, share: Array
-) -> Any:
+    task: tuple[Regression, bool],
+    data: ProgramData,
+    counts: Tree,
+    values: Values,
+    grid: Array,
+    share: Array,
+) -> Tree:
     regression, in_full = task
 
-    def measure(data: Any, counts: Any) -> tuple[Any, None]:
+    def measure(data: ProgramData, counts: Tree) -> tuple[Tree, None]:
         joined = _joined(regression, data)
         gain = functools.partial(regression.gain, values=values, counts=counts, data=data)
         objective = functools.partial(joined.objective, gain, share)
@@ -133,6 +139,6 @@ def _measure(
     return stacks.over(data, measure, counts)[0]
 
 
-def _measured(part: Any, counts: Any, task: tuple[Regression, bool], *point: Any) -> Any:
+def _measured(part: ProgramData, counts: Tree, task: tuple[Regression, bool], *point: Tree) -> Tree:
     check_stop()
     return _measure(task, part, counts, *point)

@@ -1,17 +1,17 @@
 """The ``nuts`` engine: chains from every mode that matters, a brief warm-up, and aligned draws."""
 
-from typing import Any
-
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
-from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
 from ppl_models.inference import laplace, turns
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
 from ppl_models.inference.nuts import metric
-from ppl_models.inference.nuts.chain import MAX_TREE_DEPTH, STATS, Chain, Segment, precompile
+from ppl_models.inference.nuts.chain import STATS, Chain, Segment, precompile
+from ppl_models.inference.nuts.kernel import MAX_TREE_DEPTH
 from ppl_models.inference.protocol import Outcome, Problem, Report
 
 _BRIEF = 100
@@ -23,7 +23,7 @@ _ACCEPT = (0.8, 0.9, 0.98)
 class _Sampler:
     """The chains, moved in step so that those in one mode can share what they learn of it."""
 
-    def __init__(self, chains: list[Chain], homes: list[int], bar: Any) -> None:
+    def __init__(self, chains: list[Chain], homes: list[int], bar: Bar) -> None:
         self.chains, self.bar, self.n_iter = chains, bar, 0
         self.groups = [[i for i, home in enumerate(homes) if home == mode] for mode in set(homes)]
 
@@ -47,9 +47,7 @@ class _Sampler:
                 self.chains[i].reframe(frame)
 
     def adapt(self, segments: list[Segment], n: int, target_accept: float) -> None:
-        """Spend ``n`` iterations on growing windows for the metric, and a last for the
-        step size.
-        """
+        """Spend ``n`` iterations on growing windows for the metric, then tune the step size."""
         windows = [n // 7, n // 4, 2 * n // 5] if n >= 200 else []
         self.reframe([Segment(*(part[len(part) // 3 :] for part in s)) for s in segments])
         for window in windows:
@@ -68,7 +66,7 @@ def fit_nuts(
     target_accept: float | None = None,
     max_tree_depth: int = 10,
     n_starts: int | None = None,
-    init: Any = None,
+    init: object = None,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """Unless ``warmup`` is given, it grows by itself when the curvature at the mode misleads."""
@@ -95,7 +93,7 @@ def fit_nuts(
     ]
     results_of([compiling])
 
-    def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Any, np.ndarray]:
+    def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Values, np.ndarray]:
         segments = sampler.run(draws, None)
         if earlier:
             segments = [_thinned(*pair) for pair in zip(earlier, segments, strict=True)]
@@ -181,7 +179,7 @@ def fit_nuts(
 def _thinned(first: Segment, second: Segment) -> Segment:
     """Every other draw of the two, without losing a divergence."""
     both = Segment(*map(np.concatenate, zip(first, second, strict=True)))
-    diverging: Any = both.stat("diverging")
+    diverging = both.stat("diverging")
     diverging[1::2] = diverging.reshape(-1, 2).max(1)
     return Segment(*(part[1::2] for part in both))
 

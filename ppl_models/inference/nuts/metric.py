@@ -41,9 +41,9 @@ def refined(frame: Gaussian, segments: Sequence[Segment]) -> Gaussian:
         matrix, shrink = rows.T @ rows / n, size / (size + n)
         return (1 - shrink) * matrix + np.diag(shrink * np.diag(matrix) + 1e-6)
 
-    spread, steepness = covariance(w / scale), covariance(gradient * scale)
+    width, steepness = covariance(w / scale), covariance(gradient * scale)
     root, inverse_root = _power(steepness, 0.5), _power(steepness, -0.5)
-    mean = inverse_root @ _power(root @ spread @ root, 0.5) @ inverse_root
+    mean = inverse_root @ _power(root @ width @ root, 0.5) @ inverse_root
     return Gaussian(center, frame.factor * scale @ _power(mean, 0.5), frame.flat[:0])
 
 

@@ -1,8 +1,6 @@
-"""The ``svi`` engine: NumPyro's SVI from the Laplace approximation, until the guide
-stops moving.
-"""
+"""Maximise NumPyro's ELBO with Adam, from the Laplace approximation until the guide is still."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +8,22 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
-from numpyro.infer import SVI, Trace_ELBO
-from numpyro.infer.svi import SVIState
+from jax.flatten_util import ravel_pytree
+from numpyro.infer import Trace_ELBO
 
-from ppl_models.core.arrays import random_key
+from ppl_models.core.arrays import Numbers, random_key
 from ppl_models.core.errors import require_count
 from ppl_models.execution.mapping import over_draws
-from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import laplace, pareto, turns
 from ppl_models.inference.protocol import Outcome, Problem, Report
 from ppl_models.inference.svi.guides import Guide, Weights, start_guide
-from ppl_models.inference.target import Density, Target
+from ppl_models.inference.target import Density, ProgramData, Target
+
+if TYPE_CHECKING:
+    import optax
 
 K_HAT_LIMIT = 0.7
 _CHUNK = 128
@@ -36,18 +37,27 @@ class Batches(NamedTuple):
     Subtracting that known error leaves the gradient unbiased and removes most of its noise.
     """
 
-    data: Any
-    errors: Any
+    data: ProgramData
+    errors: Numbers
 
 
-class State(NamedTuple):
-    """The optimiser's step count and moments, and the sum of the weights over this window."""
+class Progress(NamedTuple):
+    """The weights, Adam's state, the number of steps taken, and this window's sum of weights."""
 
-    optimiser: Any
+    weights: Weights
+    adam: "optax.OptState"
+    n_steps: Numbers
     total: Weights
 
 
-def _guide(frame: Guide, *_: Any) -> None:
+def _adam(rate: Numbers) -> "optax.GradientTransformation":
+    import optax
+
+    # The large eps makes steps shrink with the gradient once it is small, as plain descent's do.
+    return optax.adam(rate, b1=0.8, b2=0.95, eps=0.3)
+
+
+def _guide(frame: Guide, *_: object) -> None:
     weights = Weights(*(numpyro.param(name) for name in Weights._fields))
     noise = jax.random.normal(numpyro.prng_key(), (frame.noise_size(weights),))
     deviation = frame.deviation(weights, noise)
@@ -67,7 +77,7 @@ def _in_deviations(frame: Guide, shift: Array) -> Array:
     return (frame.factor @ shift if frame.factor.ndim == 2 else frame.factor * shift) / frame.unit
 
 
-def _model(frame: Guide, density: Density, data: Any, error: Array) -> None:
+def _model(frame: Guide, density: Density, data: ProgramData, error: Array) -> None:
     z = numpyro.sample(
         "z", dist.ImproperUniform(dist.constraints.real_vector, (), frame.center.shape)
     )
@@ -78,34 +88,42 @@ def _model(frame: Guide, density: Density, data: Any, error: Array) -> None:
 
 @compiled
 def _steps(
-    density: Density, frame: Guide, data: Any, state: State, rate: Array, seed: Array, n: Array
-) -> tuple[State, Array]:
-    # The large eps makes steps shrink with the gradient once it is small, as plain descent's do.
-    svi = SVI(_model, _guide, numpyro.optim.Adam(rate, b1=0.8, b2=0.95, eps=0.3), Trace_ELBO())
-    svi.constrain_fn = lambda weights: weights
-    structure = jax.tree.structure(svi.optim.init(state.total._asdict()))
+    density: Density,
+    frame: Guide,
+    data: ProgramData,
+    state: Progress,
+    rate: Array,
+    seed: Array,
+    n: Array,
+) -> tuple[Progress, Array]:
+    """Take ``n`` steps up the ELBO, skipping any whose estimate or gradient is not finite."""
 
-    def step(i: Array, loop: tuple[State, Array]) -> tuple[State, Array]:
-        state, elbos = loop
-        count = state.optimiser[0]
+    def step(i: Array, loop: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        (weights, adam, count, total), elbos = loop
         batch, error = data, jnp.zeros_like(frame.center)
         if isinstance(data, Batches):
             batch, error = jax.tree.map(lambda part: part[count % len(part)], tuple(data))
-        current = SVIState(
-            jax.tree.unflatten(structure, state.optimiser),
-            None,
-            jax.random.fold_in(random_key(seed, simple=True), count),
-        )
-        updated, loss = svi.stable_update(current, frame, density, batch, error)
-        total = jax.tree.map(jnp.add, state.total, Weights(**svi.get_params(updated)))
-        optimiser = [count + 1, *jax.tree.leaves(updated.optim_state)[1:]]
-        return State(optimiser, total), elbos.at[i].set(-loss)
+        _, key = jax.random.split(jax.random.fold_in(random_key(seed, simple=True), count))
+
+        def negative_elbo(weights: Weights) -> Array:
+            arguments = frame, density, batch, error
+            return Trace_ELBO().loss(key, weights._asdict(), _model, _guide, *arguments)
+
+        def descend() -> tuple[Weights, "optax.OptState", Array]:
+            change, updated = _adam(rate).update(gradient, adam)
+            return jax.tree.map(jnp.add, weights, change), updated, -loss
+
+        loss, gradient = jax.value_and_grad(negative_elbo)(weights)
+        finite = jnp.isfinite(ravel_pytree((loss, gradient))[0]).all()
+        moved, updated, elbo = lax.cond(finite, descend, lambda: (weights, adam, jnp.nan))
+        total = jax.tree.map(jnp.add, total, moved)
+        return Progress(moved, updated, count + 1, total), elbos.at[i].set(elbo)
 
     return lax.fori_loop(0, n, step, (state, jnp.zeros(_CHUNK)))
 
 
 def _log_weight(
-    deviation: Array, density: Density, frame: Guide, weights: Weights, data: Any
+    deviation: Array, density: Density, frame: Guide, weights: Weights, data: ProgramData
 ) -> Array:
     return density.log_density(frame.position(weights, deviation), data) - frame.log_prob(
         weights, deviation
@@ -114,7 +132,7 @@ def _log_weight(
 
 def _batches(
     problem: Problem, target: Target, size: int, center: np.ndarray, rng: np.random.Generator
-) -> Any:
+) -> ProgramData | Batches:
     require_count("batch_size", size)
     batches = [turns.as_data_of(target, batch) for batch in problem.batches(size, rng)]
     if len(batches) == 1:
@@ -133,11 +151,11 @@ def _optimise(
     target: Target,
     frame: Guide,
     weights: Weights,
-    data: Any,
+    data: ProgramData,
     seed: int,
     max_iter: int,
     tol: float,
-    bar: Any,
+    bar: Bar,
 ) -> tuple[Weights, np.ndarray, bool]:
     """Average the weights over windows, and stop when two in turn agree to ``tol`` posterior sds.
 
@@ -145,16 +163,13 @@ def _optimise(
     step size is then halved and the window lengthened.
     """
     zeros = jax.tree.map(np.zeros_like, weights)
-    # NumPyro's Adam keeps a step count, then each weight and its two moments, in order of name.
-    moments = [
-        part
-        for _, value in sorted(weights._asdict().items())
-        for part in (value, 0 * value, 0 * value)
-    ]
-    optimiser, pacer = [np.int64(0), *moments], Pacer(_CHUNK)
+    # Adam starts from zeros, which are made on the host so that nothing is compiled for them.
+    shapes = jax.eval_shape(_adam(0.0).init, weights)
+    adam = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+    state, pacer = Progress(weights, adam, np.int64(0), zeros), Pacer(_CHUNK)
     rate, window, elbos, last_move = 0.05, _WINDOW, np.zeros(0), None
     while len(elbos) < max_iter:
-        state, length = State(optimiser, zeros), min(window, max_iter - len(elbos))
+        state, length = state._replace(total=zeros), min(window, max_iter - len(elbos))
         end = len(elbos) + length
         while len(elbos) < end:
             done, (state, values) = pacer.run(
@@ -171,11 +186,7 @@ def _optimise(
             )
             elbos = np.append(elbos, values[:done])
             bar.update(done)
-        before, weights, optimiser = (
-            weights,
-            Weights(*(part / length for part in state.total)),
-            state.optimiser,
-        )
+        before, weights = weights, Weights(*(part / length for part in state.total))
         move = np.concatenate([weights.shift - before.shift, weights.log_scale - before.log_scale])
         if last_move is not None:
             if np.sqrt(np.mean(move**2)) < tol and np.isfinite(elbos[-length:]).mean() > 0.9:
@@ -198,7 +209,7 @@ def fit_svi(
     max_iter: int = 30_000,
     tol: float = 0.03,
     n_starts: int | None = None,
-    init: Any = None,
+    init: object = None,
 ) -> Outcome:
     """The guide is full-rank by default, and low-rank above 400 parameters."""
     laplace.require_proper(problem, "SVI")

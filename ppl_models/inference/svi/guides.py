@@ -1,8 +1,6 @@
-"""Gaussian guides whose parameters are measured in posterior sds, so that one step size
-suits all.
-"""
+"""Gaussian guides, with parameters measured in posterior sds so that one step size suits all."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.inference.curvature import DENSE_LIMIT, Gaussian
 
@@ -26,23 +24,21 @@ class Weights(NamedTuple):
 
 
 class Guide(NamedTuple):
-    """The frame in which `Weights` are measured: Laplace's mean and factor, and a diagonal
-    ``unit``.
+    """The frame of the `Weights`: Laplace's mean and factor, and a diagonal ``unit``.
 
     Mean field and low rank:  z = mean + unit (exp(log_scale) e + shape n)
-    Full rank (``unit`` None): z = mean + factor (diag(exp(log_scale)) + below the diagonal of
-    shape) e
+    Full rank (no ``unit``):  z = mean + factor (diag(exp(log_scale)) + tril(shape, -1)) e
     """
 
-    center: Any
-    factor: Any
-    unit: Any
+    center: Numbers
+    factor: Numbers
+    unit: Numbers
 
-    def _widen(self, w: Any) -> Any:
+    def _widen(self, w: Numbers) -> Numbers:
         return w @ self.factor.T if self.factor.ndim == 2 else w * self.factor
 
     @staticmethod
-    def _triangle(weights: Weights) -> Any:
+    def _triangle(weights: Weights) -> Numbers:
         xp = namespace(weights.shape)
         return (
             xp.diag(xp.exp(weights.log_scale))
@@ -52,7 +48,7 @@ class Guide(NamedTuple):
     def noise_size(self, weights: Weights) -> int:
         return len(weights.shift) + (0 if self.unit is None else weights.shape.shape[1])
 
-    def deviation(self, weights: Weights, noise: Any) -> Any:
+    def deviation(self, weights: Weights, noise: Numbers) -> Numbers:
         """A draw's offset from the mean, before the frame's own scaling."""
         if self.unit is None:
             return noise @ self._triangle(weights).T
@@ -62,9 +58,9 @@ class Guide(NamedTuple):
             + noise[..., size:] @ weights.shape.T
         )
 
-    def position(self, weights: Weights, deviation: Any) -> Any:
-        spread = self._widen(deviation) if self.unit is None else self.unit * deviation
-        return self.center + self._widen(weights.shift) + spread
+    def position(self, weights: Weights, deviation: Numbers) -> Numbers:
+        offset = self._widen(deviation) if self.unit is None else self.unit * deviation
+        return self.center + self._widen(weights.shift) + offset
 
     def log_prob(self, weights: Weights, deviation: Float[Array, " size"]) -> Array:
         """The log density of a deviation, up to a constant that no weight changes."""

@@ -1,4 +1,4 @@
-"""The result of cross-validating one step ahead. Importing this module imports ArviZ."""
+"""ArviZ's class of cross-validation results, which it does not export. This imports ArviZ."""
 
 from arviz_stats.utils import ELPDDataLOO
 
@@ -12,3 +12,8 @@ class StepAheadELPD(ELPDDataLOO):
     """
 
     _kind = STEP_AHEAD
+
+
+def result_class(unit: str) -> type[ELPDDataLOO]:
+    """The class of the result of leaving out one ``unit`` at a time."""
+    return StepAheadELPD if unit == STEP_AHEAD else ELPDDataLOO
