@@ -17,7 +17,7 @@ import pandas as pd
 from dask.dataframe.dispatch import concat
 
 from ppl_models.core.errors import DataError, require_known
-from ppl_models.execution.cluster import Bundle, Scattered, reduced, task
+from ppl_models.execution.cluster import PartitionParts, Scattered, reduced, task
 from ppl_models.tables import columns, labels
 
 _KEY, _PARTITION, _ROW = _TAGS = ["__ppl_key", "__ppl_partition", "__ppl_row"]
@@ -94,8 +94,10 @@ def _arrived(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[np.lexsort((frame[_ROW], frame[_PARTITION]))]
 
 
-def _bundled(*frames: pd.DataFrame) -> Bundle:
-    return Bundle([frame.drop(columns=_TAGS, errors="ignore") for frame in frames if len(frame)])
+def _as_parts(*frames: pd.DataFrame) -> PartitionParts:
+    return PartitionParts(
+        [frame.drop(columns=_TAGS, errors="ignore") for frame in frames if len(frame)]
+    )
 
 
 def _answer(frame: pd.DataFrame, query: Query, empty: Any) -> Any:
@@ -123,9 +125,9 @@ def _assembled(frame: pd.DataFrame, mask: np.ndarray, back: Any, query: Query, e
     return whole.iloc[np.argsort(places)].set_axis(frame.index)
 
 
-def _per_group(bundle: Bundle, query: Query, empty: Any) -> Any:
+def _per_group(own: PartitionParts, query: Query, empty: Any) -> Any:
     answers = [
-        answer.set_axis(labels.plain_labels(answer.index)) for answer in map(query, bundle.items)
+        answer.set_axis(labels.plain_labels(answer.index)) for answer in map(query, own.items)
     ]
     return pd.concat(answers) if answers else empty
 
@@ -201,10 +203,10 @@ class Partitions:
         """Frames of whole groups, none of them empty."""
         pieces = self._pieces
         if (moves := self._regrouped(pieces)) is None:
-            return Scattered([task(_bundled, piece) for piece in pieces])
+            return Scattered([task(_as_parts, piece) for piece in pieces])
         return Scattered(
             [
-                task(_bundled, task(_staying, piece, mask), arrived)
+                task(_as_parts, task(_staying, piece, mask), arrived)
                 for piece, mask, arrived in zip(pieces, *moves, strict=True)
             ]
         )
@@ -234,9 +236,7 @@ class Partitions:
             empty = empty.set_axis(
                 pd.Index([], labels.plain_labels(key).dtype, name=empty.index.name)
             )
-        answers = [
-            task(_per_group, bundle, query=query, empty=empty) for bundle in self.parts().bundles
-        ]
+        answers = [task(_per_group, own, query=query, empty=empty) for own in self.parts().tasks]
         return _frame_of(answers, empty)
 
 

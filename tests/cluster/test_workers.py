@@ -28,8 +28,8 @@ def kill_at(call, method, client, monkeypatch):
     def counted(parts, *args, **options):
         calls.append(None)
         if len(calls) == call:
-            key = parts.bundles[0].key
-            ((owner, *_),) = client.who_has(client.futures_of(parts.bundles[0])).values()
+            key = parts.tasks[0].key
+            ((owner, *_),) = client.who_has(client.futures_of(parts.tasks[0])).values()
             psutil.Process(client.run(os.getpid, workers=[owner])[owner]).kill()
             killed.append(key)
         return original(parts, *args, **options)
