@@ -117,8 +117,9 @@ class ProgramProblem(Reportable):
         self, program: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self._title = f"{getattr(program, '__name__', 'program')}()"
-        unrolled: Callable[..., object] = turns.Unrolled(program)
-        self._program = functools.partial(unrolled, *args, **kwargs)
+        self._program = functools.partial(
+            cast(Callable[..., Any], turns.Unrolled(program)), *args, **kwargs
+        )
         weak = _WeakProgram(self._program)
         with scope(), TRACING, own_constants():
             feasible = handlers.substitute(handlers.seed(weak, 0), substitute_fn=init_to_feasible)
