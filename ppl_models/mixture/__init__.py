@@ -1,1 +1,7 @@
-"""Gaussian mixtures, mixtures of factor analysers and deep Gaussian mixtures."""
+"""Gaussian mixtures, mixtures of factor analysers and deep Gaussian mixtures.
+
+Start with `programs`, which states the models. `model` is what a user builds, `data` reads a table,
+`arranged` lays it out for the kernel, `bound` adds what the engines ask for (`starts`, `em`), and
+`fit` is what comes back. `gaussian` is the kernel, `deep` holds the layers, and `results` the
+queries and plots.
+"""

@@ -28,8 +28,8 @@ def _room_for(n_columns: int, n_rows: int) -> Float[np.ndarray, "column padded_r
 
 
 @storable("mixture_table")
-@dataclass(frozen=True, eq=False)
-class Table:
+@dataclass(eq=False)
+class MixtureTable:
     """The rows in the user's order. ``labels`` are known components, or -1."""
 
     values: Float[np.ndarray, "column row"]
@@ -38,10 +38,16 @@ class Table:
     labels: Int[np.ndarray, " row"] | None = None
 
     @classmethod
-    def within(cls, padded: np.ndarray, index: pd.Index, *roles: Any) -> "Table":
+    def within(
+        cls,
+        padded: np.ndarray,
+        index: pd.Index,
+        weights: np.ndarray | None,
+        labels: np.ndarray | None,
+    ) -> "MixtureTable":
         """A table whose values are the first rows of ``padded``, and share its memory."""
-        table = cls(padded[:, : len(index)], index, *roles)
-        vars(table)["padded"] = padded
+        table = cls(padded[:, : len(index)], index, weights, labels)
+        table.padded = padded
         return table
 
     @cached_property
@@ -72,8 +78,8 @@ class Table:
             known |= self.labels >= 0
         return known * (1.0 if self.weights is None else self.weights)
 
-    def take(self, rows: Int[np.ndarray, " taken"], *, weighted: bool = True) -> "Table":
-        return Table(
+    def take(self, rows: Int[np.ndarray, " taken"], *, weighted: bool = True) -> "MixtureTable":
+        return MixtureTable(
             self.values[:, rows],
             pd.RangeIndex(len(rows)),
             self.weights[rows] if weighted and self.weights is not None else None,
@@ -83,9 +89,10 @@ class Table:
 
 @storable("mixture_encoding")
 @dataclass(frozen=True, eq=False)
-class Encoding:
-    """The training columns with their mean, sd and `local_spread`, and the first layer's labels.
+class MixtureEncoding:
+    """The training columns with their mean, sd and `local_sd`, and the first layer's labels.
 
+    Files know the three as ``center``, ``spread`` and ``local``.
     ``container`` is what held the data: a ``"frame"``, ``"series"``, ``"matrix"`` or ``"vector"``.
     """
 
@@ -96,23 +103,27 @@ class Encoding:
     spread: Float[np.ndarray, " column"]
     local: Float[np.ndarray, " column"]
 
+    @property
+    def sd(self) -> Float[np.ndarray, " column"]:
+        return self.spread
+
     @cached_property
     def order(self) -> Int[np.ndarray, " column"]:
         """The columns sorted by name, so that no result depends on how a frame arranges them."""
         keys = [(0, name) if isinstance(name, int) else (1, str(name)) for name in self.columns]
         return np.array(sorted(range(len(keys)), key=keys.__getitem__))
 
-    def read(self, data: Any, weights: Any = None, labels: Any = None) -> Table:
-        """``weights`` and ``labels`` may name other columns of a frame."""
+    def read(self, data: Any, weights: Any = None, labels: Any = None) -> MixtureTable:
+        """Read more rows. ``weights`` and ``labels`` may name other columns of a frame."""
         frame = self.named(data) if weights is None and labels is None else data
         return table_of(frame, self.columns, self.components, weights, labels)
 
     def named(self, data: Any) -> pd.DataFrame:
-        """New data: a frame's columns are found by name, and an array's by position."""
+        """Return the model's columns of new data: a frame's by name, and an array's by position."""
         return columns.select_or_take(data, self.columns)
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
-        """Rows in the kind of container that the user gave."""
+        """Return rows in the kind of container that the user gave."""
         names = pd.Index(self.columns, tupleize_cols=False)
         return containers.write(pd.DataFrame(values, index, names, copy=False), container)
 
@@ -140,7 +151,7 @@ def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
 
 
 def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
-    """Labels 0 to ``count - 1`` are components; any others name the first of them."""
+    """Name the components. Labels 0 to ``count - 1`` number them; others name the first ones."""
     named = labels_of(column)
     whole = [label for label in named if isinstance(label, int)]
     if unclear := [label for label in named if label == -1 or not str(label).strip()]:
@@ -159,7 +170,7 @@ def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
 
 
 def measured(frame: pd.DataFrame, roles: Collection[Hashable]) -> tuple[Hashable, ...]:
-    """Every column that has no other role, unless one of them only numbers the rows."""
+    """Return every column that has no other role, and refuse one that only numbers the rows."""
     columns.refuse_misread_file(frame)
     names = tuple(name for name in frame.columns if name not in roles)
     for name, column in frame.items():
@@ -170,7 +181,7 @@ def measured(frame: pd.DataFrame, roles: Collection[Hashable]) -> tuple[Hashable
 
 def learn(
     data: Any, names: tuple[Hashable, ...] | None, n_components: int, weights: Any, labels: Any
-) -> tuple[Encoding, Table]:
+) -> tuple[MixtureEncoding, MixtureTable]:
     """Read training data. Without ``names``, every column that has no other role is measured."""
     frame, container = containers.read(data)
     if container in ("matrix", "vector"):
@@ -184,7 +195,7 @@ def learn(
         components = components_of(columns.per_row(frame, labels, "labels"), n_components)
     table = table_of(frame, names, components, weights, labels, training=True)
     found = profile(names, Parts([(table.values, table.weights)]))
-    return Encoding(names, container, components, *found), table
+    return MixtureEncoding(names, container, components, *found), table
 
 
 def table_of(
@@ -195,17 +206,17 @@ def table_of(
     labels: Any,
     *,
     training: bool = False,
-) -> Table:
+) -> MixtureTable:
     values = _numbers(frame, names, training=training)
     if weights is not None:
         weights = _weights(columns.per_row(frame, weights, "weights"))
     if labels is not None:
         labels = codes_of(columns.per_row(frame, labels, "labels"), components)
-    return Table.within(values, frame.index, weights, labels)
+    return MixtureTable.within(values, frame.index, weights, labels)
 
 
 def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's mean, sd and `local_spread`, from parts that are `statistics.Columns`."""
+    """Each column's mean, sd and `local_sd`, from parts that are `statistics.Columns`."""
     found = statistics.moments(parts)
     if not found.count.all():
         raise DataError(
@@ -213,18 +224,43 @@ def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.n
             "nothing can be learnt of it. Drop it, or check the weights."
         )
     constant = found.low == found.high
-    spread = np.where(constant, 1, np.sqrt(found.variance))
-    local = map(local_spread, statistics.quantiles(parts, found, _QUANTILES), spread)
-    return np.where(constant, found.low, found.mean), spread, np.array(list(local))
+    sd = np.where(constant, 1, np.sqrt(found.variance))
+    local = map(local_sd, statistics.quantiles(parts, found, _QUANTILES), sd)
+    return np.where(constant, found.low, found.mean), sd, np.array(list(local))
 
 
-def local_spread(quantiles: np.ndarray, spread: float) -> float:
-    """The sd of a normal as dense as the denser parts of a column.
+def local_sd(quantiles: np.ndarray, sd: float) -> float:
+    """Return the sd of a normal as dense as the denser parts of a column.
 
     The sd itself grows with the distance between clusters, and a prior scaled to it would widen
     exactly those that are best separated.
     """
     gaps = np.diff(quantiles)
-    gaps = gaps[gaps > 1e-12 * spread]
-    local = np.quantile(gaps, 0.25) / _NORMAL_GAP if len(gaps) else spread
-    return float(np.clip(local, 1e-7 * spread, spread))
+    gaps = gaps[gaps > 1e-12 * sd]
+    local = np.quantile(gaps, 0.25) / _NORMAL_GAP if len(gaps) else sd
+    return float(np.clip(local, 1e-7 * sd, sd))
+
+
+def representative(table: MixtureTable, encoding: MixtureEncoding, most: int) -> MixtureTable:
+    """Return about ``most`` rows or fewer, unweighted, spaced evenly through the data.
+
+    They are the same, and in the same order, however the rows are ordered or repeats are written.
+    """
+    direction = np.random.default_rng(0).standard_normal(len(encoding.order))
+    key = np.zeros(len(table))
+    for slope, j in zip(direction, encoding.order, strict=True):
+        term = (table.values[j] - encoding.center[j]) * (slope / encoding.sd[j])
+        key += np.where(term == term, term, slope / 3)
+    order = np.argsort(key)
+
+    def spaced(counts: np.ndarray, most: int) -> np.ndarray:
+        totals = np.cumsum(counts[order])
+        size = min(most, max(round(totals[-1]), np.count_nonzero(counts)))
+        return order[np.searchsorted(totals, (np.arange(size) + 0.5) * totals[-1] / max(size, 1))]
+
+    rows = spaced(table.counts, most)
+    if table.labels is not None and len(rows) == most:
+        # However few, the labelled rows decide which component is which.
+        known = (table.counts * (table.labels == label) for label in range(table.labels.max() + 1))
+        rows = np.concatenate([rows, *(spaced(counts, 20) for counts in known)])
+    return table.take(rows, weighted=False)

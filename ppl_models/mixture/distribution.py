@@ -1,7 +1,8 @@
-"""A mixture's marginal likelihood as a NumPyro distribution."""
+"""The NumPyro distributions of a mixture's rows."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution, MultivariateNormal, constraints
 
 from ppl_models.core.errors import DataError
-from ppl_models.mixture import forms, kernel
-from ppl_models.mixture.layers import Gaussians, Layer, generate, paths_of
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.mixture.deep.layers import Layer, generate, paths_of
+from ppl_models.mixture.gaussian import forms, kernel
+from ppl_models.mixture.gaussian.paths import Gaussians
+from ppl_models.observations.multivariate_normal.conditioning import LOG_TWO_PI
 
 MAX_PATHS = 4096
 _BLOCK = 512
@@ -80,7 +84,8 @@ class DeepMixture(Distribution):
             _check_values(self.layers)
         super().__init__(event_shape=self.layers[0].loc.shape[1:], validate_args=False)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        assert key is not None
         keys = iter(jax.random.split(key, 2 * len(self.layers) + 1))
         rows, _ = generate(
             self.layers,
@@ -90,15 +95,17 @@ class DeepMixture(Distribution):
         )
         return rows.reshape(*sample_shape, *self.layers[0].loc.shape[1:])
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
         if np.shape(value)[-1:] != self.event_shape:
             raise DataError(
                 f"Rows need {self.event_shape[0]} columns on the last axis, but the value has "
                 f"shape {np.shape(value)}."
             )
-        gaps = None if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
+        has_missing = None if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
         rows = jnp.asarray(value, float).reshape(-1, *self.event_shape)
-        return _log_densities(paths_of(self.layers), rows, gaps).reshape(np.shape(value)[:-1])
+        return _log_densities(paths_of(self.layers), rows, has_missing).reshape(
+            np.shape(value)[:-1]
+        )
 
     @property
     def mean(self) -> Array:
@@ -138,15 +145,11 @@ def _check_values(layers: Sequence[Layer]) -> None:
                 raise DataError(f"{name} of layer {number} must satisfy {rule}.")
 
 
-def _log_density(form: Any, work: Any, responsibilities: Array, log_density: Array) -> Array:
-    return log_density
-
-
 @jax.jit(static_argnums=2)
 def _log_densities(
-    paths: Gaussians, rows: Float[Array, "row column"], gaps: bool | None
+    paths: Gaussians, rows: Float[Array, "row column"], has_missing: bool | None
 ) -> Float[Array, " row"]:
-    """``gaps`` says whether any cell is NaN, if that is known before the rows are."""
+    """Score each row. ``has_missing`` is None if it is not known before the rows are."""
     n_rows, n_columns = rows.shape
     n_blocks = max(1, -(-n_rows // _BLOCK))
     width = -(-n_rows // n_blocks)
@@ -155,18 +158,56 @@ def _log_densities(
 
     def complete() -> Array:
         form = forms.exact_form(paths)
-        score = jax.checkpoint(lambda block: kernel.describe_rows(_log_density, form, block.T))
+        score = jax.checkpoint(lambda block: kernel.row_posterior(form, block.T).log_density)
         return lax.map(score, blocks)
 
     def one(row: Array) -> Array:
         form = forms.exact_form(paths, ~jnp.isnan(row))
-        return kernel.describe_rows(_log_density, form, row[:, None])[0]
+        return kernel.row_posterior(form, row[:, None]).log_density[0]
 
     def incomplete() -> Array:
         return lax.map(jax.checkpoint(jax.vmap(one)), blocks)
 
-    if gaps is None:
+    if has_missing is None:
         scores = lax.cond(jnp.isnan(rows).any(), incomplete, complete)
     else:
-        scores = incomplete() if gaps else complete()
+        scores = incomplete() if has_missing else complete()
     return scores.reshape(-1)[:n_rows]
+
+
+class BlockedMixture(DeepMixture):
+    """`DeepMixture` over blocks of weighted and partly labelled rows, which make up one event."""
+
+    pytree_data_fields = ("rows",)
+
+    def __init__(self, layers: list[Layer], rows: kernel.Blocks) -> None:
+        self.layers, self.rows = layers, rows
+        Distribution.__init__(self, event_shape=rows.y.shape, validate_args=False)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
+        return _log_likelihood(self.layers, replace(self.rows, y=value))
+
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        rows = super().sample(key, sample_shape + self.rows.weight.shape) + self.rows.origin
+        return jnp.where(jnp.isnan(self.rows.y), jnp.nan, jnp.moveaxis(rows, -1, len(sample_shape)))
+
+
+@jax.jit
+def _log_likelihood(layers: list[Layer], rows: kernel.Blocks) -> Array:
+    return kernel.log_likelihood(paths_of(layers), rows)
+
+
+class MarginalNormal(MultivariateNormal):
+    """A multivariate normal whose density integrates out the cells that are NaN."""
+
+    def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
+        # A missing cell becomes an independent standard normal at 0, whose density is taken out.
+        seen = ~jnp.isnan(value)
+        both = seen[..., None] & seen[..., None, :]
+        covariance = jnp.where(both, self.covariance_matrix, jnp.eye(seen.shape[-1]))
+        filled = MultivariateNormal(self.loc * seen, covariance, validate_args=False)
+        return filled.log_prob(jnp.where(seen, value, 0)) + (~seen).sum(-1) * LOG_TWO_PI / 2

@@ -1,37 +1,34 @@
 """Exact EM. One pass gives each path's moments, and the M-step never touches the rows.
 
-Within a layer the step is conditional: weights, then locations and loadings given the variances,
-then the variances. Each part is in closed form under flat and conjugate priors, and a few Newton
-steps under any other.
+The step is conditional: weights, then means given the covariances, then the covariances.
 """
 
 import functools
 import itertools
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array, lax
 
 from ppl_models.core.arrays import random_key
 from ppl_models.core.parameters import Values, log_prior
+from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.execution.parts import added
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference.em.step import EMStep, Update
-from ppl_models.mixture import forms, kernel
-from ppl_models.mixture.blocks import Prepared, layer_names
-from ppl_models.mixture.layers import Layer, Level, levels, paths_of
+from ppl_models.mixture.deep.layers import Layer, paths_of
+from ppl_models.mixture.deep.m_step import maximise_layers
+from ppl_models.mixture.gaussian import kernel
+from ppl_models.mixture.parameters import best_weights, elementwise
+from ppl_models.mixture.prepared import MixtureData
 from ppl_models.observations.multivariate_normal import WeightedMoments, m_step
-from ppl_models.observations.multivariate_normal.variances import WeakVariances
 
 
 def expect(
-    values: Values, data: Prepared, key: Array | None = None
+    values: Values, data: MixtureData, key: Array | None = None
 ) -> tuple[tuple[Array, WeightedMoments], None]:
-    """With a ``key``, the E-step of stochastic EM."""
+    """Return the log-likelihood and each path's moments. A ``key`` makes it stochastic EM's."""
     paths = paths_of(data.layers(values))
     keys = (key if key is None else jax.random.fold_in(key, i) for i in itertools.count())
     return added(map(functools.partial(kernel.expectations, paths), data.groups, keys)), None
@@ -40,129 +37,51 @@ def expect(
 def maximise(
     values: Values,
     statistics: tuple[Array, WeightedMoments],
-    data: Prepared,
+    data: MixtureData,
     newton_steps: Array | int,
 ) -> Update:
+    """Return the objective at ``values``, and better values."""
     (score, moments), layers = statistics, data.layers(values)
-    stack, step = levels(layers), _MStep(values, data, newton_steps)
     if data.structure == "deep":
-        for number, level in enumerate(stack, 1):
-            if number > 1:
-                moments = forms.with_factors(level.paths, _of_factors(stack[number - 2], moments))
-            step.layer(layer_names(number), _of_shocks(level, moments))
-        for number in range(1, len(stack)):
-            step.place_factors(number)
+        better = maximise_layers(moments, values, layers, data.parameters, newton_steps)
     else:
-        step.plain(layers[0], moments)
-    return Update(score + log_prior(data.parameters, values), score, step.values)
+        better = _maximise_plain(moments, values, layers[0], data, newton_steps)
+    return Update(score + log_prior(data.parameters, values), score, better)
 
 
 em_step = EMStep(expect, maximise)
 
 
-def _of_factors(level: Level, moments: WeightedMoments) -> WeightedMoments:
-    """The moments of a layer's factors, which are the rows of the layer below."""
-    root = level.inner_root
-    gram = moments.gram.reshape(-1, len(root), *moments.gram.shape[1:]).sum(0)
-    return WeightedMoments(
-        gram[:, :1, :1], root @ gram[:, 1:, :1], root @ gram[:, 1:, 1:] @ root.mT
+def _maximise_plain(
+    moments: WeightedMoments,
+    values: Values,
+    layer: Layer,
+    data: MixtureData,
+    newton_steps: Array | int,
+) -> Values:
+    weights = best_weights(data.parameters["weights"], moments.count)
+    loc = m_step.maximise_means(
+        moments, values["loc"], layer.noise, elementwise(data.parameters["loc"]), newton_steps
     )
-
-
-def _of_shocks(level: Level, moments: WeightedMoments) -> WeightedMoments:
-    """Per component, the moments of the layer's noise against a 1 and its factors."""
-    gram, cross, square = (
-        part.reshape(-1, len(level.inner_mean), *part.shape[1:])
-        for part in moments.minus(forms.slopes_of(level.paths))
+    count, scatter = moments.count, moments.minus((loc - values["loc"])[..., None]).square
+    if data.structure == "tied":
+        count, scatter = count.sum(), scatter.sum(0)
+    elif data.structure == "spherical":
+        count, scatter = count * scatter.shape[1], scatter.sum(1)
+    elif data.structure == "diagonal":
+        count = count[:, None]
+    own = data.parameters["covariance"]
+    parameter = own if isinstance(own, Covariances) else elementwise(own)
+    covariance = m_step.maximise_variance(
+        count, scatter, values["covariance"], parameter, newton_steps
     )
-    terms = forms.bordered(level.inner_root, 1).at[:, 1:, 0].set(level.inner_mean)
-    return WeightedMoments(
-        (terms @ gram @ terms.mT).sum(1), (cross @ terms.mT).sum(1), square.sum(1)
-    )
-
-
-class _MStep:
-    """Improves ``values``, one parameter after another."""
-
-    def __init__(self, values: Values, data: Prepared, newton_steps: Array | int) -> None:
-        self.values, self.newton_steps = dict(values), newton_steps
-        self.parameters: Any = data.parameters
-        self.structure = data.structure
-
-    def plain(self, layer: Layer, moments: WeightedMoments) -> None:
-        self.values["weights"] = self.parameters["weights"].mode(moments.count)
-        before = self.values["loc"]
-        self.values["loc"] = m_step.maximise_means(
-            moments, before, layer.noise, self.parameters["loc"], self.newton_steps
-        )
-        shift = (self.values["loc"] - before)[..., None]
-        count, scatter = moments.count, moments.minus(shift).square
-        if self.structure == "tied":
-            count, scatter = count.sum(), scatter.sum(0)
-        elif self.structure == "spherical":
-            count, scatter = count * scatter.shape[1], scatter.sum(1)
-        self._variance(
-            "covariance", count[:, None] if self.structure == "diagonal" else count, scatter
-        )
-
-    def layer(self, names: tuple[str, ...], moments: WeightedMoments) -> None:
-        weights, loc, loadings, noise = names
-        self.values[weights] = self.parameters[weights].mode(moments.count)
-        (self.values[loc], self.values[loadings]), shift = m_step.maximise_coefficients(
-            moments,
-            [self.values[loc], self.values[loadings]],
-            self.values[noise],
-            [self.parameters[loc], self.parameters[loadings]],
-            self.newton_steps,
-        )
-        self._variance(noise, moments.count[:, None], moments.minus(shift).square)
-
-    def place_factors(self, number: int) -> None:
-        """Shift and scale inner factors to where the priors are highest.
-
-        The likelihood does not change, so plain EM would creep there at a rate of 1 / rows.
-        """
-        names = (*layer_names(number)[1:3], *layer_names(number + 1)[1:])
-        *normals, noise = (self.parameters[name] for name in names)
-        if not (
-            isinstance(noise, WeakVariances)
-            and all(isinstance(p.prior, dist.Normal) for p in normals)
-            and all(p.size == p.fixed.size for p in (*normals, noise))
-        ):
-            return
-        (outer, pull, _), (steep, *_), (inner, inner_pull, _), (deep, *_) = map(
-            m_step.normal_prior, normals, [self.values[name] for name in names]
-        )
-        loc, loadings, inner_loc, inner_loadings, inner_noise = (self.values[n] for n in names)
-        matrix = jnp.einsum("kj,kja,kjb->ab", outer, loadings, loadings) + jnp.diag(inner.sum(0))
-        slope = inner_pull.sum(0) - (pull[..., None] * loadings).sum((0, 1))
-        shift = m_step.solve_free(matrix, slope, jnp.ones(len(slope), bool))
-        inner_loc += shift
-
-        # In t, the squared scale, the log prior is -(falling / t + rising t + power log t) / 2.
-        falling = (steep * loadings**2).sum((0, 1)) + (noise.scatter / inner_noise).sum(0)
-        rising = (inner * inner_loc**2).sum(0) + (deep * inner_loadings**2).sum((0, 2))
-        power = noise.count * len(inner_noise)
-        square = 2 * falling / (power + jnp.sqrt(power**2 + 4 * rising * falling))
-        centred = jnp.array([jnp.all(p.prior.loc == 0) for p in normals[1:]]).all()
-        scale = jnp.sqrt(jnp.where(centred, square, 1))
-        moved = (
-            loc - loadings @ shift,
-            loadings / scale,
-            inner_loc * scale,
-            inner_loadings * scale[:, None],
-            inner_noise * scale**2,
-        )
-        self.values |= zip(names, moved, strict=True)
-
-    def _variance(self, name: str, count: Array, scatter: Array) -> None:
-        self.values[name] = m_step.maximise_variance(
-            count, scatter, self.values[name], self.parameters[name], self.newton_steps
-        )
+    return {"weights": weights, "loc": loc, "covariance": covariance}
 
 
 @compiled
-def _wander(_: None, values: Values, data: Prepared, seed: Array, done: Array, n: Array) -> Values:
+def _stochastic_steps(
+    _: None, values: Values, data: MixtureData, seed: Array, done: Array, n: Array
+) -> Values:
     def step(i: Array, values: Values) -> Values:
         statistics, _ = expect(values, data, jax.random.fold_in(random_key(seed), i))
         return maximise(values, statistics, data, 3).values
@@ -170,11 +89,13 @@ def _wander(_: None, values: Values, data: Prepared, seed: Array, done: Array, n
     return lax.fori_loop(done, done + n, step, values)
 
 
-def stochastic_em(values: Values, data: Prepared, n_iter: int, rng: np.random.Generator) -> Values:
-    """Where ``n_iter`` iterations end that draw each row's path, and are otherwise exact."""
+def stochastic_em(
+    values: Values, data: MixtureData, n_iter: int, rng: np.random.Generator
+) -> Values:
+    """Run ``n_iter`` iterations that draw each row's path, and return where they end."""
     seed, pacer, done = rng.integers(2**30), Pacer(n_iter), 0
     while done < n_iter:
-        chunk = functools.partial(_wander, None, values, data, seed, done)
+        chunk = functools.partial(_stochastic_steps, None, values, data, seed, done)
         size, values = pacer.run(chunk, n_iter - done)
         done += size
     return values

@@ -1,22 +1,15 @@
-"""The changes of a mixture's parameters that leave its likelihood as it is, and how to undo them.
+"""The permutations of one layer's components that leave the posterior as it is."""
 
-Any layer's components may be permuted. The deepest factors may be rotated, separately in each
-component. Other factors must keep the next layer's noise diagonal, so they may only be permuted,
-negated, scaled and shifted, in all components alike.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import one_draw
 from ppl_models.inference.alignment import Permutations
-from ppl_models.mixture.blocks import layer_names, layers_of
-from ppl_models.mixture.layers import paths_of
+from ppl_models.mixture.data import MixtureEncoding
+from ppl_models.mixture.deep.layers import layers_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,148 +22,11 @@ class Components(Permutations):
         return super().features(draws) if self.describe is None else self.describe(draws)
 
 
-def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean ``[draw, factor]`` and covariance of layer ``number``'s factors over all paths."""
-    if f"loc_{number + 1}" not in draws:
-        n_draws, *_, depth = draws[f"loadings_{number}"].shape
-        return np.zeros((n_draws, depth)), np.tile(np.eye(depth), (n_draws, 1, 1))
-    weights, loc, loadings, noise = (draws[name] for name in layer_names(number + 1))
-    mean, covariance = factor_moments(draws, number + 1)
-    centres = loc + (loadings @ mean[:, None, :, None])[..., 0]
-    mean = np.einsum("dk,dkf->df", weights, centres)
-    offsets = (centres - mean[:, None])[..., None]
-    each = loadings @ covariance[:, None] @ loadings.mT + offsets * offsets.mT
-    return mean, np.einsum("dk,dkfg->dfg", weights, each + noise[..., None] * np.eye(len(mean.T)))
-
-
-def _blends(size: int) -> Float[np.ndarray, "column 2"]:
-    """Covariances with these tell apart components that have one size and place."""
-    return np.random.default_rng(0).standard_normal((size, 2)) / np.sqrt(size)
-
-
-def describe_layer(
-    draws: Values, number: int, center: Any, unit: np.ndarray
-) -> Float[np.ndarray, "draw label feature"]:
-    """Each component's mean first, then more that no change of the layer's factors affects."""
-    weights, loc, loadings, noise = (draws[name] for name in layer_names(number))
-    mean, covariance = factor_moments(draws, number)
-    loadings = loadings / unit[:, None]
-    centres = (loc - center) / unit + (loadings @ mean[:, None, :, None])[..., 0]
-    spreading = loadings @ covariance[:, None]
-    sds = np.sqrt((spreading * loadings).sum(-1) + noise / unit**2)
-    leaning = (spreading @ (loadings.mT @ _blends(len(unit)))).reshape(*weights.shape, -1)
-    return np.concatenate([centres, sds, leaning, np.sqrt(weights)[..., None]], -1)
-
-
-def _change_factors(
-    draws: Values, number: int, order: np.ndarray, scale: np.ndarray, shift: np.ndarray
-) -> Values:
-    """Replace inner factors ``z`` by ``scale * z[order] + shift``; each is ``[draw, factor]``."""
-    _, loc, loadings, _ = layer_names(number)
-    _, inner_loc, inner_loadings, inner_noise = layer_names(number + 1)
-    order, scale, shift = order[:, None], scale[:, None], shift[:, None]
-    slopes = np.take_along_axis(draws[loadings], order[:, None], -1) / scale[:, None]
-    rows = np.take_along_axis(draws[inner_loadings], order[..., None], 2)
-    return draws | {
-        loadings: slopes,
-        loc: draws[loc] - (slopes * shift[:, None]).sum(-1),
-        inner_loc: scale * np.take_along_axis(draws[inner_loc], order, 2) + shift,
-        inner_loadings: scale[..., None] * rows,
-        inner_noise: scale**2 * np.take_along_axis(draws[inner_noise], order, 2),
-    }
-
-
-def _signs(loadings: Float[np.ndarray, "... column factor"]) -> Float[np.ndarray, "... factor"]:
-    """Those that make each factor's large loadings mostly positive."""
-    return np.where((loadings**3).sum(-2) < 0, -1.0, 1.0)
-
-
-@dataclass(frozen=True, eq=False)
-class DeepLabels:
-    """All layers' symmetries. To `Fit.diagnose` the labels are the first layer's components.
-
-    ``turnable`` says for each layer whether its priors and fixed entries leave the factors free.
-    ``unit`` holds the columns' sds.
-    """
-
-    layers: tuple[Components, ...]
-    turnable: tuple[bool, ...]
-    unit: Float[np.ndarray, " column"]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "layers")[0], name)
-
-    def _loadings(self, draws: Values, number: int) -> np.ndarray:
-        return draws[f"loadings_{number}"] / (self.unit[:, None] if number == 1 else 1)
-
-    def _turned(self, draws: Values, rotation: np.ndarray) -> Values:
-        name = f"loadings_{len(self.layers)}"
-        return draws | {name: draws[name] @ rotation}
-
-    def canonical(self, values: Values) -> Values:
-        """Keeps the scale of the factors, which the prior has chosen."""
-        for number, components in enumerate(self.layers, 1):
-            draws = one_draw(components.canonical(values))
-            loadings = self._loadings(draws, number)
-            if self.turnable[number - 1] and number == len(self.layers):
-                axes = np.linalg.eigh(loadings.mT @ loadings)[1][..., ::-1]
-                draws = self._turned(draws, axes * _signs(loadings @ axes)[..., None, :])
-            elif self.turnable[number - 1]:
-                stacked = loadings.reshape(-1, loadings.shape[-1])
-                order = np.argsort(-(stacked**2).sum(0), kind="stable")[None]
-                draws = _change_factors(draws, number, order, _signs(stacked)[order], 0.0 * order)
-            values = {name: value[0] for name, value in draws.items()}
-        return values
-
-    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        """Inner factors also get the pivot's means and sds, which the likelihood leaves open."""
-        n_draws = len(draws["loc_1"])
-        orders, targets = np.zeros((n_draws, 0), int), one_draw(pivot)
-        for number, components in enumerate(self.layers, 1):
-            draws, own = components.align(draws, pivot)
-            orders = np.hstack([orders, orders.shape[1] + own])
-            if not self.turnable[number - 1]:
-                continue
-            match = self._rotate if number == len(self.layers) else self._match_factors
-            draws = match(draws, targets, self._loadings(targets, number), number)
-            for _ in range(2 if n_draws >= 20 else 0):
-                draws = match(draws, targets, self._loadings(draws, number).mean(0), number)
-        return draws, orders
-
-    def _rotate(self, draws: Values, pivot: Values, target: np.ndarray, number: int) -> Values:
-        left, _, right = np.linalg.svd(self._loadings(draws, number).mT @ target)
-        return self._turned(draws, left @ right)
-
-    def _match_factors(
-        self, draws: Values, pivot: Values, target: np.ndarray, number: int
-    ) -> Values:
-        from scipy.optimize import linear_sum_assignment
-
-        (mean, covariance), (goal, goal_covariance) = (
-            factor_moments(values, number) for values in (draws, pivot)
-        )
-        sd, goal_sd = (np.sqrt(np.diagonal(c, 0, 1, 2)) for c in (covariance, goal_covariance))
-        agreement = (target.mT @ self._loadings(draws, number)).sum(1)
-        agreement *= goal_sd[..., None] * sd[:, None]
-        order = np.array([linear_sum_assignment(-np.abs(matrix))[1] for matrix in agreement])
-        flipped = np.take_along_axis(agreement, order[..., None], 2)[..., 0] < 0
-        scale = np.where(flipped, -goal_sd, goal_sd) / np.take_along_axis(sd, order, 1)
-        shift = goal - scale * np.take_along_axis(mean, order, 1)
-        return _change_factors(draws, number, order, scale, shift)
-
-    def distances(self, points: Sequence[Values], pivot: Values) -> Float[np.ndarray, " point"]:
-        """Between the paths' Gaussians, since unlike parameters can give the same ones."""
-        wanted = self._describe_paths(pivot)
-
-        def distance(point: Values) -> float:
-            gaps = np.array([np.abs(wanted - path).max(1) for path in self._describe_paths(point)])
-            return float(max(gaps.min(0).max(), gaps.min(1).max()))
-
-        return np.array([distance(point) for point in points])
-
-    def _describe_paths(self, values: Values) -> Float[np.ndarray, "path feature"]:
-        paths = paths_of(layers_of(values, "deep"))
-        loadings, blends = paths.loadings / self.unit[:, None], _blends(len(self.unit))
-        sds = np.sqrt((loadings**2).sum(-1) + paths.noise / self.unit**2)
-        leaning = (loadings @ (loadings.mT @ blends)).reshape(len(sds), -1)
-        return np.column_stack([np.exp(paths.log_weight / 2), paths.mean / self.unit, sds, leaning])
+def plain_sort_keys(
+    encoding: MixtureEncoding, structure: str, values: Values
+) -> Float[np.ndarray, "key label"]:
+    """Return what puts a plain mixture's components in order: means, and then variances."""
+    noise = layers_of(values, structure)[0].noise
+    variances = np.diagonal(noise, 0, 1, 2) if noise.ndim == 3 else noise
+    keys = ((values["loc"] - encoding.center) / encoding.sd, np.log(variances / encoding.sd**2))
+    return np.hstack([key[:, encoding.order] for key in keys]).T

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,33 +12,43 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, require_count, require_known
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.mixture import parameters, programs
-from ppl_models.mixture.blocks import Prepared, layer_names
 from ppl_models.mixture.bound import BoundMixture
-from ppl_models.mixture.data import Encoding, learn
+from ppl_models.mixture.clusterings import CLUSTERINGS
+from ppl_models.mixture.data import MixtureEncoding, learn
+from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.mixture.distribution import require_few_paths
 from ppl_models.mixture.fit import DeepMixtureFit, MixtureFit
-from ppl_models.mixture.starts import PARTITIONS
+from ppl_models.mixture.prepared import MixtureData
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
 
 _STOCHASTIC_ITERATIONS = 100
 # Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
 _ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
-_WEIGHTS = "Dirichlet, one imagined row"
+_WEIGHTS = "Dirichlet, worth one observation"
 _LOC = f"Normal(column mean, {parameters.LOC_SCALE:g} column sd)"
 
 
 class _Mixture[Result: MixtureFit](Model[Result]):
-    """What the two kinds of mixture share. ``sizes`` holds the components per layer."""
+    """What the two kinds of mixture share. Each is a `MixtureSpecification`."""
 
     columns: Sequence[Hashable] | None
-    sizes: Any
-    structure: Any
     loc_name: ClassVar[str]
 
     inputs = ("weights", "labels")
     program = staticmethod(programs.program)
-    enumerated_program = staticmethod(programs.enumerated_program)
+
+    @property
+    def structure(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        raise NotImplementedError
 
     def _check(self) -> None:
         for size in self.sizes:
@@ -60,10 +71,17 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     ) -> BoundMixture:
         names = None if self.columns is None else tuple(self.columns)
         if data is not None:
-            return self.checked(
-                BoundMixture(self, *learn(data, names, self.sizes[0], weights, labels))
-            )
-        loc: Any = {**self.fixed, **(known or {})}.get(self.loc_name)
+            encoding, table = learn(data, names, self.sizes[0], weights, labels)
+        else:
+            encoding, table = self._encoding_without_data(names, known or {}), None
+        self.require_columns(len(encoding.columns))
+        return BoundMixture(self, encoding, table)
+
+    def _encoding_without_data(
+        self, names: tuple[Hashable, ...] | None, known: Mapping[str, Any]
+    ) -> MixtureEncoding:
+        """Take the columns and the components' names from the known locations."""
+        loc: Any = {**self.fixed, **known}.get(self.loc_name)
         if np.ndim(loc) != 2:
             raise DataError(f"with_params needs {self.loc_name!r}, of shape (component, column).")
         components, found = [*axis_labels(loc), None, None][:2]
@@ -71,20 +89,18 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         if components is None or len(components) != self.sizes[0] or _numbered(components):
             components = tuple(range(self.sizes[0]))
         container, ones = "matrix" if _numbered(names) else "frame", np.ones(len(names))
-        encoding = Encoding(names, container, components, 0 * ones, ones, ones)
-        return self.checked(BoundMixture(self, encoding, None))
+        return MixtureEncoding(names, container, components, 0 * ones, ones, ones)
 
-    def checked(self, bound: BoundMixture) -> BoundMixture:
-        """``bound``, unless its columns do not suit the model."""
-        return bound
+    def require_columns(self, n_columns: int) -> None:
+        """Raise a `DataError` unless so many columns suit the model."""
 
     @property
-    def _on_dask(self) -> Any:
+    def _on_dask(self) -> ModuleType:
         from ppl_models.mixture import partitioned
 
         return partitioned
 
-    def prepare(self, data: Any, *, weights: Any = None, labels: Any = None) -> Prepared:
+    def prepare(self, data: Any, *, weights: Any = None, labels: Any = None) -> MixtureData:
         """The one argument of `program` and `enumerated_program`."""
         return self.bind(data, weights=weights, labels=labels).for_programs()
 
@@ -109,7 +125,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
             Each row's first-layer component, or a missing value where it is unknown. Labels other
             than ``0, 1, ...`` become the components' names.
         init : {"kmeans", "random", "ward", "mixture"}, fit or dict, optional
-            One kind of starting partition, in place of several; or values to start from.
+            One kind of starting clustering, in place of several; or values to start from.
         stochastic : bool or int
             Run so many iterations of stochastic EM (True: 100) from each start, before exact EM.
 
@@ -125,9 +141,10 @@ class _Mixture[Result: MixtureFit](Model[Result]):
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if isinstance(problem, Partitioned):
-            return problem.knowing(sample=_Mixture.configure(self, problem.sample, method, options))
+            problem.sample = _Mixture.configure(self, problem.sample, method, options)
+            return problem
         if isinstance(options.get("init"), str):
-            require_known("kind of start", options["init"], PARTITIONS)
+            require_known("kind of start", options["init"], CLUSTERINGS)
             problem = replace(problem, partition=options.pop("init"))
         if stochastic := options.pop("stochastic", 0):
             stochastic = _STOCHASTIC_ITERATIONS if stochastic is True else stochastic
@@ -156,7 +173,7 @@ class GaussianMixture(_Mixture[MixtureFit]):
     priors : "weak", "flat" or dict
         A dict maps parameters to NumPyro distributions, and leaves the rest weak.
     fixed : dict
-        Maps parameters to values that are held fixed, with NaN for the free entries.
+        Maps parameters to values that are fixed, with NaN for the free entries.
 
     Examples
     --------
@@ -176,6 +193,7 @@ class GaussianMixture(_Mixture[MixtureFit]):
 
     fit_class = MixtureFit
     loc_name = "loc"
+    enumerated_program = staticmethod(programs.enumerated_program)
 
     def __post_init__(self) -> None:
         require_known("covariance", self.structure, list(parameters.COVARIANCE_AXES))
@@ -186,12 +204,16 @@ class GaussianMixture(_Mixture[MixtureFit]):
         return (self.n_components,)
 
     @property
+    def depths(self) -> tuple[int, ...]:
+        return (0,)
+
+    @property
     def structure(self) -> str:
         return "diagonal" if self.covariance == "diag" else self.covariance
 
     def weak_priors(self) -> dict[str, str]:
         family = "Wishart" if self.structure in ("full", "tied") else "Gamma"
-        covariance = f"{family} on the precision, one imagined row at the columns' local spread"
+        covariance = f"{family} on the precision, worth one observation at the columns' local sd"
         return {"weights": _WEIGHTS, "loc": _LOC, "covariance": covariance}
 
 
@@ -227,7 +249,7 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
 
     fit_class = DeepMixtureFit
     loc_name = "loc_1"
-    structure = "deep"
+    enumerated_program = staticmethod(programs.deep_enumerated_program)
 
     def __post_init__(self) -> None:
         for name in ("n_components", "n_factors"):
@@ -255,10 +277,16 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     def sizes(self) -> tuple[int, ...]:
         return self.n_components
 
-    def checked(self, bound: BoundMixture) -> BoundMixture:
-        size = len(bound.encoding.columns)
-        self._require_decreasing((size, *self.n_factors), f", and there are {size} columns")
-        return bound
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return self.n_factors
+
+    @property
+    def structure(self) -> str:
+        return "deep"
+
+    def require_columns(self, n_columns: int) -> None:
+        self._require_decreasing((n_columns, *self.depths), f", and there are {n_columns} columns")
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if method in ("em", "map") and len(self.sizes) > 1:
@@ -266,8 +294,8 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
         return super().configure(problem, method, options)
 
     def weak_priors(self) -> dict[str, str]:
-        noise = "Gamma on the precision, one imagined row"
-        texts = (_WEIGHTS, _LOC, "Normal(0, column sd)", f"{noise} at the column's local spread")
+        noise = "Gamma on the precision, worth one observation"
+        texts = (_WEIGHTS, _LOC, "Normal(0, column sd)", f"{noise} at the column's local sd")
         described: dict[str, str] = {}
         for number in range(1, len(self.sizes) + 1):
             described |= zip(layer_names(number), texts, strict=True)

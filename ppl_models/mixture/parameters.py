@@ -1,15 +1,18 @@
 """The parameters of each kind of mixture: their axes, and their weak priors scaled to the data."""
 
 from collections.abc import Hashable
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Float
 
-from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex
+from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
-from ppl_models.core.parameters.priors import normal
-from ppl_models.mixture.blocks import layer_names
-from ppl_models.mixture.data import Encoding
+from ppl_models.core.parameters.priors import Prior, normal
+from ppl_models.mixture.data import MixtureEncoding
+from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.observations.multivariate_normal.variances import variances
 
 COVARIANCE_AXES = {
@@ -21,14 +24,14 @@ COVARIANCE_AXES = {
 
 # Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
 LOC_SCALE, INNER_LOC_SCALE, LOADING_SCALE = 2.5, 1.0, 1.0
-# Each variance has one imagined row, whose square is this share of the squared local spread.
+# Each variance's prior is worth one observation, whose square is this share of the local variance.
 COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.1, 0.2
-IMAGINED_ROWS = 1.0
-# Without the weak prior, no variance falls below this share of the squared local spread.
+PRIOR_COUNT = 1.0
+# Without the weak prior, no variance falls below this share of the local variance.
 FLOOR = 1e-6
 
 
-def plain_layout(encoding: Encoding, covariance: str) -> Layout:
+def plain_layout(encoding: MixtureEncoding, covariance: str) -> Layout:
     dims = {
         "weights": ("component",),
         "loc": ("component", "column"),
@@ -39,7 +42,7 @@ def plain_layout(encoding: Encoding, covariance: str) -> Layout:
 
 
 def deep_layout(
-    encoding: Encoding, n_components: tuple[int, ...], n_factors: tuple[int, ...]
+    encoding: MixtureEncoding, n_components: tuple[int, ...], n_factors: tuple[int, ...]
 ) -> Layout:
     dims: dict[str, tuple[str, ...]] = {}
     coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
@@ -53,57 +56,81 @@ def deep_layout(
     return Layout(dims, coords | {"component_1": encoding.components})
 
 
-def _given(choices: Choices, name: str) -> tuple[str, Any, np.ndarray]:
-    return name, choices.prior(name), choices.held(name)
+def _given(choices: Choices, name: str) -> tuple[str, Prior, np.ndarray]:
+    return name, choices.prior(name), choices.fixed_entries(name)
 
 
-def _normal(choices: Choices, name: str, center: Any, spread: Any, scale: float) -> Elementwise:
+def _normal(choices: Choices, name: str, center: Numbers, sd: Numbers, scale: float) -> Elementwise:
     name, prior, fixed = _given(choices, name)
-    center, spread = (np.full(fixed.shape, part, float) for part in (center, spread))
-    weak = normal(center, scale * spread)
-    return Elementwise.build(name, prior, fixed, weak, center=center, spread=spread)
+    center, sd = (np.full(fixed.shape, part, float) for part in (center, sd))
+    weak = normal(center, scale * sd)
+    return Elementwise.build(name, prior, fixed, weak, center=center, spread=sd)
 
 
-def _floor(encoding: Encoding) -> np.ndarray:
-    return FLOOR * encoding.local**2 + 1e-14 * encoding.spread**2
+def _floor(encoding: MixtureEncoding) -> np.ndarray:
+    return FLOOR * encoding.local**2 + 1e-14 * encoding.sd**2
 
 
-def plain_parameters(choices: Choices, encoding: Encoding, covariance: str) -> dict[str, Parameter]:
-    scales = {
-        "unit": encoding.spread**2,
-        "typical": COVARIANCE_SHARE * encoding.local**2,
-        "floor": _floor(encoding),
-    }
-    build: Any = variances
-    if covariance == "spherical":
-        scales = {name: value.mean() for name, value in scales.items()}
-    elif covariance != "diagonal":
-        build, scales["unit"] = Covariances.build, encoding.spread
+def plain_parameters(
+    choices: Choices, encoding: MixtureEncoding, covariance: str
+) -> dict[str, Parameter]:
+    given = _given(choices, "covariance")
+    sd, typical, floor = encoding.sd, COVARIANCE_SHARE * encoding.local**2, _floor(encoding)
+    own: Parameter
+    if covariance in ("full", "tied"):
+        own = Covariances.build(*given, unit=sd, typical=typical, count=PRIOR_COUNT, floor=floor)
+    else:
+        unit = sd**2
+        if covariance == "spherical":
+            unit, typical, floor = unit.mean(), typical.mean(), floor.mean()
+        own = variances(*given, unit=unit, typical=typical, count=PRIOR_COUNT, floor=floor)
     return {
         "weights": Simplex.build(*_given(choices, "weights")),
-        "loc": _normal(choices, "loc", encoding.center, encoding.spread, LOC_SCALE),
-        "covariance": build(*_given(choices, "covariance"), count=IMAGINED_ROWS, **scales),
+        "loc": _normal(choices, "loc", encoding.center, encoding.sd, LOC_SCALE),
+        "covariance": own,
     }
 
 
-def deep_parameters(choices: Choices, encoding: Encoding, n_layers: int) -> dict[str, Parameter]:
+def deep_parameters(
+    choices: Choices, encoding: MixtureEncoding, n_layers: int
+) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
-    center, spread, loc_scale = encoding.center, encoding.spread, LOC_SCALE
+    center, sd, loc_scale = encoding.center, encoding.sd, LOC_SCALE
     typical, floor = NOISE_SHARE * encoding.local**2, _floor(encoding)
     for number in range(1, n_layers + 1):
         weights, loc, loadings, noise = layer_names(number)
         parameters |= {
             weights: Simplex.build(*_given(choices, weights)),
-            loc: _normal(choices, loc, center, spread, loc_scale),
-            loadings: _normal(choices, loadings, 0, spread[:, None], LOADING_SCALE),
+            loc: _normal(choices, loc, center, sd, loc_scale),
+            loadings: _normal(choices, loadings, 0, sd[:, None], LOADING_SCALE),
             noise: variances(
                 *_given(choices, noise),
-                unit=spread**2,
+                unit=sd**2,
                 typical=typical,
-                count=IMAGINED_ROWS,
+                count=PRIOR_COUNT,
                 floor=floor,
             ),
         }
-        center, spread, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
+        center, sd, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
         typical, floor = np.full(1, INNER_NOISE), np.full(1, FLOOR)
     return parameters
+
+
+def covariance_matrices(values: Values, covariance: str) -> Float[Array, "component column column"]:
+    """Return a plain mixture's ``covariance`` of any kind as one matrix for each component."""
+    (count, size), given = values["loc"].shape, jnp.asarray(values["covariance"])
+    if covariance in ("diagonal", "spherical"):
+        return given.reshape(count, -1, 1) * np.eye(size)
+    return jnp.broadcast_to(given, (count, size, size))
+
+
+def best_weights(parameter: Parameter, counts: Array) -> Array:
+    """Return the M-step's weights, given each component's expected count."""
+    assert isinstance(parameter, Simplex)
+    return parameter.mode(counts)
+
+
+def elementwise(parameter: Parameter) -> Elementwise:
+    """Narrow the type of a location, a loading or a variance."""
+    assert isinstance(parameter, Elementwise)
+    return parameter

@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.flatten_util import ravel_pytree
-from numpyro import handlers
-from numpyro.contrib.funsor import enum, log_density
 
 import ppl_models as ppl
 from ppl_models.distributions import DeepMixture
-from ppl_models.mixture.blocks import layers_of
+from ppl_models.mixture.deep.layers import layers_of
 from tests.mixture import oracle
 
 seeds = st.integers(0, 2**30)
@@ -76,36 +74,6 @@ def test_the_r_packages_parameters_score_their_true_likelihood(shared, name):
     assert known.score(y) == pytest.approx(reference["true_log_likelihood"], abs=1e-8, rel=0)
     np.testing.assert_allclose(
         known.score_samples(y)[:20], reference["true_row_log_likelihoods"], atol=1e-8, rtol=0
-    )
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        ppl.DeepGaussianMixture((3, 2), (2, 1)),
-        *(
-            pytest.param(ppl.GaussianMixture(3, kind), marks=pytest.mark.slow)
-            for kind in ("full", "tied", "diagonal", "spherical")
-        ),
-    ],
-    ids=lambda model: model.structure,
-)
-def test_the_two_programs_agree(model, x64):
-    rng = np.random.default_rng(0)
-    y = oracle.with_gaps(ppl.datasets.simulate_clusters(30, 4).data)
-    roles = {"weights": rng.uniform(0, 2, 30), "labels": [0, 2, 1, *[None] * 27]}
-    data = model.prepare(y, **roles)
-    start = {name: 0.3 * rng.standard_normal(p.size) for name, p in data.parameters.items()}
-
-    def evaluate(program):
-        def density(z):
-            values = {name: p.constrain(z[name]) for name, p in data.parameters.items()}
-            return log_density(enum(handlers.seed(program, 0), -2), (data,), {}, values)[0]
-
-        return ravel_pytree(jax.jit(jax.value_and_grad(density))(start))[0]
-
-    np.testing.assert_allclose(
-        evaluate(model.program), evaluate(model.enumerated_program), rtol=1e-9, atol=1e-9
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import lax
 from jaxtyping import Float
 
@@ -15,7 +16,10 @@ from ppl_models.core.parameters.base import Numbers
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class WeakVariances(Elementwise):
-    """Independent variances, each with ``count`` imagined rows whose squares sum to ``scatter``."""
+    """Variances whose prior is worth ``count`` observations with the sum of squares ``scatter``.
+
+    That is an inverse gamma. The engines take its density over the precision.
+    """
 
     _: KW_ONLY
     count: Float[np.ndarray, ""]
@@ -32,6 +36,13 @@ class WeakVariances(Elementwise):
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
         return -super().log_jacobian(grid)
+
+    def distribution(self) -> dist.Distribution:
+        prior = dist.InverseGamma(self.count / 2 + 1, self.scatter / 2, validate_args=False)
+        return self.on_free_entries(prior)
+
+    def site_log_jacobian(self, grid: Numbers) -> Numbers:
+        return super().log_jacobian(grid)
 
     def sample(self, key: jax.Array) -> jax.Array:
         draw = self.scatter / 2 / jax.random.gamma(key, self.count / 2 + 1, self.shape)
@@ -52,7 +63,7 @@ def variances(
     count: float,
     floor: Numbers,
 ) -> Elementwise:
-    """The weak prior needs no ``floor``; under the others the likelihood could grow without end."""
+    """Build a parameter of variances. Only priors other than the weak one need the ``floor``."""
     weak = prior == "weak"
     plain = Elementwise.build(
         name,

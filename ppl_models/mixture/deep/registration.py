@@ -1,4 +1,4 @@
-"""Turn each component's factors so that all components show the next layer the same clusters.
+"""Rotate each component's factors to a common orientation, for a start of the layer below.
 
 Factor analysis leaves a component's factors in an arbitrary orientation, yet the components share
 the layers below. EM cannot reflect factors or exchange the clusters within one component, so a
@@ -8,19 +8,19 @@ start that gets these wrong stays wrong.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from ppl_models.mixture.forms import exact_form
-from ppl_models.mixture.layers import Gaussians
+from ppl_models.mixture.clusterings import Codes
+from ppl_models.mixture.gaussian.forms import exact_form
+from ppl_models.mixture.gaussian.paths import Gaussians
 
 type Scores = Float[np.ndarray, "row factor"]
-type Codes = Int[np.ndarray, " row"]
 
 _CANDIDATES, _TURNS, _REFINEMENTS = 48, 10, 8
 
 
 def _gaussians(scores: Scores, shares: Float[np.ndarray, "cluster row"]) -> Gaussians:
-    """Each cluster's moments, with one imagined row from a standard normal."""
+    """Return each cluster's Gaussian, under a standard normal prior worth one observation."""
     counts = shares.sum(1) + 1
     means = shares @ scores / counts[:, None]
     residuals = scores - means[:, None]
@@ -34,7 +34,7 @@ def _members(codes: Codes, count: int) -> Float[np.ndarray, "cluster row"]:
 
 
 def refine(scores: Scores, codes: Codes, count: int) -> tuple[float, Codes]:
-    """A partition and its log-likelihood after a little EM, since k-means cuts thin clusters."""
+    """Run a little EM, as k-means cuts thin clusters; return the log-likelihood and clusters."""
     shares = _members(codes, count)
     for _ in range(_REFINEMENTS):
         log_joint = exact_form(_gaussians(scores, shares)).score(scores.T)[0]
@@ -45,7 +45,7 @@ def refine(scores: Scores, codes: Codes, count: int) -> tuple[float, Codes]:
     return float((top + np.log(totals)).sum()), shares.argmax(0)
 
 
-class _Shape(NamedTuple):
+class _ClusterShapes(NamedTuple):
     """Clusters by their weights, means and log covariances, which give thin directions a say."""
 
     weights: Float[np.ndarray, " cluster"]
@@ -53,7 +53,7 @@ class _Shape(NamedTuple):
     logs: Float[np.ndarray, "cluster factor factor"]
 
     @classmethod
-    def of(cls, scores: Scores, codes: Codes, count: int) -> "_Shape":
+    def of(cls, scores: Scores, codes: Codes, count: int) -> "_ClusterShapes":
         clusters = _gaussians(scores, _members(codes, count))
         sizes, axes = np.linalg.eigh(clusters.noise)
         logs = (axes * np.log(sizes)[:, None]) @ axes.mT
@@ -69,13 +69,15 @@ def _polar(matrices: np.ndarray) -> np.ndarray:
     return left @ right
 
 
-def _best_match(own: _Shape, target: _Shape, rng: np.random.Generator) -> tuple[np.ndarray, Codes]:
+def _best_match(
+    own: _ClusterShapes, target: _ClusterShapes, rng: np.random.Generator
+) -> tuple[np.ndarray, Codes]:
     """The rotation of ``own``, and the target of each of its clusters, that fit best of many."""
     from scipy.optimize import linear_sum_assignment
 
     gaps = ((own.invariants()[:, None] - target.invariants()) ** 2).sum(-1)
-    jolts = np.linspace(0, 2 * gaps.mean(), _CANDIDATES)[:, None, None]
-    costs = gaps + jolts * rng.standard_normal((_CANDIDATES, *gaps.shape))
+    noise = np.linspace(0, 2 * gaps.mean(), _CANDIDATES)[:, None, None]
+    costs = gaps + noise * rng.standard_normal((_CANDIDATES, *gaps.shape))
     pairs = np.array([linear_sum_assignment(cost)[1] for cost in costs])
     weights, means, logs = (part[pairs] for part in target)
     pull = (means.mT * own.weights) @ own.means
@@ -112,7 +114,9 @@ def register(
     done = codes == rng.choice(codes)
     for i in rng.permutation(np.unique(codes[~done])) if n_inner > 1 else ():
         rows = codes == i
-        own, target = (_Shape.of(scores[part], inner[part], n_inner) for part in (rows, done))
+        own, target = (
+            _ClusterShapes.of(scores[part], inner[part], n_inner) for part in (rows, done)
+        )
         turn, pairs = _best_match(own, target, rng)
         scores[rows], loadings[i] = scores[rows] @ turn.T, loadings[i] @ turn.T
         inner[rows] = pairs[inner[rows]]

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl_models.mixture.layers import Layer, paths_of
+from ppl_models.mixture.deep.layers import Layer, paths_of
 
 # Up to this many entries the whole map is differentiated.
 _DIRECT = 400
 
 
 def n_determined(fixed: Sequence[Layer]) -> int:
-    """The count for locations, loadings and noise, given their values with NaN where free."""
+    """Count the determined locations, loadings and noise, given their values, NaN where free."""
     if not all(np.isnan(part).all() for layer in fixed for part in layer[1:]):
         return _rank(_jacobian(fixed))
     sizes = tuple(len(layer.weights) for layer in fixed)
@@ -56,13 +56,13 @@ def _jacobian(fixed: Sequence[Layer]) -> np.ndarray:
         _, loc, loadings, noise = (rng.standard_normal(part.shape) for part in layer)
         typical = np.ones(len(loc)), loc, loadings / np.sqrt(loadings.shape[2]), 1 + noise**2
         # Only zeros and ties among the fixed values affect the rank, so their units are removed.
-        held = (np.sign(part) * (1 + np.sin(np.abs(part) * 1e3) / 2) for part in layer)
-        layers.append(Layer(*map(np.where, map(np.isnan, layer), typical, held)))
+        known = (np.sign(part) * (1 + np.sin(np.abs(part) * 1e3) / 2) for part in layer)
+        layers.append(Layer(*map(np.where, map(np.isnan, layer), typical, known)))
     cells = [
         (part, tuple(cell))
         for layer, given in zip(layers, fixed, strict=True)
-        for part, held in zip(layer[1:], given[1:], strict=True)
-        for cell in np.argwhere(np.isnan(held))
+        for part, known in zip(layer[1:], given[1:], strict=True)
+        for cell in np.argwhere(np.isnan(known))
     ]
     i, j = np.triu_indices(layers[0].loc.shape[1])
 

@@ -1,35 +1,32 @@
 """Plots of a mixture. Each is a method of its fit, and returns its axes."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, require_known, require_probability
-from ppl_models.mixture import queries
-from ppl_models.mixture.blocks import layers_of
-from ppl_models.mixture.layers import paths_of
+from ppl_models.mixture.deep.layers import layers_of, paths_of
+from ppl_models.mixture.results import queries
+from ppl_models.mixture.results.predictions import MixturePredictions
 from ppl_models.results import canvas
-
-if TYPE_CHECKING:
-    from ppl_models.mixture.fit import MixtureFit
 
 _MOST_ROWS, _OUTLINES, _DRAWS = 20_000, 20, 200
 _MARKERS = "os^Dv<>ph*"
 
 
 def _view(
-    fit: "MixtureFit", rows: np.ndarray, columns: Any
+    fit: MixturePredictions, rows: np.ndarray, columns: Any
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """An origin, one or two directions, and their names."""
-    encoding = fit.problem.encoding
+    encoding = fit.bound.encoding
     names, size = list(encoding.columns), len(encoding.columns)
     if columns is None and size > 2:
-        standardised = (rows - encoding.center) / encoding.spread
+        standardised = (rows - encoding.center) / encoding.sd
         directions = np.linalg.eigh(standardised.T @ standardised)[1][:, :-3:-1]
         titles = [f"{which} principal component" for which in ("first", "second")]
-        return encoding.center, directions / encoding.spread[:, None], titles
+        return encoding.center, directions / encoding.sd[:, None], titles
     chosen = names if columns is None else list(columns) if np.ndim(columns) else [columns]
     if len(chosen) not in (1, 2):
         raise DataError(f"columns must name one or two columns, not {len(chosen)}.")
@@ -39,7 +36,7 @@ def _view(
 
 
 def plot_clusters(
-    fit: "MixtureFit",
+    fit: MixturePredictions,
     data: Any = None,
     columns: Sequence[Hashable] | None = None,
     *,
@@ -109,7 +106,7 @@ def plot_clusters(
 
 
 def plot_uncertainty(
-    fit: "MixtureFit", data: Any = None, n: int = 20, *, layer: int = 1, ax: Any = None
+    fit: MixturePredictions, data: Any = None, n: int = 20, *, layer: int = 1, ax: Any = None
 ) -> Any:
     """The ``n`` rows whose component is most in doubt, each with its components' probabilities."""
     require_count("n", n)
@@ -126,7 +123,9 @@ def plot_uncertainty(
     return ax
 
 
-def plot_loadings(fit: "MixtureFit", layer: int = 1, *, prob: float = 0.89, ax: Any = None) -> Any:
+def plot_loadings(
+    fit: MixturePredictions, layer: int = 1, *, prob: float = 0.89, ax: Any = None
+) -> Any:
     """Each component's loadings, the first layer's in sds of their columns.
 
     A posterior adds intervals. A point fit has none, because the factors can be rotated.
@@ -136,9 +135,9 @@ def plot_loadings(fit: "MixtureFit", layer: int = 1, *, prob: float = 0.89, ax: 
     labels, name, encoding = (
         fit._components(layer).tolist(),
         f"loadings_{layer}",
-        fit.problem.encoding,
+        fit.bound.encoding,
     )
-    unit = encoding.spread[:, None] if layer == 1 else 1
+    unit = encoding.sd[:, None] if layer == 1 else 1
     loadings = fit.values[name] / unit
     ends = None if fit.draws is None else canvas.limits(fit._sample(None)[name] / unit, prob)
     rows = encoding.columns if layer == 1 else [f"factor {i}" for i in range(loadings.shape[1])]
@@ -177,7 +176,7 @@ def plot_loadings(fit: "MixtureFit", layer: int = 1, *, prob: float = 0.89, ax: 
     return axes
 
 
-def plot_flow(fit: "MixtureFit", data: Any = None, *, ax: Any = None) -> Any:
+def plot_flow(fit: MixturePredictions, data: Any = None, *, ax: Any = None) -> Any:
     """How the rows, by their likeliest components, pass from each layer to the next.
 
     Ribbons keep the colour of the rows' first-layer component.

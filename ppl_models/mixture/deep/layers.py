@@ -7,15 +7,16 @@ layer's component varying slowest. Everything here takes NumPy arrays as well as
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.arrays import namespace
-
-type Matrix = Any
+from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.mixture.gaussian.paths import Gaussians
 
 # The logarithm of a weight of zero: finite, so that it can pass through a matrix product.
 _NEVER = -1e300
@@ -24,45 +25,44 @@ _NEVER = -1e300
 class Layer(NamedTuple):
     """A plain Gaussian mixture is one layer with no factors, whose noise may be whole matrices."""
 
-    weights: Float[Matrix, " component"]
-    loc: Float[Matrix, "component column"]
-    loadings: Float[Matrix, "component column factor"]
-    noise: Float[Matrix, "component column ..."]
+    weights: Float[Numbers, " component"]
+    loc: Float[Numbers, "component column"]
+    loadings: Float[Numbers, "component column factor"]
+    noise: Float[Numbers, "component column ..."]
 
 
-class Gaussians(NamedTuple):
-    """A path's covariance is ``noise + loadings @ loadings.T``; dense noise has no factors."""
+def layer_names(number: int) -> tuple[str, ...]:
+    """Return the names of a layer's weights, locations, loadings and noise."""
+    return tuple(f"{field}_{number}" for field in Layer._fields)
 
-    log_weight: Float[Matrix, " path"]
-    mean: Float[Matrix, "path column"]
-    loadings: Float[Matrix, "path column factor"]
-    noise: Float[Matrix, "path column ..."]
 
-    @property
-    def is_dense(self) -> bool:
-        return self.noise.ndim == 3
-
-    @property
-    def covariance(self) -> Float[Matrix, "path column column"]:
-        if self.is_dense:
-            return self.noise
-        identity = np.eye(self.mean.shape[1], dtype=self.noise.dtype)
-        return self.noise[..., None] * identity + self.loadings @ self.loadings.mT
-
-    def dense(self) -> "Gaussians":
-        return self._replace(loadings=self.loadings[..., :0], noise=self.covariance)
+def layers_of(values: Values, structure: str, origin: Numbers = 0.0) -> list[Layer]:
+    """Return named parameters as layers, with the means of the rows measured from ``origin``."""
+    if structure == "deep":
+        first, *rest = (
+            Layer(*(values[name] for name in layer_names(number + 1)))
+            for number in range(len(values) // len(Layer._fields))
+        )
+        return [first._replace(loc=first.loc - origin), *rest]
+    loc, noise = values["loc"] - origin, values["covariance"]
+    xp = namespace(loc, noise)
+    if structure == "tied":
+        noise = xp.broadcast_to(noise, (len(loc), *noise.shape))
+    elif structure == "spherical":
+        noise = xp.broadcast_to(noise[:, None], loc.shape)
+    return [Layer(values["weights"], loc, np.zeros((*loc.shape, 0)), noise)]
 
 
 class Level(NamedTuple):
     """The paths from one layer down, whose factors are ``inner_mean + inner_root @ normal``."""
 
     paths: Gaussians
-    inner_mean: Float[Matrix, "inner factor"]
-    inner_root: Float[Matrix, "inner factor factor"]
+    inner_mean: Float[Numbers, "inner factor"]
+    inner_root: Float[Numbers, "inner factor factor"]
 
 
 def levels(layers: Sequence[Layer]) -> list[Level]:
-    """One level per layer, the first being the distribution of the rows."""
+    """Return one level per layer, the first being the distribution of the rows."""
     xp = namespace(*jax.tree.leaves(layers))
     depth, dtype = layers[-1].loadings.shape[2], layers[-1].loc.dtype
     log_weight, mean = np.zeros(1, dtype), np.zeros((1, depth), dtype)
@@ -87,17 +87,18 @@ def levels(layers: Sequence[Layer]) -> list[Level]:
 
 
 def paths_of(layers: Sequence[Layer]) -> Gaussians:
+    """Return the distribution of the rows, as one Gaussian for each path."""
     return levels(layers)[0].paths
 
 
 def generate(
     layers: Sequence[Layer],
     n_rows: int,
-    uniform: Callable[[tuple[int, ...]], Matrix],
-    normal: Callable[[tuple[int, ...]], Matrix],
-) -> tuple[Float[Matrix, "row column"], list[Matrix]]:
-    """Random rows and each layer's components, from sources of random arrays of a given shape."""
-    z, components = normal((n_rows, layers[-1].loadings.shape[2])), list[Matrix]()
+    uniform: Callable[[tuple[int, ...]], Numbers],
+    normal: Callable[[tuple[int, ...]], Numbers],
+) -> tuple[Float[Numbers, "row column"], list[Numbers]]:
+    """Draw rows and each layer's components. The two sources return arrays of a given shape."""
+    z, components = normal((n_rows, layers[-1].loadings.shape[2])), list[Numbers]()
     xp = namespace(z)
     for layer in reversed(layers):
         edges = xp.cumsum(layer.weights)

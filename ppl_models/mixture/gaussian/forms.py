@@ -4,35 +4,68 @@ Blocks have rows on the last axis. A form is built for one pattern of observed c
 (None for all), and integrates the other columns out exactly.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jaxtyping import Float
 
 from ppl_models.core.arrays import namespace
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import whitener
-from ppl_models.mixture.layers import Gaussians, Matrix
+from ppl_models.mixture.gaussian.paths import Gaussians
 from ppl_models.observations.multivariate_normal import WeightedMoments
 from ppl_models.observations.multivariate_normal.conditioning import (
     LOG_TWO_PI,
     Block,
     FullNormals,
     Seen,
+    Sums,
     residuals_of,
 )
 
-type ByPath = Float[Matrix, "path row"]
+type ByPath = Float[Numbers, "path row"]
 
 
-def bordered(matrices: Matrix, corner: float) -> Matrix:
-    """Square matrices with a new first row and column, zero except for their ``corner``."""
+class Form[Work](Protocol):
+    """What the kernel asks of a form. `FullNormals`, `Factored` and `Quadratic` are the three."""
+
+    def score(self, block: Block) -> tuple[ByPath, Work]:
+        """Return the log joint density of each path and row, and the work that `sums` reuses."""
+
+    def sums(self, work: Work, responsibilities: ByPath, /) -> Numbers:
+        """Return a block's weighted sums, which add up over blocks."""
+
+    def moments(self, sums: Numbers) -> WeightedMoments:
+        """Turn a total of `sums` into moments."""
+
+
+class ExactForm[Work](Form[Work], Protocol):
+    """A form that is accurate wherever the rows lie, and can fill in missing cells."""
+
+    mean: Float[Numbers, "path column"]
+
+    def completed(self, work: Work, /) -> Float[Numbers, "path column row"]:
+        """Return the rows minus each mean, with missing cells at their conditional means."""
+
+
+class Projections(NamedTuple):
+    """A block's residuals, their squares, and their whitened projections on the factors."""
+
+    residuals: Float[Numbers, "path column row"]
+    squares: Float[Numbers, "path column row"]
+    white: Float[Numbers, "path factor row"]
+
+
+def bordered(matrices: Numbers, corner: float) -> Numbers:
+    """Return square matrices with a new first row and column, zero except for their ``corner``."""
     size = matrices.shape[-1] + 1
     return jnp.pad(matrices, ((0, 0), (1, 0), (1, 0))) + corner * np.diag(np.arange(size) == 0)
 
 
-def slopes_of(paths: Gaussians) -> Float[Matrix, "path column term"]:
-    """The expected ``e`` as a linear function of ``g``."""
+def slopes_of(paths: Gaussians) -> Float[Numbers, "path column term"]:
+    """Return the expected ``e`` as a linear function of ``g``."""
     return jnp.pad(paths.loadings, ((0, 0), (0, 0), (1, 0)))
 
 
@@ -51,29 +84,29 @@ class Factored:
         volume = (used * (xp.log(paths.noise) + LOG_TWO_PI)).sum(1) + log_determinant
         self.constant = paths.log_weight - volume / 2
 
-    def score(self, block: Block) -> tuple[ByPath, Any]:
+    def score(self, block: Block) -> tuple[ByPath, Projections]:
         residuals = residuals_of(block, self.paths.mean, self.seen)
         white = self.project @ residuals
         squares = residuals**2
         distance = (self.precision[:, None] @ squares)[:, 0] - (white**2).sum(1)
-        return self.constant[:, None] - distance / 2, (residuals, squares, white)
+        return self.constant[:, None] - distance / 2, Projections(residuals, squares, white)
 
-    def factors(self, work: Any) -> Float[Matrix, "path factor row"]:
-        """The conditional means of the standard normal factors."""
-        return self.whiten.mT @ work[2]
+    def factors(self, work: Projections) -> Float[Numbers, "path factor row"]:
+        """Return the conditional means of the standard normal factors."""
+        return self.whiten.mT @ work.white
 
-    def completed(self, work: Any) -> Float[Matrix, "path column row"]:
+    def completed(self, work: Projections) -> Float[Numbers, "path column row"]:
         if self.seen is None:
-            return work[0]
-        return work[0] + (self.paths.loadings * ~self.seen[:, None]) @ self.factors(work)
+            return work.residuals
+        return work.residuals + (self.paths.loadings * ~self.seen[:, None]) @ self.factors(work)
 
-    def sums(self, work: Any, responsibilities: ByPath) -> Any:
+    def sums(self, work: Projections, responsibilities: ByPath) -> Sums:
         residuals, squares, white = work
         terms = jnp.pad(white, ((0, 0), (1, 0), (0, 0)), constant_values=1)
         weighted = (terms * responsibilities[:, None]).mT
         return terms @ weighted, residuals @ weighted, (squares @ weighted[..., :1])[..., 0]
 
-    def moments(self, sums: Any) -> WeightedMoments:
+    def moments(self, sums: Sums) -> WeightedMoments:
         gram, cross, square = sums
         count, unwhiten = gram[:, :1, :1], bordered(self.whiten, 1)
         uncertainty = count * np.diag(np.arange(gram.shape[1]) > 0)
@@ -96,7 +129,7 @@ class Quadratic:
     def __init__(self, paths: Gaussians) -> None:
         self.paths, size = paths, paths.mean.shape[1]
         if paths.is_dense:
-            form = exact_form(paths)
+            form = FullNormals(paths.mean, paths.noise, None, paths.log_weight)
             precision = form.whiten.mT @ form.whiten
             self.pairs = i, j = np.triu_indices(size)
             linear = (precision * paths.mean[:, None]).sum(-1)
@@ -107,17 +140,17 @@ class Quadratic:
         constant -= (linear * paths.mean).sum(1) / 2
         self.coefficients = jnp.concatenate([constant[:, None], linear, quadratic], 1)
 
-    def score(self, block: Block) -> tuple[ByPath, Any]:
+    def score(self, block: Block) -> tuple[ByPath, Array]:
         products = block**2
         if self.paths.is_dense:
             products = block[self.pairs[0]] * block[self.pairs[1]]
         features = jnp.concatenate([jnp.ones_like(block[:1]), block, products])
         return self.coefficients @ features, features
 
-    def sums(self, work: Any, responsibilities: ByPath) -> Any:
-        return responsibilities @ work.T
+    def sums(self, features: Array, responsibilities: ByPath) -> Array:
+        return responsibilities @ features.T
 
-    def moments(self, sums: Any) -> WeightedMoments:
+    def moments(self, sums: Array) -> WeightedMoments:
         size = self.paths.mean.shape[1]
         count, first, square = jnp.split(sums, [1, 1 + size], 1)
         if self.paths.is_dense:
@@ -129,15 +162,15 @@ class Quadratic:
         )
 
 
-def exact_form(paths: Gaussians, seen: Seen = None) -> FullNormals | Factored:
-    """The form that suits the paths, and is accurate wherever the rows lie."""
+def exact_form(paths: Gaussians, seen: Seen = None) -> ExactForm[Any]:
+    """Return the exact form that suits the paths' covariances."""
     if paths.is_dense:
         return FullNormals(paths.mean, paths.noise, seen, paths.log_weight)
     return Factored(paths, seen)
 
 
 def with_factors(paths: Gaussians, moments: WeightedMoments) -> WeightedMoments:
-    """WeightedMoments taken under ``paths.dense()``, as `Factored` would have found them."""
+    """Turn moments taken under ``paths.dense()`` into those that `Factored` would have found."""
     form, first = Factored(paths), moments.cross
     white, cross = form.project @ first, moments.square @ form.project.mT
     gram = jnp.block([[moments.gram, white.mT], [white, form.project @ cross]])

@@ -3,26 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Values
-from ppl_models.mixture import queries
+from ppl_models.mixture.arranged import ArrangedMixture
+from ppl_models.mixture.results import queries
 from ppl_models.results.checks import Checks, Variable, row_labels
 
-if TYPE_CHECKING:
-    from ppl_models.mixture.bound import BoundMixture
 
-
-class RowChecks(Checks):
+class RowChecks(Checks[ArrangedMixture]):
     """Each row that has a value and some weight, described by its first observed cell."""
 
     unit = "row"
 
-    def __init__(self, bound: "BoundMixture") -> None:
+    def __init__(self, bound: ArrangedMixture) -> None:
         self.bound, self.table = bound, bound.training_data
         seen = self.table.n_missing < len(self.table.values)
         self._kept = np.flatnonzero(seen & (self.table.counts > 0))
@@ -63,7 +60,7 @@ class RowChecks(Checks):
         cells = [rows[self._first, self._kept] for rows in self._replicates(draws, seeds)]
         return {self._name: np.stack(cells)}
 
-    def without(self, units: np.ndarray) -> "BoundMixture":
+    def without(self, units: np.ndarray) -> ArrangedMixture:
         weights = self.table.counts.copy()
         weights[self._kept[units]] = 0
         return self.bound.with_table(replace(self.table, weights=weights))

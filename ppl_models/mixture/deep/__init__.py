@@ -1,0 +1,1 @@
+"""Layers of factor analysers: their paths, M-step, symmetries, starts and parameter count."""

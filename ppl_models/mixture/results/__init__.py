@@ -1,0 +1,1 @@
+"""What a fitted mixture says about rows: predictions, cross-validation and plots."""

@@ -1,0 +1,231 @@
+"""What users ask of a fitted mixture."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.names import unused
+from ppl_models.core.parameters import Layout
+from ppl_models.execution.workers import in_parallel
+from ppl_models.inference.engines import random_state
+from ppl_models.mixture.bound import BoundMixture
+from ppl_models.mixture.deep.layers import layers_of, paths_of
+from ppl_models.mixture.results import queries
+from ppl_models.results import lazy
+from ppl_models.results.fit import Fit
+from ppl_models.tables import containers
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_MOST_PATH_ENTRIES = 200_000_000
+
+
+def _no_shares(fit: "MixturePredictions", _: object, options: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(columns=fit._components(options["layer"]), dtype=float)
+
+
+def _no_components(fit: "MixturePredictions", _: object, options: dict[str, Any]) -> pd.Series:
+    return pd.Series(fit._components(options["layer"])[:0], name="component")
+
+
+def _nothing_imputed(
+    fit: "MixturePredictions", given: pd.DataFrame | None, _: object
+) -> pd.DataFrame:
+    names = list(fit.bound.encoding.columns)
+    return (pd.DataFrame(columns=names) if given is None else given).astype(
+        dict.fromkeys(names, float)
+    )
+
+
+class MixturePredictions(Fit[BoundMixture]):
+    """The queries of `MixtureFit`, on which its plots are built."""
+
+    @property
+    def clc(self) -> float:
+        """The classification likelihood criterion: -2 log-likelihood + 2 entropy."""
+        return 2 * self.problem.entropy(self.values) - 2 * self.log_likelihood
+
+    def _runs(self, data: Any) -> list[Any]:
+        frame, most = self.bound.encoding.named(data), self.bound.part_rows
+        if len(frame) <= most:
+            return [frame]
+        edges = np.linspace(0, len(frame), -(-len(frame) // most) + 1).astype(int)
+        return [frame.iloc[a:b] for a, b in itertools.pairwise(edges)]
+
+    def _components(self, layer: int) -> pd.Index:
+        sizes = self.model.sizes
+        require_count("layer", layer)
+        if layer > len(sizes):
+            raise DataError(f"There is no layer {layer}: they are numbered from 1 to {len(sizes)}.")
+        names = self.bound.encoding.components if layer == 1 else range(sizes[layer - 1])
+        return pd.Index(list(names), name="component", tupleize_cols=False)
+
+    @lazy.per_row(_no_shares)
+    def predict_proba(
+        self, data: Any = None, *, layer: int = 1, draws: int | None = None
+    ) -> pd.DataFrame:
+        """The probability of each of a layer's components, for each row.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> model = ppl.GaussianMixture(2, "spherical")
+        >>> known = model.with_params(weights=[0.3, 0.7], loc=[[0], [4]], covariance=[1, 1])
+        >>> known.predict_proba([0.0, 2.0, float("nan")]).round(2).to_numpy().tolist()
+        [[1.0, 0.0], [0.3, 0.7], [0.3, 0.7]]
+        """
+        components, bound = self._components(layer), self._on(data)
+        probabilities = queries.probabilities(bound, self._sample(draws), layer)
+        return pd.DataFrame(probabilities, bound.training_data.index, components, copy=False)
+
+    @lazy.per_row(_no_components)
+    def predict(self, data: Any = None, *, layer: int = 1, draws: int | None = None) -> pd.Series:
+        """Each row's most probable component.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> ppl.GaussianMixture(2).fit([5.1, 0.2, 4.8, -0.1, 5.0, 0.0]).predict().tolist()
+        [1, 0, 1, 0, 1, 0]
+        """
+        table = self.predict_proba(data, layer=layer, draws=draws)
+        return pd.Series(table.columns[table.to_numpy().argmax(1)], table.index, name="component")
+
+    @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
+    def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
+        """The log density of each row's observed cells; on a posterior, the predictive one.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> known = ppl.GaussianMixture(1).with_params(loc=[[0]], covariance=[[[1]]])
+        >>> known.score_samples([0.0, 2.0]).round(3).tolist()
+        [-0.919, -2.919]
+        """
+        bound, total, count = self._on(data), -np.inf, 0
+        for chunk in queries.log_densities(bound, self._sample(draws)):
+            total = np.logaddexp(total, logsumexp(chunk, 0) if len(chunk) > 1 else chunk[0])
+            count += len(chunk)
+        return pd.Series(total - np.log(count), bound.training_data.index, name="log_density")
+
+    def _like(self, data: Any, rows: np.ndarray, index: pd.Index) -> Any:
+        """``rows`` in the form of ``data``, whose other columns stay as they are."""
+        encoding = self.bound.encoding
+        if data is None:
+            return encoding.like(rows, index, encoding.container)
+        frame, container = containers.read(data)
+        if container in ("matrix", "vector"):
+            return encoding.like(rows, index, container)
+        by_name = container == "frame" and set(encoding.columns) <= set(frame.columns)
+        frame = frame.copy(deep=False)
+        for name, column in zip(encoding.columns if by_name else frame, rows.T, strict=True):
+            frame[name] = column
+        return (
+            frame
+            if container == "frame"
+            else frame.iloc[:, 0].rename(containers.to_pandas(data).name)
+        )
+
+    @lazy.per_row(_nothing_imputed, every_column=True)
+    def impute(self, data: Any = None, *, draws: int | None = None) -> Any:
+        """The data with each missing cell replaced by its mean given the rest of its row.
+
+        Examples
+        --------
+        >>> import numpy as np, ppl_models as ppl
+        >>> model = ppl.GaussianMixture(1)
+        >>> known = model.with_params(loc=[[0, 0]], covariance=[[[1, 0.5], [0.5, 1]]])
+        >>> known.impute([[2.0, np.nan]])
+        array([[2., 1.]])
+        """
+        data = containers.to_pandas(data)
+        sample, parts = self._sample(draws), [None] if data is None else self._runs(data)
+        rows = in_parallel(lambda part: queries.imputed(self._on(part), sample), parts)
+        return self._like(data, np.concatenate(rows), self._index(data))
+
+    def _index(self, data: Any) -> pd.Index:
+        bound = self.bound
+        return (bound.training_data if data is None else bound.encoding.named(data)).index
+
+    def simulate(self, data: Any = None, *, seed: int | None = 0, components: bool = False) -> Any:
+        """New rows; on a posterior, all from one random draw of the parameters.
+
+        Parameters
+        ----------
+        data : int or data, optional
+            How many rows, or data whose form to copy. By default, the training data.
+        components : bool
+            Return a frame with each layer's ``component_<layer>`` beside the rows.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> ppl.datasets.simulate_clusters().truth.simulate(5, components=True).columns.tolist()
+        ['x1', 'x2', 'component_1']
+        """
+        data = containers.to_pandas(data)
+        if data is not None and not isinstance(data, Mapping) and np.ndim(data) == 0:
+            require_count("The number of rows", data)
+            size = int(data) * len(self.bound.encoding.columns)
+            require_room("Rows x columns", size, MAX_SIMULATED, "Simulate in parts.")
+            data, index = None, pd.RangeIndex(data)
+        else:
+            index = self._index(data)
+        rng, sample = random_state(seed), self._sample(None)
+        chosen = rng.integers(len(next(iter(sample.values()))))
+        values = {name: value[chosen] for name, value in sample.items()}
+        rows, path = queries.simulate(values, self.model.structure, len(index), rng)
+        result = self._like(data, rows, index)
+        if not components:
+            return result
+        frame = pd.DataFrame(result)
+        for layer, codes in enumerate(path, 1):
+            name = unused(f"component_{layer}", frame.columns)
+            frame[name] = self._components(layer)[codes].array
+        return frame
+
+    @property
+    def paths(self) -> "xr.Dataset":
+        """The ``weights``, ``loc`` and ``covariance`` of the Gaussian on each path.
+
+        Unlike a deep mixture's parameters, they are all identified. On a posterior they have a
+        value per chain and draw. Path ``"2-0"`` takes component 2, and then 0 in the next layer.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> ppl.datasets.simulate_deep_clusters().truth.paths["path"].values.tolist()
+        ['0-0', '0-1', '1-0', '1-1']
+        """
+        from ppl_models.results import groups
+
+        sample, columns = self._sample(None), self.bound.encoding.columns
+        count = len(next(iter(sample.values())))
+        if (entries := count * self.bound.n_paths * len(columns) ** 2) > _MOST_PATH_ENTRIES:
+            raise DataError(
+                f"The paths' covariances hold {entries:,} numbers, and the limit is "
+                f"{_MOST_PATH_ENTRIES:,}. Work with params, or take fewer draws."
+            )
+        each = [
+            paths_of(layers_of({name: v[i] for name, v in sample.items()}, self.model.structure))
+            for i in range(count)
+        ]
+        parts = zip(*((np.exp(p.log_weight), p.mean, p.covariance) for p in each), strict=True)
+        lead = () if self.draws is None else next(iter(self.draws.values())).shape[:2]
+        axes = ("path", "column", "other_column")
+        dims = {"weights": axes[:1], "loc": axes[:2], "covariance": axes}
+        values = {
+            name: np.reshape(part, lead + part[0].shape)
+            for name, part in zip(dims, parts, strict=True)
+        }
+        layers = [self._components(i + 1) for i in range(len(self.model.sizes))]
+        names = tuple("-".join(map(str, path)) for path in pd.MultiIndex.from_product(layers))
+        layout = Layout(dims, dict(zip(axes, (names, columns, columns), strict=True)))
+        return groups.dataset(values, layout, groups.SAMPLE_DIMS[: len(lead)])

@@ -1,0 +1,36 @@
+"""What the code below the models knows of them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Protocol
+
+from numpy.typing import ArrayLike
+
+from ppl_models.core.parameters.priors import Prior
+
+
+class MixtureSpecification(Protocol):
+    """A `GaussianMixture` or a `DeepGaussianMixture`."""
+
+    @property
+    def structure(self) -> str:
+        """A kind of covariance, or ``"deep"``."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of components in each layer."""
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The number of factors in each layer. A plain mixture's one layer has none."""
+
+    @property
+    def columns(self) -> Sequence[Hashable] | None: ...
+
+    @property
+    def priors(self) -> str | Mapping[str, Prior]: ...
+
+    @property
+    def fixed(self) -> Mapping[str, ArrayLike]: ...
+
+    def require_columns(self, n_columns: int) -> None:
+        """Raise a `DataError` unless so many columns suit the model."""
