@@ -7,7 +7,7 @@ import numpy as np
 from ppl_models.core.errors import require_count
 from ppl_models.datasets.simulated import Simulated
 from ppl_models.inference.engines import random_state
-from ppl_models.mixture.blocks import layer_names
+from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.mixture.blocks import layers_of
+from ppl_models.mixture.deep.layers import layers_of
 from ppl_models.mixture.fit import DeepMixtureFit
 from ppl_models.mixture.model import DeepGaussianMixture
 
