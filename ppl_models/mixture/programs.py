@@ -19,8 +19,6 @@ from ppl_models.mixture.gaussian.paths import Gaussians
 from ppl_models.mixture.parameters import covariance_matrices
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 
-ENUMERATE = {"enumerate": "parallel"}
-
 
 def enumerated_program(data: MixtureData) -> None:
     """The Gaussian mixture. For each row,
@@ -34,7 +32,9 @@ def enumerated_program(data: MixtureData) -> None:
     normal = MarginalNormal if rows.has_missing else dist.MultivariateNormal
 
     with numpyro.plate("row", len(rows.y)):
-        component = numpyro.sample("component", dist.Categorical(weights), infer=ENUMERATE)
+        component = numpyro.sample(
+            "component", dist.Categorical(weights), infer={"enumerate": "parallel"}
+        )
         numpyro.sample("observations", normal(loc[component], covariance[component]), obs=rows.y)
         if rows.labels is not None:
             numpyro.factor("labels", _agreement(component, rows.labels))
@@ -59,7 +59,9 @@ def deep_enumerated_program(data: MixtureData) -> None:
         mean, covariance = jnp.zeros(n_factors), jnp.eye(n_factors)
         for number, layer in reversed(list(enumerate(layers, 1))):
             weights, loc, loadings, noise = map(jnp.asarray, layer)
-            k = numpyro.sample(f"component_{number}", dist.Categorical(weights), infer=ENUMERATE)
+            k = numpyro.sample(
+                f"component_{number}", dist.Categorical(weights), infer={"enumerate": "parallel"}
+            )
             mean = loc[k] + jnp.matvec(loadings[k], mean)
             covariance = loadings[k] @ covariance @ loadings[k].mT + jax.vmap(jnp.diag)(noise)[k]
         numpyro.sample("observations", normal(mean, covariance), obs=rows.y)

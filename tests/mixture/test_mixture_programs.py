@@ -28,7 +28,8 @@ def assert_programs_agree(model, data):
 
     def evaluate(program, point):
         def density(values):
-            # Only symmetric changes of a covariance matrix have a meaning.
+            # Only changes that keep weights summing to 1, and matrices symmetric, have a meaning.
+            values = {n: v / v.sum() if "weights" in n else v for n, v in values.items()}
             if model.structure in ("full", "tied"):
                 values = values | {
                     "covariance": (values["covariance"] + values["covariance"].mT) / 2
@@ -44,20 +45,21 @@ def assert_programs_agree(model, data):
     np.testing.assert_allclose(fast, textbook, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("model", [*PLAIN.values(), DEEP], ids=lambda model: model.structure)
+def every_model(*by_default):
+    models = (PLAIN | {"deep": DEEP}).items()
+    slow = pytest.mark.slow
+    cases = [
+        pytest.param(m, id=name, marks=() if name in by_default else slow) for name, m in models
+    ]
+    return pytest.mark.parametrize("model", cases)
+
+
+@every_model("tied", "diagonal", "spherical")
 def test_the_programs_agree_on_complete_rows(model, x64):
     assert_programs_agree(model, model.prepare(rows()))
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        PLAIN["full"],
-        DEEP,
-        *(pytest.param(model, marks=pytest.mark.slow) for model in list(PLAIN.values())[1:]),
-    ],
-    ids=lambda model: model.structure,
-)
+@every_model("full", "deep")
 def test_the_programs_agree_with_missing_cells_weights_and_labels(model, x64):
     y = oracle.with_gaps(rows())
     y.iloc[[1, 5]] = np.nan
@@ -111,4 +113,4 @@ def test_numpyro_and_the_engines_have_one_prior_on_the_variances(x64):
         return ours, -potential_energy(sample_sites, ({"v": own},), {}, {"v": z})
 
     ours, theirs = both(np.array([0.3, -1.0]))
-    assert ours == pytest.approx(theirs, rel=1e-10)
+    assert float(ours) == pytest.approx(float(theirs), rel=1e-10)
