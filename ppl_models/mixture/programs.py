@@ -10,12 +10,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 from numpyro import handlers
 
 from ppl_models.core.parameters import sample_sites
 from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.distribution import BlockedMixture, MarginalNormal
-from ppl_models.mixture.gaussian.paths import Gaussians
 from ppl_models.mixture.parameters import covariance_matrices
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 
@@ -40,7 +40,7 @@ def enumerated_program(data: MixtureData) -> None:
             numpyro.factor("labels", _agreement(component, rows.labels))
 
     if rows.weights is not None:
-        numpyro.factor("repeats", _repeats(rows, paths_of(layers_of(values, data.structure))))
+        numpyro.factor("repeats", _repeats(rows, jnp.log(weights), loc, covariance))
 
 
 def deep_enumerated_program(data: MixtureData) -> None:
@@ -69,7 +69,8 @@ def deep_enumerated_program(data: MixtureData) -> None:
             numpyro.factor("labels", _agreement(k, rows.labels))
 
     if rows.weights is not None:
-        numpyro.factor("repeats", _repeats(rows, paths_of(layers)))
+        paths = paths_of(layers)
+        numpyro.factor("repeats", _repeats(rows, paths.log_weight, paths.mean, paths.covariance))
 
 
 def program(data: MixtureData) -> None:
@@ -86,14 +87,19 @@ def _agreement(component: Array | np.ndarray, labels: np.ndarray) -> Array:
     return jnp.where((labels == component) | (labels < 0), 0.0, -jnp.inf)
 
 
-def _repeats(rows: PlainRows, paths: Gaussians) -> Array:
+def _repeats(
+    rows: PlainRows,
+    log_weight: Float[Array, " path"],
+    mean: Float[Array, "path column"],
+    covariance: Float[Array, "path column column"],
+) -> Array:
     """Return the log-likelihood of each weighted row's further ``weight - 1`` copies.
 
     Scaling an enumerated site would temper each component's term, and not repeat their sum.
     """
     assert rows.weights is not None
-    normals = MarginalNormal(paths.mean[:, None], paths.covariance[:, None])
-    log_joint = paths.log_weight[:, None] + normals.log_prob(rows.y)
+    normals = MarginalNormal(mean[:, None], covariance[:, None])
+    log_joint = log_weight[:, None] + normals.log_prob(rows.y)
     if rows.labels is not None:
         first_layer = np.arange(len(log_joint)) * rows.n_labels // len(log_joint)
         log_joint += _agreement(first_layer[:, None], rows.labels)
