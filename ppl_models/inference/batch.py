@@ -14,7 +14,7 @@ from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.protocol import Outcome
-from ppl_models.inference.search import Request, Steps
+from ppl_models.inference.search import Steps
 from ppl_models.inference.step import Divided, EMStep
 
 # Above this many numbers, a problem fills a call by itself.
@@ -77,7 +77,7 @@ def run_together(
     results: dict[Any, Outcome | DataError] = {}
     replies: dict[Any, Any] = dict.fromkeys(searches)
     while replies:
-        requests: dict[Any, Request] = {}
+        requests: dict[Any, tuple[list[Climb], int]] = {}
         for key, reply in replies.items():
             try:
                 climbs, n_iter = searches[key].send(reply)

@@ -1,9 +1,13 @@
-"""Find the best modes: try many starts briefly, and carry on with the promising, distinct ones."""
+"""Find the best modes: try many starts briefly, and carry on with the promising, distinct ones.
+
+`race` serves every family. `search` runs it on a problem's own `EMStep`, and then races the starts
+that the problem proposes near the winner.
+"""
 
 import functools
 import itertools
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +23,30 @@ from ppl_models.inference.protocol import Mode, Problem
 TOL = 1e-10
 MAX_ITER = 3000
 
-# Iterations after which the field is cut, and the share of it that may go on.
-_ROUNDS = ((9, 1 / 2), (27, 1 / 4), (81, 1 / 8))
+
+class Reached(Protocol):
+    """Where a climb has got to."""
+
+    @property
+    def objectives(self) -> np.ndarray:
+        """The objective at each of its iterations."""
+
+
+class Resumable[End: Reached](Protocol):
+    """What a race needs of a climb."""
+
+    def run_to(self, n_iter: int, bar: Any) -> End:
+        """Carry on until ``n_iter`` iterations are made in all, or the climb has converged."""
+
+
+class Round(NamedTuple):
+    """After ``n_iter`` iterations, only the best ``share`` of the starts go on."""
+
+    n_iter: int
+    share: float
+
+
+_ROUNDS = (Round(9, 1 / 2), Round(27, 1 / 4), Round(81, 1 / 8))
 _FINALISTS = 3
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
@@ -36,26 +62,73 @@ class Search(NamedTuple):
     climbs: list[np.ndarray]
 
 
-# A search is written as a generator, so that many can share compiled calls. It yields climbs with
-# the number of iterations that they should reach, and is sent where they got to.
-type Request = tuple[Iterable[Climb], int]
-type Steps[Out] = Generator[Request, list[Mode], Out]
+# A race is written as a generator, so that many can share compiled calls. It yields climbs with the
+# number of iterations that they should reach, and is sent where they got to.
+type Race[Runner, End, Out] = Generator[tuple[Iterable[Runner], int], list[End], Out]
+type Steps[Out] = Race[Climb, Mode, Out]
 
 
-def drive[Out](steps: Steps[Out], bar: Any) -> Out:
-    """Run one search by itself."""
-    modes: Any = None
-    while True:
-        try:
-            climbs, n_iter = steps.send(modes)
-        except StopIteration as finished:
-            return finished.value
-        modes = in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
+def race[Runner, End: Reached](
+    climbs: Iterable[Runner],
+    rank: Callable[[list[End], int], list[End]],
+    rounds: Sequence[Round],
+    finalists: int,
+    max_iter: int,
+) -> Race[Runner, End, tuple[list[End], list[np.ndarray]]]:
+    """Run `Resumable` climbs in rounds, dropping the worst after each but keeping ``finalists``.
+
+    ``rank(ends, n_iter)`` lists the ends that are worth keeping, best first; ``n_iter`` is that of
+    the round, or 0 at the finish. Returns the last ranking, and the objectives of every climb.
+    """
+    # The first round runs while the later starts are still being made.
+    first, lazily, made = itertools.tee(climbs, 3)
+    several = len(list(itertools.islice(first, 2))) > 1
+    rounds = [each for each in rounds if several and each.n_iter < max_iter]
+    goals = [*(each.n_iter for each in rounds), max_iter]
+    ends = yield lazily, goals[0]
+    entrants, going = list(made), list(range(len(ends)))
+    for (n_iter, share), goal in zip(rounds, goals[1:], strict=True):
+        entrant_of = {id(ends[i]): i for i in going}
+        ranking = rank([ends[i] for i in going], n_iter)
+        ahead = [entrant_of[id(end)] for end in ranking if id(end) in entrant_of]
+        going = sorted(ahead[: max(finalists, int(share * len(entrants)))])
+        for i, end in zip(going, (yield [entrants[i] for i in going], goal), strict=True):
+            ends[i] = end
+    return rank([ends[i] for i in going], 0), [end.objectives for end in ends]
+
+
+def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Any) -> Out:
+    """Run one race or search by itself, with its climbs side by side on the cores."""
+
+    def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
+        return in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
+
+    try:
+        climbs, n_iter = next(steps)
+        while True:
+            climbs, n_iter = steps.send(run_all(climbs, n_iter))
+    except StopIteration as finished:
+        return finished.value
+
+
+def starting_values(
+    problem: Problem, rng: np.random.Generator, n_starts: int | None, init: Any
+) -> Iterable[Values]:
+    """Return any ``init``, followed by as many of the problem's own starts as make ``n_starts``."""
+    if n_starts is not None:
+        require_count("n_starts", n_starts)
+    if init is None:
+        return problem.starts(rng, n_starts)
+    given = [problem.read_values(init, rng)]
+    if n_starts is None or n_starts == 1:
+        return given
+    return itertools.chain(given, problem.starts(rng, n_starts - 1))
 
 
 def search(
     problem: Problem, rng: np.random.Generator, *, progress: bool | None, **options: Any
 ) -> Search:
+    """Find the distinct modes of one problem. ``options`` are those of `search_steps`."""
     with progress_bar(progress, "Finding modes") as bar:
         return drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
 
@@ -86,17 +159,14 @@ def search_steps(
     max_iter: int = MAX_ITER,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Search]:
-    """Labels come back in canonical order, unless ``init`` chose them."""
-    if n_starts is not None:
-        require_count("n_starts", n_starts)
-    starts: Iterable[Values] = [] if init is None else [problem.read_values(init, rng)]
-    if init is None or (n_starts or 1) > 1:
-        starts = itertools.chain(
-            starts, problem.starts(rng, n_starts and n_starts - (init is not None))
-        )
+    """Race the starts, and then the winner's neighbours for as long as that finds a better mode.
 
-    race = functools.partial(_race, problem, data, controls.typed(), max_iter, checkpoint, bar)
-    modes, climbs = yield from race(starts, [])
+    Labels come back in canonical order, unless ``init`` chose them.
+    """
+    modes_from = functools.partial(
+        _modes_from, problem, data, controls.typed(), max_iter, checkpoint, bar
+    )
+    modes, climbs = yield from modes_from(starting_values(problem, rng, n_starts, init), [])
     if not modes:
         raise DataError(
             "The data is impossible at every starting value. Check fixed= and init= for zeros "
@@ -106,7 +176,7 @@ def search_steps(
     agreed = sum(climb[-1] > modes[0].objective - 0.5 for climb in climbs) > 0.7 * len(climbs)
     for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
         best = modes[0]
-        modes, more = yield from race(problem.neighbours(best.values, rng), modes)
+        modes, more = yield from modes_from(problem.neighbours(best.values, rng), modes)
         climbs += more
         if modes[0].objective < best.objective + 0.01:
             break
@@ -121,12 +191,12 @@ def search_steps(
 
 
 def like(problem: Problem, values: Values, pivot: Values) -> Values:
-    """One point, with its labels and the turns of its angles matched to ``pivot``'s."""
+    """Return ``values`` with its labels and the turns of its angles matched to ``pivot``'s."""
     aligned, _ = problem.labels.align({name: value[None] for name, value in values.items()}, pivot)
     return turns.near(problem, {name: value[0] for name, value in aligned.items()}, pivot)
 
 
-def _race(
+def _modes_from(
     problem: Problem,
     data: Any,
     controls: em.Controls,
@@ -134,36 +204,26 @@ def _race(
     checkpoint: Checkpoint,
     bar: Any,
     starts: Iterable[Values],
-    known: list[Mode],
+    earlier: list[Mode],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
-    """The distinct modes among ``known`` and those that ``starts`` lead to."""
+    """Return the distinct modes among ``earlier`` ones and those that ``starts`` lead to."""
     if problem.em_step is None:
         explore = functools.partial(
             quasi_newton.explore, problem.target, max_iter=min(max_iter, 1000), bar=bar
         )
         ends = in_parallel(explore, starts)
-        return _distinct(problem, [*known, *ends], 0), [mode.objectives for mode in ends]
+        return _distinct(problem, [*earlier, *ends], 0), [mode.objectives for mode in ends]
     pacer, step = Pacer(em.CHUNK), problem.em_step
-    # The first round runs while the later starts are still being made.
-    each = (Climb(step, data, start, controls, pacer, checkpoint) for start in starts)
-    first, lazily, made = itertools.tee(each, 3)
-    several = len(list(itertools.islice(first, 2))) > 1
-    rounds = [(n_iter, share) for n_iter, share in _ROUNDS if several and n_iter < max_iter]
-    stages = [*(n_iter for n_iter, _ in rounds), max_iter]
-    reached = dict(enumerate((yield lazily, stages[0])))
-    climbs, going = list(made), list(reached)
-    for (n_iter, share), goal in zip(rounds, stages[1:], strict=True):
-        ahead = _distinct(problem, [*known, *(reached[i] for i in going)], n_iter)
-        places = [id(mode) for mode in ahead if not any(mode is other for other in known)]
-        places = places[: max(_FINALISTS, int(share * len(climbs)))]
-        going = [i for i in going if id(reached[i]) in places]
-        reached |= zip(going, (yield [climbs[i] for i in going], goal), strict=True)
-    modes = _distinct(problem, [*known, *(reached[i] for i in going)], 0)
-    return modes, [mode.objectives for mode in reached.values()]
+    climbs = (Climb(step, data, start, controls, pacer, checkpoint) for start in starts)
+
+    def rank(modes: list[Mode], patience: int) -> list[Mode]:
+        return _distinct(problem, [*earlier, *modes], patience)
+
+    return (yield from race(climbs, rank, _ROUNDS, _FINALISTS, max_iter))
 
 
 def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mode]:
-    """Best first, without repeats or those that ``patience`` more iterations cannot save."""
+    """Rank modes, dropping repeats and those that ``patience`` more iterations cannot save."""
     left = sorted((m for m in modes if np.isfinite(m.objective)), key=lambda m: -m.objective)
     if len(left) < 2:
         return left
@@ -173,7 +233,7 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
 
     def has_hope(mode: Mode) -> bool:
         pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
-        early = 0 < patience <= _ROUNDS[0][0] and not mode.converged
+        early = 0 < patience <= _ROUNDS[0].n_iter and not mode.converged
         return early or mode.objective + 3 * patience * pace > left[0].objective - _HOPELESS
 
     left = list(filter(is_sound, left)) or left
