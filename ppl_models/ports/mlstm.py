@@ -9,8 +9,10 @@ from ppl_models.core.errors import DataError, require_count
 from ppl_models.execution.progress import progress_bar
 from ppl_models.inference.engines import random_state
 from ppl_models.inference.point import check_limits
-from ppl_models.topics import em
-from ppl_models.topics.collapsed import Collapsed
+from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.collapsed.climb import CollapsedClimb
+from ppl_models.topics.collapsed.parts import divide
+from ppl_models.topics.collapsed.updates import CollapsedModel
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.model import SupervisedLDA
 from ppl_models.topics.supervised import SupervisedFit
@@ -31,7 +33,8 @@ class MLSTMResult:
     phi, theta
         Word x topic and document x topic probabilities. ``theta`` has seen the responses.
     elbo, elbo_trace
-        The objective of collapsed EM, as in ``fit.history``. It is not comparable with R's number.
+        The objective of collapsed EM in the last sweep and in each, as in ``fit.history``. It may
+        fall, and is not comparable with R's number.
     label_loglik, label_loglik_trace
         The expected log-likelihood of the observed responses.
     n_iter, D, V, K, J, NZ
@@ -138,45 +141,59 @@ def run_mlstm_vi(
         init["sigma"] = np.sqrt(np.asarray(sigma2_init, float))
     start = problem.read_values(init, rng)
 
-    def begin(problem: Any) -> em.Climb:
-        sharded = em.Sharded(Collapsed(problem, exact_second_moment), 1)
-        return em.Climb(sharded, start, fresh=phi is None, max_iter=max_iter)
+    def begin(problem: BoundTopics) -> CollapsedClimb:
+        collapsed = CollapsedModel(problem, exact_second_moment)
+        corpus = divide(problem, collapsed.layout, 1)
+        return CollapsedClimb(
+            collapsed, corpus, start, fresh=phi is None, max_iter=max_iter, tol=tol_elbo
+        )
 
     if not update_sigma:
         if sigma2_init is None:
-            (first := begin(problem)).step()
+            (first := begin(problem)).sweep()
             init["sigma"] = first.values()["sigma"]
         problem = replace(model, fixed={"sigma": init["sigma"]}).bind(data)
         start = problem.nearest(start)
     climb = begin(problem)
-    converged = _run(climb, max_iter, min_iter, tol_elbo, show_progress, verbose)
-    options = {"max_iter": max_iter, "tol": tol_elbo, "seed": seed}
-    fit = SupervisedFit(problem, *em.outcome(climb, converged, options))
+    converged, label_trace = _run(climb, max_iter, min_iter, tol_elbo, show_progress, verbose)
+    values, _, report = climb.outcome()
+    report = replace(report, converged=converged, options=report.options | {"seed": seed})
+    fit = SupervisedFit(problem, values, None, report)
     fit.announce()
-    return _result(climb, fit)
+    return _result(climb, fit, label_trace)
 
 
 def _run(
-    climb: em.Climb, max_iter: int, min_iter: int, tol: float, show_progress: bool, verbose: bool
-) -> bool:
+    climb: CollapsedClimb,
+    max_iter: int,
+    min_iter: int,
+    tol: float,
+    show_progress: bool,
+    verbose: bool,
+) -> tuple[bool, list[float]]:
+    """Sweep until R's rule and ours agree. Returns whether they did, and the responses' trace."""
+    label_trace = []
     with progress_bar(None if show_progress else False, "Sweeps", max_iter) as bar:
         for sweep in range(1, max_iter + 1):
-            climb.step()
+            climb.sweep()
             bar.update()
-            traces: Any = np.array([climb.ascent.history[-2:], climb.response_history[-2:]])
+            label_trace.append(climb.response_log_likelihood)
+            traces = np.array([climb.trace.objectives[-2:], label_trace[-2:]])
             changes = abs(traces[:, -1] - traces[:, 0]) / abs(traces[:, 0]).clip(1e-12)
             if verbose:
                 print(f"sweep {sweep}: ELBO {traces[0, -1]:.3f}, relative change {changes[0]:.3g}")
-            # A sweep that overshoots leaves the traces flat, which is not convergence.
-            if sweep >= min_iter and (changes < tol).all() and climb.converged(tol):
-                return True
-    return False
+            # The traces are also flat for a moment where they turn, which is not convergence.
+            if sweep >= min_iter and (changes < tol).all() and climb.converged:
+                return True, label_trace
+    return False, label_trace
 
 
-def _result(climb: em.Climb, fit: SupervisedFit) -> MLSTMResult:
-    order, corpus, values = climb.order(), fit.problem.corpus, fit.values
-    nd, nw = climb.document_counts()[:, order], climb.best.word_counts.T[order].astype(float)
-    scale = climb.best.state.regression.scatter[np.ix_(order, order)]
+def _result(climb: CollapsedClimb, fit: SupervisedFit, label_trace: list[float]) -> MLSTMResult:
+    order, corpus, values = climb.order(), fit.bound.corpus, fit.values
+    nd, nw = climb.document_counts(), climb.best.word_counts.T[order].astype(float)
+    scatter = climb.best.state.regression.scatter
+    assert scatter is not None
+    scale = scatter[np.ix_(order, order)]
     n_topics, n_responses = values["coef"].shape
     freedom = fit.model.pooling[1] + n_responses
     return MLSTMResult(
@@ -190,11 +207,11 @@ def _result(climb: em.Climb, fit: SupervisedFit) -> MLSTMResult:
         IW_upsilon_hat=freedom,
         IW_Omega_hat=scale,
         phi=values["topics"].T.copy(),
-        theta=(nd + values["alpha"]) / (nd + values["alpha"]).sum(1, keepdims=True),
+        theta=climb.proportions(),
         elbo=float(fit.history[-1]),
-        label_loglik=climb.response_history[-1],
+        label_loglik=label_trace[-1],
         elbo_trace=fit.history,
-        label_loglik_trace=np.array(climb.response_history),
+        label_loglik_trace=np.array(label_trace),
         n_iter=fit.n_iter,
         D=corpus.shape[0],
         V=corpus.shape[1],

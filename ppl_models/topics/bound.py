@@ -1,15 +1,15 @@
-"""A topic model bound to a corpus: its parameters, its arrays, and its engines."""
+"""A topic model bound to a corpus: its parameters, its arrays and its starts."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from ppl_models.core.codec import storable
+from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Simplex, Values
 from ppl_models.core.parameters.priors import ShiftedGamma
@@ -17,60 +17,58 @@ from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.results.bound import BoundModel, digest
-from ppl_models.topics import em, joint, programs, queries, stochastic
-from ppl_models.topics.checks import DocumentChecks
+from ppl_models.tables import containers
+from ppl_models.topics import programs
 from ppl_models.topics.corpus import Corpus
-from ppl_models.topics.data import Responses, as_corpus, in_vocabulary, read_responses, unpack
-from ppl_models.topics.outline import corpus_of
-from ppl_models.topics.parameters import Pooled, Smoothed, TopicOrder
-from ppl_models.topics.texts import are_texts
-from ppl_models.topics.tiles import Tiler
-
-if TYPE_CHECKING:
-    from ppl_models.topics.model import TopicModel
+from ppl_models.topics.corpus.reading import in_vocabulary, unpack
+from ppl_models.topics.corpus.responses import Responses, read_responses
+from ppl_models.topics.corpus.texts import are_texts
+from ppl_models.topics.corpus.totals import CorpusTotals, corpus_of
+from ppl_models.topics.kernel import queries
+from ppl_models.topics.kernel.tiles import Tiler
+from ppl_models.topics.parameters import PooledCoefficients, SmoothedTopics, TopicOrder
+from ppl_models.topics.specification import SupervisedSpecification, TopicSpecification
 
 MAX_TOPIC_ENTRIES = 100_000_000
 # Where alpha and beta start, and what they are when known parameters leave them out.
 _STARTING = {"alpha": 0.5, "beta": 0.1}
 _ASSUMED = {"alpha": 0.1, "beta": 0.01}
+# The most topics x (nonzeros + words) that is worth a pair of starts.
+_START_BUDGET = 2.5e6
 _ROUNDING = 0.1
 _POSITIVE = (0.0, np.inf)
 
 
 def _log_priors(values: Values, parameters: Mapping[str, Any]) -> Values:
-    priors = (
-        programs.conditional_priors(parameters, values) if "topics" in parameters else parameters
-    )
+    priors = programs.conditional_priors(parameters, values)
     return {name: p.log_prior(values[name]) + 0.0 for name, p in priors.items() if p.size}
 
 
-@storable("bound_topics")
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class BoundTopics(BoundModel):
     """``source`` is the corpus, ``table`` its responses, and ``known`` marks the words seen."""
 
-    model: "TopicModel"
+    model: TopicSpecification[Any]
     words: pd.Index
     known: np.ndarray
     responses: Responses | None
-    source: Corpus | None
+    source: Corpus | CorpusTotals | None
     table: pd.DataFrame | None
 
     label_noun = "topic"
     program = staticmethod(programs.program)
     draw_prior = staticmethod(programs.draw_prior)
-    engines: ClassVar = {
-        "em": em.fit_em,
-        "map": joint.fit_map,
-        "svi": stochastic.fit_svi,
-        "nuts": joint.fit_nuts,
-    }
 
     @classmethod
-    def learn(cls, model: "TopicModel", data: Any, given: Mapping[str, Any]) -> "BoundTopics":
-        """``given`` parameter values name the words and responses where there is no data."""
-        (counts, y), tables = unpack(data), {**model.fixed, **given}
-        corpus, table, responses = None if counts is None else as_corpus(counts), None, None
+    def learn(
+        cls,
+        model: TopicSpecification[Any],
+        corpus: Corpus | CorpusTotals | None,
+        y: Any,
+        given: Mapping[str, Any],
+    ) -> Self:
+        """Bind ``model`` to training data, or else to the words and responses in ``given``."""
+        tables, table, responses = {**model.fixed, **given}, None, None
         if isinstance(corpus, Corpus) and "topics" not in tables:
             corpus = corpus.with_equal_words_merged()
         if y is not None and corpus is not None:
@@ -86,35 +84,43 @@ class BoundTopics(BoundModel):
                 f"{model.n_topics:,} topics x {len(words):,} words is more than the limit of "
                 f"{MAX_TOPIC_ENTRIES:,}. Use fewer topics, or drop rare words."
             )
-        declared = corpus is None or "topics" in tables
-        known = np.ones(len(words), bool) if declared else corpus.frequencies > 0  # type: ignore[union-attr]
+        known = np.ones(len(words), bool)
+        if corpus is not None and "topics" not in tables:
+            known = corpus.frequencies > 0
         return cls(model, words, known, responses, corpus, table)
 
-    def on(self, data: Any) -> "BoundTopics":
-        """Unseen words are left out, with a warning."""
+    def on(self, data: Any) -> Self:
+        """Bind the same parameters to other documents, leaving unseen words out with a warning."""
         counts, y = unpack(data)
-        corpus, table = in_vocabulary(self.counted_words(counts), self.words, self.known), None
+        corpus = in_vocabulary(self.counted_words(counts), self.words, self.known)
         if y is not None:
             self.model.require_responses()
             names = self.responses.names if self.responses else None
-            corpus, table = read_responses(corpus, y, names)
-        return self._sharing_parameters(replace(self, source=corpus, table=table))
+            return self._with(*read_responses(corpus, y, names))
+        return self._with(corpus, None)
+
+    def _with(self, corpus: Corpus | CorpusTotals, table: pd.DataFrame | None) -> Self:
+        other = replace(self, source=corpus, table=table)
+        other.layout, other.parameters = self.layout, self.parameters
+        return other
 
     def counted_words(self, documents: Any) -> Any:
         """Raw texts as a corpus, split as the training texts were; anything else as it is."""
-        return self.source.read(documents) if self.has_rows and are_texts(documents) else documents  # type: ignore[union-attr]
+        if isinstance(self.source, Corpus) and are_texts(documents):
+            return self.source.read(documents)
+        return documents
 
     def from_partition(self, frame: pd.DataFrame) -> Corpus:
         from ppl_models.execution.cluster import warn_client
 
         return in_vocabulary(corpus_of(frame), self.words, self.known, warn_client)
 
-    def on_partition(self, frame: pd.DataFrame, **inputs: Any) -> "BoundTopics":
+    def on_partition(self, frame: pd.DataFrame, **inputs: Any) -> Self:
         corpus, y = self.from_partition(frame), inputs.get("y")
         table = None if y is None else y.loc[corpus.documents]
-        return self._sharing_parameters(replace(self, source=corpus, table=table))
+        return self._with(corpus, table)
 
-    def without_data(self) -> "BoundTopics":
+    def without_data(self) -> Self:
         return replace(self, source=None, table=None)
 
     @property
@@ -129,22 +135,25 @@ class BoundTopics(BoundModel):
     def identity(self) -> str:
         return signature(self.title, self.parameters, self.worker_parts())
 
-    def subset(self, rows: np.ndarray) -> "BoundTopics":
+    def subset(self, rows: np.ndarray) -> Self:
         table = None if self.table is None else self.table.iloc[rows]
-        return self._sharing_parameters(replace(self, source=self.corpus[rows], table=table))
+        assert isinstance(self.source, Corpus)
+        return self._with(self.source[rows], table)
 
-    def holding(self, values: Values, names: Sequence[str]) -> "BoundTopics":
+    def fixing(self, values: Values, names: Sequence[str]) -> Self:
         """The same problem with some positive parameters fixed at ``values``."""
-        parameters = {
+        other = replace(self)
+        other.layout = self.layout
+        other.parameters = {
             name: Elementwise.build(name, "flat", values[name], None, domain=_POSITIVE)
             if name in names
             else p
             for name, p in self.parameters.items()
         }
-        return replace(self).knowing(layout=self.layout, parameters=parameters)
+        return other
 
     @property
-    def corpus(self) -> Corpus:
+    def corpus(self) -> Corpus | CorpusTotals:
         return self.training_data
 
     @cached_property
@@ -177,11 +186,11 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        choices = Choices(self.model.priors, self.model.held, self.layout)
+        choices = Choices(self.model.priors, self.model.all_fixed, self.layout)
         prior, fixed = choices.prior("topics"), choices.held("topics")
         smoothed = "beta" in self.layout.dims
         parameters: dict[str, Any] = {
-            "topics": Smoothed.of("topics", fixed)
+            "topics": SmoothedTopics.of("topics", fixed)
             if smoothed
             else Simplex.build("topics", prior, fixed)
         }
@@ -192,12 +201,14 @@ class BoundTopics(BoundModel):
         for name in ("alpha", "beta")[: 1 + smoothed]:
             weak = dist.Exponential(1.0, validate_args=False)
             parameters[name] = build(name, weak, domain=_POSITIVE)
-        if self.responses:
+        if self.responses and isinstance(self.model, SupervisedSpecification):
             mean, sd = self.responses.mean, self.responses.sd
-            origin, unit = (mean, sd) if self.model.standardize else (0.0, 1.0)  # type: ignore[attr-defined]
+            origin, unit = (mean, sd) if self.model.standardize else (0.0, 1.0)
             coef = build("coef", None, center=origin, spread=unit)
             pooled = choices.prior("coef") == "weak"
-            parameters["coef"] = Pooled.of(coef, *self.model.pooling) if pooled else coef  # type: ignore[attr-defined]
+            parameters["coef"] = (
+                PooledCoefficients.of(coef, *self.model.pooling) if pooled else coef
+            )
             # Topics can match a few repeated values exactly, a spike of the likelihood.
             floor = np.maximum(1e-3 * sd, _ROUNDING * self.responses.step)
             parameters["sigma"] = build(
@@ -214,22 +225,28 @@ class BoundTopics(BoundModel):
         return {"topics": self.known}
 
     @cached_property
-    def prepared(self) -> programs.Prepared:
+    def prepared(self) -> programs.TopicData:
         counts, n_topics, tokens = self.corpus.counts, self.model.n_topics, None
         if self.corpus.n_tokens * n_topics <= programs.MAX_ENUMERATED:
-            tokens = np.repeat(counts.tocoo().coords, counts.data, 1)
+            tokens = programs.Tokens(*np.repeat(counts.tocoo().coords, counts.data, 1))
         tiler = Tiler(counts, n_topics, np.float64)
         tiles = tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], counts.shape[0]))
         y = np.where(self.observed, self.y, 0)
-        return programs.Prepared(self.parameters, tiles, y, self.observed * 1.0, tokens)
+        return programs.TopicData(self.parameters, tiles, y, self.observed * 1.0, tokens)
 
     @cached_property
     def labels(self) -> TopicOrder:
         plain = self._permutations(("topic",), lambda values: self.occupancy(values)[None])
-        return TopicOrder(**vars(plain))
+        return TopicOrder(**arguments(plain))
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
-        """Topics that are nearly the corpus's word frequencies, so that the data parts them."""
+        """Draw topics that are nearly the corpus's word frequencies, for the data to separate.
+
+        By default a small corpus gets up to eight starts, and a large one gets one.
+        """
+        if count is None:
+            cost = self.model.n_topics * (self.corpus.nnz + len(self.words))
+            count = max(1, 2 * int(min(4, _START_BUDGET // cost)))
         topics, values = self.parameters["topics"], dict[str, Any](_STARTING)
         if self.responses:
             values |= {"coef": self.responses.mean, "sigma": self.responses.sd}
@@ -241,12 +258,13 @@ class BoundTopics(BoundModel):
         frequencies = self.corpus.frequencies + _STARTING["beta"] * self.model.n_topics
         return [
             values | {"topics": topics.normalise(frequencies * rng.uniform(0.6, 1.4, topics.shape))}
-            for _ in range(1 if count is None else count)
+            for _ in range(count)
         ]
 
     @staticmethod
-    def names_topics(init: Any) -> bool:
-        return "topics" in getattr(init, "params", init)
+    def gives_topics(init: object) -> bool:
+        """Whether a user's ``init=`` includes topics, as a fit always does."""
+        return init is not None and (not isinstance(init, Mapping) or "topics" in init)
 
     def complete_known(self, given: Mapping[str, Any]) -> Values:
         assumed = {
@@ -266,7 +284,7 @@ class BoundTopics(BoundModel):
         return digest(counts.indptr, counts.indices, counts.data, self.y)
 
     def ask(
-        self, query: Callable[..., Any], draws: Values, *, responses: bool = False
+        self, query: queries.Query, draws: Values, *, responses: bool = False
     ) -> Iterator[np.ndarray]:
         y = np.where(self.observed, self.y, np.nan) if responses and self.observed.any() else None
         return queries.ask(query, draws, self.corpus.counts, y)
@@ -276,9 +294,6 @@ class BoundTopics(BoundModel):
 
     def log_priors(self, draws: Values) -> Values:
         return over_draws(_log_priors, draws, {name: self.parameters[name] for name in draws})
-
-    def checks(self, unit: str | None = None) -> DocumentChecks:
-        return self._choose_unit(unit or "document", {"document": DocumentChecks})
 
     def occupancy(self, values: Values) -> np.ndarray:
         return next(self.ask(queries.topic_counts, one_draw(values))).sum(0)
@@ -291,7 +306,8 @@ def _columns(name: str, table: Any) -> pd.Index:
     """The labels along a known parameter's second axis, or else its positions."""
     if np.ndim(table) != 2:
         raise DataError(f"Without data, give {name!r} as a table with a row per topic.")
-    table = table.transpose("topic", ...) if "topic" in getattr(table, "dims", ()) else table
+    if containers.is_xarray(table, "DataArray") and "topic" in table.dims:
+        table = table.transpose("topic", ...)
     labels = [None, None, *axis_labels(table)][-1]
     return (
         pd.RangeIndex(np.shape(table)[1])

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy.sparse
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
 from ppl_models.results.checks import Checks, Variable, row_labels
-from ppl_models.topics import queries
+from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.kernel import queries
 from ppl_models.topics.simulation import draw_documents
-
-if TYPE_CHECKING:
-    from ppl_models.topics.bound import BoundTopics
 
 _NAME = "distinct_words"
 
@@ -36,10 +34,10 @@ class DocumentChecks(Checks):
 
     unit = "document"
 
-    def __init__(self, bound: "BoundTopics") -> None:
+    def __init__(self, bound: BoundTopics) -> None:
         self.bound, self._kept = bound, bound.corpus.lengths > 0
 
-    def _describe(self, counts: Any, y: np.ndarray) -> Values:
+    def _describe(self, counts: scipy.sparse.csr_array, y: np.ndarray) -> Values:
         described = {
             _NAME: np.diff(counts.indptr),
             "document_frequency": np.bincount(counts.indices, minlength=counts.shape[1]),
@@ -78,5 +76,5 @@ class DocumentChecks(Checks):
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         return {_NAME: self.replicate_rows(draws, seeds)[_NAME][:, self._kept]}
 
-    def without(self, units: np.ndarray) -> "BoundTopics":  # type: ignore[override]
+    def without(self, units: np.ndarray) -> BoundTopics:  # type: ignore[override]
         return self.bound.subset(np.delete(np.flatnonzero(self._kept), units))

@@ -16,8 +16,8 @@ from ppl_models.core.errors import DataError
 from ppl_models.results.replicates import SizedByValue, draw_counts, total_of
 from ppl_models.topics import kernel
 from ppl_models.topics.corpus import Corpus
-from ppl_models.topics.data import as_corpus
-from ppl_models.topics.tiles import Tiler
+from ppl_models.topics.corpus.reading import as_corpus
+from ppl_models.topics.kernel.tiles import Tiler
 
 
 class TopicMixture(SizedByValue):

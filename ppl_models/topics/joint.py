@@ -8,7 +8,7 @@ concentration gives log g, which would otherwise cost very long trajectories.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from scipy.special import wrightomega
 from ppl_models.core.arrays import namespace
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import on_device
@@ -27,12 +28,13 @@ from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.inference.search import MAX_ITER
 from ppl_models.inference.target import Density, Target
-from ppl_models.topics import em, programs
-from ppl_models.topics.collapsed import Collapsed
-
-if TYPE_CHECKING:
-    from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics import programs
+from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.collapsed import em
+from ppl_models.topics.collapsed.climb import CollapsedClimb
+from ppl_models.topics.parameters import DISTINCT
 
 MAX_MAP_COORDINATES = 5_000_000
 MAX_DRAWN_NUMBERS = 200_000_000
@@ -45,18 +47,18 @@ _ROWS = ("topics", "proportions")
 class JointData(NamedTuple):
     """``totals`` holds, for the topics and the proportions, the Gamma shape of each row's S."""
 
-    prepared: programs.Prepared
+    prepared: programs.TopicData
     totals: dict[str, np.ndarray]
 
 
-def _weights(x: Any) -> tuple[Any, Any]:
-    """log g and its slope."""
+def _weights(x: Numbers) -> tuple[Numbers, Numbers]:
+    """Return log g and its slope."""
     tail = namespace(x).exp(-x)
     return x - tail, 1 + tail
 
 
 def _rows(
-    x: Array, free: Any, concentration: Any, total: Any, jacobian: Any
+    x: Array, free: Numbers, concentration: Numbers, total: Numbers, jacobian: Numbers
 ) -> tuple[Float[Array, "row entry"], Array]:
     """Rows of shares, and their unnormalised Dirichlet density as one of log g, or of ``x``."""
     logs, slopes = _weights(x)
@@ -82,7 +84,7 @@ class JointDensity(Density):
             values[name] = p.constrain(parts[name])
             density += p.log_prior(values[name]) + jacobian * p.log_jacobian(p.spread(parts[name]))
         if "topics" in parts:
-            p: Any = programs.conditional_priors(parameters, values)["topics"]  # type: ignore[no-redef]
+            p = programs.conditional_priors(parameters, values)["topics"]
             concentration = 0.0 if p.is_flat else p.concentration
             shares, prior = _rows(
                 parts["topics"], p.varies, concentration, data.totals["topics"], jacobian
@@ -97,7 +99,7 @@ class JointDensity(Density):
         return density + log_likelihood, log_likelihood
 
 
-def _sites(problem: "BoundTopics") -> tuple[tuple[str, tuple[int, ...]], ...]:
+def _sites(problem: BoundTopics) -> tuple[tuple[str, tuple[int, ...]], ...]:
     sites = [
         (name, p.shape if name == "topics" else (p.size,))
         for name, p in problem.parameters.items()
@@ -106,19 +108,15 @@ def _sites(problem: "BoundTopics") -> tuple[tuple[str, tuple[int, ...]], ...]:
     return *sites, ("proportions", (len(problem.corpus), problem.model.n_topics))
 
 
-def _n_coordinates(problem: "BoundTopics") -> int:
+def _n_coordinates(problem: BoundTopics) -> int:
     return sum(int(np.prod(shape)) for _, shape in _sites(problem))
 
 
-def point_of(climb: em.Climb) -> Values:
-    """A climb's parameters in its own order of topics, with the documents' proportions."""
-    values, order = climb.values(), climb.order()
-    weights = (climb.document_counts() + values["alpha"])[:, order]
-    values = climb.collapsed.bound.labels.reorder(values, order)
-    return values | {"proportions": weights / weights.sum(1, keepdims=True)}
+def _point_of(climb: CollapsedClimb) -> Values:
+    return climb.values() | {"proportions": climb.proportions()}
 
 
-def joint_target(problem: "BoundTopics", point: Values) -> Target:
+def joint_target(problem: BoundTopics, point: Values) -> Target:
     """``point`` is a mode, whose numbers of tokens set the scale of the weights."""
     parameters, lengths = problem.parameters, problem.corpus.lengths
     topics, proportions = parameters["topics"], point["proportions"]
@@ -177,12 +175,12 @@ def _require_room(engine: str, what: str, size: int, limit: int, remedy: str = "
 
 
 def fit_map(
-    problem: "BoundTopics",
+    problem: BoundTopics,
     rng: np.random.Generator,
     progress: bool | None,
     *,
     n_starts: int | None = None,
-    max_iter: int = em.MAX_ITER,
+    max_iter: int = MAX_ITER,
     tol: float = 1e-8,
     init: Any = None,
     checkpoint: Checkpoint = NOWHERE,
@@ -192,18 +190,18 @@ def fit_map(
     _require_room(
         "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
     )
-    ((_, best), *_), climbs = em.search(
-        Collapsed(problem), rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
+    (best, *_), climbs = em.race_starts(
+        problem, rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
     )
-    point = point_of(best)
-    target = joint_target(problem.holding(point, ("alpha", "beta")), point)
+    point = _point_of(best)
+    target = joint_target(problem.fixing(point, ("alpha", "beta")), point)
     z = target.unconstrain(point)
     gain = tol * max(1, abs(target.evaluate(z, jacobian=False).value))
     with progress_bar(progress, "MAP") as bar:
-        summit = quasi_newton.climb(
+        end = quasi_newton.climb(
             target, z, jacobian=False, gain=gain, max_iter=max_iter, bar=bar, checkpoint=checkpoint
         )
-    values, objectives, _, converged = summit.as_mode(target)
+    values, objectives, _, converged = end.as_mode(target)
     history = objectives[1:] if len(objectives) > 1 else objectives
     options = {"max_iter": max_iter, "tol": tol}
     return Outcome(
@@ -221,15 +219,15 @@ class _Joint:
     peaks: tuple[list[laplace.Peak], Values, list[np.ndarray]]
 
 
-def _rivals(problem: "BoundTopics", found: list[tuple[float, em.Climb]]) -> list[Values]:
+def _rivals(problem: BoundTopics, found: list[CollapsedClimb]) -> list[Values]:
     """The distinct modes that might hold comparable mass, with their topics matched to the best's.
 
     A mode's height says little of its mass in many dimensions, so the margin grows with them.
     """
-    margin, points = 5 * _n_coordinates(problem) ** 0.5, [point_of(found[0][1])]
-    labels = problem.labels
-    for point in (point_of(climb) for score, climb in found[1:] if score > found[0][0] - margin):
-        if all(labels.distance(point, other) > em.DISTINCT for other in points):
+    margin, points = 5 * _n_coordinates(problem) ** 0.5, [_point_of(found[0])]
+    labels, scores = problem.labels, em.comparable_objectives(found)
+    for point in map(_point_of, found[1 : (scores > scores[0] - margin).sum()]):
+        if all(labels.distance(point, other) > DISTINCT for other in points):
             order = labels.matching(point, points[0])
             proportions = point["proportions"][:, order]
             points.append(labels.reorder(point, order) | {"proportions": proportions})
@@ -237,7 +235,7 @@ def _rivals(problem: "BoundTopics", found: list[tuple[float, em.Climb]]) -> list
 
 
 def fit_nuts(
-    problem: "BoundTopics",
+    problem: BoundTopics,
     rng: np.random.Generator,
     progress: bool | None,
     *,
@@ -251,7 +249,7 @@ def fit_nuts(
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
-    laplace.require_proper(problem, "NUTS")  # type: ignore[arg-type]
+    laplace.require_proper(problem, "NUTS")
     require_count("chains", chains)
     require_count("draws", draws, 4)
     size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
@@ -260,8 +258,8 @@ def fit_nuts(
     _require_room(
         "NUTS", drawn, chains * max(draws, 300) * size, MAX_DRAWN_NUMBERS, "fewer draws, or "
     )
-    found, climbs = em.search(
-        Collapsed(problem),
+    found, climbs = em.race_starts(
+        problem,
         rng,
         progress,
         n_starts=n_starts,

@@ -1,6 +1,5 @@
 """The topic models' own kinds of parameter, and their one symmetry."""
 
-import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass, replace
@@ -14,26 +13,26 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import namespace
+from ppl_models.core.codec import arguments
 from ppl_models.core.parameters import Elementwise, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import describe
 from ppl_models.inference.alignment import Permutations
 
-
-def _fields(parameter: Any) -> dict[str, Any]:
-    return {field.name: getattr(parameter, field.name) for field in dataclasses.fields(parameter)}
+# Topics this far apart, by Hellinger's distance, belong to different modes.
+DISTINCT = 0.2
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Smoothed(Simplex):
+class SmoothedTopics(Simplex):
     """Rows with a symmetric Dirichlet prior, whose concentration is another parameter."""
 
     @classmethod
-    def of(cls, name: str, fixed: np.ndarray) -> "Smoothed":
-        return cls(**_fields(Simplex.build(name, "flat", fixed)) | {"concentration": np.ones(())})
+    def of(cls, name: str, fixed: np.ndarray) -> "SmoothedTopics":
+        return cls(**arguments(Simplex.build(name, "flat", fixed)) | {"concentration": np.ones(())})
 
-    def given(self, beta: Numbers) -> "Smoothed":
+    def given(self, beta: Numbers) -> "SmoothedTopics":
         n_free = self.varies.sum(-1)
         totals = jnp.where(n_free > 0, gammaln(jnp.maximum(n_free, 1) * beta), 0)
         return replace(
@@ -48,7 +47,7 @@ class Smoothed(Simplex):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Pooled(Elementwise):
+class PooledCoefficients(Elementwise):
     """Columns eta_j ~ Normal(mu, Sigma), with Sigma ~ InverseWishart(upsilon, omega) averaged out.
 
     That leaves a matrix t distribution on eta = (value - origin) / unit.
@@ -59,8 +58,10 @@ class Pooled(Elementwise):
     omega: Float[np.ndarray, "topic topic"]
 
     @classmethod
-    def of(cls, plain: Elementwise, mu: np.ndarray, upsilon: float, omega: np.ndarray) -> "Pooled":
-        return cls(**_fields(plain), mu=mu, upsilon=np.asarray(float(upsilon)), omega=omega)
+    def of(
+        cls, plain: Elementwise, mu: np.ndarray, upsilon: float, omega: np.ndarray
+    ) -> "PooledCoefficients":
+        return cls(**arguments(plain), mu=mu, upsilon=np.asarray(float(upsilon)), omega=omega)
 
     @property
     def is_flat(self) -> bool:
@@ -72,7 +73,7 @@ class Pooled(Elementwise):
         return self.omega + offsets @ offsets.T
 
     def log_density(self, scatter: Numbers) -> Numbers:
-        """Of the standardised coefficients that have this `scatter`."""
+        """Return the log prior of standardised coefficients that have this `scatter`."""
         xp, (n_topics, n_responses) = namespace(scatter, self.omega), self.shape
         from scipy import special
 
@@ -114,7 +115,7 @@ class TopicOrder(Permutations):
         for name in self.axes:
             p: Any = self.parameters[name]
             traits += [] if p.varies.all() else [p.fixed]
-            if isinstance(p, Pooled):
+            if isinstance(p, PooledCoefficients):
                 apart = p.omega[~np.eye(self.n_labels, dtype=bool)]
                 distinct = np.arange(self.n_labels) * (apart != apart[:1]).any()
                 traits += [p.mu, np.diag(p.omega), distinct]

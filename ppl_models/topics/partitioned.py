@@ -13,10 +13,11 @@ from ppl_models.results.partitioned import Partitioned, Rows, held
 from ppl_models.tables import containers
 from ppl_models.tables.labels import representatives
 from ppl_models.tables.partitions import Partitions, as_dask_frame
-from ppl_models.topics.axes import MAX_SIDE, require_positions
-from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.outline import Outline, corpus_of
-from ppl_models.topics.triplets import triplet_names
+from ppl_models.topics.corpus.axes import MAX_SIDE, require_positions
+from ppl_models.topics.corpus.totals import CorpusTotals, corpus_of
+from ppl_models.topics.corpus.triplets import triplet_names
+from ppl_models.topics.problem import TopicProblem
+from ppl_models.topics.specification import TopicSpecification
 
 
 def partitions(model: Any, data: Any, fitted: Any, y: Any = None) -> Partitions:
@@ -46,15 +47,15 @@ def _merged(kind: str, totals: Sequence[pd.Series], at_least: int = 0) -> pd.Ser
     return merged.reindex(pd.RangeIndex(max(int(labels[-1]) + 1, at_least)), fill_value=0)
 
 
-def bind(model: Any, source: Partitions, y: Any = None) -> Partitioned:
+def bind(model: TopicSpecification[Any], source: Partitions, y: Any = None) -> Partitioned:
     frames, _ = held(source)
     by_document, by_word, nonzeros = zip(*frames.map(_totals), strict=True)
     y = y.compute() if is_dask(y) else y
     lengths = _merged("documents", by_document, 0 if y is None else len(containers.read(y)[0]))
     frequencies = _merged("words", by_word)
-    outline = Outline(
+    totals = CorpusTotals(
         frequencies.index, lengths.index, np.array(lengths), np.array(frequencies), sum(nonzeros)
     )
-    template: BoundTopics = model.bind(outline, y=y)
+    template = TopicProblem.learn(model, totals, y, {})
     read = functools.partial(template.without_data().on_partition, y=template.table)
     return Partitioned.of(template, Rows(source, read), frames, template)

@@ -13,6 +13,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.ops import segment_sum
 from jaxtyping import Float, Int
 from numpyro import handlers
 
@@ -24,38 +25,116 @@ from ppl_models.topics import kernel
 MAX_ENUMERATED = 2_000_000
 
 
-class Prepared(NamedTuple):
-    """``y`` is zero wherever it is not ``observed``. Only a small corpus lists its ``tokens``."""
+class Tokens(NamedTuple):
+    """Every token of a corpus, as the number of its document and the number of its word."""
+
+    document: Int[np.ndarray, " token"]
+    word: Int[np.ndarray, " token"]
+
+
+class TopicData(NamedTuple):
+    """The programs' argument. ``y`` is zero wherever it is not ``observed``.
+
+    `program` reads the counts as ``tiles``, and `enumerated_program` as ``tokens``, which only a
+    small corpus lists.
+    """
 
     parameters: Mapping[str, Any]
     tiles: kernel.Tiles
     y: Float[np.ndarray, "document response"]
-    observed: Float[Any, "document response"]
-    tokens: Int[np.ndarray, "2 token"] | None
+    observed: Float[np.ndarray, "document response"]
+    tokens: Tokens | None
 
 
-def conditional_priors(parameters: Mapping[str, Any], values: Values) -> dict[str, Parameter]:
+def enumerated_program(data: TopicData) -> None:
+    """The textbook model, with a discrete site for the topic of each token.
+
+    A response depends on all of its document's topics at once, which no enumeration can sum over.
+    So, as in `program`, it is drawn given the words, with zbar integrated out as a Gaussian.
+    """
+    if data.tokens is None:
+        raise DataError(
+            f"The enumerated program is limited to {MAX_ENUMERATED:,} tokens x topics. Use program."
+        )
+    parameters = sample_priors(data.parameters)
+    alpha, topics = parameters["alpha"], parameters["topics"]
+    documents, owner = numpyro.plate("document", len(data.y)), data.tokens.document
+
+    with documents:
+        proportions = numpyro.sample("proportions", dist.Dirichlet(alpha))
+
+    with numpyro.plate("token", len(owner)):
+        topic = numpyro.sample(
+            "topic", dist.Categorical(proportions[owner]), infer={"enumerate": "parallel"}
+        )
+        words = numpyro.sample("words", dist.Categorical(topics[topic]), obs=data.tokens.word)
+
+    if "coef" in parameters:
+        coef, sigma = parameters["coef"], parameters["sigma"]
+        mean, covariance = zbar_moments(proportions[owner] * topics.T[words], owner, len(data.y))
+        variance = coef.T @ covariance @ coef + jnp.diag(sigma**2)
+        with documents:
+            numpyro.sample(
+                "responses", observed_normal(mean @ coef, variance, data.observed), obs=data.y
+            )
+
+
+def zbar_moments(
+    joint: Float[Array, "token topic"], owner: Int[np.ndarray, " token"], n_documents: int
+) -> tuple[Float[Array, "document topic"], Float[Array, "document topic topic"]]:
+    """Return the mean and covariance of each document's zbar, given its words.
+
+    ``joint`` is p(topic, word) for each token, and ``owner`` is the token's document.
+    """
+    posterior = joint / joint.sum(1, keepdims=True)
+    covariance = posterior[:, :, None] * (jnp.eye(joint.shape[1]) - posterior[:, None])
+    length = jnp.bincount(owner, length=n_documents)[owner]
+    return (
+        segment_sum(posterior / length[:, None], owner, n_documents),
+        segment_sum(covariance / length[:, None, None] ** 2, owner, n_documents),
+    )
+
+
+def observed_normal(
+    mean: Float[Array, "document response"],
+    covariance: Float[Array, "document response response"],
+    observed: Float[np.ndarray, "document response"],
+) -> dist.MultivariateNormal:
+    """Return the Gaussian of the ``observed`` entries. The others have a density of 1 at zero."""
+    both = observed[:, :, None] * observed[:, None] > 0
+    unit_density = jnp.eye(mean.shape[1]) / (2 * jnp.pi)
+    return dist.MultivariateNormal(mean * observed, jnp.where(both, covariance, unit_density))
+
+
+def program(data: TopicData) -> None:
+    """The same model, with the topic of every token summed out by the sparse kernel."""
+    parameters = sample_priors(data.parameters)
+    with numpyro.plate("document", len(data.y)):
+        proportions = numpyro.sample("proportions", dist.Dirichlet(parameters["alpha"]))
+    words, responses = log_likelihoods(parameters, proportions, data)
+    numpyro.factor("words", words.sum())
+    if "coef" in parameters:
+        numpyro.factor("responses", responses.sum())
+
+
+def conditional_priors(parameters: Mapping[str, Any], values: Values) -> dict[str, Any]:
     """The parameters, with the topics' prior at the given beta."""
-    if "beta" not in parameters:
+    if not parameters.keys() >= {"topics", "beta"}:
         return dict(parameters)
     return {**parameters, "topics": parameters["topics"].given(values["beta"])}
 
 
-def _prior(parameters: Mapping[str, Parameter]) -> Values:
+def sample_priors(parameters: Mapping[str, Parameter]) -> Values:
+    """Sample alpha, beta and any coef and sigma, and then the topics given beta."""
     values = sample_sites({name: p for name, p in parameters.items() if name != "topics"})
     return values | sample_sites({"topics": conditional_priors(parameters, values)["topics"]})
 
 
 def draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
-    return handlers.seed(_prior, random_key(seed))(parameters)
+    return handlers.seed(sample_priors, random_key(seed))(parameters)
 
 
-def _proportions(values: Values, data: Prepared) -> Float[Array, "document topic"]:
-    with numpyro.plate("document", len(data.y)):
-        return numpyro.sample("proportions", dist.Dirichlet(values["alpha"]))
-
-
-def log_likelihoods(values: Values, proportions: Array, data: Prepared) -> tuple[Array, Array]:
+def log_likelihoods(values: Values, proportions: Array, data: TopicData) -> tuple[Array, Array]:
     """Per document, log p(words) and log p(responses | words), given its proportions.
 
     The first is exact. The second takes zbar to be Gaussian, with its exact mean and covariance.
@@ -80,30 +159,3 @@ def log_likelihoods(values: Values, proportions: Array, data: Prepared) -> tuple
         data.y - shift,
         data.observed,
     )
-
-
-def program(data: Prepared) -> None:
-    """The model, with the topic of every token summed out by the sparse kernel."""
-    values = _prior(data.parameters)
-    words, responses = log_likelihoods(values, _proportions(values, data), data)
-    numpyro.factor("words", words.sum())
-    if data.y.shape[1]:
-        numpyro.factor("responses", responses.sum())
-
-
-def enumerated_program(data: Prepared) -> None:
-    """The textbook form, with a discrete site per token; responses enter as in `program`."""
-    if data.tokens is None:
-        raise DataError(
-            f"The enumerated program is limited to {MAX_ENUMERATED:,} tokens x topics. Use program."
-        )
-    values = _prior(data.parameters)
-    proportions = _proportions(values, data)
-    documents, words = data.tokens
-    with numpyro.plate("token", len(words)):
-        topic = numpyro.sample(
-            "topic", dist.Categorical(proportions[documents]), infer={"enumerate": "parallel"}
-        )
-        numpyro.sample("words", dist.Categorical(values["topics"][topic]), obs=words)
-    if data.y.shape[1]:
-        numpyro.factor("responses", log_likelihoods(values, proportions, data)[1].sum())

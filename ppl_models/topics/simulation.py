@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from ppl_models.core.parameters import Values
 
 
-class Drawn(NamedTuple):
+class SimulatedDocuments(NamedTuple):
     counts: scipy.sparse.csr_array
     zbar: Float[np.ndarray, "document topic"]
     y: Float[np.ndarray, "document response"]
@@ -36,7 +36,9 @@ def dirichlet_weights(
     return weights
 
 
-def draw_documents(values: Values, lengths: np.ndarray, rng: np.random.Generator) -> Drawn:
+def draw_documents(
+    values: Values, lengths: np.ndarray, rng: np.random.Generator
+) -> SimulatedDocuments:
     """An empty document's zbar is its proportions."""
     proportions = rng.dirichlet(values["alpha"], len(lengths))
     assigned = rng.multinomial(lengths, proportions)
@@ -50,5 +52,5 @@ def draw_documents(values: Values, lengths: np.ndarray, rng: np.random.Generator
     counts = scipy.sparse.coo_array((np.ones(len(cells[0]), np.int32), cells), shape).tocsr()
     zbar = np.where(lengths[:, None] > 0, assigned / np.maximum(lengths, 1)[:, None], proportions)
     if "coef" not in values:
-        return Drawn(counts, zbar, zbar[:, :0])
-    return Drawn(counts, zbar, rng.normal(zbar @ values["coef"], values["sigma"]))
+        return SimulatedDocuments(counts, zbar, zbar[:, :0])
+    return SimulatedDocuments(counts, zbar, rng.normal(zbar @ values["coef"], values["sigma"]))

@@ -46,7 +46,7 @@ def matching(truth, topics):
 def assert_fits(fit):
     assert all(np.isfinite(value).all() for value in fit.values.values())
     np.testing.assert_allclose(fit.values["topics"].sum(1), 1, atol=1e-12)
-    assert fit.method == "nuts" or (np.diff(fit.history) >= 0).all()
+    assert np.isfinite(fit.history).all()
 
 
 def assert_same(a, b, tolerance=1e-6):

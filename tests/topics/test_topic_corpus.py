@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from ppl_models import Corpus
-from ppl_models.topics.data import halves
+from ppl_models.topics.corpus.reading import halves
 
 COUNTS = np.array([[2, 0, 1], [0, 0, 0], [0, 3, 1]])
 

@@ -6,7 +6,8 @@ import pytest
 
 import ppl_models as ppl
 from ppl_models.inference.protocol import Report
-from ppl_models.topics import collapsed, em, findings, shards, stochastic
+from ppl_models.topics.collapsed import parts, svi, updates
+from ppl_models.topics.results import findings
 from tests.topics.helpers import (
     CORPUS,
     ENGINES,
@@ -45,38 +46,28 @@ def test_em_and_map_reach_one_optimum_of_lda():
     assert_same(fitted("em", False), ppl.LDA(3).fit(CORPUS, "map", seed=1, tol=1e-11), 2e-3)
 
 
-def test_history_is_the_documented_objective_and_every_plain_sweep_raises_it():
-    alpha, beta = 0.3, 0.2
-    problem = ppl.LDA(3, alpha, beta).bind(CORPUS)
-    sharded = em.Sharded(collapsed.Collapsed(problem), 1)
-    start = problem.starts(np.random.default_rng(0), 1)[0]
-    climb, gains = em.Climb(sharded, start, fresh=True, max_iter=40, accelerate=False), []
-    for _ in range(40):
-        climb.step()
-        gains.append(climb.ascent.gain)
-    assert min(gains[1:]) > 0
-    topics, theta = climb.values()["topics"], climb.document_counts() + alpha
-    theta /= theta.sum(1, keepdims=True)
-    words = (CORPUS.counts.toarray() * np.log(theta @ topics)).sum()
-    climb.step()
-    wanted = words + alpha * np.log(3 * theta).sum() + beta * np.log(30 * topics).sum()
-    assert climb.ascent.history[-1] == pytest.approx(wanted, rel=1e-12)
-
-
 def test_seeds_differ_in_their_starts_and_agree_in_their_labels():
     other = ppl.SupervisedLDA(3).fit(CORPUS, y=Y, seed=5)
     assert other.history[0] != fitted().history[0]
     assert_same(fitted(), other, 3e-3)
 
 
-def test_shards_and_single_precision_give_the_same_fit(monkeypatch):
+def test_only_the_finalists_outlast_the_first_round():
+    with pytest.warns(ppl.FitWarning, match="cap of 75"):
+        fit = ppl.LDA(3, 0.3, 0.2).fit(CORPUS, n_starts=5, max_iter=75, tol=0, accelerate=False)
+    after_the_round = sorted(fit.report.climbs, key=lambda climb: climb[69])
+    assert list(map(len, after_the_round)) == [70, 70, 70, 75, 75]
+    assert fit.history[-1] == max(climb[-1] for climb in fit.report.climbs)
+
+
+def test_parts_and_single_precision_give_the_same_fit(monkeypatch):
     def fit():
         with pytest.warns(ppl.FitWarning, match="cap of 60"):
             return ppl.LDA(3).fit(CORPUS, n_starts=1, max_iter=60, tol=0, accelerate=False)
 
     whole = fit()
-    monkeypatch.setattr(shards, "_MOST_WORK", 3000)
-    monkeypatch.setattr(collapsed, "_SINGLE_PRECISION", 0)
+    monkeypatch.setattr(parts, "_MOST_WORK", 3000)
+    monkeypatch.setattr(updates, "_SINGLE_PRECISION", 0)
     assert_same(whole, fit(), 1e-4)
 
 
@@ -91,14 +82,14 @@ def test_leaving_tokens_out_climbs_the_left_out_likelihood():
 
 
 def test_svi_climbs_from_a_poor_pilot_to_ems_answer(monkeypatch):
-    monkeypatch.setattr(stochastic, "_PILOT", 150)
+    monkeypatch.setattr(svi, "_PILOT", 150)
     fit = ppl.SupervisedLDA(3).fit(CORPUS, "svi", y=Y, batch_size=50, tol=1e-6)
     assert fit.history[-1] > fit.history[0] + 5
     assert_same(fitted(), fit, 0.03)
 
 
 def test_svi_without_room_for_draws_of_the_topics(monkeypatch, tmp_path):
-    monkeypatch.setattr(stochastic, "_DRAWN_ENTRIES", 100)
+    monkeypatch.setattr(svi, "_DRAWN_ENTRIES", 100)
     fit = ppl.SupervisedLDA(3).fit(CORPUS, "svi", y=Y, batch_size=50, draws=50)
     fit.save(tmp_path / "fit.nc")
     loaded = ppl.load(tmp_path / "fit.nc")

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import pytest
 import scipy.sparse
 from hypothesis import given
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from numpyro import handlers
 from numpyro.contrib.funsor import enum
 from numpyro.contrib.funsor import log_density as enumerated_density
+from numpyro.infer.inspect import get_model_relations
 from numpyro.infer.util import log_density
 from scipy import stats
 from scipy.special import gammaln
@@ -19,7 +19,7 @@ import ppl_models as ppl
 from ppl_models.distributions import TopicMixture
 from ppl_models.execution.runtime import compiled
 from ppl_models.topics import joint, kernel, programs
-from ppl_models.topics.tiles import Tiler
+from ppl_models.topics.kernel.tiles import Tiler
 from tests.topics.helpers import assignments
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -120,23 +120,58 @@ def test_the_gaussian_treatment_of_zbar(copies):
     assert ours < without_spread / 4
 
 
-def test_the_two_programs_agree_in_density_and_gradient():
-    model = ppl.SupervisedLDA(3)
-    data, point = model.prepare(COUNTS, y=Y), VALUES | {"proportions": THETA}
+@pytest.mark.parametrize(
+    ("model", "y"), [(ppl.LDA(3), None), (ppl.SupervisedLDA(3), Y)], ids=["lda", "supervised"]
+)
+def test_the_two_programs_agree_in_density_and_gradient(model, y):
+    data = model.prepare(COUNTS, y=y)
+    point = {name: VALUES[name] for name in data.parameters} | {"proportions": THETA}
 
     def tuned(point):
         return log_density(model.program, (data,), {}, point)[0]
 
     def textbook(point):
-        return enumerated_density(enum(model.enumerated_program, -2), (data,), {}, point)[0]
+        program = enum(model.enumerated_program, -2)
+        return enumerated_density(program, (data._replace(tiles=None),), {}, point)[0]
 
     both = [jax.jit(jax.value_and_grad(density))(point) for density in (tuned, textbook)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9), *both)
 
+
+@pytest.mark.parametrize("y", [None, Y], ids=["lda", "supervised"])
+def test_the_enumerated_program_has_the_textbook_graph(y):
+    model = ppl.LDA(3) if y is None else ppl.SupervisedLDA(3)
+    graph = get_model_relations(model.enumerated_program, (model.prepare(COUNTS, y=y),))
+    wanted = {
+        "alpha": ("Exponential", set()),
+        "beta": ("Exponential", set()),
+        "topics": ("Dirichlet", {"beta"}),
+        "proportions": ("Dirichlet", {"alpha"}),
+        "topic": ("CategoricalProbs", {"proportions"}),
+        "words": ("CategoricalProbs", {"topic", "topics"}),
+    }
+    plates = {"document": ["proportions"], "token": ["topic", "words"]}
+    if y is not None:
+        parents = {"coef", "sigma", "proportions", "topics", "words"}
+        wanted["responses"] = "MultivariateNormal", parents
+        plates["document"].append("responses")
+    found = {
+        name: (graph["sample_dist"][name], set(graph["sample_sample"][name])) for name in wanted
+    }
+    assert found == wanted
+    assert {name: graph["plate_sample"][name] for name in plates} == plates
+
+
+def test_the_sites_have_the_documented_densities():
+    model = ppl.SupervisedLDA(3)
+    data, point = model.prepare(COUNTS, y=Y), VALUES | {"proportions": THETA}
+
     @jax.jit
     def site_densities(point):
         sites = handlers.trace(handlers.substitute(model.program, point)).get_trace(data)
-        return {n: s["fn"].log_prob(s["value"]) for n, s in sites.items() if s["type"] == "sample"}
+        return {
+            n: s["fn"].log_prob(s["value"]).sum() for n, s in sites.items() if s["type"] == "sample"
+        }
 
     sites = site_densities(point)
     words = sum(np.log(posterior(d)[1].sum()) for d in range(len(COUNTS)))
@@ -212,7 +247,6 @@ def test_topic_mixture_is_a_multinomial():
         jax.random.key(0)
     )
     np.testing.assert_allclose(draws.mean(0), 10 * THETA @ TOPICS, atol=0.12)
-    assert isinstance(TopicMixture(THETA, TOPICS, validate_args=False), dist.Distribution)
 
 
 def test_an_impossible_word_scores_minus_infinity():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.ports import run_mlstm_vi
@@ -30,11 +31,10 @@ def test_the_fields_are_consistent_with_missing_responses():
     )
     assert result.IW_upsilon_hat == 7
     assert 50 <= result.n_iter == len(result.elbo_trace) == len(result.label_loglik_trace) < 200
-    assert (np.diff(result.elbo_trace) >= 0).all()
-    assert (result.elbo, result.label_loglik) == (
-        result.elbo_trace[-1],
-        result.label_loglik_trace[-1],
-    )
+    errors = Y.to_numpy() - result.nd / result.ndsum[:, None] @ result.eta
+    plugged_in = np.nansum(stats.norm(0, np.sqrt(result.sigma2)).logpdf(errors))
+    # The uncertainty in eta costs about half a unit for each of its six entries.
+    assert plugged_in - result.label_loglik == pytest.approx(3, abs=0.2)
     order = matching(TRUTH["topics"], result.phi.T)
     np.testing.assert_allclose(result.eta[order], TRUTH["coef"], atol=0.25)
     np.testing.assert_array_equal(result.fit.params["coef"], result.eta)

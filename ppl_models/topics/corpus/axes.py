@@ -23,6 +23,10 @@ def as_labels(index: pd.Index) -> pd.Index:
     )
 
 
+def is_positional(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
 def as_index(labels: Any) -> pd.Index:
     if isinstance(labels, Mapping):
         raise DataError("Give labels as a list in the matrix's order, not as a dict.")

@@ -1,30 +1,28 @@
 """Plots of a topic model. Each is a method of its fit, and returns its axes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.results import canvas
-from ppl_models.topics import queries
-from ppl_models.topics.data import unpack
-
-if TYPE_CHECKING:
-    from ppl_models.topics.fit import TopicFit
-    from ppl_models.topics.supervised import SupervisedFit
+from ppl_models.topics.corpus.reading import unpack
+from ppl_models.topics.kernel import queries
+from ppl_models.topics.results.predictions import ResponseQueries
+from ppl_models.topics.results.queries import TopicQueries
 
 _MOST_PANELS, _DRAWS, _NAME_WIDTH, _MOST_INTERVALS = 20, 100, 40, 300
 
 
-def _names(fit: "TopicFit") -> list[str]:
+def _names(fit: TopicQueries) -> list[str]:
     """Each topic's number, and the words that are most typical of it."""
     words = fit.top_words(3, "relevance")
     return [f"{topic}: {', '.join(map(str, row))}" for topic, row in words.iterrows()]
 
 
 def plot_top_words(
-    fit: "TopicFit",
+    fit: TopicQueries,
     n: int = 8,
     method: str = "probability",
     *,
@@ -41,7 +39,7 @@ def plot_top_words(
     >>> import ppl_models as ppl
     >>> axes = ppl.datasets.simulate_corpus().truth.plot_top_words(5)
     """
-    count, top, words = fit.model.n_topics, fit._top(n, method, None), fit.problem.words
+    count, top, words = fit.model.n_topics, fit._top(n, method, None), fit.bound.words
     chosen = list(range(min(count, _MOST_PANELS)) if topics is None else topics)
     for topic in chosen:
         require_known("topic", topic, range(count))
@@ -66,7 +64,7 @@ def plot_top_words(
 
 
 def plot_prevalence(
-    fit: "TopicFit", data: Any = None, *, prob: float = 0.89, ax: Any = None
+    fit: TopicQueries, data: Any = None, *, prob: float = 0.89, ax: Any = None
 ) -> Any:
     """Each topic's share of the tokens. NUTS adds intervals, for the doubt about the topics."""
     answers = fit._on(data).ask(queries.topic_counts, fit._averaged(_DRAWS))
@@ -80,13 +78,13 @@ def plot_prevalence(
     return ax
 
 
-def plot_coefficients(fit: "SupervisedFit", *, prob: float = 0.89, ax: Any = None) -> Any:
+def plot_coefficients(fit: ResponseQueries, *, prob: float = 0.89, ax: Any = None) -> Any:
     """The expected responses of a document that is all one topic, with a panel per response.
 
     The grey line is the response's training mean. Only NUTS's intervals include the doubt about the
     topics themselves.
     """
-    responses, names, draws = fit.problem.responses, _names(fit), fit._uncertain(None)
+    responses, names, draws = fit._responses, _names(fit), fit._uncertain(None)
     height = (
         0.7
         + canvas.inches(names, _NAME_WIDTH)
@@ -110,7 +108,7 @@ def plot_coefficients(fit: "SupervisedFit", *, prob: float = 0.89, ax: Any = Non
 
 
 def plot_predictions(
-    fit: "SupervisedFit", data: Any = None, y: Any = None, *, prob: float = 0.89, ax: Any = None
+    fit: ResponseQueries, data: Any = None, y: Any = None, *, prob: float = 0.89, ax: Any = None
 ) -> Any:
     """Predicted against observed responses, with a panel each; by default for the training data.
 
@@ -120,7 +118,7 @@ def plot_predictions(
     if (counts is None) != (y is None):
         raise DataError("Give both the documents and their responses y, or neither.")
     bound = fit._on(None if counts is None else (counts, y))
-    predicted, names = fit.predict(counts, prob), fit.problem.responses.names
+    predicted, names = fit.predict(counts, prob), fit._responses.names
     axes = canvas.panels(ax, len(names), 3.7, 3.4 + canvas.inches(names) / len(names), 3)
     for j, (panel, name) in enumerate(zip(axes, names, strict=True)):
         seen = ~np.isnan(bound.y[:, j])

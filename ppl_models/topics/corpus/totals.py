@@ -1,32 +1,29 @@
 """A corpus whose counts are on other machines, and the triplets that one of them holds."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.tables import columns
 from ppl_models.tables.labels import plain_labels, unified
-from ppl_models.topics.corpus import Corpus
-from ppl_models.topics.triplets import triplet_names
+from ppl_models.topics.corpus.counts import Corpus
+from ppl_models.topics.corpus.triplets import triplet_names
 
 
 @storable("corpus_outline")
 @dataclass(frozen=True, eq=False)
-class Outline:
-    """All that a `Corpus` has but its counts: a few numbers per document and per word."""
+class CorpusTotals:
+    """The labels and marginal totals of a corpus whose counts stay on Dask's workers."""
 
     words: pd.Index
     documents: pd.Index
     lengths: np.ndarray
     frequencies: np.ndarray
     nnz: int
-
-    ndim = 2
-    open_ended = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,7 +37,7 @@ class Outline:
         return len(self.documents)
 
     @property
-    def counts(self) -> Any:
+    def counts(self) -> scipy.sparse.csr_array:
         raise DataError("This fit was made on Dask, and holds no counts. Pass some documents.")
 
 

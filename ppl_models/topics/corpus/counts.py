@@ -14,7 +14,7 @@ from ppl_models.core.errors import DataError, plain
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.tables import columns, containers, suspects
 from ppl_models.tables.labels import representatives
-from ppl_models.topics.axes import (
+from ppl_models.topics.corpus.axes import (
     MAX_SIDE,
     as_labels,
     coded,
@@ -23,8 +23,8 @@ from ppl_models.topics.axes import (
     positions,
     whole_numbers,
 )
-from ppl_models.topics.texts import normalised, splitting, vectoriser
-from ppl_models.topics.triplets import HOW_TO_PASS, are_triplets, three_columns
+from ppl_models.topics.corpus.texts import normalised, splitting, vectoriser
+from ppl_models.topics.corpus.triplets import HOW_TO_PASS, are_triplets, three_columns
 
 _MAX_COUNT = 2**31 - 1
 
@@ -224,7 +224,7 @@ class Corpus:
 
 
 def with_labels(counts: Any) -> Any:
-    """Any library's frame as pandas', and any other matrix as it is."""
+    """Convert any library's frame to pandas, and return any other matrix as it is."""
     if containers.is_xarray(counts, "DataArray") and counts.ndim == 2 and counts.indexes:
         return counts.to_pandas()
     frame = containers.named_columns(counts)
@@ -294,7 +294,7 @@ def _counts_in(column: pd.Series) -> np.ndarray:
 
 def _canonical(counts: Any, documents: pd.Index, words: pd.Index) -> scipy.sparse.csr_array:
     """A checked copy with sorted words, no repeats and no stored zeros."""
-    if getattr(counts, "format", None) != "csr":
+    if not (scipy.sparse.issparse(counts) and counts.format == "csr"):
         counts = scipy.sparse.coo_array(counts.astype(np.float64))
     data = counts.data
     bad = ~((data >= 0) & (data <= np.int64(_MAX_COUNT)))

@@ -11,19 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ppl_models.core.layouts import fold, once, turned
-
-
-class Tiles(NamedTuple):
-    """Each tile holds nonzeros of one document, its owner. Unused slots have a count of zero."""
-
-    words: Int[Any, "block tile slot"]
-    counts: Float[Any, "block tile slot"]
-    owners: Int[Any, "block tile"]
-    n_blocks: Int[Any, ""]
-    lengths: Float[Any, " document"]
+from ppl_models.topics.kernel.tiles import Tiles
 
 
 def _over_blocks[Total](step: Callable[..., Total], total: Total, tiles: Tiles) -> Total:
@@ -67,7 +58,7 @@ def _normalised(joint: Array) -> tuple[Array, Array]:
 def _responsibilities(
     weights: Array, topics: Array, words: Array, owners: Array, own: OwnShare | None = None
 ) -> tuple[Float[Array, "tile slot topic"], Float[Array, "tile slot"]]:
-    """With ``own``, a first answer is taken out of the counts, and the token is asked again."""
+    """Return each token's responsibilities and probability; with ``own``, given the others."""
     weights, topics = _rows(weights, owners)[:, None], _rows(topics, words)
     shares, probability = _normalised(topics * weights)
     if own is None:
@@ -89,7 +80,7 @@ def document_counts(
     return _over_blocks(step, jnp.zeros_like(weights), tiles)
 
 
-class Expected(NamedTuple):
+class ExpectedCounts(NamedTuple):
     """Sums over tokens: of r, of r^2, and per column m of ``masks``, of masks[d, m] r r'."""
 
     by_document: Float[Array, "document topic"]
@@ -105,11 +96,11 @@ def expected_counts(
     tiles: Tiles,
     masks: Float[Array, "document mask"],
     own: OwnShare | None = None,
-) -> Expected:
+) -> ExpectedCounts:
     """The E-step. ``weights`` are the documents' proportions, times any factor from responses."""
     n_masks, n_topics = masks.shape[1], topics.shape[1]
 
-    def step(total: Expected, words: Array, counts: Array, owners: Array) -> Expected:
+    def step(total: ExpectedCounts, words: Array, counts: Array, owners: Array) -> ExpectedCounts:
         shares, probability = _responsibilities(weights, topics, words, owners, own)
         expected, products = once(shares * counts[..., None]), total.products
         if n_masks:
@@ -117,7 +108,7 @@ def expected_counts(
             masked = once(jnp.concatenate([mask * shares for mask in each], -1))
             flat = masked.reshape(words.size, -1).T @ expected.reshape(words.size, -1)
             products += flat.reshape(products.shape)
-        return Expected(
+        return ExpectedCounts(
             _add_rows(total.by_document, owners, _sum(expected, 1)),
             _add_rows(total.squares, owners, _sum(expected * shares, 1)),
             _add_rows(total.by_word, words, expected),
@@ -127,15 +118,18 @@ def expected_counts(
 
     products = jnp.zeros((n_masks, n_topics, n_topics))
     zeros = jnp.zeros_like(weights)
-    empty = Expected(zeros, zeros, jnp.zeros_like(topics), jnp.zeros(()), products)
+    empty = ExpectedCounts(zeros, zeros, jnp.zeros_like(topics), jnp.zeros(()), products)
     return _over_blocks(step, empty, tiles)
 
 
-def count_spread(
+def count_statistics(
     weights: Float[Array, "document topic"], topics: Float[Array, "word topic"], tiles: Tiles
 ) -> Float[Array, "3 document topic"]:
-    """Of a document's tokens in a topic: the variance of their number, the log chance that there
-    are none, and their expected log-probability."""
+    """Return three statistics of the tokens that each document has in each topic.
+
+    They are the variance of their number, the log-probability that there are none, and their
+    expected log-probability under the topic.
+    """
 
     def step(total: Array, words: Array, counts: Array, owners: Array) -> Array:
         shares, _ = _responsibilities(weights, topics, words, owners)
@@ -151,7 +145,7 @@ def count_spread(
     return _over_blocks(step, empty, tiles).swapaxes(0, 1)
 
 
-class Moments(NamedTuple):
+class DocumentMoments(NamedTuple):
     """Per document: log p(words), the expected topic counts, and the sum over tokens of u u'.
 
     u = basis' r, so the counts projected on the basis have covariance
@@ -185,16 +179,16 @@ def _tile_moments(
     topics: Float[Array, "topic slot tile"],
     basis: Float[Array, "topic basis"],
     counts: Float[Array, "slot tile"],
-) -> Moments:
+) -> DocumentMoments:
     joint = topics * proportions[:, None]
     probability = once(_sum(joint, 0))
     log_likelihood = _sum(once(_log_probability(counts, probability)), 0)
     if not basis.size:
-        return Moments(log_likelihood, proportions[:0], proportions[:0, None][:, :0])
+        return DocumentMoments(log_likelihood, proportions[:0], proportions[:0, None][:, :0])
     shares = joint * once(1 / jnp.where(probability > 0, probability, 1))
     projected = once(_sum(basis[:, :, None, None] * shares[:, None], 0))
     products = _sum(projected[:, None] * (projected * counts), 2)
-    return Moments(log_likelihood, _sum(shares * counts, 1), products)
+    return DocumentMoments(log_likelihood, _sum(shares * counts, 1), products)
 
 
 @jax.custom_vjp
@@ -203,10 +197,10 @@ def moments(
     topics: Float[Array, "word topic"],
     basis: Float[Array, "topic basis"],
     tiles: Tiles,
-) -> Moments:
+) -> DocumentMoments:
     """What the likelihood needs of each document, differentiable in the first three arguments."""
 
-    def step(total: Moments, words: Array, counts: Array, owners: Array) -> Moments:
+    def step(total: DocumentMoments, words: Array, counts: Array, owners: Array) -> DocumentMoments:
         inputs = _columns(proportions, owners), _columns(topics, words), basis, turned(counts)
         return jax.tree.map(
             lambda table, part: _add_columns(table, owners, part),
@@ -216,11 +210,11 @@ def moments(
 
     (n_documents, n_topics), width = proportions.shape, basis.shape[1]
     shapes = (), (n_topics if width else 0,), (width, width)
-    empty = Moments(*(jnp.zeros((*shape, n_documents)) for shape in shapes))
+    empty = DocumentMoments(*(jnp.zeros((*shape, n_documents)) for shape in shapes))
     return jax.tree.map(jnp.transpose, _over_blocks(step, empty, tiles))
 
 
-def _moments_backward(inputs: tuple[Any, ...], cotangent: Moments) -> tuple[Any, ...]:
+def _moments_backward(inputs: tuple[Any, ...], cotangent: DocumentMoments) -> tuple[Any, ...]:
     # Differentiating the loop itself would keep every block's temporaries and a copy of the topics.
     proportions, topics, basis, tiles = inputs
 
@@ -267,10 +261,10 @@ def response_log_likelihood(
     def condition(state: tuple[Array, Array], response: Any) -> tuple[tuple[Array, Array], Array]:
         (mean, covariance), (loading, noise, value, seen) = state, response
         cross = _sum(covariance * loading[:, None], 1)
-        spread = noise + _sum(cross * loading[:, None], 0)
+        total_variance = noise + _sum(cross * loading[:, None], 0)
         error = value - _sum(mean * loading[:, None], 0)
-        gain = seen * cross / spread
-        log_density = -seen * (error**2 / spread + jnp.log(2 * jnp.pi * spread)) / 2
+        gain = seen * cross / total_variance
+        log_density = -seen * (error**2 / total_variance + jnp.log(2 * jnp.pi * total_variance)) / 2
         return (mean + gain * error, covariance - gain[:, None] * cross), log_density
 
     responses = loadings.T, variance, y.T, observed.T

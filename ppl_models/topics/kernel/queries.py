@@ -1,7 +1,7 @@
 """What fixed parameters say about documents. Each answer depends on its document alone."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +14,59 @@ from jaxtyping import Float
 from ppl_models.core.parameters import Values
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import check_stop, in_parallel, n_cores
-from ppl_models.topics import kernel
-from ppl_models.topics.tiles import Tiler, padded
+from ppl_models.topics.kernel import sums
+from ppl_models.topics.kernel.tiles import Tiler, Tiles, padded
 
 # Updates of a document's proportions. The likelihood is flat in their last digits, and takes fewer.
 PASSES, LIKELIHOOD_PASSES = 100, 30
 # Nonzeros x topics in one compiled call, and the entries of its per-document covariances.
-_SHARD_WORK, _SHARD_ENTRIES = 4e6, 2**22
+_PART_WORK, _PART_ENTRIES = 4e6, 2**22
 
 
-class Documents(NamedTuple):
-    tiles: kernel.Tiles
-    y: Float[Any, "document response"]
-    observed: Float[Any, "document response"]
+class TiledDocuments(NamedTuple):
+    """Some documents with their responses, which are zero where not observed."""
+
+    tiles: Tiles
+    y: Float[np.ndarray | Array, "document response"]
+    observed: Float[np.ndarray | Array, "document response"]
 
 
-def _fold_in(values: Values, tiles: kernel.Tiles, passes: int) -> tuple[Array, Array]:
-    """From even proportions: the last weights n + alpha, and the counts that they gave."""
+type Query = Callable[[Values, TiledDocuments], Array]
+
+
+def _fold_in(values: Values, tiles: Tiles, passes: int) -> tuple[Array, Array]:
+    """Fit each document's proportions. Returns the weights n + alpha, and the counts n."""
     alpha, topics = values["alpha"], values["topics"]
 
     def update(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         weights = state[1] + alpha
-        return weights, kernel.document_counts(weights, topics, tiles)
+        return weights, sums.document_counts(weights, topics, tiles)
 
     even = jnp.ones((len(tiles.lengths), len(alpha)))
     return lax.fori_loop(0, passes, update, (even, even - alpha))
 
 
-def topic_counts(values: Values, documents: Documents) -> Float[Array, "document topic"]:
+def topic_counts(values: Values, documents: TiledDocuments) -> Float[Array, "document topic"]:
     return _fold_in(values, documents.tiles, PASSES)[1]
 
 
-def _zbar(values: Values, tiles: kernel.Tiles, weights: Array) -> tuple[Array, Array]:
+def _zbar(values: Values, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
     """The mean and covariance of zbar given the words, with the proportions integrated out.
 
-    With C the counts' covariance at fixed proportions, the proportions' answer to the counts widens
-    it to (I - C diag(1 / (n + alpha)))^-1 C. An empty document stands for one unseen token.
+    With C the counts' covariance at fixed proportions, the uncertainty in the proportions widens it
+    to (I - C diag(1 / (n + alpha)))^-1 C. An empty document stands for one unseen token.
     """
     alpha, eye = values["alpha"], jnp.eye(len(values["alpha"]))
-    _, counts, products = kernel.moments(weights, values["topics"], eye, tiles)
-    spread = counts[..., None] * eye - products
-    spread = jnp.linalg.solve(eye - spread / (counts + alpha)[:, None], spread)
+    _, counts, products = sums.moments(weights, values["topics"], eye, tiles)
+    covariance = counts[..., None] * eye - products
+    covariance = jnp.linalg.solve(eye - covariance / (counts + alpha)[:, None], covariance)
     prior, lengths = alpha / alpha.sum(), tiles.lengths[:, None]
     mean = jnp.where(lengths > 0, counts / lengths, prior)
     single = jnp.diag(prior) - jnp.outer(prior, prior)
-    return mean, jnp.where(lengths[..., None] > 0, spread / lengths[..., None] ** 2, single)
+    return mean, jnp.where(lengths[..., None] > 0, covariance / lengths[..., None] ** 2, single)
 
 
-def prediction(values: Values, documents: Documents) -> Float[Array, "document 2 response"]:
+def prediction(values: Values, documents: TiledDocuments) -> Float[Array, "document 2 response"]:
     """The mean and variance of coef . zbar."""
     tiles, shift = documents.tiles, values["coef"].mean(0)
     mean, covariance = _zbar(values, tiles, _fold_in(values, tiles, PASSES)[0])
@@ -69,7 +74,7 @@ def prediction(values: Values, documents: Documents) -> Float[Array, "document 2
     return jnp.stack([shift + mean @ coef, jnp.maximum((covariance @ coef * coef).sum(1), 0)], 1)
 
 
-def evidence(values: Values, documents: Documents) -> Float[Array, "document 2"]:
+def evidence(values: Values, documents: TiledDocuments) -> Float[Array, "document 2"]:
     """log p(words, responses) with the proportions integrated out, and the tokens' entropy.
 
     The words' part is the collapsed variational bound. In it E[log Gamma(alpha + n)] is exact at
@@ -77,20 +82,20 @@ def evidence(values: Values, documents: Documents) -> Float[Array, "document 2"]
     """
     alpha, topics, tiles = values["alpha"], values["topics"], documents.tiles
     weights, counts = _fold_in(values, tiles, LIKELIHOOD_PASSES)
-    variance, log_unused, log_topics = kernel.count_spread(weights, topics, tiles)
+    variance, log_unused, log_topics = sums.count_statistics(weights, topics, tiles)
     used = jnp.maximum(-jnp.expm1(log_unused), 1e-100)
     mean = jnp.maximum(counts / used, 1)
-    spread = jnp.maximum((variance + counts**2) / used - mean**2, 0)
+    used_variance = jnp.maximum((variance + counts**2) / used - mean**2, 0)
     # The trigamma function, to within 2% from 1 upwards.
     trigamma = 1 / (alpha + mean - 0.5 + 1 / (12 * (alpha + mean) - 3))
-    gained = used * (gammaln(alpha + mean) + spread * trigamma / 2 - gammaln(alpha))
+    gained = used * (gammaln(alpha + mean) + used_variance * trigamma / 2 - gammaln(alpha))
     assignments = gained.sum(1) + gammaln(alpha.sum()) - gammaln(alpha.sum() + tiles.lengths)
-    words = kernel.moments(weights, topics, jnp.zeros((len(alpha), 0)), tiles).log_likelihood
+    words = sums.moments(weights, topics, jnp.zeros((len(alpha), 0)), tiles).log_likelihood
     words -= (counts * jnp.log(weights)).sum(1)
     total = words + assignments
     if documents.y.shape[1]:
         shift = values["coef"].mean(0)
-        total += kernel.response_log_likelihood(
+        total += sums.response_log_likelihood(
             *_zbar(values, tiles, weights),
             values["coef"] - shift,
             values["sigma"] ** 2,
@@ -100,49 +105,49 @@ def evidence(values: Values, documents: Documents) -> Float[Array, "document 2"]
     return jnp.stack([total, words - log_topics.sum(1)], 1)
 
 
-def held_out(values: Values, documents: Documents) -> Float[Array, " document"]:
+def held_out(values: Values, documents: TiledDocuments) -> Float[Array, " document"]:
     """The words' log-probability under the proportions in ``y``."""
     basis = jnp.zeros((len(values["alpha"]), 0))
-    return kernel.moments(documents.y, values["topics"], basis, documents.tiles).log_likelihood
+    return sums.moments(documents.y, values["topics"], basis, documents.tiles).log_likelihood
 
 
 @compiled
-def _ask(query: Callable[..., Array], values: Values, documents: Documents) -> Array:
+def _ask(query: Query, values: Values, documents: TiledDocuments) -> Array:
     return query(values, documents)
 
 
 def ask(
-    query: Callable[..., Array],
+    query: Query,
     draws: Values,
     counts: scipy.sparse.csr_array,
     y: np.ndarray | None = None,
 ) -> Iterator[np.ndarray]:
-    """``query`` for every document, one draw after another. NaN in ``y`` is a missing value."""
+    """Yield ``query`` of every document for each draw in turn. NaN in ``y`` is missing."""
     n_draws, n_topics = draws["alpha"].shape
     y = np.zeros((counts.shape[0], 0)) if y is None else y
     tiler, work = Tiler(counts, n_topics, np.float64), counts.nnz * n_topics
-    cores = n_cores() if work > _SHARD_WORK / 8 else 1
-    most = max(256, _SHARD_ENTRIES // n_topics**2) if "coef" in draws else None
-    shards = tiler.split(cores * int(work // (cores * _SHARD_WORK) + 1), most)
-    shape = tiler.shape_for(shards)
+    cores = n_cores() if work > _PART_WORK / 8 else 1
+    most = max(256, _PART_ENTRIES // n_topics**2) if "coef" in draws else None
+    parts = tiler.split(cores * int(work // (cores * _PART_WORK) + 1), most)
+    shape = tiler.shape_for(parts)
 
-    def lay_out(rows: np.ndarray) -> Documents:
-        parts = np.nan_to_num(y[rows]), ~np.isnan(y[rows]) * 1.0
+    def lay_out(rows: np.ndarray) -> TiledDocuments:
+        columns = np.nan_to_num(y[rows]), ~np.isnan(y[rows]) * 1.0
         tiles = tiler.tiles(rows, shape)
-        return on_device(Documents(tiles, *(padded(part, shape[1]) for part in parts)))
+        return on_device(TiledDocuments(tiles, *(padded(each, shape[1]) for each in columns)))
 
-    kept = [lay_out(rows) for rows in shards] if n_draws > 1 else None
+    kept = [lay_out(rows) for rows in parts] if n_draws > 1 else None
 
     def of_draw(i: int) -> np.ndarray:
         values = jax.tree.map(lambda value: value[i], draws)
         values = on_device(values | {"topics": np.ascontiguousarray(values["topics"].T)})
 
-        def of_shard(j: int) -> np.ndarray:
+        def of_part(j: int) -> np.ndarray:
             check_stop()
-            return _ask(query, values, kept[j] if kept else lay_out(shards[j]))[: len(shards[j])]
+            return _ask(query, values, kept[j] if kept else lay_out(parts[j]))[: len(parts[j])]
 
-        return np.concatenate(in_parallel(of_shard, range(len(shards))))
+        return np.concatenate(in_parallel(of_part, range(len(parts))))
 
-    wave = n_cores() * max(1, min(16, int(_SHARD_WORK // (work + 1))))
+    wave = n_cores() * max(1, min(16, int(_PART_WORK // (work + 1))))
     for first in range(0, n_draws, wave):
         yield from in_parallel(of_draw, range(first, min(first + wave, n_draws)))

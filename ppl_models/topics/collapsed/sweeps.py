@@ -1,4 +1,4 @@
-"""The compiled halves of a collapsed update: one over a shard's documents, one over the words.
+"""The compiled halves of a collapsed update: one over a part's documents, one over the words.
 
 With the topics and proportions integrated out, the zero-order variational update of a token is
 
@@ -8,65 +8,69 @@ where the n are expected counts and the tilt is the pull of the document's respo
 is stored per token, so its own share of the n either stays in them or is estimated afresh.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.runtime import compiled
 from ppl_models.topics import kernel
 
 _SETTLING_MOMENTUM = 0.7
 
 
-class Shard(NamedTuple):
+class CorpusPart(NamedTuple):
     """Some documents, with their standardised responses, which are zero where not observed."""
 
     tiles: kernel.Tiles
-    y: Float[Any, "document response"]
-    observed: Float[Any, "document response"]
-    masks: Float[Any, "document mask"]
+    y: Float[Numbers, "document response"]
+    observed: Float[Numbers, "document response"]
+    masks: Float[Numbers, "document mask"]
 
 
-class Local(NamedTuple):
+class DocumentState(NamedTuple):
     """Expected counts from the last two sweeps, and each response's residual over its variance."""
 
-    counts: Float[Any, "document topic"]
-    before: Float[Any, "document topic"]
-    pulls: Float[Any, "document response"]
+    counts: Float[Numbers, "document topic"]
+    before: Float[Numbers, "document topic"]
+    pulls: Float[Numbers, "document response"]
 
 
-class Setting(NamedTuple):
+class SweepInputs(NamedTuple):
     """What a sweep reads besides the topics. ``settling`` counts passes over documents alone."""
 
-    alpha: Float[Any, " topic"]
-    coef: Float[Any, "topic response"]
-    variance: Float[Any, " response"]
-    momentum: Any
-    settling: Any
-    beta: Any
+    alpha: Float[Numbers, " topic"]
+    coef: Float[Numbers, "topic response"]
+    variance: Float[Numbers, " response"]
+    momentum: np.float64
+    settling: np.int64
+    beta: np.float64
 
 
-class Options(NamedTuple):
+class SweepOptions(NamedTuple):
+    """The choices that change what `document_step` compiles."""
+
     settles: bool
     exact_moment: bool
     leave_one_out: bool
 
 
-class Sums(NamedTuple):
+class DocumentSums(NamedTuple):
     """Sums over documents. ``fit`` is the tokens' expected log-probability plus their entropy."""
 
-    fit: Any
-    sizes: Float[Any, " topic"]
-    log_proportions: Float[Any, " topic"]
-    tables: Float[Any, " topic"]
-    cross: Float[Any, "topic response"]
-    second: Float[Any, "mask topic topic"]
+    fit: Float[Numbers, ""]
+    sizes: Float[Numbers, " topic"]
+    log_proportions: Float[Numbers, " topic"]
+    tables: Float[Numbers, " topic"]
+    cross: Float[Numbers, "topic response"]
+    second: Float[Numbers, "mask topic topic"]
 
 
-def _leap(counts: Array, before: Array, prior: Array, momentum: Array) -> Array:
-    """Carry on along the last step, on the log scale so that counts stay positive."""
+def _extrapolated(counts: Array, before: Array, prior: Array, momentum: Array) -> Array:
+    """Extend the last step by ``momentum``, on the log scale so that counts stay positive."""
     return counts * jnp.exp(momentum * jnp.log((counts + prior) / (before + prior)))
 
 
@@ -93,20 +97,22 @@ def _total(values: Array) -> Array:
 
 
 def _pulled(
-    local: Local, shard: Shard, setting: Setting, proportions: Array
+    documents: DocumentState, part: CorpusPart, inputs: SweepInputs, proportions: Array
 ) -> tuple[Array, Array]:
-    """The next pulls, and the log factor by which they favour each topic.
+    """Return the next pulls, and the log factor by which they favour each topic.
 
-    All of a document's tokens answer its residual at once and would overshoot, so the step is
-    divided by a bound on how far they can move the prediction.
+    All of a document's tokens respond to its residual at once and would overshoot, so the step
+    is divided by a bound on how far they can move the prediction.
     """
-    coef, precision = setting.coef, shard.observed / setting.variance
-    lengths = jnp.maximum(shard.tiles.lengths, 1)[:, None]
+    coef, precision = inputs.coef, part.observed / inputs.variance
+    lengths = jnp.maximum(part.tiles.lengths, 1)[:, None]
     reach = (proportions @ coef**2 - (proportions @ coef) ** 2) * precision / lengths
-    wanted = (shard.y - local.counts @ coef / lengths) * precision
-    pulls = local.pulls + (wanted - local.pulls) / (1 + jnp.abs(reach.sum(1, keepdims=True)))
+    wanted = (part.y - documents.counts @ coef / lengths) * precision
+    pulls = documents.pulls + (wanted - documents.pulls) / (
+        1 + jnp.abs(reach.sum(1, keepdims=True))
+    )
     # A token's own share of the prediction, which makes the tilt exact in a one-token document.
-    fitted = shard.y - pulls * setting.variance
+    fitted = part.y - pulls * inputs.variance
     own = (fitted * precision) @ coef.T - precision @ coef.T**2 / 2
     tilt = (pulls @ coef.T + own / lengths) / lengths
     return pulls, jnp.maximum(tilt - tilt.max(1, keepdims=True), -15)
@@ -114,66 +120,73 @@ def _pulled(
 
 @compiled
 def document_step(
-    options: Options, topics: Array, unit: Array, local: Local, shard: Shard, setting: Setting
-) -> tuple[Local, Float[Array, "word topic"], Sums]:
-    """One update of every token in a shard: the documents' new state, word counts and sums."""
-    (settles, exact_moment, leave_one_out), tiles, dtype = options, shard.tiles, topics.dtype
-    alpha, lengths = setting.alpha.astype(dtype), jnp.maximum(tiles.lengths, 1)[:, None]
+    options: SweepOptions,
+    topics: Array,
+    unit: Array,
+    documents: DocumentState,
+    part: CorpusPart,
+    inputs: SweepInputs,
+) -> tuple[DocumentState, Float[Array, "word topic"], DocumentSums]:
+    """One update of every token in a part: the documents' new state, word counts and sums."""
+    (settles, exact_moment, leave_one_out), tiles, dtype = options, part.tiles, topics.dtype
+    alpha, lengths = inputs.alpha.astype(dtype), jnp.maximum(tiles.lengths, 1)[:, None]
 
-    def prepare(local: Local, momentum: Array) -> tuple[Array, Array, Array]:
-        guess = _leap(local.counts, local.before, alpha, jnp.asarray(momentum, dtype))
+    def prepare(documents: DocumentState, momentum: float) -> tuple[Array, Array, Array]:
+        guess = _extrapolated(
+            documents.counts, documents.before, alpha, jnp.asarray(momentum, dtype)
+        )
         guess *= tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20)
         proportions = (guess + alpha) / (tiles.lengths[:, None] + alpha.sum())
-        if not shard.y.shape[1]:
-            return proportions, jnp.zeros((), dtype), local.pulls
-        pulls, tilt = _pulled(local, shard, setting, proportions)
+        if not part.y.shape[1]:
+            return proportions, jnp.zeros((), dtype), documents.pulls
+        pulls, tilt = _pulled(documents, part, inputs, proportions)
         return proportions, tilt.astype(dtype), pulls
 
-    def settle(_: Array, local: Local) -> Local:
-        proportions, tilt, pulls = prepare(local, _SETTLING_MOMENTUM)  # type: ignore[arg-type]
+    def settle(_: Array, documents: DocumentState) -> DocumentState:
+        proportions, tilt, pulls = prepare(documents, _SETTLING_MOMENTUM)
         counts = kernel.document_counts(proportions * jnp.exp(tilt), topics, tiles)
-        return Local(counts, local.counts, pulls)
+        return DocumentState(counts, documents.counts, pulls)
 
     if settles:
-        local = lax.fori_loop(0, setting.settling, settle, local)
-    proportions, tilt, pulls = prepare(local, setting.momentum)
-    masks = (shard.masks / lengths**2).astype(dtype) if exact_moment else shard.masks[:, :0]
+        documents = lax.fori_loop(0, inputs.settling, settle, documents)
+    proportions, tilt, pulls = prepare(documents, inputs.momentum)
+    masks = (part.masks / lengths**2).astype(dtype) if exact_moment else part.masks[:, :0]
     weights, own = proportions * jnp.exp(tilt), None
     if leave_one_out:
         others = lengths - 1 + alpha.sum()
         weights *= (others + 1) / others
-        own = kernel.OwnShare(jnp.exp(tilt) / others, unit, alpha, setting.beta.astype(dtype))
+        own = kernel.OwnShare(jnp.exp(tilt) / others, unit, alpha, inputs.beta.astype(dtype))
     counts, squares, by_word, fit, products = kernel.expected_counts(
         weights, topics, tiles, masks, own
     )
     n_topics, present = len(alpha), tiles.lengths[:, None] > 0
     cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
-    if shard.y.shape[1]:
+    if part.y.shape[1]:
         zbar = counts.astype(float) / lengths
-        fit, cross = fit - (counts * tilt).sum(dtype=float), zbar.T @ shard.y
-        second = jnp.einsum("dmk,dl->mkl", shard.masks[..., None] * zbar[:, None], zbar)
+        fit, cross = fit - (counts * tilt).sum(dtype=float), zbar.T @ part.y
+        second = jnp.einsum("dmk,dl->mkl", part.masks[..., None] * zbar[:, None], zbar)
         if exact_moment:
-            second += (shard.masks.T @ (zbar / lengths))[..., None] * jnp.eye(n_topics) - products
+            second += (part.masks.T @ (zbar / lengths))[..., None] * jnp.eye(n_topics) - products
     by_topic = counts, jnp.where(present, jnp.log(proportions), 0), _tables(counts, squares, alpha)
-    sums = Sums(fit, *map(_total, by_topic), cross, second)  # type: ignore[call-arg]
-    return Local(counts, local.counts, pulls), by_word, sums
+    sums = DocumentSums(fit, *map(_total, by_topic), cross, second)  # type: ignore[call-arg]
+    return DocumentState(counts, documents.counts, pulls), by_word, sums
 
 
-class Words(NamedTuple):
+class WordState(NamedTuple):
     """Expected counts, the next sweep's topics, two sums for beta, and 1 / (n_k + V beta)."""
 
-    counts: Float[Any, "word topic"]
-    topics: Float[Any, "word topic"]
-    log_topics: Any
-    tables: Any
-    unit: Float[Any, " topic"]
+    counts: Float[Numbers, "word topic"]
+    topics: Float[Numbers, "word topic"]
+    log_topics: Float[Numbers, ""]
+    tables: Float[Numbers, ""]
+    unit: Float[Numbers, " topic"]
 
 
 class WordPrior(NamedTuple):
     """The topics' prior is Dirichlet(beta x weights). ``fixed`` is None if every entry is free."""
 
-    weights: Float[Any, "#word #topic"]
-    fixed: Float[Any, "word topic"] | None
+    weights: Float[Numbers, "#word #topic"]
+    fixed: Float[Numbers, "word topic"] | None
 
 
 @compiled
@@ -185,7 +198,7 @@ def word_step(
     prior: WordPrior,
     beta: Array,
     momentum: Array,
-) -> Words:
+) -> WordState:
     """Add up ``shares`` of the ``parts``, and turn these counts into topics."""
     dtype = before.dtype
     counts = sum(share * part for share, part in zip(shares.astype(dtype), parts, strict=True))
@@ -193,7 +206,9 @@ def word_step(
     free = True if prior.fixed is None else jnp.isnan(prior.fixed)
     concentration = beta.astype(dtype) * jnp.where(free, prior.weights, 1)
     guess = jnp.where(
-        free, _leap(counts, before, concentration, momentum.astype(dtype)) + concentration, 0
+        free,
+        _extrapolated(counts, before, concentration, momentum.astype(dtype)) + concentration,
+        0,
     )
     unit = 1 / jnp.maximum(_total(guess), 1e-30).astype(dtype)
     topics = guess * unit
@@ -203,4 +218,4 @@ def word_step(
     # Summing r^2 by word would double a sweep's cost. This is exact for a word that occurs once.
     squares = counts**2 / jnp.maximum(counts @ jnp.ones(counts.shape[1], dtype), 1e-9)[:, None]
     tables = _total(jnp.where(free, _tables(counts, squares, concentration), 0)).sum()
-    return Words(counts, topics, log_topics, tables, unit)
+    return WordState(counts, topics, log_topics, tables, unit)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from ppl_models.core.errors import DataError, plain, require_known
 from ppl_models.tables import containers
@@ -101,9 +102,11 @@ def normalised(texts: Sequence[Any], documents: pd.Index, options: dict[str, Any
     return (unicodedata.normalize("NFC", text) for text in texts)
 
 
-def are_texts(data: Any) -> bool:
+def are_texts(data: object) -> bool:
     data = containers.to_pandas(data)
     if isinstance(data, dict):
         data = list(data.values())
-    is_vector = isinstance(data, list | tuple) or getattr(data, "ndim", 0) == 1
+    is_vector = isinstance(data, list | tuple | pd.Series | pd.Index | ExtensionArray) or (
+        isinstance(data, np.ndarray) and data.ndim == 1
+    )
     return is_vector and isinstance(next(iter(data), None), str)

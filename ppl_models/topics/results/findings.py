@@ -1,7 +1,6 @@
 """What may be wrong with a topic model's fit, beyond the engine's own run."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,27 +10,28 @@ from ppl_models.inference import engines
 from ppl_models.inference.protocol import Report
 from ppl_models.results.diagnostics import unchecked
 from ppl_models.results.findings import Finding
-from ppl_models.topics import em, queries
+from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.corpus import Corpus
-
-if TYPE_CHECKING:
-    from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.kernel import queries
+from ppl_models.topics.parameters import DISTINCT
+from ppl_models.topics.problem import TopicProblem
+from ppl_models.topics.specification import TopicSpecification
 
 # A topic with less than this share of an even split of the tokens is empty.
 _EMPTY = 0.03
 _MOST_REFITS = 5
 
 
-def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator[Finding]:
+def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Finding]:
     """Group the chains by their mean topics, wherever they started."""
     halves = np.array_split(draws["topics"], 2, 1)
     early, late = ([{"topics": mean} for mean in half.mean(1)] for half in halves)
     means, distance = (
         [{"topics": mean} for mean in draws["topics"].mean(1)],
-        problem.labels.distance,
+        bound.labels.distance,
     )
     # Short chains differ by chance as much as their own halves do.
-    limit = max(em.DISTINCT / 2, 2 * float(np.median(list(map(distance, early, late)))))
+    limit = max(DISTINCT / 2, 2 * float(np.median(list(map(distance, early, late)))))
     groups: list[list[int]] = []
     for chain, mean in enumerate(means):
         home = next((group for group in groups if distance(mean, means[group[0]]) < limit), None)
@@ -60,7 +60,7 @@ def of_chains(problem: "BoundTopics", draws: Values, report: Report) -> Iterator
         )
 
 
-def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Iterator[Finding]:
+def of_estimate(bound: BoundTopics, values: Values, report: Report) -> Iterator[Finding]:
     if report.method == "svi":
         yield Finding(
             "mean_field",
@@ -68,17 +68,17 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             "The guide takes the tokens' expected topics as given, so its intervals are narrow.",
             "Use method='nuts' for intervals that include the uncertainty in the topics.",
         )
-    if unused := int((~np.isnan(problem.y) & ~problem.observed).any(1).sum()):
+    if unused := int((~np.isnan(bound.y) & ~bound.observed).any(1).sum()):
         yield Finding(
             "empty_documents",
             False,
             f"{unused:,} documents have responses but no words, so those responses inform nothing.",
             "Check that the vocabulary was not cut too far.",
         )
-    if not problem.has_rows:
-        yield unchecked(problem)
+    if not bound.has_rows:
+        yield unchecked(bound)
         return
-    sizes = problem.occupancy(values)
+    sizes = bound.occupancy(values)
     empty = sizes < max(_EMPTY * sizes.mean(), 0.5)
     for topic in np.flatnonzero(empty):
         yield Finding(
@@ -87,29 +87,30 @@ def of_estimate(problem: "BoundTopics", values: Values, report: Report) -> Itera
             f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
             "Fit fewer topics.",
         )
-    if not problem.labels.classes.any() and not empty.any() and isinstance(problem.source, Corpus):
-        yield from _surplus(problem, values, sizes)
+    if not bound.labels.classes.any() and not empty.any() and isinstance(bound.source, Corpus):
+        yield from _surplus(bound, values, sizes)
 
 
-def _surplus(problem: "BoundTopics", values: Values, sizes: np.ndarray) -> Iterator[Finding]:
-    """Surplus topics seldom empty themselves: they split real ones. So fit the words with fewer.
+def _surplus(bound: BoundTopics, values: Values, sizes: np.ndarray) -> Iterator[Finding]:
+    """Name the topics that a fit with fewer does as well without.
 
-    Each topic must earn a unit of log-likelihood for each word that the smallest one uses.
+    Surplus topics seldom empty themselves: they split real ones. Each topic must earn a unit of
+    log-likelihood for each word that the smallest one uses.
     """
     from scipy.optimize import linear_sum_assignment
 
-    from ppl_models.topics.model import LDA
-
     def score(values: Values) -> float:
-        answers = queries.ask(queries.evidence, one_draw(values), problem.corpus.counts)
+        answers = queries.ask(queries.evidence, one_draw(values), bound.corpus.counts)
         return float(next(answers)[:, 0].sum())
 
     n_topics, smallest = len(sizes), sizes.argmin()
     price = (values["topics"][smallest] * sizes[smallest] > 1).sum()
-    held = {name: values[name].flat[0] for name in problem.model.held.keys() & {"alpha", "beta"}}
+    fixed = {
+        name: values[name].flat[0] for name in bound.model.all_fixed.keys() & {"alpha", "beta"}
+    }
     full, enough = score(values), None
     for n_kept in range(n_topics - 1, max(0, n_topics - 1 - _MOST_REFITS), -1):
-        smaller: Any = LDA(n_kept, **held).bind(problem.corpus)
+        smaller = TopicProblem.learn(TopicSpecification(n_kept, **fixed), bound.corpus, None, {})
         refit = engines.run(smaller, "em", 0, False).values
         change = score(refit) - full
         if change < -price * (n_topics - n_kept):

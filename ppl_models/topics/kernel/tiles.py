@@ -1,17 +1,29 @@
-"""Lay sparse counts out for the kernel: nonzeros in tiles, tiles in blocks, documents in shards."""
+"""Lay sparse counts out for the kernel: nonzeros in tiles, tiles in blocks, documents in parts."""
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+from jax import Array
+from jaxtyping import Float, Int
+from numpy.typing import DTypeLike
 
 from ppl_models.execution import hardware
-from ppl_models.topics.kernel import Tiles
 
 # The size of a block's [tile, slot, topic] temporaries, which must stay in the core's own cache.
 _BLOCK_ENTRIES = {"float32": 2**15, "float64": 2**12}
 _LEAST_BLOCKS = 64
+
+
+class Tiles(NamedTuple):
+    """Each tile holds nonzeros of one document, its owner. Unused slots have a count of zero."""
+
+    words: Int[np.ndarray | Array, "block tile slot"]
+    counts: Float[np.ndarray | Array, "block tile slot"]
+    owners: Int[np.ndarray | Array, "block tile"]
+    n_blocks: np.int32 | Array
+    lengths: Float[np.ndarray | Array, " document"]
 
 
 def _rounded_up(size: int, least: int) -> int:
@@ -23,7 +35,7 @@ def _rounded_up(size: int, least: int) -> int:
 class Tiler:
     """Cuts any rows of one matrix into tiles of one width."""
 
-    def __init__(self, counts: scipy.sparse.csr_array, n_topics: int, dtype: Any) -> None:
+    def __init__(self, counts: scipy.sparse.csr_array, n_topics: int, dtype: DTypeLike) -> None:
         self.counts, self.dtype = counts, dtype
         self.width = 16 if counts.nnz > 40 * counts.shape[0] else 8
         height = _BLOCK_ENTRIES[np.dtype(dtype).name] // (self.width * n_topics)
@@ -36,11 +48,11 @@ class Tiler:
     def _n_tiles(self, rows: np.ndarray) -> np.ndarray:
         return -(-(self.counts.indptr[rows + 1] - self.counts.indptr[rows]) // self.width)
 
-    def split(self, n_shards: int, most_documents: int | None = None) -> list[np.ndarray]:
-        """Runs of documents that hold about equally many tiles."""
+    def split(self, n_parts: int, most_documents: int | None = None) -> list[np.ndarray]:
+        """Divide the documents into consecutive parts with about equally many tiles."""
         rows = np.arange(self.counts.shape[0])
         work = np.cumsum(self._n_tiles(rows) + 1)
-        cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_shards + 1), "right"))
+        cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], n_parts + 1), "right"))
         step = most_documents or len(rows)
         return [
             rows[start : min(start + step, end)]
@@ -48,10 +60,10 @@ class Tiler:
             for start in range(first, end, step)
         ]
 
-    def shape_for(self, shards: list[np.ndarray]) -> tuple[int, int]:
-        """Numbers of blocks and documents that leave room for any of ``shards``."""
-        blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in shards)
-        return _rounded_up(blocks, _LEAST_BLOCKS), _rounded_up(max(map(len, shards)), 256)
+    def shape_for(self, parts: list[np.ndarray]) -> tuple[int, int]:
+        """Numbers of blocks and documents that leave room for any of ``parts``."""
+        blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in parts)
+        return _rounded_up(blocks, _LEAST_BLOCKS), _rounded_up(max(map(len, parts)), 256)
 
     def tiles(self, rows: np.ndarray | None = None, shape: tuple[int, int] | None = None) -> Tiles:
         """Some documents, or all, padded to ``shape`` with tiles that the kernel never visits."""
@@ -72,5 +84,5 @@ class Tiler:
 
 
 def padded(rows: np.ndarray, n_documents: int) -> np.ndarray:
-    """Per-document values, with zeros for the documents that pad a shard."""
+    """Per-document values, with zeros for the documents that pad a part."""
     return np.pad(rows, [(0, n_documents - len(rows))] + [(0, 0)] * (rows.ndim - 1))

@@ -1,0 +1,166 @@
+"""Collapsed EM from one start."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import Values
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.parts import Parts
+from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.topics.collapsed.parts import DividedCorpus
+from ppl_models.topics.collapsed.sweeps import WordState
+from ppl_models.topics.collapsed.trace import ObjectiveTrace
+from ppl_models.topics.collapsed.updates import (
+    SETTLING,
+    CollapsedModel,
+    GlobalState,
+    ObjectiveTerms,
+)
+
+_MOMENTUM = 0.9
+# Sweeps before alpha and beta move, since topics that have not yet separated would inflate them.
+_FORMING = 10
+# Sweeps during which the responses pull harder than they should, to steer the topics as they form.
+_STEERING = 40
+# The stopping rule averages the gain over this many sweeps.
+_WINDOW = 8
+
+
+class SweepEstimate(NamedTuple):
+    """The expected counts after one sweep, and the parameters that follow from them."""
+
+    word_counts: np.ndarray
+    documents: Parts
+    state: GlobalState
+    terms: ObjectiveTerms
+
+
+class CollapsedClimb:
+    """The sweeps from one start, of which ``best`` is the best so far.
+
+    A ``fresh`` start has topics that mean nothing yet, unlike those that a user gives.
+    """
+
+    def __init__(
+        self,
+        collapsed: CollapsedModel,
+        corpus: DividedCorpus,
+        start: Values,
+        *,
+        fresh: bool,
+        max_iter: int,
+        tol: float,
+        accelerate: bool = True,
+        checkpoint: Checkpoint = NOWHERE,
+    ) -> None:
+        self.collapsed, self._corpus = collapsed, corpus
+        self._fresh, self._max_iter, self._tol, self._accelerate = fresh, max_iter, tol, accelerate
+        self._stages = checkpoint.within(start, fresh, max_iter, tol, accelerate)
+        self._forming = min(_FORMING, max_iter // 2) * fresh
+        self._steering = min(_STEERING, max_iter // 2) * fresh * bool(collapsed.regression)
+        self._words, self._state = collapsed.start(start)
+        self._documents = collapsed.at_prior(corpus.parts, self._state)
+        self._n_rises, self.trace = 0, ObjectiveTrace()
+
+    @property
+    def objectives(self) -> np.ndarray:
+        return np.array(self.trace.objectives)
+
+    @property
+    def response_log_likelihood(self) -> float:
+        """The responses' expected log-likelihood after the latest sweep."""
+        return self._state.regression.log_likelihood
+
+    @property
+    def converged(self) -> bool:
+        started = len(self.trace) >= max(self._forming, self._steering) + _WINDOW
+        return self._tol > 0 and started and self.trace.has_levelled(_WINDOW, self._tol)
+
+    def run_to(self, n_iter: int, bar: Any) -> Self:
+        stage = self._stages.within(n_iter)
+        if len(self.trace) < n_iter and (saved := stage.get()):
+            self._restore(*saved)
+        while len(self.trace) < n_iter and not self.converged:
+            self.sweep()
+            now = self._words, self._state, self._documents, self._n_rises
+            stage.put((now, self.best, self.trace.snapshot()))
+            bar.update()
+        return self
+
+    def sweep(self) -> None:
+        """Update every token, then the regression, the topics, and alpha and beta."""
+        collapsed, done = self.collapsed, len(self.trace)
+        settling = 0 if self._fresh or done else SETTLING
+        inputs = collapsed.inputs(self._state, self._momentum(), settling, self._variance_cap())
+        self._documents, counts, sums = collapsed.sweep(
+            self._words, self._documents, self._corpus.parts, inputs
+        )
+        if not np.isfinite(sums.fit):
+            raise DataError("Some word is impossible in every topic. Check fixed= and init=.")
+        state = collapsed.update_regression(self._state, sums)
+        terms = ObjectiveTerms(
+            sums.fit + state.regression.objective, sums.log_proportions, self._words.log_topics
+        )
+        gain = self.trace.record(collapsed, terms, state)
+        self._n_rises = self._n_rises + 1 if gain >= 0 or done < self._steering else 0
+        self._words = collapsed.update_words(counts, 1, self._words.counts, state, self._momentum())
+        if done >= self._forming:
+            state = collapsed.update_concentrations(state, sums, self._words)
+        self._state = state
+        if self.trace.last_is_best:
+            self.best = SweepEstimate(self._words.counts, self._documents, state, terms)
+
+    def _momentum(self) -> float:
+        """Return how far to extrapolate, which grows with each rise and resets after a fall."""
+        return min(_MOMENTUM, max(self._n_rises - 1, 0) / 3) * self._accelerate
+
+    def _variance_cap(self) -> np.ndarray | float:
+        """Return the limit on the responses' noise variance while they steer the topics.
+
+        It starts where they weigh as much as the words, and rises to their whole variance.
+        """
+        bound, regression = self.collapsed.bound, self.collapsed.regression
+        if len(self.trace) >= self._steering or not (regression and bound.responses):
+            return np.inf
+        length = bound.corpus.n_tokens / len(bound.corpus)
+        least = min(1, len(regression.unit) ** 0.5 / length)
+        share = least ** (1 - len(self.trace) / self._steering)
+        return share * (bound.responses.sd / regression.unit) ** 2
+
+    def _restore(self, now: tuple, best: tuple, trace: tuple) -> None:
+        like = self._corpus.parts.like
+        self._words, self._state = WordState(*now[0]), GlobalState.restored(*now[1])
+        self._documents, self._n_rises = like(now[2]), now[3]
+        self.best = SweepEstimate(
+            best[0], like(best[1]), GlobalState.restored(*best[2]), ObjectiveTerms(*best[3])
+        )
+        self.trace = ObjectiveTrace.restored(*trace)
+
+    def order(self) -> np.ndarray:
+        """Return the topics' order: by size, unless a start that the user gave has set it."""
+        if not self._fresh:
+            return np.arange(self.collapsed.n_topics)
+        return self.collapsed.bound.labels.by_size(self.best.word_counts.sum(0, dtype=float))
+
+    def values(self) -> Values:
+        """Return the best sweep's parameters, with the topics in `order`."""
+        values = self.collapsed.values(self.best.word_counts, self.best.state)
+        return self.collapsed.bound.labels.reorder(values, self.order())
+
+    def document_counts(self) -> np.ndarray:
+        """Return the best sweep's documents x topics counts, with the topics in `order`."""
+        parts = zip(self.best.documents.collect(), self._corpus.rows, strict=True)
+        counts = np.concatenate([own[: len(rows)] for (own, *_), rows in parts], dtype=float)
+        return counts[:, self.order()]
+
+    def proportions(self) -> np.ndarray:
+        weights = self.document_counts() + self.best.state.alpha.value[self.order()]
+        return weights / weights.sum(1, keepdims=True)
+
+    def outcome(self) -> Outcome:
+        options = {"max_iter": self._max_iter, "tol": self._tol}
+        options["leave_one_out"] = self.collapsed.leave_one_out
+        report = Report("em", self.converged, len(self.trace), self.objectives, options)
+        return Outcome(self.values(), None, report)

@@ -1,0 +1,122 @@
+"""The EM engine: a race of collapsed climbs on a small corpus, or one climb on every core."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.workers import n_cores
+from ppl_models.inference.point import check_limits
+from ppl_models.inference.protocol import Outcome
+from ppl_models.inference.search import MAX_ITER, Round, drive, race, starting_values
+from ppl_models.results.partitioned import Partitioned
+from ppl_models.topics.bound import BoundTopics
+from ppl_models.topics.collapsed.climb import CollapsedClimb
+from ppl_models.topics.collapsed.parts import divide
+from ppl_models.topics.collapsed.updates import CollapsedModel
+
+# Topics take tens of sweeps to form, so there is one long round, which only the finalists survive.
+_ROUND = Round(70, 0)
+
+
+def comparable_objectives(climbs: list[CollapsedClimb]) -> np.ndarray:
+    """Score climbs at their mean alpha and beta, since small ones flatter a climb's objective."""
+    states = [climb.best.state for climb in climbs]
+    alpha = np.mean([np.sort(state.alpha.value) for state in states], 0)
+    beta = np.mean([state.beta.value for state in states], 0)
+    ranks = [state.alpha.value.argsort().argsort() for state in states]
+    return np.array(
+        [
+            climb.collapsed.objective(climb.best.terms, alpha[rank], beta)
+            for climb, rank in zip(climbs, ranks, strict=True)
+        ]
+    )
+
+
+def _rank(climbs: list[CollapsedClimb], _: int) -> list[CollapsedClimb]:
+    return [climbs[i] for i in np.argsort(-comparable_objectives(climbs), kind="stable")]
+
+
+def race_starts(
+    problem: BoundTopics | Partitioned,
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    n_starts: int | None,
+    init: Any,
+    checkpoint: Checkpoint,
+    finalists: int = 2,
+    max_iter: int = MAX_ITER,
+    tol: float | None = None,
+    accelerate: bool = True,
+    exact_second_moment: bool = True,
+    leave_one_out: bool | None = False,
+) -> tuple[list[CollapsedClimb], list[np.ndarray]]:
+    """Return the climbs that were carried to the end, best first, and every start's objectives."""
+    bound = problem.template if isinstance(problem, Partitioned) else problem
+    collapsed = CollapsedModel(bound, exact_second_moment, leave_one_out)
+    # Tight where sweeps are cheap; on a large corpus, where held-out fit has stopped improving.
+    default_tol = max(1e-9, 2e-5 * min(1, collapsed.work / 5e5) ** 2)
+    starts = list(starting_values(bound, rng, n_starts, init))
+    corpus = divide(problem, collapsed.layout, len(starts))
+    checkpoint = checkpoint.within(
+        exact_second_moment, collapsed.leave_one_out, len(starts), n_cores()
+    )
+
+    def run() -> tuple[list[CollapsedClimb], list[np.ndarray]]:
+        climbs = [
+            CollapsedClimb(
+                collapsed,
+                corpus,
+                start,
+                fresh=i > 0 or not bound.gives_topics(init),
+                max_iter=max_iter,
+                tol=default_tol if tol is None else tol,
+                accelerate=accelerate,
+                checkpoint=checkpoint,
+            )
+            for i, start in enumerate(starts)
+        ]
+        rounds = [_ROUND] if len(climbs) > finalists else []
+        return drive(race(climbs, _rank, rounds, finalists, max_iter), bar)
+
+    with progress_bar(progress, "Collapsed EM") as bar:
+        return corpus.parts.retrying(run)
+
+
+def fit_em(
+    problem: BoundTopics | Partitioned,
+    rng: np.random.Generator,
+    progress: bool | None,
+    *,
+    n_starts: int | None = None,
+    max_iter: int = MAX_ITER,
+    tol: float | None = None,
+    init: Any = None,
+    accelerate: bool = True,
+    exact_second_moment: bool = True,
+    leave_one_out: bool | None = None,
+    checkpoint: Checkpoint = NOWHERE,
+) -> Outcome:
+    """Stop when a sweep gains under ``tol`` times the objective, on average over the last few."""
+    check_limits(max_iter, tol)
+    (best, *_), climbs = race_starts(
+        problem,
+        rng,
+        progress,
+        n_starts=n_starts,
+        init=init,
+        checkpoint=checkpoint,
+        max_iter=max_iter,
+        tol=tol,
+        accelerate=accelerate,
+        exact_second_moment=exact_second_moment,
+        leave_one_out=leave_one_out,
+    )
+    values, _, report = best.outcome()
+    # The file of a fit on Dask holds no counts, so it could not compute its log-likelihood later.
+    scores = problem.log_likelihoods(one_draw(values)) if isinstance(problem, Partitioned) else None
+    return Outcome(values, None, replace(report, climbs=climbs, log_likelihoods=scores))

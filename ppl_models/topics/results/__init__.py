@@ -1,0 +1,1 @@
+"""What a fitted topic model can tell: proportions, top words, predictions, findings and plots."""

@@ -1,0 +1,134 @@
+"""The arguments of the topic models, checked, and what follows from them without any data."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl_models.core.errors import DataError, require_count
+from ppl_models.results.fit import Fit
+from ppl_models.workflow.model import Model
+
+_WEAK_PRIORS = {
+    "topics": "Dirichlet(beta)",
+    "alpha": "Exponential(1) for each topic",
+    "beta": "Exponential(1)",
+    "coef": "Normal(mu, Sigma) for each response, with Sigma ~ InverseWishart(upsilon, Omega)",
+    "sigma": "Gamma(2), in units of the response's sd",
+}
+
+
+def _numbers(name: str, value: object, shape: tuple[int, ...], *, positive: bool) -> np.ndarray:
+    try:
+        numbers = np.array(np.broadcast_to(np.asarray(value, float), shape))
+    except (TypeError, ValueError):
+        numbers = np.array(np.nan)
+    if not np.isfinite(numbers).all() or (positive and (numbers <= 0).any()):
+        kind = f"a {'positive' if positive else 'finite'} number"
+        raise DataError(f"{name} must be {kind}{', or one per topic' * len(shape)}, not {value!r}.")
+    return numbers
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopicSpecification[Result: Fit[Any]](Model[Result]):
+    """The arguments that `LDA` and `SupervisedLDA` share."""
+
+    n_topics: int
+    alpha: ArrayLike | None = None
+    beta: float | None = None
+    _: KW_ONLY
+    priors: Any = "weak"
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    supervised: ClassVar[bool] = False
+    max_topics: ClassVar[int] = 2000
+
+    def __post_init__(self) -> None:
+        require_count("n_topics", self.n_topics)
+        if self.n_topics > self.max_topics:
+            raise DataError(
+                f"{self.n_topics:,} topics is more than the limit of {self.max_topics:,}."
+            )
+        self._check_choices(self.parameter_names)
+        for name, given, shape in (
+            ("alpha", self.alpha, (self.n_topics,)),
+            ("beta", self.beta, ()),
+        ):
+            if given is None:
+                continue
+            if name in self.fixed or name not in self.parameter_names:
+                raise DataError(f"{name} is already set by fixed= or priors=. Give it once.")
+            _numbers(name, given, shape, positive=True)
+            self._keep(name, given)
+
+    def _keep(self, name: str, given: ArrayLike | None) -> None:
+        """Copy an argument as plain numbers, so that the caller cannot change it."""
+        if given is not None:
+            object.__setattr__(self, name, np.asarray(given, float).tolist())
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """There is no beta when the topics have a prior of their own."""
+        prior = (
+            self.priors.get("topics", "weak") if isinstance(self.priors, Mapping) else self.priors
+        )
+        smoothed = isinstance(prior, str) and prior == "weak"
+        return ["topics", "alpha", *["beta"] * smoothed, *["coef", "sigma"] * self.supervised]
+
+    @property
+    def all_fixed(self) -> dict[str, Any]:
+        """``fixed``, with any given alpha and beta."""
+        given = {"alpha": self.alpha, "beta": self.beta}
+        return {**self.fixed, **{name: value for name, value in given.items() if value is not None}}
+
+    def weak_priors(self) -> dict[str, str]:
+        given = self.all_fixed.keys() - self.fixed.keys()
+        return {name: _WEAK_PRIORS[name] for name in self.parameter_names if name not in given}
+
+    def require_responses(self) -> None:
+        if not self.supervised:
+            raise DataError("LDA takes no responses. Use SupervisedLDA to fit y.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SupervisedSpecification[Result: Fit[Any]](TopicSpecification[Result]):
+    """The further arguments of `SupervisedLDA`, which state the prior of its coefficients."""
+
+    _: KW_ONLY
+    mu: ArrayLike | None = None
+    upsilon: float | None = None
+    Omega: ArrayLike | None = None
+    standardize: bool = True
+
+    supervised = True
+    max_topics = 300
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _, upsilon, omega = self.pooling
+        if upsilon <= self.n_topics - 1:
+            raise DataError(
+                f"upsilon must be above n_topics - 1 = {self.n_topics - 1}, not {upsilon}."
+            )
+        if not np.allclose(omega, omega.T) or np.linalg.eigvalsh(omega)[0] <= 0:
+            raise DataError("Omega must be symmetric and positive definite.")
+        self._keep("Omega", self.Omega)
+        self._keep("mu", self.mu)
+
+    @property
+    def pooling(self) -> tuple[np.ndarray, float, np.ndarray]:
+        """mu, upsilon and Omega in full."""
+        size = self.n_topics
+        given = size + 2 if self.upsilon is None else self.upsilon
+        upsilon = float(_numbers("upsilon", given, (), positive=True))
+        omega = size / 2 + 1 if self.Omega is None else self.Omega
+        if np.shape(omega) not in ((), (size, size)):
+            raise DataError(f"Omega must be a number or {size} x {size}, not {np.shape(omega)}.")
+        full = _numbers("Omega", omega, (size, size), positive=False)
+        return (
+            _numbers("mu", 0.0 if self.mu is None else self.mu, (size,), positive=False),
+            upsilon,
+            full if np.ndim(omega) else full * np.eye(size),
+        )
