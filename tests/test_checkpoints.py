@@ -13,7 +13,7 @@ import pytest
 import ppl_models as ppl
 from ppl_models.execution import checkpoints, workers
 from ppl_models.inference import chain, climb, step
-from ppl_models.topics import sweeps
+from ppl_models.topics.collapsed import sweeps
 from tests.cluster.frames import cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")

@@ -8,7 +8,7 @@ from ppl_models.core.limits import MAX_TOKENS
 from ppl_models.datasets.simulated import Simulated
 from ppl_models.inference.engines import random_state
 from ppl_models.topics.corpus import Corpus
-from ppl_models.topics.data import Labelled
+from ppl_models.topics.corpus.responses import Labelled
 from ppl_models.topics.model import LDA, SupervisedLDA
 from ppl_models.topics.simulation import draw_documents
 
