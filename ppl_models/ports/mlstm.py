@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import nearest
 from ppl_models.execution.progress import progress_bar
 from ppl_models.inference.engines import random_state
 from ppl_models.inference.point import check_limits
@@ -153,7 +154,7 @@ def run_mlstm_vi(
             (first := begin(problem)).sweep()
             init["sigma"] = first.values()["sigma"]
         problem = replace(model, fixed={"sigma": init["sigma"]}).bind(data)
-        start = problem.nearest(start)
+        start = nearest(problem.parameters, start)
     climb = begin(problem)
     converged, label_trace = _run(climb, max_iter, min_iter, tol_elbo, show_progress, verbose)
     values, _, report = climb.outcome()

@@ -9,7 +9,6 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Simplex, Values
 from ppl_models.core.parameters.priors import ShiftedGamma
@@ -187,7 +186,7 @@ class BoundTopics(BoundModel):
     @cached_property
     def parameters(self) -> dict[str, Any]:
         choices = Choices(self.model.priors, self.model.all_fixed, self.layout)
-        prior, fixed = choices.prior("topics"), choices.held("topics")
+        prior, fixed = choices.prior("topics"), choices.fixed_entries("topics")
         smoothed = "beta" in self.layout.dims
         parameters: dict[str, Any] = {
             "topics": SmoothedTopics.of("topics", fixed)
@@ -196,7 +195,9 @@ class BoundTopics(BoundModel):
         }
 
         def build(name: str, weak: Any, **options: Any) -> Elementwise:
-            return Elementwise.build(name, choices.prior(name), choices.held(name), weak, **options)
+            return Elementwise.build(
+                name, choices.prior(name), choices.fixed_entries(name), weak, **options
+            )
 
         for name in ("alpha", "beta")[: 1 + smoothed]:
             weak = dist.Exponential(1.0, validate_args=False)
@@ -236,8 +237,10 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def labels(self) -> TopicOrder:
-        plain = self._permutations(("topic",), lambda values: self.occupancy(values)[None])
-        return TopicOrder(**arguments(plain))
+        def sizes(values: Values) -> np.ndarray:
+            return self.occupancy(values)[None]
+
+        return TopicOrder.along(("topic",), self.layout, self.parameters, self.model.priors, sizes)
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         """Draw topics that are nearly the corpus's word frequencies, for the data to separate.

@@ -25,7 +25,7 @@ def _with_topics(draws: Values) -> Values:
     return draws
 
 
-class DocumentChecks(Checks):
+class DocumentChecks(Checks[BoundTopics]):
     """Each document that has words, scored with its own proportions integrated out.
 
     A corpus is described by each document's number of distinct words, which shows burstiness that
@@ -76,5 +76,5 @@ class DocumentChecks(Checks):
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         return {_NAME: self.replicate_rows(draws, seeds)[_NAME][:, self._kept]}
 
-    def without(self, units: np.ndarray) -> BoundTopics:  # type: ignore[override]
+    def without(self, units: np.ndarray) -> BoundTopics:
         return self.bound.subset(np.delete(np.flatnonzero(self._kept), units))

@@ -14,9 +14,9 @@ from numpyro.distributions import constraints
 
 from ppl_models.core.errors import DataError
 from ppl_models.results.replicates import SizedByValue, draw_counts, total_of
-from ppl_models.topics import kernel
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import as_corpus
+from ppl_models.topics.kernel.sums import moments
 from ppl_models.topics.kernel.tiles import Tiler
 
 
@@ -136,9 +136,7 @@ class TopicMixture(SizedByValue):
         topics = jnp.asarray(self.topics, float).T
 
         def words(proportions: Array) -> Array:
-            return kernel.moments(
-                proportions, topics, np.zeros((n_topics, 0)), tiles
-            ).log_likelihood
+            return moments(proportions, topics, np.zeros((n_topics, 0)), tiles).log_likelihood
 
         shape = np.broadcast_shapes(self.batch_shape, (len(corpus),))
         proportions = jnp.broadcast_to(jnp.asarray(self.proportions, float), (*shape, n_topics))

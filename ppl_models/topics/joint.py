@@ -27,7 +27,7 @@ from ppl_models.execution.runtime import on_device
 from ppl_models.inference import laplace, nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.point import check_limits
-from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.inference.protocol import GaussianMode, Labels, Modes, Outcome, Problem, Report
 from ppl_models.inference.search import MAX_ITER
 from ppl_models.inference.target import Density, Target
 from ppl_models.topics import programs
@@ -209,14 +209,14 @@ def fit_map(
     )
 
 
-@dataclass(frozen=True)
-class _Joint:
-    """What the shared sampler asks of a problem, with its starting peaks already found."""
+@dataclass(eq=False)
+class _JointProblem(Problem):
+    """What the shared sampler is given: the joint density, with its modes already found."""
 
     target: Target
-    labels: Any
+    labels: Labels
     parameters: Mapping[str, Parameter]
-    peaks: tuple[list[laplace.Peak], Values, list[np.ndarray]]
+    modes: Modes | None
 
 
 def _rivals(problem: BoundTopics, found: list[CollapsedClimb]) -> list[Values]:
@@ -271,8 +271,9 @@ def fit_nuts(
     target = joint_target(problem, points[0])
     assert target.scales is not None
     centers = [target.unconstrain(point) for point in points]
-    peaks = [laplace.Peak(Gaussian(z, target.scales(z), np.zeros((0, size))), 0.0) for z in centers]
-    joint: Any = _Joint(target, problem.labels, problem.parameters, (peaks, points[0], climbs))
+    gaussians = (Gaussian(z, target.scales(z), np.zeros((0, size))) for z in centers)
+    modes = Modes([GaussianMode(gaussian, 0.0) for gaussian in gaussians], points[0], climbs)
+    joint = _JointProblem(target, problem.labels, problem.parameters, modes)
     large = size > _LARGE
     outcome = nuts.fit_nuts(
         joint,

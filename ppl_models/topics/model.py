@@ -6,6 +6,7 @@ from typing import Any
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics import programs
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import as_corpus, unpack
@@ -38,7 +39,8 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
         return partitioned
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
-        if self.supervised and problem.table is None:
+        bound = problem.template if isinstance(problem, Partitioned) else problem
+        if self.supervised and bound.table is None:
             raise DataError("A supervised model needs responses: fit(counts, y=...).")
         if not problem.n_observations:
             raise DataError("Every document is empty, so there is nothing to fit.")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import is_dask
-from ppl_models.results.partitioned import Partitioned, Rows, held
+from ppl_models.results.partitioned import Partitioned, Rows, kept_frames
 from ppl_models.tables import containers
 from ppl_models.tables.labels import representatives
 from ppl_models.tables.partitions import Partitions, as_dask_frame
@@ -47,8 +47,10 @@ def _merged(kind: str, totals: Sequence[pd.Series], at_least: int = 0) -> pd.Ser
     return merged.reindex(pd.RangeIndex(max(int(labels[-1]) + 1, at_least)), fill_value=0)
 
 
-def bind(model: TopicSpecification[Any], source: Partitions, y: Any = None) -> Partitioned:
-    frames, _ = held(source)
+def bind(
+    model: TopicSpecification[Any], source: Partitions, y: Any = None
+) -> Partitioned[TopicProblem]:
+    frames, _ = kept_frames(source)
     by_document, by_word, nonzeros = zip(*frames.map(_totals), strict=True)
     y = y.compute() if is_dask(y) else y
     lengths = _merged("documents", by_document, 0 if y is None else len(containers.read(y)[0]))

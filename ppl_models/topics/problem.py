@@ -1,9 +1,9 @@
 """A bound topic model with the engines that fit it and the checks that criticise it."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ppl_models.core.codec import storable
+from ppl_models.core.errors import require_known
 from ppl_models.topics import joint
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.checks import DocumentChecks
@@ -15,7 +15,7 @@ from ppl_models.topics.collapsed import em, svi
 class TopicProblem(BoundTopics):
     """What a topic model's fit holds. The engines themselves need only its base class."""
 
-    engines: ClassVar = {
+    engines = {  # noqa: RUF012
         "em": em.fit_em,
         "map": joint.fit_map,
         "svi": svi.fit_svi,
@@ -23,4 +23,5 @@ class TopicProblem(BoundTopics):
     }
 
     def checks(self, unit: str | None = None) -> DocumentChecks:
-        return self._choose_unit(unit or "document", {"document": DocumentChecks})
+        require_known("unit", unit or "document", ["document"])
+        return DocumentChecks(self)

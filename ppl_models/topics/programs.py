@@ -20,7 +20,8 @@ from numpyro import handlers
 from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values, sample_sites
-from ppl_models.topics import kernel
+from ppl_models.topics.kernel.sums import moments, response_log_likelihood
+from ppl_models.topics.kernel.tiles import Tiles
 
 MAX_ENUMERATED = 2_000_000
 
@@ -40,7 +41,7 @@ class TopicData(NamedTuple):
     """
 
     parameters: Mapping[str, Any]
-    tiles: kernel.Tiles
+    tiles: Tiles
     y: Float[np.ndarray, "document response"]
     observed: Float[np.ndarray, "document response"]
     tokens: Tokens | None
@@ -141,17 +142,17 @@ def log_likelihoods(values: Values, proportions: Array, data: TopicData) -> tupl
     """
     n_topics, n_responses = len(values["alpha"]), data.y.shape[1]
     if not n_responses:
-        alone = kernel.moments(proportions, values["topics"].T, np.zeros((n_topics, 0)), data.tiles)
+        alone = moments(proportions, values["topics"].T, np.zeros((n_topics, 0)), data.tiles)
         return alone.log_likelihood, jnp.zeros(len(proportions))
     # zbar sums to 1, so a shift can move from the coefficients to y. Large means would cancel.
     shift = data.parameters["coef"].origin[0]
     coef = values["coef"] - shift
     narrow = n_responses < n_topics
     basis, loadings = (coef, jnp.eye(n_responses)) if narrow else (jnp.eye(n_topics), coef)
-    words, counts, products = kernel.moments(proportions, values["topics"].T, basis, data.tiles)
+    words, counts, products = moments(proportions, values["topics"].T, basis, data.tiles)
     lengths = jnp.maximum(data.tiles.lengths, 1)[:, None]
     squares = jnp.tensordot(counts, basis[:, :, None] * basis[:, None], 1)
-    return words, kernel.response_log_likelihood(
+    return words, response_log_likelihood(
         counts @ basis / lengths,
         (squares - products) / lengths[..., None] ** 2,
         loadings,

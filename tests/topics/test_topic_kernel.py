@@ -18,7 +18,8 @@ from scipy.special import gammaln
 import ppl_models as ppl
 from ppl_models.distributions import TopicMixture
 from ppl_models.execution.runtime import compiled
-from ppl_models.topics import joint, kernel, programs
+from ppl_models.topics import joint, programs
+from ppl_models.topics.kernel import sums
 from ppl_models.topics.kernel.tiles import Tiler
 from tests.topics.helpers import assignments
 
@@ -45,7 +46,7 @@ def posterior(d):
 
 
 def test_moments_equal_those_over_every_assignment():
-    found = jax.jit(kernel.moments)(THETA, TOPICS.T, COEF, tiles_of(COUNTS))
+    found = jax.jit(sums.moments)(THETA, TOPICS.T, COEF, tiles_of(COUNTS))
     for d in range(len(COUNTS)):
         counts, weights = posterior(d)
         mean = weights @ counts / weights.sum()
@@ -72,8 +73,8 @@ def _both_ways(_, theta, topics, basis, counts, tiles, masks):
 
         return jax.value_and_grad(scalar, (0, 1, 2))(theta, topics, basis)
 
-    sparse = gradient(lambda *args: kernel.moments(*args, tiles))
-    return sparse, gradient(dense), kernel.expected_counts(theta, topics, tiles, masks)
+    sparse = gradient(lambda *args: sums.moments(*args, tiles))
+    return sparse, gradient(dense), sums.expected_counts(theta, topics, tiles, masks)
 
 
 @given(st.integers(0, 2**31), st.floats(0, 1))

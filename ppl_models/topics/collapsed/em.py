@@ -41,7 +41,7 @@ def _rank(climbs: list[CollapsedClimb], _: int) -> list[CollapsedClimb]:
 
 
 def race_starts(
-    problem: BoundTopics | Partitioned,
+    problem: BoundTopics | Partitioned[BoundTopics],
     rng: np.random.Generator,
     progress: bool | None,
     *,
@@ -88,7 +88,7 @@ def race_starts(
 
 
 def fit_em(
-    problem: BoundTopics | Partitioned,
+    problem: BoundTopics | Partitioned[BoundTopics],
     rng: np.random.Generator,
     progress: bool | None,
     *,

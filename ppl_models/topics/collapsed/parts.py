@@ -61,7 +61,9 @@ class DividedCorpus(NamedTuple):
     rows: list[np.ndarray]
 
 
-def divide(problem: BoundTopics | Partitioned, layout: PartLayout, n_starts: int) -> DividedCorpus:
+def divide(
+    problem: BoundTopics | Partitioned[BoundTopics], layout: PartLayout, n_starts: int
+) -> DividedCorpus:
     """Lay a corpus out. A lone start gets a part for each core; several starts fill the cores."""
     if isinstance(problem, Partitioned):
         return DividedCorpus(problem.prepared.spread(_cut_partition, layout).kept(), [])

@@ -17,7 +17,8 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.runtime import compiled
-from ppl_models.topics import kernel
+from ppl_models.topics.kernel.sums import OwnShare, document_counts, expected_counts
+from ppl_models.topics.kernel.tiles import Tiles
 
 _SETTLING_MOMENTUM = 0.7
 
@@ -25,7 +26,7 @@ _SETTLING_MOMENTUM = 0.7
 class CorpusPart(NamedTuple):
     """Some documents, with their standardised responses, which are zero where not observed."""
 
-    tiles: kernel.Tiles
+    tiles: Tiles
     y: Float[Numbers, "document response"]
     observed: Float[Numbers, "document response"]
     masks: Float[Numbers, "document mask"]
@@ -144,7 +145,7 @@ def document_step(
 
     def settle(_: Array, documents: DocumentState) -> DocumentState:
         proportions, tilt, pulls = prepare(documents, _SETTLING_MOMENTUM)
-        counts = kernel.document_counts(proportions * jnp.exp(tilt), topics, tiles)
+        counts = document_counts(proportions * jnp.exp(tilt), topics, tiles)
         return DocumentState(counts, documents.counts, pulls)
 
     if settles:
@@ -155,10 +156,8 @@ def document_step(
     if leave_one_out:
         others = lengths - 1 + alpha.sum()
         weights *= (others + 1) / others
-        own = kernel.OwnShare(jnp.exp(tilt) / others, unit, alpha, inputs.beta.astype(dtype))
-    counts, squares, by_word, fit, products = kernel.expected_counts(
-        weights, topics, tiles, masks, own
-    )
+        own = OwnShare(jnp.exp(tilt) / others, unit, alpha, inputs.beta.astype(dtype))
+    counts, squares, by_word, fit, products = expected_counts(weights, topics, tiles, masks, own)
     n_topics, present = len(alpha), tiles.lengths[:, None] > 0
     cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
     if part.y.shape[1]:

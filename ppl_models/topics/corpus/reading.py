@@ -12,7 +12,7 @@ from ppl_models.tables import containers
 from ppl_models.topics.corpus.axes import is_positional, positions_among
 from ppl_models.topics.corpus.counts import Corpus, with_labels
 from ppl_models.topics.corpus.texts import are_texts
-from ppl_models.topics.corpus.totals import CorpusTotals
+from ppl_models.topics.corpus.totals import NO_COUNTS, CorpusTotals
 from ppl_models.topics.corpus.triplets import are_triplets, refuse_long_form
 
 
@@ -39,6 +39,8 @@ def as_corpus(counts: Any) -> Corpus:
     """A `Corpus` from a matrix, any library's frame of counts, or one that names its triplets."""
     if isinstance(counts, Corpus):
         return counts
+    if isinstance(counts, CorpusTotals):
+        raise DataError(NO_COUNTS)
     table = with_labels(counts)
     if are_triplets(table):
         return Corpus.from_triplets(table)

@@ -13,6 +13,8 @@ from ppl_models.tables.labels import plain_labels, unified
 from ppl_models.topics.corpus.counts import Corpus
 from ppl_models.topics.corpus.triplets import triplet_names
 
+NO_COUNTS = "This fit was made on Dask, and holds no counts. Pass some documents."
+
 
 @storable("corpus_outline")
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,7 @@ class CorpusTotals:
 
     @property
     def counts(self) -> scipy.sparse.csr_array:
-        raise DataError("This fit was made on Dask, and holds no counts. Pass some documents.")
+        raise DataError(NO_COUNTS)
 
 
 def corpus_of(frame: pd.DataFrame) -> Corpus:

@@ -10,8 +10,8 @@ from ppl_models.inference import engines
 from ppl_models.inference.protocol import Report
 from ppl_models.results.diagnostics import unchecked
 from ppl_models.results.findings import Finding
+from ppl_models.results.protocol import ModelProblem
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.parameters import DISTINCT
 from ppl_models.topics.problem import TopicProblem
@@ -60,7 +60,10 @@ def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Fin
         )
 
 
-def of_estimate(bound: BoundTopics, values: Values, report: Report) -> Iterator[Finding]:
+def of_estimate(
+    bound: BoundTopics, problem: ModelProblem, values: Values, report: Report
+) -> Iterator[Finding]:
+    """Look for empty topics and unused responses. On Dask only ``problem`` can read the counts."""
     if report.method == "svi":
         yield Finding(
             "mean_field",
@@ -75,10 +78,10 @@ def of_estimate(bound: BoundTopics, values: Values, report: Report) -> Iterator[
             f"{unused:,} documents have responses but no words, so those responses inform nothing.",
             "Check that the vocabulary was not cut too far.",
         )
-    if not bound.has_rows:
-        yield unchecked(bound)
+    if not problem.has_rows:
+        yield unchecked(problem)
         return
-    sizes = bound.occupancy(values)
+    sizes = problem.occupancy(values)
     empty = sizes < max(_EMPTY * sizes.mean(), 0.5)
     for topic in np.flatnonzero(empty):
         yield Finding(
@@ -87,7 +90,7 @@ def of_estimate(bound: BoundTopics, values: Values, report: Report) -> Iterator[
             f"Topic {topic} is empty: it has {sizes[topic]:.1f} of {sizes.sum():,.0f} tokens.",
             "Fit fewer topics.",
         )
-    if not bound.labels.classes.any() and not empty.any() and isinstance(bound.source, Corpus):
+    if not bound.labels.classes.any() and not empty.any() and bound.has_rows:
         yield from _surplus(bound, values, sizes)
 
 

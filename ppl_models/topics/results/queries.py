@@ -13,9 +13,11 @@ from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.inference import laplace
 from ppl_models.inference.engines import random_state
+from ppl_models.inference.protocol import Report
 from ppl_models.results import diagnostics, lazy
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.fit import Fit
+from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics.collapsed import svi
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import are_documents, halves, in_vocabulary, unpack
@@ -31,7 +33,13 @@ DRAWS = 100
 class TopicQueries(Fit[TopicProblem]):
     """The methods of `TopicFit` other than its plots, which are built on them."""
 
-    def __init__(self, problem: Any, values: Values, draws: Any = None, report: Any = None) -> None:
+    def __init__(
+        self,
+        problem: TopicProblem | Partitioned[TopicProblem],
+        values: Values,
+        draws: Values | None = None,
+        report: Report | None = None,
+    ) -> None:
         # Beta has no axes, and arithmetic would leave it a plain number.
         arrays = {name: np.asarray(value) for name, value in values.items()}
         super().__init__(problem, arrays, draws, report)
@@ -236,8 +244,7 @@ class TopicQueries(Fit[TopicProblem]):
 
     @property
     def _has_uncertainty(self) -> bool:
-        in_memory = isinstance(self.bound.source, Corpus)
-        return self.report is not None and (self.draws is not None or in_memory)
+        return self.report is not None and (self.draws is not None or self.bound.has_rows)
 
     @cached_property
     def _approximation(self) -> laplace.Approximation:
@@ -262,5 +269,9 @@ class TopicQueries(Fit[TopicProblem]):
 
     def diagnose(self) -> Diagnosis:
         """What may be wrong with the fit, each finding in one sentence with a remedy."""
-        notes = findings.of_estimate(self.bound, self.values, self.report) if self.report else ()
+        notes = (
+            findings.of_estimate(self.bound, self.problem, self.values, self.report)
+            if self.report
+            else ()
+        )
         return Diagnosis(sorted([*self._run_findings, *notes], key=lambda f: not f.serious))
