@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jaxtyping import Float
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Elementwise, Values
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed.positive import PositiveMode, PositiveUpdate
 from ppl_models.topics.parameters import PooledCoefficients

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -253,8 +254,8 @@ def response_log_likelihood(
     covariance: Float[Array, "document basis basis"],
     loadings: Float[Array, "basis response"],
     variance: Float[Array, " response"],
-    y: Float[Array, "document response"],
-    observed: Float[Array, "document response"],
+    y: Float[np.ndarray | Array, "document response"],
+    observed: Float[np.ndarray | Array, "document response"],
 ) -> Float[Array, " document"]:
     """log p(y) when y = loadings' x + noise and x is Gaussian, one observed response at a time."""
 

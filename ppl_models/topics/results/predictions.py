@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 from ppl_models.core.errors import DataError, require_probability
@@ -89,7 +90,7 @@ class ResponseQueries(TopicQueries):
         """
         bound, sample = self._on(data), self._averaged(draws)
 
-        def table(values: np.ndarray) -> pd.DataFrame:
+        def table(values: ArrayLike) -> pd.DataFrame:
             return pd.DataFrame(values, bound.corpus.documents, self._response_names)
 
         if interval is None:

@@ -223,12 +223,12 @@ class TopicQueries(Fit[TopicProblem]):
         >>> ppl.LDA(2).with_params(topics=[[0.9, 0.1], [0.1, 0.9]]).simulate([3, 5])
         Corpus(2 documents, 2 words, 8 tokens)
         """
-        bound, documents, missing = self.bound, None, False
+        bound, documents, missing = self.bound, None, np.zeros((), bool)
         counts = unpack(lengths)[0]
         if counts is None or are_documents(counts) or np.ndim(counts) == 2:
             template = self._on(lengths)
             lengths, documents = template.corpus.lengths, template.corpus.documents
-            missing = template.table is not None and np.isnan(template.y)
+            missing = np.isnan(template.y) & (template.table is not None)
         lengths = np.asarray(lengths)
         if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or (lengths < 0).any():
             raise DataError("lengths must list a whole number of tokens for each document.")
