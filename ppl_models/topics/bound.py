@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import Choices, Elementwise, Layout, Simplex, Values
+from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
 from ppl_models.core.parameters.priors import ShiftedGamma
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
@@ -38,14 +38,18 @@ _ROUNDING = 0.1
 _POSITIVE = (0.0, np.inf)
 
 
-def _log_priors(values: Values, parameters: Mapping[str, Any]) -> Values:
+def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
     priors = programs.conditional_priors(parameters, values)
     return {name: p.log_prior(values[name]) + 0.0 for name, p in priors.items() if p.size}
 
 
 @dataclass(eq=False)
 class BoundTopics(BoundModel):
-    """``source`` is the corpus, ``table`` its responses, and ``known`` marks the words seen."""
+    """A topic model with its vocabulary, and any documents.
+
+    ``source`` is the corpus and ``table`` its responses. ``known`` marks the ``words`` seen in
+    training, and ``responses`` summarises the training responses.
+    """
 
     model: TopicSpecification[Any]
     words: pd.Index
@@ -126,7 +130,7 @@ class BoundTopics(BoundModel):
     def has_rows(self) -> bool:
         return isinstance(self.source, Corpus)
 
-    def worker_parts(self) -> list[Any]:
+    def worker_parts(self) -> list[tuple[np.ndarray, ...]]:
         counts = self.corpus.counts
         return [(counts.data, counts.indices, counts.indptr, self.y, self.observed)]
 
@@ -194,7 +198,7 @@ class BoundTopics(BoundModel):
             else Simplex.build("topics", prior, fixed)
         }
 
-        def build(name: str, weak: Any, **options: Any) -> Elementwise:
+        def build(name: str, weak: dist.Distribution | None, **options: Any) -> Elementwise:
             return Elementwise.build(
                 name, choices.prior(name), choices.fixed_entries(name), weak, **options
             )

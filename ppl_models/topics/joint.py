@@ -76,13 +76,13 @@ def _rows(
 class JointDensity(Density):
     """Without the Jacobian, its mode is that of the logits of every row, as in collapsed EM."""
 
-    def terms(self, z: Array, data: JointData, jacobian: Any) -> tuple[Array, Array]:
+    def terms(self, z: Array, data: JointData, jacobian: Numbers) -> tuple[Array, Array]:
         parts, parameters = self.split(z), data.prepared.parameters
         values, density = {name: p.fixed for name, p in parameters.items()}, jnp.zeros(())
         for name in (name for name in parts if name not in _ROWS):
             p = parameters[name]
             values[name] = p.constrain(parts[name])
-            density += p.log_prior(values[name]) + jacobian * p.log_jacobian(p.spread(parts[name]))
+            density += p.log_prior(values[name]) + jacobian * p.log_jacobian(p.embed(parts[name]))
         if "topics" in parts:
             p = programs.conditional_priors(parameters, values)["topics"]
             concentration = 0.0 if p.is_flat else p.concentration

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from ppl_models.core.codec import arguments
 from ppl_models.core.parameters import Elementwise, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import describe
+from ppl_models.core.parameters.sites import MatrixT
 from ppl_models.inference.alignment import Permutations
 
 # Topics this far apart, by Hellinger's distance, belong to different modes.
@@ -67,7 +67,7 @@ class PooledCoefficients(Elementwise):
     def is_flat(self) -> bool:
         return False
 
-    def scatter(self, eta: Numbers) -> Float[Any, "topic topic"]:
+    def scatter(self, eta: Numbers) -> Float[Numbers, "topic topic"]:
         """The scale of Sigma's inverse-Wishart given standardised coefficients."""
         offsets = eta - self.mu[:, None]
         return self.omega + offsets @ offsets.T
@@ -90,6 +90,9 @@ class PooledCoefficients(Elementwise):
         scatter = self.scatter((value - self.origin) / self.unit)
         return self.log_density(scatter) - jnp.log(self.unit).sum()
 
+    def distribution(self) -> MatrixT:
+        return MatrixT(self)
+
     def sample(self, key: jax.Array) -> jax.Array:
         keys = jax.random.split(key)
         wishart = dist.InverseWishartCholesky(
@@ -111,9 +114,10 @@ class TopicOrder(Permutations):
 
     @functools.cached_property
     def classes(self) -> Int[np.ndarray, " label"]:
-        traits: list[Any] = []
+        traits: list[np.ndarray] = []
         for name in self.axes:
-            p: Any = self.parameters[name]
+            p = self.parameters[name]
+            assert isinstance(p, Simplex | Elementwise)
             traits += [] if p.varies.all() else [p.fixed]
             if isinstance(p, PooledCoefficients):
                 apart = p.omega[~np.eye(self.n_labels, dtype=bool)]

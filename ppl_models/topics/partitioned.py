@@ -20,7 +20,9 @@ from ppl_models.topics.problem import TopicProblem
 from ppl_models.topics.specification import TopicSpecification
 
 
-def partitions(model: Any, data: Any, fitted: Any, y: Any = None) -> Partitions:
+def partitions(
+    model: TopicSpecification[Any], data: Any, fitted: TopicProblem | None, y: Any = None
+) -> Partitions:
     frame = as_dask_frame(data, "c")
     names = triplet_names(frame)
     return Partitions(frame, names, names[:1])

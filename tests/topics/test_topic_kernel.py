@@ -125,7 +125,7 @@ def test_the_gaussian_treatment_of_zbar(copies):
     ("model", "y"), [(ppl.LDA(3), None), (ppl.SupervisedLDA(3), Y)], ids=["lda", "supervised"]
 )
 def test_the_two_programs_agree_in_density_and_gradient(model, y):
-    data = model.prepare(COUNTS, y=y)
+    data = model.prepare((COUNTS, y))
     point = {name: VALUES[name] for name in data.parameters} | {"proportions": THETA}
 
     def tuned(point):
@@ -142,7 +142,7 @@ def test_the_two_programs_agree_in_density_and_gradient(model, y):
 @pytest.mark.parametrize("y", [None, Y], ids=["lda", "supervised"])
 def test_the_enumerated_program_has_the_textbook_graph(y):
     model = ppl.LDA(3) if y is None else ppl.SupervisedLDA(3)
-    graph = get_model_relations(model.enumerated_program, (model.prepare(COUNTS, y=y),))
+    graph = get_model_relations(model.enumerated_program, (model.prepare((COUNTS, y)),))
     wanted = {
         "alpha": ("Exponential", set()),
         "beta": ("Exponential", set()),
@@ -155,6 +155,7 @@ def test_the_enumerated_program_has_the_textbook_graph(y):
     if y is not None:
         parents = {"coef", "sigma", "proportions", "topics", "words"}
         wanted["responses"] = "MultivariateNormal", parents
+        wanted["coef"] = "MatrixT", set()
         plates["document"].append("responses")
     found = {
         name: (graph["sample_dist"][name], set(graph["sample_sample"][name])) for name in wanted

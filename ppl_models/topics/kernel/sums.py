@@ -6,15 +6,15 @@ one cache-sized block of tiles at a time, and keeps only sums by document and by
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.core.layouts import fold, once, turned
+from ppl_models.core.parameters.base import Numbers
 from ppl_models.topics.kernel.tiles import Tiles
 
 
@@ -215,11 +215,15 @@ def moments(
     return jax.tree.map(jnp.transpose, _over_blocks(step, empty, tiles))
 
 
-def _moments_backward(inputs: tuple[Any, ...], cotangent: DocumentMoments) -> tuple[Any, ...]:
+def _moments_backward(
+    inputs: tuple[Array, Array, Array, Tiles], cotangent: DocumentMoments
+) -> tuple[Array, Array, Array, None]:
     # Differentiating the loop itself would keep every block's temporaries and a copy of the topics.
     proportions, topics, basis, tiles = inputs
 
-    def step(total: tuple[Array, ...], words: Array, counts: Array, owners: Array) -> Any:
+    def step(
+        total: tuple[Array, ...], words: Array, counts: Array, owners: Array
+    ) -> tuple[Array, ...]:
         theta, phi, counts = _columns(proportions, owners), _columns(topics, words), turned(counts)
         wanted = jax.tree.map(lambda part: _columns(part, owners), cotangent)
         probability = _sum(phi * theta[:, None], 0)
@@ -254,12 +258,14 @@ def response_log_likelihood(
     covariance: Float[Array, "document basis basis"],
     loadings: Float[Array, "basis response"],
     variance: Float[Array, " response"],
-    y: Float[np.ndarray | Array, "document response"],
-    observed: Float[np.ndarray | Array, "document response"],
+    y: Float[Numbers, "document response"],
+    observed: Float[Numbers, "document response"],
 ) -> Float[Array, " document"]:
     """log p(y) when y = loadings' x + noise and x is Gaussian, one observed response at a time."""
 
-    def condition(state: tuple[Array, Array], response: Any) -> tuple[tuple[Array, Array], Array]:
+    def condition(
+        state: tuple[Array, Array], response: tuple[Numbers, ...]
+    ) -> tuple[tuple[Array, Array], Array]:
         (mean, covariance), (loading, noise, value, seen) = state, response
         cross = _sum(covariance * loading[:, None], 1)
         total_variance = noise + _sum(cross * loading[:, None], 0)
