@@ -40,7 +40,7 @@ def _conclude(
 
 
 class Climb:
-    """One start's progress. ``controls`` must be typed."""
+    """The EM iterations from one start, which a race can resume. ``controls`` must be typed."""
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class Climb:
         self._stage = stage
 
     def record(self, state: em.State, scores: np.ndarray) -> None:
+        """Move to ``state``, adding the objectives and log-likelihoods of the passes to it."""
         self.state, self._scores = state, np.concatenate([self._scores, scores])
         self._stage.put((tuple(state), self._scores, self._behind, self._momentum))
 

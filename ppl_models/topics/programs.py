@@ -71,32 +71,35 @@ def enumerated_program(data: TopicData) -> None:
         words = numpyro.sample("words", dist.Categorical(topics[topic]), obs=data.tokens.word)
 
     if "coef" in parameters:
-        coef, sigma = parameters["coef"], parameters["sigma"]
-        mean, covariance = zbar_moments(proportions[owner] * topics.T[words], owner, len(data.y))
-        variance = coef.T @ covariance @ coef + jnp.diag(sigma**2)
+        joint = proportions[owner] * topics.T[words]
+        mean, covariance = prediction_moments(parameters["coef"], joint, owner, len(data.y))
+        covariance += jnp.diag(parameters["sigma"] ** 2)
         with documents:
-            numpyro.sample(
-                "responses", observed_normal(mean @ coef, variance, data.observed), obs=data.y
-            )
+            numpyro.sample("responses", masked_normal(mean, covariance, data.observed), obs=data.y)
 
 
-def zbar_moments(
-    joint: Float[Array, "token topic"], owner: Int[np.ndarray, " token"], n_documents: int
-) -> tuple[Float[Array, "document topic"], Float[Array, "document topic topic"]]:
-    """Return the mean and covariance of each document's zbar, given its words.
+def prediction_moments(
+    coef: Float[Array, "topic response"],
+    joint: Float[Array, "token topic"],
+    owner: Int[np.ndarray, " token"],
+    n_documents: int,
+) -> tuple[Float[Array, "document response"], Float[Array, "document response response"]]:
+    """Return the mean and covariance of coef . zbar for each document, given its words.
 
     ``joint`` is p(topic, word) for each token, and ``owner`` is the token's document.
     """
     posterior = joint / joint.sum(1, keepdims=True)
-    covariance = posterior[:, :, None] * (jnp.eye(joint.shape[1]) - posterior[:, None])
+    mean = posterior @ coef
+    deviation = coef - mean[:, None]
+    covariance = jnp.einsum("tk,tki,tkj->tij", posterior, deviation, deviation)
     length = jnp.bincount(owner, length=n_documents)[owner]
     return (
-        segment_sum(posterior / length[:, None], owner, n_documents),
+        segment_sum(mean / length[:, None], owner, n_documents),
         segment_sum(covariance / length[:, None, None] ** 2, owner, n_documents),
     )
 
 
-def observed_normal(
+def masked_normal(
     mean: Float[Array, "document response"],
     covariance: Float[Array, "document response response"],
     observed: Float[np.ndarray, "document response"],

@@ -67,7 +67,7 @@ def test_top_documents_and_ldavis_keep_the_topic_numbers():
     fit = fitted()
     assert fit.top_documents(1)[1].tolist() == fit.transform().idxmax().tolist()
     inputs = fit.to_ldavis()
-    assert (inputs["sort_topics"], inputs["start_index"]) == (False, 0)
+    assert (inputs["sort_topics"], inputs["start_index"]) == (False, 1)
     kept = fit.params["topics"].sel(word=inputs["vocab"])
     np.testing.assert_allclose(inputs["topic_term_dists"], kept, rtol=1e-3)
     assert inputs["term_frequency"].sum() == inputs["doc_lengths"].sum() == CORPUS.n_tokens

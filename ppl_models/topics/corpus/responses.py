@@ -14,6 +14,8 @@ from ppl_models.topics.corpus.axes import is_positional, positions_among
 from ppl_models.topics.corpus.counts import Corpus
 from ppl_models.topics.corpus.totals import CorpusTotals
 
+_SHAPE = "y must be a vector, or a table with a column per response."
+
 
 class Labelled(NamedTuple):
     """Documents and their responses. A supervised model takes this pair wherever it takes data."""
@@ -29,13 +31,15 @@ def read_responses(
 
     New data has the training ``names`` as columns. An open-ended corpus grows to match ``y``.
     """
-    if columns.is_name(y):
+    if isinstance(y, str):
         raise DataError(f"y must hold the responses themselves, as data[{y!r}] would.")
+    if pd.api.types.is_scalar(y):
+        raise DataError(_SHAPE)
     frame, container = containers.read(y)
     if container in ("series", "vector") and frame.columns[0] == 0:
         frame = frame.set_axis(["y"], axis=1)
     if not frame.shape[1]:
-        raise DataError("y must be a vector, or a table with a column per response.")
+        raise DataError(_SHAPE)
     if isinstance(corpus, Corpus) and corpus.open_ended and len(frame) > len(corpus):
         counts = corpus.counts.copy()
         counts.resize(len(frame), corpus.shape[1])
