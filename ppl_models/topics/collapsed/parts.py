@@ -66,7 +66,7 @@ def divide(
 ) -> DividedCorpus:
     """Lay a corpus out. A lone start gets a part for each core; several starts fill the cores."""
     if isinstance(problem, Partitioned):
-        return DividedCorpus(problem.prepared.spread(_cut_partition, layout).kept(), [])
+        return DividedCorpus(problem.prepared.flat_map(_cut_partition, layout).kept(), [])
     # Each part fills a words x topics array of its own, which must be worth its while.
     counts = problem.corpus.counts
     useful = min(counts.nnz * layout.n_topics // _LEAST_WORK, counts.nnz // (4 * layout.n_words))
