@@ -15,7 +15,7 @@ from ppl_models.execution import checkpoints, workers
 from ppl_models.inference import climb
 from ppl_models.inference.em import step
 from ppl_models.inference.nuts import chain
-from ppl_models.topics import sweeps
+from ppl_models.topics.collapsed import sweeps
 from tests.cluster.frames import cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
