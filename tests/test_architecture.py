@@ -55,7 +55,7 @@ def test_a_folder_imports_only_the_layers_below_it(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_are_pure_jax(family):
-    paths = [*(PACKAGE / family).glob("kernel.py"), *(PACKAGE / family).glob("kernel/*.py")]
+    paths = [*(PACKAGE / family).glob("kernel/*.py"), *(PACKAGE / family).glob("gaussian/*.py")]
     assert paths
     assert not {name.split(".")[0] for name in imports(paths)} & {"numpyro", "pandas"}
 

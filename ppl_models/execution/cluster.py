@@ -180,9 +180,6 @@ class Scattered(Parts):
     def like(self, collected: list[Any]) -> "Scattered":
         return Scattered([task(PartitionParts, items=items) for items in collected])
 
-    # OLD NAMES, until the families have moved: delete the next line.
-    spread = flat_map
-
 
 def warn_client(message: str) -> None:
     """A warning that reaches the user from inside a task."""

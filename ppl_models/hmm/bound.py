@@ -23,7 +23,7 @@ from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
-from ppl_models.inference.search import piloted
+from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
 from ppl_models.results.checks import Checks
@@ -104,7 +104,7 @@ class BoundHMM(BoundSequences):
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._has_pilot:
-            return piloted(self.sample(PILOT), rng)
+            return starts_from_sample(self.sample(PILOT), rng)
         count = count or (1 if self.model.n_states == 1 else N_STARTS)
         return map(StateStarts(self, rng).start, range(count))
 

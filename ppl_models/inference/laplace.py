@@ -157,7 +157,3 @@ def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> A
         for name, probe in probes.items()
     }
     return Approximation(draws, undetermined)
-
-
-# OLD NAMES, until the families have moved: delete from here to the end of the file.
-Peak = GaussianMode

@@ -135,7 +135,7 @@ def search(
         return drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
 
 
-def piloted(sample: Problem, rng: np.random.Generator) -> list[Values]:
+def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values]:
     """Starts for large data: the best modes of a ``sample`` of it.
 
     They are moved off the edges, where whatever the sample lacks would be impossible.

@@ -14,7 +14,7 @@ from ppl_models.core.parameters import Choices, Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.alignment import swapped_starts
-from ppl_models.inference.search import piloted
+from ppl_models.inference.search import starts_from_sample
 from ppl_models.mixture import programs
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.data import MixtureTable, representative
@@ -50,7 +50,7 @@ class BoundMixture(ArrangedMixture):
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._searches_a_subsample:
-            return piloted(self.subsample(SEARCH_ROWS), rng)
+            return starts_from_sample(self.subsample(SEARCH_ROWS), rng)
         maker = self._start_maker(rng)
         count = count or (1 if self.n_paths == 1 and not self._deep else N_STARTS)
         starts = (maker.start(i, self.partition) for i in range(count))

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from ppl_models.core.arrays import namespace, static
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
+from ppl_models.core.parameters.sites import StandardisedNormal
 from ppl_models.regression.formulas import Design
 
 WEAK_SCALE = 2.5
@@ -138,6 +139,13 @@ class Coefficients(RegressionCoefficients):
         if isinstance(self.prior, priors.Ridge):
             return self.prior.log_prob(self.standardised(value)).sum()
         return jnp.where(self.varies, self.prior.log_prob(value), 0).sum()
+
+    def distribution(self) -> dist.Distribution | None:
+        if self.weak:
+            return StandardisedNormal(self)
+        if self.prior is None or isinstance(self.prior, priors.Ridge):
+            return None
+        return self.on_free_entries(self.prior)
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None or self.weak:

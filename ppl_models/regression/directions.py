@@ -12,6 +12,7 @@ from ppl_models.core.circular import Angles, whole_turns
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.angles import Wrapped
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.parameters.sites import CircularRegressionPrior
 from ppl_models.regression.formulas import INTERCEPT, Design
 from ppl_models.regression.slopes import Slopes
 
@@ -135,6 +136,9 @@ class AngleSlopes(Slopes):
             self.is_angle, self.wrapped.log_prob(value), self.prior.log_prob(ordinary)
         )
         return jnp.where(self.varies, terms, 0).sum()
+
+    def distribution(self) -> CircularRegressionPrior:
+        return CircularRegressionPrior(self)
 
     def sample(self, key: jax.Array) -> jax.Array:
         keys = jax.random.split(key)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from ppl_models.core.arrays import namespace, static
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.parameters.sites import StandardisedNormal
 from ppl_models.regression.coefficients import WEAK_SCALE, RegressionCoefficients, intercept_shift
 from ppl_models.regression.formulas import INTERCEPT, Design
 
@@ -111,6 +112,11 @@ class Slopes(RegressionCoefficients):
             return 0.0
         terms = self.prior.log_prob(self.pack(value) if self.weak else value)
         return jnp.where(self.varies, terms, 0).sum()
+
+    def distribution(self) -> dist.Distribution | None:
+        if self.weak:
+            return StandardisedNormal(self)
+        return None if self.prior is None else self.on_free_entries(self.prior)
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None or self.weak:

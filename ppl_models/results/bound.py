@@ -1,7 +1,7 @@
 """The base of each family's bound model: a model together with its data."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,10 +14,9 @@ from numpy.typing import ArrayLike
 
 from ppl_models.core.arrays import random_key
 from ppl_models.core.codec import arguments
-from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values, nearest
 from ppl_models.execution.checkpoints import signature
-from ppl_models.inference.alignment import Permutations, swapped_starts
 from ppl_models.inference.target import Program, Target
 from ppl_models.results import densities, known
 from ppl_models.results.counting import Countable
@@ -121,32 +120,3 @@ class BoundModel(Divisible, Countable):
     def __getstate__(self) -> dict[str, Any]:
         # Cached members hold device arrays and closures, and are rebuilt on demand.
         return arguments(self)
-
-    # OLD NAMES, until the families have moved: delete from here to the end of the file.
-
-    def knowing(self: Any, **members: Any) -> Any:
-        vars(self).update(members)
-        return self
-
-    def _sharing_parameters(self, other: Self) -> Self:
-        return other.knowing(layout=self.layout, parameters=self.parameters)
-
-    def nearest(self, values: Values) -> Values:
-        return nearest(self.parameters, values)
-
-    def _swapped(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        return swapped_starts(self.labels, values, rng)
-
-    def _permutations(
-        self, dims: Sequence[str], sort_keys: Callable[[Values], np.ndarray]
-    ) -> Permutations:
-        return Permutations.along(dims, self.layout, self.parameters, self.model.priors, sort_keys)
-
-    def _choose_unit[Chosen](
-        self, unit: str, kinds: Mapping[str, Callable[[Any], Chosen]]
-    ) -> Chosen:
-        require_known("unit", unit, kinds)
-        return kinds[unit](self)
-
-
-Subject = Reportable

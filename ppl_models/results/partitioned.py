@@ -17,7 +17,7 @@ from ppl_models.execution.checkpoints import signature
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.em.step import Divided, EMStep
 from ppl_models.inference.protocol import Engine
-from ppl_models.inference.search import piloted
+from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.findings import Finding
@@ -186,7 +186,7 @@ class Partitioned[Bound: BoundModel](ModelProblem):
         if sample is self.template:
             return sample.starts(rng, count)
         if count is None:
-            return piloted(sample, rng)
+            return starts_from_sample(sample, rng)
         return [
             {name: p.inward(start[name]) for name, p in self.parameters.items()}
             for start in sample.starts(rng, count)
@@ -214,15 +214,3 @@ class Partitioned[Bound: BoundModel](ModelProblem):
             "Cross-validation and predictive checks need the data in memory. Use score() on "
             "held-out rows, or fit a sample of them with init= this fit."
         )
-
-    # OLD NAMES, until the families have moved: delete from here to the end of the file.
-
-    knowing = BoundModel.knowing
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "template":
-            raise AttributeError(name)
-        return getattr(self.template, name)
-
-
-held = kept_frames

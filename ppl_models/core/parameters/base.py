@@ -150,9 +150,6 @@ class Parameter:
     def _as_value(self, grid: Numbers) -> Numbers:
         return grid.reshape((*grid.shape[:-2], *self.shape))
 
-    # OLD NAMES, until the families have moved: delete the next line.
-    spread = embed
-
 
 def centre(rows: Numbers, members: Numbers) -> Numbers:
     """Subtract from each row's ``members`` their mean."""

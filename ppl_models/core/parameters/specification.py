@@ -113,9 +113,6 @@ class Choices:
             raise DataError(f"fixed[{name!r}] must be finite, with NaN for the free entries.")
         return value
 
-    # OLD NAMES, until the families have moved: delete the next line.
-    held = fixed_entries
-
 
 def check_priors(priors: object, names: list[str]) -> None:
     """Refuse a ``priors=`` argument that names no parameter or holds no distribution."""
