@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.progress import Bar
 from ppl_models.execution.stacks import form_of
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
@@ -27,7 +28,7 @@ def _run(run: tuple[em.State, Any, Any], em_step: EMStep, controls: em.Controls)
     return em.iterate(em_step, state, data, controls, count)
 
 
-def _advance(climbs: Sequence[tuple[Climb, int]], bar: Any) -> None:
+def _advance(climbs: Sequence[tuple[Climb, int]], bar: Bar) -> None:
     """Make, in stacked calls, as many of these passes as need no decision by the host."""
     kinds: dict[Any, list[tuple[Climb, int]]] = defaultdict(list)
     flattened = {}
@@ -71,7 +72,7 @@ def _advance(climbs: Sequence[tuple[Climb, int]], bar: Any) -> None:
 
 
 def run_together(
-    searches: Mapping[Any, Steps[Outcome]], bar: Any
+    searches: Mapping[Any, Steps[Outcome]], bar: Bar
 ) -> dict[Any, Outcome | DataError]:
     """Drive every search to its end. One that refuses its data gives the error as its result."""
     results: dict[Any, Outcome | DataError] = {}

@@ -14,6 +14,7 @@ import numpy as np
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.progress import Bar
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
@@ -86,7 +87,7 @@ class Climb:
         self.state, self._scores = state, np.concatenate([self._scores, scores])
         self._stage.put((tuple(state), self._scores, self._behind, self._momentum))
 
-    def run_to(self, n_iter: int, bar: Any) -> Mode:
+    def run_to(self, n_iter: int, bar: Bar) -> Mode:
         self.aim_at(n_iter)
         while not self.has_reached(n_iter):
             if count := self.plain_passes(n_iter):
@@ -96,7 +97,7 @@ class Climb:
                 self.record(self.state, scores)
         return self.mode
 
-    def _some_passes(self, state: em.State, most: int, bar: Any) -> tuple[em.State, np.ndarray]:
+    def _some_passes(self, state: em.State, most: int, bar: Bar) -> tuple[em.State, np.ndarray]:
         step, data, controls = self.em_step, self.data, self.controls
         if isinstance(data, Divided):
             read = data.expect(step, state.upcoming, controls.newton_steps)
@@ -109,7 +110,7 @@ class Climb:
         bar.update(len(scores))
         return state, scores
 
-    def _passes(self, state: em.State, count: int, bar: Any) -> tuple[em.State, np.ndarray]:
+    def _passes(self, state: em.State, count: int, bar: Bar) -> tuple[em.State, np.ndarray]:
         scores = np.zeros((0, 2))
         while len(scores) < count and not (state.converged or state.failed):
             state, more = self._some_passes(state, count - len(scores), bar)
@@ -120,7 +121,7 @@ class Climb:
     def _parameters(self) -> Mapping[str, Parameter]:
         return jax.tree.map(np.asarray, dict(self.data.parameters))
 
-    def _stride(self, count: int, bar: Any) -> np.ndarray:
+    def _stride(self, count: int, bar: Bar) -> np.ndarray:
         here, behind = self.state, self._behind
         if behind is None:
             self._behind, self._momentum = here.best, 1.0

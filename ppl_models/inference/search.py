@@ -15,7 +15,7 @@ from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
-from ppl_models.execution.progress import progress_bar
+from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
@@ -37,7 +37,7 @@ class Reached(Protocol):
 class Resumable[End: Reached](Protocol):
     """What a race needs of a climb."""
 
-    def run_to(self, n_iter: int, bar: Any) -> End:
+    def run_to(self, n_iter: int, bar: Bar) -> End:
         """Carry on until ``n_iter`` iterations are made in all, or the climb has converged."""
 
 
@@ -99,7 +99,7 @@ def race[Runner, End: Reached](
     return rank([ends[i] for i in going], 0), [end.objectives for end in ends]
 
 
-def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Any) -> Out:
+def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Bar) -> Out:
     """Run one race or search by itself, with its climbs side by side on the cores."""
 
     def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
@@ -154,7 +154,7 @@ def search_steps(
     problem: Problem,
     data: Any,
     rng: np.random.Generator,
-    bar: Any,
+    bar: Bar,
     *,
     n_starts: int | None,
     init: Any,
@@ -205,7 +205,7 @@ def _modes_from(
     controls: em.Controls,
     max_iter: int,
     checkpoint: Checkpoint,
-    bar: Any,
+    bar: Bar,
     starts: Iterable[Values],
     earlier: list[Mode],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:

@@ -1,6 +1,6 @@
 """Collapsed EM from one start."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.parts import Parts
+from ppl_models.execution.progress import Bar
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.topics.collapsed.parts import DividedCorpus
 from ppl_models.topics.collapsed.sweeps import WordState
@@ -78,7 +79,7 @@ class CollapsedClimb:
         started = len(self.trace) >= max(self._forming, self._steering) + _WINDOW
         return self._tol > 0 and started and self.trace.has_levelled(_WINDOW, self._tol)
 
-    def run_to(self, n_iter: int, bar: Any) -> Self:
+    def run_to(self, n_iter: int, bar: Bar) -> Self:
         stage = self._stages.within(n_iter)
         if len(self.trace) < n_iter and (saved := stage.get()):
             self._restore(*saved)
