@@ -44,7 +44,8 @@ def plot_climbs(fit: FitQueries[Any], *, ax: "Axes | None" = None) -> "Axes":
         lines += ax.plot(steps, top - climb, marker=".", markevery=[-1], **style)
     ax.set(xscale="log", xlabel="iteration", ylabel="objective below the best")
     ax.set_yscale("symlog", linthresh=1)
-    ax.set_ylim(bottom=-0.1)
+    highest = max(np.max(climb) for climb in climbs)  # a topic model's can overshoot its end
+    ax.set_ylim(bottom=top - highest - 0.1)
     names = ["best start", f"{len(lines) - 1} others"][: len(lines)]
     canvas.key(ax, names, [lines[-1], lines[0]][: len(lines)])
     return ax
