@@ -165,6 +165,7 @@ def test_calibration_compiles_once_and_tells_right_from_wrong(compilations):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("model", "simulate"),
     [

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_count, require_known, warn
-from ppl_models.execution.parts import is_dask
+from ppl_models.execution.parts import is_dask, without_rows
 from ppl_models.hmm.model import HMM
 from ppl_models.inference.engines import random_state
 from ppl_models.tables import columns, containers, labels
@@ -205,7 +205,7 @@ def _table(
         if not is_dask(frame):
             return change(frame, *args)
         return frame.map_partitions(
-            lambda part: change(part, *args), meta=change(frame._meta, *args)
+            lambda part: change(part, *args), meta=change(without_rows(frame), *args)
         )
 
     frame = each(data if is_dask(data) else containers.read(data)[0], _kept, names, skip_column)

@@ -18,6 +18,7 @@ from dask.dataframe.dispatch import concat
 
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.execution.cluster import PartitionParts, Scattered, reduced, task
+from ppl_models.execution.parts import without_rows
 from ppl_models.tables import columns, labels
 
 _KEY, _PARTITION, _ROW = _TAGS = ["__ppl_key", "__ppl_partition", "__ppl_row"]
@@ -187,7 +188,7 @@ class Partitions:
 
     @property
     def _nothing_leaving(self) -> pd.DataFrame:
-        return _leaving(self._selected._meta, np.zeros(0, bool), 0, ())
+        return _leaving(without_rows(self._selected), np.zeros(0, bool), 0, ())
 
     def with_known_categories(self, others: Sequence[Hashable]) -> "Partitions":
         """With every partition's categories declared in all, but for the keys and ``others``."""
@@ -227,12 +228,13 @@ class Partitions:
             ]
         selected = self._selected
         divisions = selected.divisions if selected.known_divisions else None
-        return _frame_of(answers, empty.set_axis(selected._meta.index), divisions=divisions)
+        return _frame_of(answers, empty.set_axis(without_rows(selected).index), divisions=divisions)
 
     def per_group(self, query: Query, empty: Any) -> Any:
         """The lazy result of a query with a row per group, in no particular order."""
         if self.together and empty.index.nlevels == 1:
-            key = self._selected._meta.get(self.together[0], self._selected._meta.index)
+            rows = without_rows(self._selected)
+            key = rows.get(self.together[0], rows.index)
             empty = empty.set_axis(
                 pd.Index([], labels.plain_labels(key).dtype, name=empty.index.name)
             )

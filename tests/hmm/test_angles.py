@@ -204,6 +204,7 @@ def test_minibatches_see_the_same_circle():
 
 
 @SLOW
+@pytest.mark.ci
 def test_ranks_of_angles_are_uniform():
     model = ppl.HMM(1, "von_mises", fixed={"y_concentration": 0.7})
     assert ppl.calibrate(model, np.linspace(-3, 3, 8), replicates=100, draws=200).passed

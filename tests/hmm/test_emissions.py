@@ -142,6 +142,7 @@ def test_a_family_scores_like_scipy_and_recovers_its_parameters(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_every_family_works_under_every_engine(name):

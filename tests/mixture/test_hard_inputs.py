@@ -189,7 +189,11 @@ def test_degenerate_data_fits(name, method):
     options = {"nuts": {"draws": 50, "warmup": 50}, "svi": {"max_iter": 300}}.get(method, {})
     fit = PLAIN.fit(DEGENERATE[name], method, **options)
     oracle.assert_fits(fit)
-    assert fit.trustworthy or fit.draws is not None
+    if method in ("em", "map"):
+        assert fit.trustworthy
+    else:  # so few draws need not mix, but each is a mixture
+        np.testing.assert_allclose(fit.draws["weights"].sum(-1), 1)
+        assert (np.linalg.eigvalsh(fit.draws["covariance"]) > 0).all()
 
 
 @pytest.mark.parametrize("name", DEGENERATE)

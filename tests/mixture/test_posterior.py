@@ -48,6 +48,7 @@ def test_predictions_average_over_the_draws():
 
 
 @slow
+@pytest.mark.ci
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 def test_calibration(covariance):
     y = ppl.datasets.simulate_clusters(100, 2, 2).data
