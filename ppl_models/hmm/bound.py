@@ -38,6 +38,8 @@ PILOT = 30_000
 @storable("bound_hmm")
 @dataclass(eq=False)
 class BoundHMM(BoundSequences):
+    """Adds what the engines need to `BoundSequences`, whose `learn` reads the data."""
+
     em_step = em_step
 
     def _for_engines(self, data: PreparedSequences) -> PreparedSequences:

@@ -34,8 +34,8 @@ class Parameterisation:
             coords |= channel.coords(profile)
         for predictor in model.predictors:
             coords |= predictor.coords(encoding.designs[predictor.stem], encoding.subjects)
-        dims = [each.parameter_dims() for each in (*model.chain.estimated, *model.channels)]
-        return Layout({name: axes for own in dims for name, axes in own.items()}, coords)
+        dims = {name: axes for part in model.parts for name, axes in part.parameter_dims().items()}
+        return Layout(dims, coords)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 from numpy.typing import ArrayLike
 
@@ -104,11 +105,12 @@ class MarkovSpecification:
 
     @property
     def _n_own_states(self) -> int:
-        return (
-            len(self.states)
-            if isinstance(self.states, Sequence) and not isinstance(self.states, str)
-            else self.states
-        )
+        return len(self.states) if isinstance(self.states, tuple) else cast(int, self.states)
+
+    @property
+    def parts(self) -> tuple[LabelProbabilities | Channel, ...]:
+        """All that has parameters: the first state, the moves and each channel."""
+        return (*self.chain.estimated, *self.channels)
 
     @property
     def n_states(self) -> int:
@@ -236,5 +238,4 @@ class MarkovSpecification:
 
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""
-        words = [each.weak_priors() for each in (*self.chain.estimated, *self.channels)]
-        return {name: text for own in words for name, text in own.items()}
+        return {name: text for part in self.parts for name, text in part.weak_priors().items()}

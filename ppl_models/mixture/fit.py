@@ -1,4 +1,4 @@
-"""The fitted mixtures: their predictions together with their plots."""
+"""The fitted mixtures: their plots, joined to `predict` and the rest of `results.predictions`."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ def resolve(family: FamilyName) -> Family:
     if isinstance(family, str) and family in FAMILIES:
         return FAMILIES[family]
     if isinstance(family, type) and issubclass(family, dist.Distribution):
-        return _family_of(family)
+        return _family_of(family)  # type: ignore[arg-type]  # a class is hashable
     if not isinstance(family, str):
         raise DataError(
             "An emission is a family's name or a NumPyro distribution class such as "

@@ -21,10 +21,7 @@ from ppl_models.inference.target import Program, Target
 from ppl_models.results import densities, known
 from ppl_models.results.counting import Countable
 from ppl_models.results.division import Divisible
-from ppl_models.results.protocol import Reportable
 from ppl_models.tables import containers
-
-__all__ = ["BoundModel", "Reportable", "digest"]
 
 
 def digest(*arrays: ArrayLike) -> str:

@@ -8,7 +8,6 @@ from scipy import stats
 
 import ppl_models as ppl
 from ppl_models.execution.mapping import one_draw, pooled
-from ppl_models.hmm.results.checks import feeds_forward
 from ppl_models.inference import engines
 from ppl_models.results.loo import _refitted
 
@@ -48,7 +47,7 @@ def filtered(y, hidden=()):
     ],
 )
 def test_a_step_is_scored_ahead_only_if_later_rows_read_it(model, expected):
-    assert feeds_forward(model) == expected
+    assert model.feeds_forward == expected
     assert model.problem(FRAME, "em", {}).checks("step").unit == (
         "step_ahead" if expected else "step"
     )

@@ -93,7 +93,7 @@ def test_the_real_vocabulary_keeps_null(shared):
         (lambda: Corpus([[1, 1]], ["a"]), "2 words but 1 labels"),
         (lambda: Corpus.from_triplets([[0, 0, 2], [0, 0, -1]]), "'c' must .* row 1"),
         (lambda: Corpus.from_triplets([[0.5, 0, 1]]), "'d' must hold whole"),
-        (lambda: Corpus.from_triplets([[10**12, 0, 1]]), "imply 1,000,000,000,001 documents"),
+        (lambda: Corpus.from_triplets([[10**12, 0, 1]]), "from 0 to 99,999,999"),
         (lambda: Corpus.from_triplets([[0, 2, 1]], words=["a", "b"]), "'v' must .* 0 to 1"),
         (lambda: Corpus.from_tokens(["a b"]), "from_texts"),
         (lambda: Corpus.from_tokens([["a"], [None]]), "missing label at row 1"),

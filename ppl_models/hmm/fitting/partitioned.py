@@ -14,7 +14,7 @@ from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.categorical import MAX_SYMBOLS
 from ppl_models.regression.formulas import MAX_TERMS, Design, variables
-from ppl_models.results.partitioned import Partitioned, SortedRows, held
+from ppl_models.results.partitioned import Partitioned, Rows, kept_frames
 from ppl_models.tables import columns, statistics
 from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 from ppl_models.tables.times import Clock, Intervals
@@ -92,7 +92,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
             "Random intercepts cannot be fitted on a Dask DataFrame. Fit a sample of the subjects "
             f"in memory, or one model each with by={model.subject!r} and no (1 | ...) term."
         )
-    frames, n_rows = held(source)
+    frames, n_rows = kept_frames(source)
     profiles = []
     for i, channel in enumerate(model.channels):
         shown = (
@@ -116,7 +116,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
     template = BoundHMM(model, encoding, None)
     return Partitioned.of(
         template,
-        SortedRows(source, template.on_partition),
+        Rows(source, template.on_partition),
         frames,
         template.on_steps(joined(samples)),
     )

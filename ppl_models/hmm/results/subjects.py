@@ -1,4 +1,4 @@
-"""Predictions for subjects that a model with random intercepts was not fitted to."""
+"""Bind a fit to the data of a query, estimating the random intercepts of any new subjects."""
 
 from collections.abc import Callable
 from dataclasses import replace

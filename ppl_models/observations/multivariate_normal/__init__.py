@@ -1,4 +1,4 @@
-"""The multivariate normal of every family, with missing cells and a closed-form M-step.
+"""The multivariate normal of HMMs and mixtures, with missing cells and a closed-form M-step.
 
 `log_density` and `expected_moments` read plain rows, and `maximise` is the M-step. A kernel that
 lays out its own rows, as the mixture's does, is built from the same parts: `conditioning` scores a

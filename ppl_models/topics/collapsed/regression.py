@@ -105,13 +105,11 @@ class ResponseRegression:
         entropy = (
             np.linalg.slogdet(inverse)[1].sum() + free.sum() * np.log(2 * np.pi * math.e)
         ) / 2
-        if scatter is None:
-            distance = ((coef - mean) * _times(prior, coef - mean)).sum() + (
-                prior * covariance
-            ).sum()
-            log_prior = -distance / 2
-        else:
+        if isinstance(p, PooledCoefficients):
             log_prior = p.log_density(scatter)
+        else:
+            distance = ((coef - mean) * _times(prior, coef - mean)).sum()
+            log_prior = -(distance + (prior * covariance).sum()) / 2
         # With its prior's Jacobian, sigma's part is the same in any units.
         log_prior += sigma.log_prior + (np.log(self.unit).sum() if sigma.log_prior else 0)
         objective = float(log_likelihood + entropy + log_prior)
