@@ -228,7 +228,7 @@ def test_switching_regressions_with_three_links(x64):
     prepared = truth.model.prepare(data.head(30))
     densities = [
         jax.jit(lambda values: log_density(program, (prepared,), {}, values)[0])(truth.values)
-        for program in (truth.model.program, enum(truth.model.enumerated_program, -1))
+        for program in (truth.model.program, enum(truth.model.enumerated_program, -2))
     ]
     np.testing.assert_allclose(*densities, atol=1e-9, rtol=0)
 
