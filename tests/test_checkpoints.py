@@ -91,6 +91,8 @@ def _sample_until_killed(path):
     MODEL.fit(panel(), "nuts", draws=300, checkpoint=path)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_process_resumes(tmp_path, monkeypatch):
     process = multiprocessing.get_context("spawn").Process(
         target=_sample_until_killed, args=[tmp_path / "fit"]

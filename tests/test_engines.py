@@ -111,6 +111,8 @@ def test_alignment_undoes_any_relabelling(n_states, seed):
         {"batch_size": 25},
     ],
 )
+@pytest.mark.slow
+@pytest.mark.ci
 def test_other_guides_and_minibatches_find_the_posterior(posterior, options):
     fit = MODEL.fit(PANEL, "svi", **options)
     exact, approximate = posterior.summary(), fit.summary()

@@ -71,6 +71,8 @@ def saved(tmp_path_factory):
     return fit, path
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_another_process_gets_identical_results(saved, tmp_path):
     fit, path = saved
     code = (

@@ -93,6 +93,8 @@ def test_zeros_in_a_flat_start_stay_zero(y):
     assert (fit.values["initial"][1], fit.values["transition"][1, 0]) == (0, 0)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_covariates_with_ruled_out_moves_and_a_fixed_effect():
     panel, held = ppl.datasets.simulate_panel(10, 60).data, np.full((3, 2, 3), NAN)
     held[1, 1, 2] = 0.75

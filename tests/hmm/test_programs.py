@@ -52,6 +52,8 @@ def test_value_and_gradient_equal_brute_force(x64, batch, varying):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_second_derivatives_in_every_mode_with_structural_zeros(x64):
     y = jnp.array([0.1, 2.0, jnp.nan, 1.5, 40.0])
 

@@ -112,6 +112,8 @@ def test_known_states_pin_the_labels_and_wholly_known_ones_give_counts():
 
 
 @pytest.mark.parametrize("method", ["em", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_weight_of_two_is_the_sequence_twice(method):
     def model(**options):
         return ppl.HMM(
@@ -184,6 +186,8 @@ def study():
     return truth, data, POOLED.fit(data.query("trial < 70"))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_pooling_recovers_the_sds_and_predicts_best(study):
     truth, data, fit = study
     past, plain = data.query("trial < 70"), ppl.HMM(2, "normal", sequence="subject", order="trial")
