@@ -8,11 +8,14 @@ import pickle
 
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from arviz_stats.utils import ELPDDataLOO
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
 
-from ppl_models.core.numpyro_internals import mask_of, pytree_fields
+from ppl_models.core.numpyro_internals import ScanSubstitutions, mask_of, pytree_fields
 from ppl_models.core.parameters.priors import in_order
 from ppl_models.execution import internals
 from ppl_models.inference.nuts.kernel import Position, Tuning, no_u_turn
@@ -25,6 +28,13 @@ def test_numpyro_masked_distribution_keeps_its_mask():
     mask = np.array([True, False])
     masked = dist.Normal(np.zeros(2), validate_args=False).mask(mask)
     np.testing.assert_array_equal(mask_of(masked), mask)
+
+
+def test_numpyro_scan_lists_its_substitute_stack():
+    given, recorder = {"x": jax.numpy.arange(3.0)}, ScanSubstitutions()
+    with handlers.substitute(data=given), recorder:
+        scan(lambda *_: (None, numpyro.sample("x", dist.Normal())), None, None, length=3)
+    assert recorder.values is given
 
 
 def test_numpyro_flattens_by_gather_pytree_data_fields():

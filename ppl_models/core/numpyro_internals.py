@@ -1,7 +1,8 @@
-"""What the library needs of NumPyro's distributions, and NumPyro does not make public."""
+"""What the library needs of NumPyro, and NumPyro does not make public."""
 
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
+from numpyro.primitives import Message, Messenger
 
 
 def mask_of(masked: dist.MaskedDistribution) -> ArrayLike:
@@ -16,3 +17,16 @@ def pytree_fields(cls: type[dist.Distribution]) -> tuple[tuple[str, ...], tuple[
     """
     arrays, static = cls.gather_pytree_data_fields(), cls.gather_pytree_aux_fields()
     return tuple(sorted(arrays)), tuple(sorted(static))
+
+
+class ScanSubstitutions(Messenger):
+    """Keeps, as ``values``, what the outermost ``substitute`` gives to the sites of a ``scan``."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, ArrayLike] = {}
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            for kind, given in msg["kwargs"]["substitute_stack"][-1:]:
+                self.values = given if kind == "substitute" and isinstance(given, dict) else {}

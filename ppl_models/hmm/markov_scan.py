@@ -6,9 +6,12 @@ in one, but otherwise the states can come first, and each emission can have a ``
 
 from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 from numpyro import handlers
+
+from ppl_models.core.numpyro_internals import ScanSubstitutions
 
 
 def markov_scan[Step](
@@ -34,9 +37,14 @@ def markov_scan[Step](
             emission(state, step)
         return state, None
 
-    with handlers.trace() as sites:
+    substituted = ScanSubstitutions()
+    with handlers.trace() as sites, substituted:
         scan(advance, start, steps)
     if not enumerated:
-        (states,) = (site["value"] for site in sites.values() if site["type"] == "sample")
+        (site,) = (site for site in sites.values() if site["type"] == "sample")
+        # The same states as the scan's own, but not traced back to the chain's parameters.
+        given = substituted.values.get(site["name"])
+        is_whole = given is not None and jnp.shape(given) == site["value"].shape
+        states = given if is_whole else site["value"]
         for emission in emissions:
             scan(lambda _, row: (None, emission(*row)), None, (states, steps))

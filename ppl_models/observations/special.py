@@ -26,6 +26,24 @@ class Gamma(Family):
         return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)
 
 
+class RowMultinomial(dist.Distribution):
+    """A multinomial whose total is data. NumPyro's is static, so it cannot vary in a ``scan``."""
+
+    pytree_data_fields = ("probs", "total_count")
+    arg_constraints = dist.MultinomialProbs.arg_constraints
+    support = dist.constraints.independent(dist.constraints.nonnegative_integer, 1)
+
+    def __init__(self, probs: Float[Array, "*batch column"], total_count: Array) -> None:
+        batch_shape = jnp.broadcast_shapes(probs.shape[:-1], total_count.shape)
+        self.probs = jnp.broadcast_to(probs, (*batch_shape, probs.shape[-1]))
+        self.total_count = jnp.broadcast_to(total_count, batch_shape)
+        super().__init__(batch_shape, probs.shape[-1:], validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        plain = dist.MultinomialProbs(self.probs, self.total_count, validate_args=False)
+        return plain.log_prob(value)
+
+
 class Multinomial(Family):
     """Counts over several columns. Each row's total is taken as given."""
 
@@ -47,7 +65,7 @@ class Multinomial(Family):
 
     def given_missing(self, arguments: Values, y: Array) -> tuple[dist.Distribution, Array]:
         y = jnp.nan_to_num(y)
-        return self.distribution(arguments | {"total_count": y.sum(-1)}), y
+        return RowMultinomial(arguments["probs"], y.sum(-1)), y
 
     def log_density(self, arguments: Values, y: Array, *, partly_missing: bool) -> Array:
         y, gammaln = jnp.nan_to_num(y[:, None]), jax.scipy.special.gammaln

@@ -111,7 +111,7 @@ def test_known_states_pin_the_labels_and_wholly_known_ones_give_counts():
     np.testing.assert_allclose(every.params["transition"], counts.iloc[::-1, ::-1])
 
 
-@pytest.mark.parametrize("method", ["em", pytest.param("map", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["em", "map"])
 @pytest.mark.slow
 @pytest.mark.ci
 def test_a_weight_of_two_is_the_sequence_twice(method):
