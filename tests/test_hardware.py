@@ -50,6 +50,8 @@ def test_an_accelerators_wide_blocks_give_the_same_fit(model, data, monkeypatch)
         (ppl.GaussianMixture(3), lambda: ppl.datasets.simulate_clusters(5000).data),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_pass_in_parts_gives_the_same_fit(model, data, monkeypatch):
     rows = data()
     wanted = model.fit(rows, **STEPS)

@@ -39,6 +39,8 @@ def kill_at(call, method, client, monkeypatch):
     return killed
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_hidden_markov_model_outlives_a_worker(client, monkeypatch):
     frame = panel()
     model = ppl.HMM(2, {"rt": "normal", "answer": "categorical"}, sequence="subject", order="trial")
@@ -50,6 +52,8 @@ def test_a_hidden_markov_model_outlives_a_worker(client, monkeypatch):
     assert_series_equal(ours.decode(data).compute(), wanted.decode(frame))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_topic_model_outlives_a_worker(client, monkeypatch):
     frame, options = triplets()[0], {"n_starts": 1, "max_iter": 12, "tol": 0}
     killed = kill_at(6, "step", client, monkeypatch)

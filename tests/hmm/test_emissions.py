@@ -233,6 +233,8 @@ def test_switching_regressions_with_three_links(x64):
     np.testing.assert_allclose(*densities, atol=1e-9, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_switching_autoregression():
     model = ppl.HMM(2, ppl.Emission("normal", loc="lag(y) + lag(y, 2)"), sequence="id")
     coefficients = np.array([[0, 0.8, -0.3], [3, -0.4, 0.2]])

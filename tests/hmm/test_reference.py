@@ -121,6 +121,8 @@ def test_gp3sequences_results_at_its_fitted_parameters(gp3):
 
 
 @pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_port_follows_gp3sequences_from_its_start(gp3):
     case, frame = gp3
     result = port(
@@ -227,6 +229,8 @@ def test_biofam_beats_both_r_packages_on_any_seed(shared, seeds):
     assert min(model.fit(frame, seed=seed).log_likelihood for seed in seeds) >= -3044.04
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_nuts_matches_posteriordb(shared):
     reference = shared.reference("posteriordb")["posteriors"]["hmm_example"]["parameters"]
     model = ppl.HMM(

@@ -28,8 +28,9 @@ def drawn_texts(figure, monkeypatch):
     return boxes
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.ci), 10])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_nothing_overlaps_or_is_cut_off(family, count, monkeypatch):
     for name, plot in family(count).items():
         figure = np.ravel(plot())[0].figure
