@@ -113,3 +113,14 @@ def test_fitting_leaves_jax_settings_alone():
     ppl.HMM(2, "normal").fit([0.0, 0.1, 3.0, 3.2]).decode()
     assert dict(jax.config.values) == before
     assert jax.numpy.ones(1).dtype == "float32"
+
+
+def test_the_tests_and_the_manual_assume_no_platform():
+    root, text_files = PACKAGE.parent, (".read_text", ".write_text")
+    assert not [path for path in (root / "docs").iterdir() if path.is_symlink()]
+    for path in [*PACKAGE.rglob("*.py"), *(root / "tests").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute):
+                assert node.attr != "SIGKILL", path
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(text_files):
+                assert "utf-8" in ast.unparse(node), (path, node.lineno)

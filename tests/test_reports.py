@@ -1,6 +1,8 @@
 """The options of ``summary``, and names that could be taken for one another."""
 
+import dataclasses
 import functools
+import re
 
 import arviz as az
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import ppl_models as ppl
 from ppl_models.core.parameters import Layout
-from ppl_models.results import groups
+from ppl_models.results import diagnostics, groups
 
 Y = np.random.default_rng(0).normal(4 * (np.arange(200) // 10 % 2))
 
@@ -142,3 +144,23 @@ def test_any_names_of_sites_keep_their_own_results():
     for group in (fit.params, fit.idata["posterior"]):
         assert [round(float(value.mean())) for value in group.data_vars.values()] == [*range(6)]
     assert fit.idata["posterior_predictive"]["y_per_s"].shape == (4, 1000, 3)
+
+
+def test_a_rare_switch_of_labels_does_not_read_as_none():
+    fit = fitted("em")
+    report = dataclasses.replace(fit.report, relabelled=1 / 4000)
+    finding = next(diagnostics.of_estimate(fit.problem, fit.values, report))
+    assert finding.message.startswith("Labels switched in 0.025% of the draws")
+
+
+def test_a_low_effective_sample_size_is_set_beside_the_total_that_is_needed():
+    rng, fit = np.random.default_rng(0), fitted("em")
+    draws = {"a": rng.normal(size=(4, 100)).repeat(2, 1)[:, :100]}
+    zeros = np.zeros((4, 100))
+    stats = {"diverging": zeros, "tree_depth": zeros, "energy": rng.normal(size=(4, 100))}
+    options = {"chains": 4, "max_tree_depth": 10}
+    report = dataclasses.replace(fit.report, method="nuts", sample_stats=stats, options=options)
+    findings = diagnostics.of_run(fit.problem, fit.values, draws, report)
+    (message,) = (finding.message for finding in findings if finding.code == "ess")
+    size, needed = re.search(r"is (\d+) for 'a' over all chains.* at least (\d+)", message).groups()
+    assert 100 < int(size) < int(needed) == 400
