@@ -1,6 +1,7 @@
 """What the library needs of NumPyro, and NumPyro does not make public."""
 
 import numpyro.distributions as dist
+from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.primitives import Message, Messenger
 
@@ -24,7 +25,7 @@ class ScanSubstitutions(Messenger):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[str, ArrayLike] = {}
+        self.values: dict[str, Array] = {}
 
     def postprocess_message(self, msg: Message) -> None:
         if msg["type"] == "control_flow":
