@@ -12,9 +12,8 @@ from ppl_models.execution import hardware
 SCRIPT = Path(__file__).with_name("stand_in_accelerator.py")
 
 
-@pytest.mark.parametrize(
-    "calls", ["essentials", pytest.param("everything", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("calls", [pytest.param("essentials", marks=pytest.mark.ci), "everything"])
+@pytest.mark.slow
 def test_calls_run_where_they_should_beside_an_accelerator(calls, python):
     output = python(SCRIPT, calls, XLA_FLAGS="--xla_force_host_platform_device_count=2")
     report = json.loads(output)

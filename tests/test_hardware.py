@@ -64,6 +64,8 @@ def test_a_pass_in_parts_gives_the_same_fit(model, data, monkeypatch):
     np.testing.assert_allclose(*gradients, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
     panel, truth, _ = ppl.datasets.simulate_panel(700)
     panel, (rows, mixture, _) = (
@@ -86,6 +88,8 @@ def test_queries_in_pieces_keep_the_rows_order(monkeypatch):
         np.testing.assert_allclose(ours, whole, rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_forecast_in_groups_gives_each_sequence_its_own():
     rolls, truth, _ = ppl.datasets.simulate_casino(70 * 9)
     sequences = rolls["roll"].to_numpy().reshape(70, 9)

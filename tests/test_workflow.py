@@ -152,6 +152,8 @@ def heavy_tailed(truth, seed):
     return frame.assign(y=truth.values["y_loc"][state] + truth.values["y_scale"][state] * noise)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_calibration_compiles_once_and_tells_right_from_wrong(compilations):
     model, y = ppl.HMM(1, "normal"), SERIES.head(100)
     right = ppl.calibrate(model, y, replicates=60, chains=1, draws=200)

@@ -62,6 +62,8 @@ def test_a_topic_model_outlives_a_worker(client, monkeypatch):
     assert_same_fit(ours, ppl.LDA(3).fit(ppl.Corpus.from_triplets(frame), **options))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_mixture_converges_to_the_same_fit(client):
     frame, model = clusters()[["x1", "x2"]].dropna(), ppl.GaussianMixture(3)
     start = model.fit(frame, n_starts=1, max_iter=1, tol=0)

@@ -202,6 +202,8 @@ def test_missing_cells_of_a_multivariate_normal_are_integrated_out():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_switching_regressions_with_three_links(x64):
     rng = np.random.default_rng(0)
     emissions = {

@@ -49,6 +49,8 @@ def test_forecasts_equal_brute_force():
     np.testing.assert_allclose(forecast.loc[1, "y_mean"], KNOWN.forecast(Y[:2], 3)["y_mean"])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_forecasts_use_future_covariates_and_do_not_guess_them():
     past, future = PANEL.query("trial < 37"), PANEL.query("trial >= 37")
     forecast = TRUTH.forecast(past, 3, future=future[["subject", "trial", "reward"]][::-1])
