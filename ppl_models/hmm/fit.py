@@ -11,7 +11,7 @@ from ppl_models.core.errors import require_count, require_known, require_probabi
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.execution.mapping import one_draw
-from ppl_models.hmm.bound import BoundHMM
+from ppl_models.hmm.problem import BoundHMM
 from ppl_models.hmm.results import forecasts, plots, queries, subjects
 from ppl_models.hmm.results.checks import sequence_log_likelihoods
 from ppl_models.hmm.results.dynamics import CovariateRows, dwell_times, stationary

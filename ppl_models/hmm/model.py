@@ -12,11 +12,11 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Layout
 from ppl_models.hmm import programs
-from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.data.panel import panel_of
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.fit import HMMFit, HMMMixtureFit
 from ppl_models.hmm.fitting.keys import bind_each
+from ppl_models.hmm.problem import BoundHMM
 from ppl_models.hmm.specification import Emissions, MarkovSpecification
 from ppl_models.workflow.model import Model
 

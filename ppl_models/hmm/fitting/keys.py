@@ -8,13 +8,13 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
-from ppl_models.hmm.bound import BoundHMM
 from ppl_models.hmm.data import gaps
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding
 from ppl_models.hmm.data.reading import read_frame
 from ppl_models.hmm.data.rows import SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.parameterisation import Parameterisation
+from ppl_models.hmm.problem import BoundHMM
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.tables.keys import key_codes
 

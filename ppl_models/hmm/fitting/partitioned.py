@@ -7,10 +7,10 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
-from ppl_models.hmm.bound import PILOT, BoundHMM
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, symbols_of
 from ppl_models.hmm.data.reading import read_frame, with_steps
 from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.problem import PILOT, BoundHMM
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.categorical import MAX_SYMBOLS
 from ppl_models.regression.formulas import MAX_TERMS, Design, variables
