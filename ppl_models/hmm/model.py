@@ -106,9 +106,16 @@ class HMM(MarkovModel[HMMFit]):
     fit_class = HMMFit
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _InClusters:
+    """A base's fields come first, and ``clusters`` is the first argument of `HMMMixture`."""
+
+    clusters: int
+
+
 @storable("hmm_mixture")
-@dataclass(frozen=True, eq=False, repr=False, init=False)
-class HMMMixture(MarkovModel[HMMMixtureFit]):
+@dataclass(frozen=True, eq=False, repr=False)
+class HMMMixture(MarkovModel[HMMMixtureFit], _InClusters):
     """Clusters of whole sequences, each cluster with a hidden Markov model of its own.
 
     It is one chain whose states are named ``"<cluster>:<state>"``, with no moves between clusters.
@@ -128,20 +135,18 @@ class HMMMixture(MarkovModel[HMMMixtureFit]):
     [0, 1, 0, 1]
     """
 
-    clusters: int
+    states: int | Sequence[Hashable]
+    emissions: Emissions
 
     fit_class = HMMMixtureFit
 
-    def __init__(
-        self, clusters: int, states: int | Sequence[Hashable], emissions: Emissions, **options: Any
-    ) -> None:
-        require_count("The number of clusters", clusters)
-        if options.get("initial") == "stationary":
+    def __post_init__(self) -> None:
+        require_count("The number of clusters", self.clusters)
+        if self.initial == "stationary":
             raise DataError(
                 "A mixture has no one stationary distribution: 'initial' holds its weights."
             )
-        object.__setattr__(self, "clusters", clusters)
-        MarkovModel.__init__(self, states=states, emissions=emissions, **options)
+        super().__post_init__()
 
     @property
     def n_clusters(self) -> int:

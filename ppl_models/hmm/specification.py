@@ -8,6 +8,7 @@ from typing import cast
 from numpy.typing import ArrayLike
 
 from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.frozen import Fields, Frozen
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
 from ppl_models.observations.channel import Channel
@@ -25,7 +26,7 @@ type Emissions = Mapping[Hashable, Emission | FamilyName] | Emission | FamilyNam
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class MarkovSpecification:
+class MarkovSpecification(Frozen):
     """The arguments of `HMM` and `HMMMixture`, which `HMM` describes."""
 
     states: int | Sequence[Hashable]
@@ -40,9 +41,18 @@ class MarkovSpecification:
     priors: str | Mapping[str, Prior] = "weak"
     fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
 
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        kept, states, emissions = super()._converted(given), given["states"], given["emissions"]
+        if isinstance(states, Iterable) and not isinstance(states, str):
+            kept["states"] = tuple(states)
+        kept["emissions"] = dict(emissions) if isinstance(emissions, Mapping) else {"y": emissions}
+        if isinstance(sequence := given.get("sequence"), list | tuple):
+            names = list(dict.fromkeys(sequence))
+            kept["sequence"] = names if len(names) > 1 else [*names, None][0]
+        return kept
+
     def __post_init__(self) -> None:
-        if isinstance(self.states, Iterable) and not isinstance(self.states, str):
-            object.__setattr__(self, "states", tuple(self.states))
         require_count("The number of states", self._n_own_states)
         if self.n_states > MAX_STATES:
             raise DataError(f"{self.n_states:,} states is more than the limit of {MAX_STATES}.")
@@ -50,19 +60,14 @@ class MarkovSpecification:
             raise DataError(
                 f"The names of the states must differ, but are {listed(self.state_labels)}."
             )
-        emissions = self.emissions if isinstance(self.emissions, Mapping) else {"y": self.emissions}
-        if not emissions:
+        if not self.emissions:
             raise DataError(
                 "emissions must map at least one column to a family, as in {'y': 'normal'}."
             )
-        object.__setattr__(self, "emissions", dict(emissions))
         self._check_roles()
         self._check_formulas()
 
     def _check_roles(self) -> None:
-        if isinstance(self.sequence, list | tuple):
-            names = list(dict.fromkeys(self.sequence))
-            object.__setattr__(self, "sequence", names if len(names) > 1 else [*names, None][0])
         roles = [("order", self.order), ("known", self.known), ("weights", self.weights)]
         for role, name in [*roles, *(("sequence", name) for name in self.key_columns)]:
             if name is not None and not columns.is_name(name):

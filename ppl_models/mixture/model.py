@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.frozen import Fields
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.mixture import parameters, programs
 from ppl_models.mixture.bound import BoundMixture
@@ -50,15 +51,19 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     def depths(self) -> tuple[int, ...]:
         raise NotImplementedError
 
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        kept = super()._converted(given)
+        if (columns := given.get("columns")) is not None:
+            kept["columns"] = names = (columns,) if isinstance(columns, str) else tuple(columns)
+            if not names or len(set(names)) < len(names):
+                raise DataError(f"columns must name different columns, not [{listed(names)}].")
+        return kept
+
     def _check(self) -> None:
         for size in self.sizes:
             require_count("n_components", size)
         require_few_paths(self.sizes)
-        if self.columns is not None:
-            names = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
-            if not names or len(set(names)) < len(names):
-                raise DataError(f"columns must name different columns, not [{listed(names)}].")
-            object.__setattr__(self, "columns", names)
         self._check_choices(list(self.weak_priors()))
 
     def bind(
@@ -104,41 +109,6 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         """The one argument of `program` and `enumerated_program`."""
         return self.bind(data, weights=weights, labels=labels).for_programs()
 
-    def fit(
-        self,
-        data: Any,
-        method: str = "em",
-        *,
-        seed: int | None = 0,
-        progress: bool | None = None,
-        weights: Any = None,
-        labels: Any = None,
-        **options: Any,
-    ) -> Any:
-        """Fit the model, with the options of `Model.fit` and these.
-
-        Parameters
-        ----------
-        weights : column name, Series or array, optional
-            How many times each row counts.
-        labels : column name, Series or array, optional
-            Each row's first-layer component, or a missing value where it is unknown. Labels other
-            than ``0, 1, ...`` become the components' names.
-        init : {"kmeans", "random", "ward", "mixture"}, fit or dict, optional
-            One kind of starting clustering, in place of several; or values to start from.
-        stochastic : bool or int
-            Run so many iterations of stochastic EM (True: 100) from each start, before exact EM.
-
-        Examples
-        --------
-        >>> import ppl_models as ppl
-        >>> y, labels = [5.1, 0.2, 4.8, -0.1, 5.0, 0.0], ["big", "small", None, None, None, None]
-        >>> ppl.GaussianMixture(2).fit(y, labels=labels).predict([4.9, 0.3]).tolist()
-        ['big', 'small']
-        """
-        roles = {"weights": weights, "labels": labels}
-        return super().fit(data, method, seed=seed, progress=progress, **roles, **options)
-
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if isinstance(problem, Partitioned):
             problem.sample = _Mixture.configure(self, problem.sample, method, options)
@@ -150,7 +120,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
             stochastic = _STOCHASTIC_ITERATIONS if stochastic is True else stochastic
             require_count("stochastic", stochastic)
             problem = replace(problem, stochastic=stochastic)
-        return super().configure(problem, method, options)
+        return problem
 
 
 def _numbered(labels: tuple[Hashable, ...]) -> bool:
@@ -251,13 +221,17 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     loc_name = "loc_1"
     enumerated_program = staticmethod(programs.deep_enumerated_program)
 
-    def __post_init__(self) -> None:
-        for name in ("n_components", "n_factors"):
-            given = getattr(self, name)
-            counts = list(given) if np.ndim(given) else [given]
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        kept = super()._converted(given)
+        for name in sorted(given.keys() & {"n_components", "n_factors"}):
+            counts = list(given[name]) if np.ndim(given[name]) else [given[name]]
             for count in counts:
                 require_count(name, count)
-            object.__setattr__(self, name, tuple(map(int, counts)))
+            kept[name] = tuple(map(int, counts))
+        return kept
+
+    def __post_init__(self) -> None:
         if not self.sizes or len(self.sizes) != len(self.n_factors):
             raise DataError(
                 f"n_components and n_factors need one entry per layer, but are {self.sizes} and "

@@ -44,7 +44,7 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
             raise DataError("A supervised model needs responses: fit(counts, y=...).")
         if not problem.n_observations:
             raise DataError("Every document is empty, so there is nothing to fit.")
-        return super().configure(problem, method, options)
+        return problem
 
 
 @storable("lda")

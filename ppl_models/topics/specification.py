@@ -1,6 +1,7 @@
 """The arguments of the topic models, checked, and what follows from them without any data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.frozen import Fields
 from ppl_models.results.fit import Fit
 from ppl_models.workflow.model import Model
 
@@ -45,6 +47,16 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
     supervised: ClassVar[bool] = False
     max_topics: ClassVar[int] = 2000
 
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        kept = super()._converted(given)
+        for name in ("alpha", "beta", "mu", "Omega"):
+            # What is not a number stays as it is, to be refused by name.
+            with suppress(TypeError, ValueError):
+                if given.get(name) is not None:
+                    kept[name] = np.asarray(given[name], float).tolist()
+        return kept
+
     def __post_init__(self) -> None:
         require_count("n_topics", self.n_topics)
         if self.n_topics > self.max_topics:
@@ -61,12 +73,6 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
             if name in self.fixed or name not in self.parameter_names:
                 raise DataError(f"{name} is already set by fixed= or priors=. Give it once.")
             _numbers(name, given, shape, positive=True)
-            self._keep(name, given)
-
-    def _keep(self, name: str, given: ArrayLike | None) -> None:
-        """Copy an argument as plain numbers, so that the caller cannot change it."""
-        if given is not None:
-            object.__setattr__(self, name, np.asarray(given, float).tolist())
 
     @property
     def parameter_names(self) -> list[str]:
@@ -114,8 +120,6 @@ class SupervisedSpecification[Result: Fit[Any]](TopicSpecification[Result]):
             )
         if not np.allclose(omega, omega.T) or np.linalg.eigvalsh(omega)[0] <= 0:
             raise DataError("Omega must be symmetric and positive definite.")
-        self._keep("Omega", self.Omega)
-        self._keep("mu", self.mu)
 
     @property
     def pooling(self) -> tuple[np.ndarray, float, np.ndarray]:

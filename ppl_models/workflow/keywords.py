@@ -1,31 +1,27 @@
 """Say where an argument belongs, when a model or its ``fit`` is given one that it does not take."""
 
 import dataclasses
-import inspect
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from ppl_models.core.errors import DataError
+from ppl_models.core.frozen import Converting
 from ppl_models.inference import engines
 from ppl_models.inference.options import require_keyword
 
 
-class ConstructorSignature:
-    """Shows documentation tools a model's ``__init__``, where they would show its ``__new__``."""
+class CheckingKeywords(Converting):
+    """Refuses, with a remedy, a keyword that a model's constructor lacks."""
 
-    def __get__(self, instance: object, owner: type) -> inspect.Signature:
-        signature = inspect.signature(owner.__init__)  # type: ignore[misc]
-        return signature.replace(parameters=list(signature.parameters.values())[1:])
-
-
-def check_constructor(cls: type, given: Collection[str]) -> None:
-    """Refuse a keyword that a model's constructor lacks."""
-    known = [field.name for field in dataclasses.fields(cls) if field.init] if given else []
-    for name in given:
-        if name not in known and name in _keywords_of_fit():
-            raise DataError(
-                f"{name}= belongs to fit, as in {cls.__name__}(...).fit(data, {name}=)."
-            )
-        require_keyword(f"argument of {cls.__name__}:", name, known)
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        known = [field.name for field in dataclasses.fields(cls) if field.init]
+        for name in keywords:
+            if name not in known and name in _keywords_of_fit():
+                raise DataError(
+                    f"{name}= belongs to fit, as in {cls.__name__}(...).fit(data, {name}=)."
+                )
+            require_keyword(f"argument of {cls.__name__}:", name, known)
+        return super().__call__(*args, **keywords)
 
 
 def _keywords_of_fit() -> set[str]:

@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import numpy as np
 
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError, require_count, require_known, require_room
+from ppl_models.core.frozen import Fields, Frozen
 from ppl_models.core.limits import MAX_PRIOR_ENTRIES
 from ppl_models.core.parameters import Values, n_free
 from ppl_models.core.parameters.priors import describe_distribution
@@ -43,8 +44,12 @@ def prior_draws(problem: BoundModel, count: int, rng: np.random.Generator, purpo
     return over_draws(problem.draw_prior, seeds, dict(problem.parameters))
 
 
-class Model[Result: Fit[Any]]:
-    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, and no data."""
+class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
+    """The base of every model: a frozen dataclass with ``priors`` and ``fixed``, and no data.
+
+    `fit` is the same for all families. It calls their `bind`, then their `configure`, and then an
+    engine. Neither of the two calls back.
+    """
 
     priors: Any
     fixed: Mapping[str, Any]
@@ -52,15 +57,23 @@ class Model[Result: Fit[Any]]:
     # Keywords of `fit` that carry data, and so go to `bind`.
     inputs: ClassVar[tuple[str, ...]] = ()
     dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
-    __signature__ = keywords.ConstructorSignature()
 
-    def __new__(cls, *args: Any, **given: Any) -> Self:
-        keywords.check_constructor(cls, given)
-        return super().__new__(cls)
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        priors, fixed, kept = given.get("priors"), given.get("fixed"), super()._converted(given)
+        if isinstance(priors, Mapping):
+            kept["priors"] = dict(priors)
+        if isinstance(fixed, Mapping | None):
+            kept["fixed"] = copy.deepcopy(containers.each_to_pandas(fixed or {}))
+        return kept
 
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> Any:
         """The model with its data validated, and its weak priors scaled to that data."""
         raise NotImplementedError
+
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        """The problem to run, after taking the family's own keywords out of ``options``."""
+        return problem
 
     @property
     def _on_dask(self) -> Any:
@@ -76,45 +89,19 @@ class Model[Result: Fit[Any]]:
         """The columns of a Dask DataFrame that the model reads, and the rows that stay together."""
         return self._on_dask.partitions(self, data, fitted, **inputs)
 
-    @scope()
-    def problem(self, data: Any, method: str, options: dict[str, Any]) -> Any:
-        """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``."""
-        inputs = self._take_inputs(options)
-        if not is_dask(data):
-            return self.bind(data, **inputs)
-        if method in engines.ENGINES and method not in self.dask_methods:
-            raise DataError(
-                f"method={method!r} cannot run on a Dask DataFrame. Use method='em', and then for "
-                "a posterior fit a sample that fits in memory, with init= that fit."
-            )
-        # The workers lay the rows out now, in the sizes of the device that will read them.
-        with scope(hardware.choose(options.get("device"))):
-            return self._on_dask.bind(self, self.partitions(data, **inputs), **inputs)
-
-    def _take_inputs(self, options: dict[str, Any]) -> dict[str, Any]:
-        taken = {name: options.pop(name, None) for name in self.inputs}
-        keywords.refuse_inputs(type(self).__name__, self.inputs, options)
-        return {name: value for name, value in taken.items() if value is not None}
-
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""
         raise NotImplementedError
 
     def _check_choices(self, names: list[str], also_fixable: Sequence[str] = ()) -> None:
-        """Validate ``priors`` and ``fixed``, and copy them out of the caller's reach."""
+        """Validate ``priors`` and ``fixed``."""
         check_priors(self.priors, names)
-        if not isinstance(self.fixed, Mapping | None):
+        if not isinstance(self.fixed, Mapping):
             raise DataError(
                 "fixed must map parameter names to values, with NaN for the free entries."
             )
-        for name in self.fixed or {}:
+        for name in self.fixed:
             require_known("parameter", name, dict.fromkeys([*names, *also_fixable]))
-        object.__setattr__(
-            self, "priors", self.priors if isinstance(self.priors, str) else dict(self.priors)
-        )
-        object.__setattr__(
-            self, "fixed", copy.deepcopy(containers.each_to_pandas(self.fixed or {}))
-        )
 
     def prepare(self, data: Any) -> ProgramData:
         """The one argument of `program` and `enumerated_program`."""
@@ -151,9 +138,18 @@ class Model[Result: Fit[Any]]:
         checkpoint : path, optional
             A file in which ``em``, ``map`` and ``nuts`` save their progress. After a crash, the
             same call takes up where it stopped.
+        weights, labels : column name, Series or array, optional
+            For a mixture: how many times each row counts; and its first-layer component, or a
+            missing value where that is unknown. Labels other than ``0, 1, ...`` become the
+            components' names.
+        y : array or frame
+            For a `SupervisedLDA`, the responses.
         n_starts, init
             How many starts to try, and a fit or a dict of values to start from instead. With
-            ``init`` the labels keep their order.
+            ``init`` the labels keep their order. For a mixture, ``init`` may instead name the one
+            kind of starting clustering: ``"kmeans"``, ``"random"``, ``"ward"`` or ``"mixture"``.
+        stochastic : bool or int
+            For a mixture, so many iterations of stochastic EM (True: 100) precede exact EM.
         max_iter, tol
             For ``em`` and ``map``, stop when the gain still to come is below ``tol`` times the
             objective; ``tol=0`` runs exactly ``max_iter`` iterations. For ``svi``, ``tol`` is in
@@ -165,6 +161,13 @@ class Model[Result: Fit[Any]]:
             For ``nuts``.
         guide, rank, batch_size, draws
             For ``svi``. The guides are ``"mean_field"``, ``"low_rank"`` and ``"full_rank"``.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> y, labels = [5.1, 0.2, 4.8, -0.1, 5.0, 0.0], ["big", "small", None, None, None, None]
+        >>> ppl.GaussianMixture(2).fit(y, labels=labels).predict([4.9, 0.3]).tolist()
+        ['big', 'small']
         """
         if data is None:
             raise DataError("fit needs data. For known parameters use with_params().")
@@ -176,6 +179,55 @@ class Model[Result: Fit[Any]]:
         options["device"] = device
         problem = self.problem(data, method, options)
         return self.fit_bound(problem, method, seed, progress, **options)
+
+    @scope()
+    def problem(self, data: Any, method: str, options: dict[str, Any]) -> Any:
+        """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``."""
+        inputs = self._take_inputs(options)
+        if not is_dask(data):
+            return self.bind(data, **inputs)
+        if method in engines.ENGINES and method not in self.dask_methods:
+            raise DataError(
+                f"method={method!r} cannot run on a Dask DataFrame. Use method='em', and then for "
+                "a posterior fit a sample that fits in memory, with init= that fit."
+            )
+        # The workers lay the rows out now, in the sizes of the device that will read them.
+        with scope(hardware.choose(options.get("device"))):
+            return self._on_dask.bind(self, self.partitions(data, **inputs), **inputs)
+
+    def _take_inputs(self, options: dict[str, Any]) -> dict[str, Any]:
+        taken = {name: options.pop(name, None) for name in self.inputs}
+        keywords.refuse_inputs(type(self).__name__, self.inputs, options)
+        return {name: value for name, value in taken.items() if value is not None}
+
+    def fit_bound(
+        self,
+        problem: Any,
+        method: str,
+        seed: int | None,
+        progress: bool | None,
+        device: hardware.DeviceChoice = None,
+        **options: Any,
+    ) -> Result:
+        """Run an engine on a `problem` of this model, and wrap its outcome in a fit."""
+        with scope():
+            problem = self._ready(problem, method, options)
+        # Samplers, minibatches and partitions make many small calls, which a GPU only slows down.
+        whole_passes = method in ("em", "map") and not isinstance(problem, Partitioned)
+        device = hardware.choose(device, len(problem.training_data) if whole_passes else 0)
+        try:
+            outcome = engines.run(problem, method, seed, progress, device=device, **options)
+            fit = self.fit_class(problem, *outcome)
+        finally:
+            problem.release()
+        fit.announce()
+        return fit
+
+    def _ready(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        problem = self.configure(problem, method, options)
+        if not problem.n_observations:
+            raise DataError("Every observation is missing, so there is nothing to fit.")
+        return problem
 
     def _fit_by_key(self, data: Any, by: Any, device: jax.Device, options: dict[str, Any]) -> Fits:
         inputs, data = self._take_inputs(options), containers.to_pandas(data)
@@ -203,12 +255,6 @@ class Model[Result: Fit[Any]]:
                 bound[key] = error
         return bound
 
-    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
-        """The problem to run, after taking the family's own keywords out of ``options``."""
-        if not problem.n_observations:
-            raise DataError("Every observation is missing, so there is nothing to fit.")
-        return problem
-
     def fit_each(
         self,
         problems: dict[Hashable, Any],
@@ -227,7 +273,7 @@ class Model[Result: Fit[Any]]:
             own = options | ({"init": options["init"].get(key)} if by_key else {})
             try:
                 if not isinstance(problem, DataError):
-                    jobs[key] = self.configure(problem, method, own), own
+                    jobs[key] = self._ready(problem, method, own), own
             except DataError as error:
                 results[key] = error
         for key, outcome in (
@@ -239,29 +285,6 @@ class Model[Result: Fit[Any]]:
                 else self.fit_class(jobs[key][0], *outcome)
             )
         return results
-
-    def fit_bound(
-        self,
-        problem: Any,
-        method: str,
-        seed: int | None,
-        progress: bool | None,
-        device: hardware.DeviceChoice = None,
-        **options: Any,
-    ) -> Result:
-        """Run an engine on a `problem` of this model, and wrap its outcome in a fit."""
-        with scope():
-            problem = self.configure(problem, method, options)
-        # Samplers, minibatches and partitions make many small calls, which a GPU only slows down.
-        whole_passes = method in ("em", "map") and not isinstance(problem, Partitioned)
-        device = hardware.choose(device, len(problem.training_data) if whole_passes else 0)
-        try:
-            outcome = engines.run(problem, method, seed, progress, device=device, **options)
-            fit = self.fit_class(problem, *outcome)
-        finally:
-            problem.release()
-        fit.announce()
-        return fit
 
     @hardware.on_cpu()
     def with_params(self, data: Any = None, /, **values: Any) -> Result:

@@ -11,6 +11,7 @@ import scipy.sparse
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
+from ppl_models.core.frozen import Fields, Frozen
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.tables import columns, containers, suspects
 from ppl_models.tables.labels import representatives
@@ -31,7 +32,7 @@ _MAX_COUNT = 2**31 - 1
 
 @storable("corpus")
 @dataclass(frozen=True, eq=False, repr=False)
-class Corpus:
+class Corpus(Frozen):
     """A documents x words matrix of counts, always held sparse.
 
     Parameters
@@ -59,20 +60,18 @@ class Corpus:
     open_ended: bool = False
     splitting: dict[str, Any] | None = None
 
-    def __post_init__(self) -> None:
-        given, words, documents = with_labels(self.counts), self.words, self.documents
-        if isinstance(given, pd.DataFrame):
-            words = given.columns if words is None else words
-            documents = _rows_of(given, self.counts) if documents is None else documents
-        counts = _sparse(given)
+    @classmethod
+    def _converted(cls, given: Fields) -> Fields:
+        table = with_labels(given["counts"])
+        words, documents = given.get("words"), given.get("documents")
+        if isinstance(table, pd.DataFrame):
+            words = table.columns if words is None else words
+            documents = _rows_of(table, given["counts"]) if documents is None else documents
+        counts = _sparse(table)
         documents = labels_for("documents", documents, counts.shape[0])
         words = distinct_words(labels_for("words", words, counts.shape[1]))
-        for name, value in (
-            ("counts", _canonical(counts, documents, words)),
-            ("words", words),
-            ("documents", documents),
-        ):
-            object.__setattr__(self, name, value)
+        counts = _canonical(counts, documents, words)
+        return {"counts": counts, "words": words, "documents": documents}
 
     @classmethod
     def from_texts(cls, texts: Iterable[str], *, documents: Any = None, **options: Any) -> "Corpus":
