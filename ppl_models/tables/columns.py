@@ -38,7 +38,9 @@ def select(data: Any, names: Sequence[Hashable], *, may_be_empty: bool = False) 
         and all(name in frame.columns for name in wanted)
     ):
         # pandas shares the memory until either side is changed.
-        frame = frame.copy(deep=False) if wanted == list(frame.columns) else frame[wanted]
+        places = [frame.columns.get_loc(name) for name in wanted]
+        is_whole = places == list(range(frame.shape[1]))
+        frame = frame.copy(deep=False) if is_whole else frame.take(places, axis=1)
     else:
         frame = pd.DataFrame({name: _column(frame, name) for name in wanted}, index=frame.index)
     for position, dtype in enumerate(frame.dtypes):
@@ -189,7 +191,8 @@ def numbers(column: pd.Series) -> NDArray[np.float64]:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     if column.dtype == np.float64:
-        values = column.to_numpy()
+        # A column of a matrix lies scattered in memory, where every check of it would be slow.
+        values = np.ascontiguousarray(column.to_numpy())
     elif column.dtype.kind in "biufO":
         values = column.to_numpy(np.float64, na_value=np.nan)
     else:

@@ -63,7 +63,7 @@ def _stands_out(code: float, values: NDArray[np.float64]) -> bool:
     return bool(max(low - code, code - high) > max(high - low, abs(code) / 4))
 
 
-def check_missing_codes(name: Hashable, values: NDArray[np.float64], *, training: bool) -> None:
+def _check_missing_codes(name: Hashable, values: NDArray[np.float64], *, training: bool) -> None:
     """Look for a code such as -999 at either end of a column.
 
     One that recurs in training data is refused. Otherwise it earns a warning, unless it is a lone
@@ -93,5 +93,5 @@ def measurements(column: pd.Series, if_labels: str, *, training: bool) -> NDArra
     """`columns.numbers` for data as it comes in, with the check for codes."""
     columns.require_numeric(column, if_labels)
     values = columns.numbers(column)
-    check_missing_codes(column.name, values, training=training)
+    _check_missing_codes(column.name, values, training=training)
     return values

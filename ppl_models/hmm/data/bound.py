@@ -172,7 +172,7 @@ class BoundSequences(BoundModel):
     @cached_property
     def is_large(self) -> bool:
         n_rows = self.rows.n_rows
-        return n_rows > max(self._part_rows, 2**15) and 2 * self.rows.lengths.max() <= n_rows
+        return n_rows > 2**15 and n_rows > self._part_rows and 2 * self.rows.lengths.max() <= n_rows
 
     @cached_property
     def bound_parts(self) -> list[Self]:

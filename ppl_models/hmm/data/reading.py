@@ -26,8 +26,6 @@ def read_frame(model: MarkovSpecification, data: Any, *, training: bool) -> pd.D
     frame = columns.select(frame, [*model.columns, *optional])
     keys = [*model.key_columns, *{model.subject} - {None}]
     measured = [name for c in model.channels if not c.family.is_symbolic for name in c.columns]
-    for name in measured:
-        columns.require_numeric(frame[name], _IF_LABELS)
     covariates = [
         name
         for formula in model.formulas.values()
@@ -35,7 +33,7 @@ def read_frame(model: MarkovSpecification, data: Any, *, training: bool) -> pd.D
         if name not in (*keys, model.order) and frame[name].dtype.kind in "iuf"
     ]
     for name in dict.fromkeys([*measured, *covariates]):
-        suspects.check_missing_codes(name, columns.numbers(frame[name]), training=training)
+        suspects.measurements(frame[name], _IF_LABELS, training=training)
     return with_unified_keys(frame, keys)
 
 

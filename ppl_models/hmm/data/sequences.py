@@ -75,13 +75,12 @@ class Sequences:
             if not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu"):
                 return None
             numbers = column.to_numpy()
-        firsts = np.append(0, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
+        begins = numbers[1:] != numbers[:-1]
+        firsts = np.append(0, np.flatnonzero(begins) + 1)
         if not (numbers[firsts[1:]] > numbers[firsts[:-1]]).all():
             return None
-        if times is not None:
-            backwards = np.flatnonzero(times.values[1:] <= times.values[:-1]) + 1
-            if len(backwards) and not np.isin(backwards, firsts).all():
-                return None
+        if times is not None and not (begins | (times.values[1:] > times.values[:-1])).all():
+            return None
         ids = pd.Index(numbers[firsts], np.int64 if sequence is None else None)
         return cls(np.arange(len(frame)), np.diff(firsts, append=len(frame)), ids, times)
 

@@ -95,8 +95,9 @@ class MixturePredictions(Fit[BoundMixture]):
         >>> ppl.GaussianMixture(2).fit([5.1, 0.2, 4.8, -0.1, 5.0, 0.0]).predict().tolist()
         [1, 0, 1, 0, 1, 0]
         """
-        table = self.predict_proba(data, layer=layer, draws=draws)
-        return pd.Series(table.columns[table.to_numpy().argmax(1)], table.index, name="component")
+        components, bound = self._components(layer), self._on(data)
+        codes = queries.probabilities(bound, self._sample(draws), layer).argmax(1)
+        return pd.Series(components[codes], bound.training_data.index, name="component")
 
     @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
     def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:

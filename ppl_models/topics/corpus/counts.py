@@ -293,7 +293,11 @@ def _counts_in(column: pd.Series) -> np.ndarray:
 
 def _canonical(counts: Any, documents: pd.Index, words: pd.Index) -> scipy.sparse.csr_array:
     """A checked copy with sorted words, no repeats and no stored zeros."""
-    if not (scipy.sparse.issparse(counts) and counts.format == "csr"):
+    if not scipy.sparse.issparse(counts):
+        # SciPy's own search for the nonzeros takes several times as long.
+        cells = np.divmod(np.flatnonzero(counts != 0), counts.shape[1])
+        counts = scipy.sparse.coo_array((counts[cells].astype(np.float64), cells), counts.shape)
+    elif counts.format != "csr":
         counts = scipy.sparse.coo_array(counts.astype(np.float64))
     data = counts.data
     bad = ~((data >= 0) & (data <= np.int64(_MAX_COUNT)))
