@@ -108,7 +108,9 @@ class Choices:
 
     def fixed_entries(self, name: str) -> np.ndarray:
         """The parameter's fixed entries, with NaN for the free ones."""
-        value = self.layout.array(name, self.fixed.get(name, np.nan))
+        if name not in self.fixed:
+            return np.full(self.layout.shape(name), np.nan)
+        value = self.layout.array(name, self.fixed[name])
         if np.isinf(value).any():
             raise DataError(f"fixed[{name!r}] must be finite, with NaN for the free entries.")
         return value
