@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from ppl_models.execution.hardware import THREAD, n_cores
 from ppl_models.execution.runtime import scope
@@ -24,15 +24,22 @@ class _Job(threading.local):
     """``stop`` is set while this thread runs a job, and fires when its caller is interrupted."""
 
     stop: threading.Event | None = None
+    settings: ExitStack | None = None
 
 
 _local = _Job()
 
 
+def _stay_in_scope() -> None:
+    """Enter `scope` once for a pool thread's whole life, which saves each short job the cost."""
+    _local.settings = ExitStack()
+    _local.settings.enter_context(scope())
+
+
 @functools.cache
 def _pool(size: int, process: int) -> ThreadPoolExecutor:
     """Threads that outlive a call keep their memory mapped. A forked process needs its own."""
-    return ThreadPoolExecutor(size, "ppl_models")
+    return ThreadPoolExecutor(size, "ppl_models", _stay_in_scope)
 
 
 @contextmanager
