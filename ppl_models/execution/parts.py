@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
 
 from ppl_models.core.arrays import Tree
@@ -38,6 +39,12 @@ def without_rows(data: object) -> pd.DataFrame:
 def added(terms: Iterable[Tree]) -> Tree:
     """The sum of some trees of arrays, in order."""
     return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), *terms)
+
+
+def concatenated(trees: Iterable[Tree]) -> Tree:
+    """Some trees of arrays as one, joined along the first axis."""
+    first, *others = trees
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), first, *others) if others else first
 
 
 class Parts:

@@ -10,7 +10,7 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_count, require_known, require_probability, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import count_draws, one_draw, take_draws
 from ppl_models.hmm.problem import BoundHMM
 from ppl_models.hmm.results import forecasts, plots, queries, subjects
 from ppl_models.hmm.results.checks import sequence_log_likelihoods
@@ -113,7 +113,7 @@ class HMMFit(Fit[BoundHMM]):
         bound, sample, _ = subjects.adapt(self, data, self._sample(n))
         size = int(n) * len(bound.sequences.rows)
         require_room("Paths x steps", size, MAX_SIMULATED, "Draw fewer paths at a time.")
-        repeated = {name: value[np.arange(n) % len(value)] for name, value in sample.items()}
+        repeated = take_draws(sample, np.arange(n) % count_draws(sample))
         codes = queries.sample_paths(bound, repeated, random_state(seed).integers(2**31, size=n))
         return pd.DataFrame(
             self._states().to_numpy()[codes], bound.training_data.index

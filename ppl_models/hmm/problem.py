@@ -41,6 +41,10 @@ class BoundHMM(BoundSequences):
     """Adds what the engines need to `BoundSequences`, whose `learn` reads the data."""
 
     em_step = em_step
+    coverage = reach.coverage
+    reached = reach.reached
+    occupancy = queries.occupancy
+    entropy = queries.entropy
 
     def _for_engines(self, data: PreparedSequences) -> PreparedSequences:
         """Under a proper prior the engines keep constant moves off zero: one arithmetic will do."""
@@ -123,15 +127,3 @@ class BoundHMM(BoundSequences):
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
         require_known("unit", unit, UNITS)
         return UNITS[unit](self)
-
-    def coverage(self) -> Values:
-        return reach.coverage(self.model, self.encoding, self.rows)
-
-    def reached(self, coverage: Values) -> Values:
-        return reach.reached(self.parameterisation, coverage)
-
-    def occupancy(self, values: Values) -> np.ndarray:
-        return queries.occupancy(self, values)
-
-    def entropy(self, values: Values) -> float:
-        return queries.entropy(self, values)

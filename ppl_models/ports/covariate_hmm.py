@@ -91,9 +91,7 @@ def fit_covariate_sequence_hmm(
     for name in {*covariates[0], *covariates[1]}:
         frame[name] = columns.numbers(frame[name])
     symbols = labels.labels_of(frame[state_col]) if symbol_levels is None else tuple(symbol_levels)
-    frame[state_col] = pd.Categorical.from_codes(
-        labels.codes_of(frame[state_col], symbols), list(symbols), ordered=True
-    )
+    frame[state_col] = labels.declared_as(frame[state_col], symbols)
 
     coefficient_prior = Ridge(np.asarray(ridge**-0.5)) if ridge else "flat"
     formulas = [" + ".join(["1", *(f"`{name}`" for name in cols)]) for cols in covariates]
@@ -142,17 +140,7 @@ def fit_covariate_sequence_hmm(
         newton_steps=inner_maxit,
         accelerate=init is None,
     )
-    return CovariateSequenceHMM(
-        fit,
-        covariates[0],
-        covariates[1],
-        tolerance,
-        pseudocount,
-        ridge,
-        seed,
-        call,
-        data.copy(deep=False),
-    )
+    return CovariateSequenceHMM(fit, covariates[0], covariates[1], call, data.copy(deep=False))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -166,10 +154,6 @@ class CovariateSequenceHMM:
     fit: HMMFit
     initial_covariate_cols: list[str]
     transition_covariate_cols: list[str]
-    tolerance: float
-    pseudocount: float
-    ridge: float
-    seed: int
     call: dict[str, Any]
     _data: pd.DataFrame
 
@@ -260,6 +244,10 @@ class CovariateSequenceHMM:
             .tolist()
         )
 
+    tolerance = property(lambda self: self.call["tolerance"])
+    pseudocount = property(lambda self: self.call["pseudocount"])
+    ridge = property(lambda self: self.call["ridge"])
+    seed = property(lambda self: self.call["seed"])
     log_likelihood = property(lambda self: self.fit.log_likelihood)
     iterations = property(lambda self: self.fit.n_iter)
     converged = property(lambda self: self.fit.converged)

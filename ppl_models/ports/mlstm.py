@@ -15,8 +15,8 @@ from ppl_models.topics.collapsed.climb import CollapsedClimb
 from ppl_models.topics.collapsed.parts import divide
 from ppl_models.topics.collapsed.updates import CollapsedModel
 from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.fit import SupervisedFit
 from ppl_models.topics.model import SupervisedLDA
-from ppl_models.topics.supervised import SupervisedFit
 
 
 @dataclass(frozen=True, eq=False)

@@ -187,8 +187,7 @@ def _kept(data: pd.DataFrame, names: list[Hashable], skip_column: Hashable) -> p
 
 def _coded(frame: pd.DataFrame, name: Hashable, symbols: tuple[Hashable, ...]) -> pd.DataFrame:
     frame = frame.copy(deep=False)
-    codes = labels.codes_of(frame[name], symbols)
-    frame[name] = pd.Categorical.from_codes(codes, list(symbols), ordered=True)
+    frame[name] = labels.declared_as(frame[name], symbols)
     return frame
 
 

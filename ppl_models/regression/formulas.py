@@ -158,8 +158,7 @@ def _evaluate(
         remedy = "Covariates cannot be missing: fill it in."
         columns.refuse_rows(column, column.isna().to_numpy(), "is missing", remedy)
         if name in levels:
-            codes = labels.codes_of(column, levels[name])
-            clean[name] = pd.Categorical.from_codes(codes, list(levels[name]))
+            clean[name] = labels.declared_as(column, levels[name]).as_unordered()
         else:
             clean[name] = columns.numbers(column)
             if f"C({name})" in coded_levels:

@@ -20,7 +20,8 @@ def _log_likelihood(values: Values, program: Program, data: ProgramData) -> Arra
     )  # type: ignore[return-value]
 
 
-def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
+def log_priors_at(values: Values, parameters: Mapping[str, Parameter]) -> Values:
+    """The log prior density of each parameter that is not wholly fixed."""
     return {name: p.log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
 
 
@@ -30,5 +31,5 @@ def log_likelihoods(program: Program, data: ProgramData, draws: Values) -> np.nd
 
 
 def log_priors(parameters: Mapping[str, Parameter], draws: Values) -> Values:
-    """The log prior density of each parameter that is not wholly fixed, at each draw."""
-    return over_draws(_log_priors, draws, dict(parameters))
+    """`log_priors_at` each draw."""
+    return over_draws(log_priors_at, draws, dict(parameters))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.results.findings import as_html
@@ -42,6 +43,11 @@ class Card(NamedTuple):
                 f'<table><caption style="text-align:left">{as_html(title)}</caption>{cells}</table>'
             )
         return f"<div>{''.join(parts)}</div>"
+
+
+def table_html(table: pd.DataFrame, **options: int) -> str:
+    """A frame as HTML, in which a notebook shows dollar signs as typed."""
+    return table.to_html(**options).replace("$", as_html("$"))
 
 
 def estimates(values: Values, layout: Layout) -> dict[str, str]:

@@ -9,7 +9,8 @@ import xarray as xr
 
 from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Layout, Values
-from ppl_models.execution.mapping import pooled
+from ppl_models.execution.mapping import pooled, take_draws
+from ppl_models.execution.parts import concatenated
 from ppl_models.results.checks import Variable
 from ppl_models.results.on_demand import lazy_variable
 from ppl_models.results.protocol import Reportable
@@ -100,7 +101,7 @@ def _on_demand(
 
     def array(name: str, like: Variable) -> xr.DataArray:
         def some(chosen: np.ndarray) -> np.ndarray:
-            return compute({key: value[chosen] for key, value in flat.items()}, seeds[chosen])[name]
+            return compute(take_draws(flat, chosen), seeds[chosen])[name]
 
         dims, shape = (*SAMPLE_DIMS, *like.coords), lead + like.values.shape
         return xr.DataArray(
@@ -114,17 +115,11 @@ def _on_demand(
 
 def _parameter_groups(problem: Reportable, draws: Values, group: str) -> dict[str, xr.Dataset]:
     constant = {name: p.fixed for name, p in problem.parameters.items() if not p.size}
-    groups = {
-        group: dataset(
-            {n: v for n, v in draws.items() if n not in constant},
-            problem.layout,
-            SAMPLE_DIMS,
-            node_name,
-        )
-    }
-    return groups | (
-        {"constant_data": dataset(constant, problem.layout, (), node_name)} if constant else {}
-    )
+    free = {name: value for name, value in draws.items() if name not in constant}
+    groups = {group: dataset(free, problem.layout, SAMPLE_DIMS, node_name)}
+    if constant:
+        groups["constant_data"] = dataset(constant, problem.layout, (), node_name)
+    return groups
 
 
 def stored_groups(
@@ -147,8 +142,7 @@ def posterior_tree(
     """
 
     def pointwise(some: Values, _: np.ndarray) -> Values:
-        chunks = list(checks.pointwise(some))
-        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        return concatenated(checks.pointwise(some))
 
     groups = stored_groups(problem, draws, sample_stats)
     groups["posterior"].attrs.update(attrs)

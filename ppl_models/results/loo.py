@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 
 from ppl_models.core.errors import DataError, warn
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import count_draws
 from ppl_models.execution.workers import check_stop, in_parallel
 from ppl_models.inference import pareto
 from ppl_models.results.checks import Checks
@@ -100,7 +101,7 @@ def cross_validate(
 
     if not checks.scored or not checks.counted.any():
         raise DataError("The program observes nothing, so there is nothing to leave out.")
-    n_draws, n_units = len(next(iter(draws.values()))), int(checks.counted.sum())
+    n_draws, n_units = count_draws(draws), int(checks.counted.sum())
     left_out, fitted, k = np.hstack(
         [_smooth(block, r_eff) for block in _by_units(checks, draws, n_draws, n_units)]
     )

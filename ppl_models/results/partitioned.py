@@ -214,3 +214,8 @@ class Partitioned[Bound: BoundModel](ModelProblem):
             "Cross-validation and predictive checks need the data in memory. Use score() on "
             "held-out rows, or fit a sample of them with init= this fit."
         )
+
+
+def bound_of[Bound](problem: Bound | Partitioned[Any]) -> Bound:
+    """The family's own bound model, which for a problem on Dask holds no rows."""
+    return problem.template if isinstance(problem, Partitioned) else problem

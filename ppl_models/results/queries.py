@@ -16,7 +16,7 @@ from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
 from ppl_models.results import lazy
 from ppl_models.results.bound import BoundModel
-from ppl_models.results.partitioned import Partitioned
+from ppl_models.results.partitioned import Partitioned, bound_of
 from ppl_models.results.protocol import ModelProblem, Reportable
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class FitQueries[Bound: Reportable]:
     @property
     def bound(self) -> Bound:
         """The model bound to its training data. After a fit on Dask it holds no rows."""
-        return self.problem.template if isinstance(self.problem, Partitioned) else self.problem
+        return bound_of(self.problem)
 
     @property
     def model(self) -> Any:

@@ -169,6 +169,11 @@ def codes_of(
     return recoded
 
 
+def declared_as(column: pd.Series, labels: Sequence[Hashable]) -> pd.Categorical:
+    """The column with exactly these labels, in this order. Other values are refused."""
+    return pd.Categorical.from_codes(codes_of(column, labels), list(labels), ordered=True)
+
+
 def plain_labels[Labels: (pd.Series, pd.Index)](labels: Labels) -> Labels:
     """A Categorical's values in their own type, since each partition has its own categories."""
     declared = isinstance(labels.dtype, pd.CategoricalDtype)

@@ -27,7 +27,8 @@ def long_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
         return data.to_frame(channels[0])
     if isinstance(data, pd.Series) or (hasattr(data, "shape") and not isinstance(data, pd.Index)):
         data = containers.as_array(data)
-    if isinstance(data, str | set) or not hasattr(data, "__len__") or not _has_rows(data):
+    is_scalar = isinstance(data, np.ndarray) and not data.ndim
+    if isinstance(data, str | set) or not hasattr(data, "__len__") or is_scalar:
         raise DataError(
             "The data must be a frame, an array or a list of sequences, not a "
             f"{type(data).__name__}."
@@ -48,10 +49,6 @@ def long_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
     return frame.set_axis(
         pd.MultiIndex([range(len(lengths)), range(lengths.max())], codes, names=LEVELS)
     )
-
-
-def _has_rows(data: Any) -> bool:
-    return not isinstance(data, np.ndarray) or data.ndim > 0
 
 
 def _holds_sequences(data: Any, n_channels: int) -> bool:

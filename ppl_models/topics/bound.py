@@ -16,6 +16,7 @@ from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.densities import log_priors_at
 from ppl_models.tables import containers
 from ppl_models.topics import programs
 from ppl_models.topics.corpus import Corpus
@@ -39,8 +40,7 @@ _POSITIVE = (0.0, np.inf)
 
 
 def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
-    priors = programs.conditional_priors(parameters, values)
-    return {name: p.log_prior(values[name]) + 0.0 for name, p in priors.items() if p.size}
+    return log_priors_at(values, programs.conditional_priors(parameters, values))
 
 
 @dataclass(eq=False)

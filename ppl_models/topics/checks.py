@@ -8,6 +8,7 @@ import scipy.sparse
 
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import each_draw
 from ppl_models.results.checks import Checks, Variable, row_labels
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.kernel import queries
@@ -67,8 +68,7 @@ class DocumentChecks(Checks[BoundTopics]):
 
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
         replicates = []
-        for i, seed in enumerate(seeds):
-            values = {name: value[i] for name, value in _with_topics(draws).items()}
+        for values, seed in zip(each_draw(_with_topics(draws)), seeds, strict=True):
             drawn = draw_documents(values, self.bound.corpus.lengths, np.random.default_rng(seed))
             replicates.append(self._describe(drawn.counts, drawn.y))
         return {name: np.stack([one[name] for one in replicates]) for name in self.rows}

@@ -1,7 +1,8 @@
-"""The fit of an `LDA`: its queries, with its plots."""
+"""The fitted topic models: their queries, with their plots."""
 
 from ppl_models.core.codec import storable
 from ppl_models.topics.results import plots
+from ppl_models.topics.results.predictions import ResponseQueries
 from ppl_models.topics.results.queries import TopicQueries
 
 
@@ -16,3 +17,11 @@ class TopicFit(TopicQueries):
 
     plot_top_words = plots.plot_top_words
     plot_prevalence = plots.plot_prevalence
+
+
+@storable("supervised_topic_fit")
+class SupervisedFit(ResponseQueries, TopicFit):
+    """A fitted `SupervisedLDA`: a `TopicFit` that also predicts responses."""
+
+    plot_coefficients = plots.plot_coefficients
+    plot_predictions = plots.plot_predictions

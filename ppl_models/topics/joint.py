@@ -6,6 +6,7 @@ like independent Gamma variables. The exp(-x) draws in the long left tail that a
 concentration gives log g, which would otherwise cost very long trajectories.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxtyping import Float
 from scipy.special import wrightomega
 
 from ppl_models.core.arrays import namespace
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import require_count, require_room
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
@@ -41,7 +42,11 @@ MAX_DRAWN_NUMBERS = 200_000_000
 MAX_NUTS_WORK = 20_000_000
 # With more coordinates than this, a run has a fixed length and is never repeated.
 _LARGE = 4000
+_FIXED_RUN = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
+_INSTEAD = "Use method='em' or 'svi'."
 _ROWS = ("topics", "proportions")
+# The joint density counts every token, so the EM that finds its modes does too.
+_race_starts = functools.partial(em.race_starts, leave_one_out=False)
 
 
 class JointData(NamedTuple):
@@ -166,14 +171,6 @@ def joint_target(problem: BoundTopics, point: Values) -> Target:
     return Target(density, data, constrain, unconstrain, widest=30.0, scales=scales)
 
 
-def _require_room(engine: str, what: str, size: int, limit: int, remedy: str = "") -> None:
-    if size > limit:
-        raise DataError(
-            f"{engine} needs {what} = {size:,} here, and the limit is {limit:,}. "
-            f"Use {remedy}method='em' or 'svi'."
-        )
-
-
 def fit_map(
     problem: BoundTopics,
     rng: np.random.Generator,
@@ -187,10 +184,9 @@ def fit_map(
 ) -> Outcome:
     """L-BFGS from EM's estimate. Alpha and beta stay there: their joint mode is degenerate."""
     check_limits(max_iter, tol)
-    _require_room(
-        "MAP", "topics x (documents + words)", _n_coordinates(problem), MAX_MAP_COORDINATES
-    )
-    (best, *_), climbs = em.race_starts(
+    size = _n_coordinates(problem)
+    require_room("For MAP, topics x (documents + words)", size, MAX_MAP_COORDINATES, _INSTEAD)
+    (best, *_), climbs = _race_starts(
         problem, rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
     )
     point = _point_of(best)
@@ -234,39 +230,23 @@ def _rivals(problem: BoundTopics, found: list[CollapsedClimb]) -> list[Values]:
     return points
 
 
+@functools.wraps(nuts.fit_nuts, assigned=())
 def fit_nuts(
-    problem: BoundTopics,
-    rng: np.random.Generator,
-    progress: bool | None,
-    *,
-    chains: int = laplace.CHAINS,
-    draws: int = laplace.DRAWS,
-    warmup: int | None = None,
-    target_accept: float | None = None,
-    max_tree_depth: int | None = None,
-    n_starts: int | None = None,
-    init: Any = None,
-    checkpoint: Checkpoint = NOWHERE,
+    problem: BoundTopics, rng: np.random.Generator, progress: bool | None, **options: Any
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
     laplace.require_proper(problem, "NUTS")
-    require_count("chains", chains)
-    require_count("draws", draws, 4)
+    require_count("chains", chains := options.get("chains", laplace.CHAINS))
+    require_count("draws", draws := options.get("draws", laplace.DRAWS), 4)
     size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
-    _require_room("NUTS", "nonzero counts x topics", work, MAX_NUTS_WORK)
-    drawn = "chains x draws x topics x (documents + words)"
-    _require_room(
-        "NUTS", drawn, chains * max(draws, 300) * size, MAX_DRAWN_NUMBERS, "fewer draws, or "
+    require_room("For NUTS, nonzero counts x topics", work, MAX_NUTS_WORK, _INSTEAD)
+    drawn, remedy = chains * max(draws, 300) * size, "Use fewer draws, or method='em' or 'svi'."
+    require_room(
+        "For NUTS, chains x draws x topics x (documents + words)", drawn, MAX_DRAWN_NUMBERS, remedy
     )
-    found, climbs = em.race_starts(
-        problem,
-        rng,
-        progress,
-        n_starts=n_starts,
-        init=init,
-        finalists=chains,
-        checkpoint=checkpoint,
-    )
+    search = {name: options.pop(name, None) for name in ("n_starts", "init")}
+    checkpoint = options.get("checkpoint", NOWHERE)
+    found, climbs = _race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
     points = _rivals(problem, found)
     target = joint_target(problem, points[0])
     assert target.scales is not None
@@ -274,17 +254,7 @@ def fit_nuts(
     gaussians = (Gaussian(z, target.scales(z), np.zeros((0, size))) for z in centers)
     modes = Modes([GaussianMode(gaussian, 0.0) for gaussian in gaussians], points[0], climbs)
     joint = _JointProblem(target, problem.labels, problem.parameters, modes)
-    large = size > _LARGE
-    outcome = nuts.fit_nuts(
-        joint,
-        rng,
-        progress,
-        chains=chains,
-        draws=draws,
-        checkpoint=checkpoint,
-        warmup=300 if large and warmup is None else warmup,
-        target_accept=0.8 if large and target_accept is None else target_accept,
-        max_tree_depth=(6 if large else 10) if max_tree_depth is None else max_tree_depth,
-    )
+    given = {name: value for name, value in options.items() if value is not None}
+    outcome = nuts.fit_nuts(joint, rng, progress, **(_FIXED_RUN if size > _LARGE else {}) | given)
     # The masses are unknown. `TopicFit` names the modes from where the chains went instead.
     return outcome._replace(report=replace(outcome.report, mode_scores=()))

@@ -6,14 +6,13 @@ from typing import Any
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
-from ppl_models.results.partitioned import Partitioned
+from ppl_models.results.partitioned import bound_of
 from ppl_models.topics import programs
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import as_corpus, unpack
-from ppl_models.topics.fit import TopicFit
+from ppl_models.topics.fit import SupervisedFit, TopicFit
 from ppl_models.topics.problem import TopicProblem
 from ppl_models.topics.specification import SupervisedSpecification, TopicSpecification
-from ppl_models.topics.supervised import SupervisedFit
 
 
 class TopicModel[Result: TopicFit](TopicSpecification[Result]):
@@ -39,8 +38,7 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
         return partitioned
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
-        bound = problem.template if isinstance(problem, Partitioned) else problem
-        if self.supervised and bound.table is None:
+        if self.supervised and bound_of(problem).table is None:
             raise DataError("A supervised model needs responses: fit(counts, y=...).")
         if not problem.n_observations:
             raise DataError("Every document is empty, so there is nothing to fit.")

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import require_count
-from ppl_models.execution.mapping import one_draw, pooled
+from ppl_models.execution.mapping import one_draw, pooled, take_draws
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import engines, turns
 from ppl_models.inference.laplace import mean_of
 from ppl_models.results import canvas
+from ppl_models.results.display import table_html
 from ppl_models.results.findings import as_html
 from ppl_models.workflow.model import Model, prior_draws
 
@@ -99,9 +100,7 @@ class Calibration:
         return f"{self._verdict()}\n{self.summary().round(3)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{as_html(self._verdict())}</p>" + self.summary().round(3).to_html().replace(
-            "$", as_html("$")
-        )
+        return f"<p>{as_html(self._verdict())}</p>{table_html(self.summary().round(3))}"
 
 
 def calibrate(
@@ -143,7 +142,7 @@ def calibrate(
     varies = {name: p.varies for name, p in template.parameters.items()}
 
     def replicate(i: int) -> tuple[np.ndarray, bool]:
-        truth = {name: value[i] for name, value in truths.items()}
+        truth = take_draws(truths, i)
         known = model.fit_class(template, truth)
         problem = template.on(
             simulate(known, seeds[i][0]) if simulate else known.simulate(seed=seeds[i][0])

@@ -9,6 +9,7 @@ import pandas as pd
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
 from ppl_models.inference.engines import require_method
 from ppl_models.results.checks import common_unit
+from ppl_models.results.display import table_html
 from ppl_models.results.findings import as_html
 from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
@@ -108,9 +109,7 @@ class Selection(NamedTuple):
         return f"Best: {self.best.problem.title}\n{self.table}"
 
     def _repr_html_(self) -> str:
-        return f"<p>Best: {as_html(self.best.problem.title)}</p>" + self.table.to_html().replace(
-            "$", as_html("$")
-        )
+        return f"<p>Best: {as_html(self.best.problem.title)}</p>{table_html(self.table)}"
 
 
 def _by_name(models: object) -> Mapping[Hashable, Model[Any]]:

@@ -10,7 +10,7 @@ import pandas as pd
 from ppl_models.core.errors import DataError, listed, warn
 from ppl_models.execution.parts import is_dask, without_rows
 from ppl_models.results import lazy
-from ppl_models.results.findings import as_html
+from ppl_models.results.display import table_html
 from ppl_models.tables import containers
 from ppl_models.tables.keys import key_names, key_rows, key_text
 
@@ -137,4 +137,4 @@ class Fits(Mapping[Hashable, Any]):
         return repr(self.summary())
 
     def _repr_html_(self) -> str:
-        return self.summary().to_html(max_rows=20, max_cols=20).replace("$", as_html("$"))
+        return table_html(self.summary(), max_rows=20, max_cols=20)

@@ -78,6 +78,36 @@ def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
     return DataError(f"No row has a value for {name}: {cause}. Use a shorter lag, or more data.")
 
 
+def observations(
+    model: MarkovSpecification, frame: pd.DataFrame, channel: Channel, symbols: tuple[Hashable, ...]
+) -> tuple[np.ndarray, Values]:
+    """A channel's values in the frame's own order, and the arguments that the data gives."""
+    family, named, given = channel.family, [frame[name] for name in channel.columns], {}
+    for name, source in model.given(channel).items():
+        if isinstance(source, str):
+            given[name] = counts = columns.numbers(frame[source])
+            columns.refuse_rows(
+                frame[source],
+                ~((counts >= 0) & (counts % 1 == 0)),
+                "must hold a count, but does not",
+                "Correct it.",
+            )
+        else:
+            given[name] = np.full(len(frame), float(source))
+    y = family.read(named, given, symbols)
+    if family.is_vector and family.given:
+        totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
+        wrong = totals != given.get("total_count", totals)
+        columns.refuse_rows(
+            named[0],
+            wrong & ~np.isnan(y[:, 0]),
+            "and its fellows do not sum to total_count",
+            "Correct the row.",
+        )
+        given["total_count"] = totals
+    return y, given
+
+
 class Reader:
     """One frame, in the user's row order, and the views of it that formulas and channels need."""
 
@@ -92,7 +122,7 @@ class Reader:
         for channel in model.channels:
             symbols = symbols_of(channel, frame, tables)
             # In sorted order, so that the order of the user's rows changes no last digit.
-            y, given = self.observations(channel, symbols)
+            y, given = observations(model, frame, channel, symbols)
             observed = self.sequences.sort_observed(y), jax.tree.map(self.sequences.sort, given)
             profiles.append(channel.family.profile(Parts([observed]), symbols))
         designs = {}
@@ -214,34 +244,6 @@ class Reader:
             return self.frame.iloc[sequences.rows[sequences.starts]]
         return self.with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
 
-    def observations(
-        self, channel: Channel, symbols: tuple[Hashable, ...]
-    ) -> tuple[np.ndarray, Values]:
-        family, named, given = channel.family, [self.frame[name] for name in channel.columns], {}
-        for name, source in self.model.given(channel).items():
-            if isinstance(source, str):
-                given[name] = counts = columns.numbers(self.frame[source])
-                columns.refuse_rows(
-                    self.frame[source],
-                    ~((counts >= 0) & (counts % 1 == 0)),
-                    "must hold a count, but does not",
-                    "Correct it.",
-                )
-            else:
-                given[name] = np.full(len(self.frame), float(source))
-        y = family.read(named, given, symbols)
-        if family.is_vector and family.given:
-            totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
-            wrong = totals != given.get("total_count", totals)
-            columns.refuse_rows(
-                named[0],
-                wrong & ~np.isnan(y[:, 0]),
-                "and its fellows do not sum to total_count",
-                "Correct the row.",
-            )
-            given["total_count"] = totals
-        return y, given
-
     def _channel(
         self,
         channel: Channel,
@@ -250,7 +252,7 @@ class Reader:
         subject: np.ndarray | None,
     ) -> tuple[np.ndarray, ChannelRows | None]:
         """The observations in the user's order, and a table with one row per sorted row."""
-        y, given = self.observations(channel, profile.symbols)
+        y, given = observations(self.model, self.frame, channel, profile.symbols)
         if is_fused(channel):
             return y, None
         designs, feedback, sort = {}, {}, self.sequences.sort

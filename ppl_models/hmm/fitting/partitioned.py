@@ -7,12 +7,13 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
-from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, symbols_of
+from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, observations, symbols_of
 from ppl_models.hmm.data.reading import read_frame, with_steps
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.problem import PILOT, BoundHMM
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.categorical import MAX_SYMBOLS
+from ppl_models.observations.channel import Channel
 from ppl_models.regression.formulas import MAX_TERMS, Design, variables
 from ppl_models.results.partitioned import Partitioned, Rows, kept_frames
 from ppl_models.tables import columns, statistics
@@ -44,11 +45,9 @@ def _intervals(frame: pd.DataFrame, model: MarkovSpecification) -> Intervals:
 
 
 def _observations(
-    frame: pd.DataFrame, model: MarkovSpecification, position: int, symbols: Any
+    frame: pd.DataFrame, model: MarkovSpecification, channel: Channel, symbols: Any
 ) -> Any:
-    # Observations are read in the order given, so the sequences need not be sorted out.
-    reader = Reader(model, read_frame(model, frame, training=True), None)  # type: ignore[arg-type]
-    return reader.observations(model.channels[position], symbols)
+    return observations(model, read_frame(model, frame, training=True), channel, symbols)
 
 
 def _formula_rows(reader: Reader, stem: str) -> pd.DataFrame:
@@ -66,10 +65,6 @@ def _witnesses(rows: pd.DataFrame, share: float) -> pd.DataFrame:
     return rows[chosen]
 
 
-def _raw_columns(rows: pd.DataFrame, design: Design) -> statistics.Columns:
-    return design.raw_columns(rows)
-
-
 def _design(readers: Parts, stem: str, model: MarkovSpecification, n_rows: int) -> Design:
     formula, rows = model.formulas[stem].plain, readers.derive(_formula_rows, stem)
     shown = joined(rows.map(_witnesses, PILOT / n_rows))
@@ -78,7 +73,7 @@ def _design(readers: Parts, stem: str, model: MarkovSpecification, n_rows: int) 
     design = Design.learn(formula, shown)
     if design.transform_state and n_rows > PILOT:
         design = Design.learn(formula, joined(rows.map(_witnesses, _SPLINE_ROWS / n_rows)))
-    return design.scaled_to(rows.derive(_raw_columns, design))
+    return design.scaled_to(rows.derive(design.raw_columns))
 
 
 def _sample(reader: Reader, share: float) -> tuple[pd.DataFrame, tuple[int, ...]]:
@@ -94,7 +89,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
         )
     frames, n_rows = kept_frames(source)
     profiles = []
-    for i, channel in enumerate(model.channels):
+    for channel in model.channels:
         shown = (
             joined(frames.map(columns.distinct, channel.columns[0], MAX_SYMBOLS + 2))
             if channel.family.is_symbolic
@@ -102,7 +97,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
         )
         symbols = symbols_of(channel, shown, model.fixed)
         profiles.append(
-            channel.family.profile(frames.derive(_observations, model, i, symbols), symbols)
+            channel.family.profile(frames.derive(_observations, model, channel, symbols), symbols)
         )
     clock = None
     if model.order is not None and model.gaps != "ignore":

@@ -4,10 +4,8 @@ import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
-from ppl_models.hmm.data.encoding import SequenceEncoding
-from ppl_models.hmm.data.rows import Covariates, SortedRows
-from ppl_models.hmm.parameterisation import Parameterisation
-from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.hmm.data.bound import BoundSequences
+from ppl_models.hmm.data.rows import Covariates
 from ppl_models.results.reach import independent_terms, seen_together
 
 
@@ -15,12 +13,13 @@ def _gram(design: Float[np.ndarray, "row term"]) -> Float[np.ndarray, "term term
     return design.T @ design
 
 
-def coverage(model: MarkovSpecification, encoding: SequenceEncoding, rows: SortedRows) -> Values:
+def coverage(bound: BoundSequences) -> Values:
     """What the rows that count show, in sums that add up over parts of the data.
 
     By parameter stem, the Gram matrix of the terms that predict it. By channel, how often each
     symbol occurs, or each pair of columns is seen together.
     """
+    model, encoding, rows = bound.model, bound.encoding, bound.rows
     counts = np.ones(rows.y.shape[1], bool) if rows.weights is None else rows.weights > 0
     seen = ~np.isnan(rows.y) & counts
     informs = seen.any(0) | (counts & (rows.known is not None and rows.known < model.n_states))
@@ -51,11 +50,11 @@ def coverage(model: MarkovSpecification, encoding: SequenceEncoding, rows: Sorte
     return found
 
 
-def reached(parameterisation: Parameterisation, coverage: Values) -> Values:
+def reached(bound: BoundSequences, coverage: Values) -> Values:
     """For each parameter, a mask that has as many entries as the data can determine."""
-    model, layout = parameterisation.model, parameterisation.layout
+    model, layout = bound.model, bound.layout
     moves = bool(coverage["transition"].any())
-    visited = model.chain.reachable(parameterisation.parameters, by_moving=moves)
+    visited = model.chain.reachable(bound.parameters, by_moving=moves)
     along = {"state": visited, "from_state": visited & moves}
     for predictor in model.predictors:
         along[predictor.term_dim] = independent_terms(coverage[predictor.stem])

@@ -12,7 +12,7 @@ from ppl_models.hmm.kernel.arithmetic import Logarithmic
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING
 from ppl_models.hmm.kernel.recursions import ChainFactors, expected_counts, forward
 
-type Values = tuple[Any, ...]
+type TermValues = tuple[Any, ...]
 
 
 def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array, "*lane"]:
@@ -24,7 +24,7 @@ def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _log_likelihood(by_lane: bool, values: Values, chain: ChainFactors) -> Array:
+def _log_likelihood(by_lane: bool, values: TermValues, chain: ChainFactors) -> Array:
     chain = chain.with_values(values)
     lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
     return lanes if by_lane else lanes.sum()
@@ -32,7 +32,7 @@ def _log_likelihood(by_lane: bool, values: Values, chain: ChainFactors) -> Array
 
 @_log_likelihood.defjvp
 def _first_derivative(
-    by_lane: bool, primals: tuple[Values, ChainFactors], tangents: Any
+    by_lane: bool, primals: tuple[TermValues, ChainFactors], tangents: Any
 ) -> tuple[Array, Array]:
     lanes, counts = _counts(*primals)
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, counts, tangents[0]))
@@ -43,16 +43,16 @@ def _first_derivative(
 
 
 @jax.custom_jvp
-def _counts(values: Values, chain: ChainFactors) -> tuple[Float[Array, " lane"], Values]:
+def _counts(values: TermValues, chain: ChainFactors) -> tuple[Float[Array, " lane"], TermValues]:
     return expected_counts(chain.with_values(values))
 
 
 @_counts.defjvp
-def _higher_derivatives(primals: tuple[Values, ChainFactors], tangents: Any) -> Any:
+def _higher_derivatives(primals: tuple[TermValues, ChainFactors], tangents: Any) -> Any:
     """The sweeps stop on a condition, which reverse mode cannot follow; a plain scan it can."""
     values, chain = primals
 
-    def counts(values: Values) -> tuple[Array, Values]:
+    def counts(values: TermValues) -> tuple[Array, TermValues]:
         lanes, pull_back = jax.vjp(lambda values: _row_by_row(chain.with_values(values)), values)
         return lanes, pull_back(jnp.ones_like(lanes))[0]
 

@@ -13,7 +13,14 @@ from jaxtyping import Float, Int
 from ppl_models.core.arrays import IMPOSSIBLE, random_key
 from ppl_models.core.errors import DataError, plain
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import mean_over_draws, one_draw, over_draws
+from ppl_models.execution.mapping import (
+    count_draws,
+    mean_over_draws,
+    one_draw,
+    over_draws,
+    take_draws,
+)
+from ppl_models.execution.parts import concatenated
 from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
@@ -103,10 +110,10 @@ def _best_path_for_factors(
 
 def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
     """The path with the highest log-probability on average over the draws."""
-    first = {name: value[:1] for name, value in draws.items()}
+    first = take_draws(draws, slice(1))
 
     def of(part: BoundSequences, _: int) -> np.ndarray:
-        if len(next(iter(draws.values()))) == 1:
+        if count_draws(draws) == 1:
             beliefs = over_draws(_best_path, first, part.prepared, static=(False,))[0]
         else:
             means = one_draw(mean_over_draws(_factors, draws, part.prepared))
@@ -170,8 +177,7 @@ def simulate(
         paths, y = over_draws(_simulate, (draws, _own(seeds, number)), part.prepared)
         return part.grid.to_rows(paths.swapaxes(0, 1)), part.grid.to_rows(np.moveaxis(y, 2, 0))
 
-    first, *others = bound.by_part(of)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
+    return concatenated(bound.by_part(of))
 
 
 def occupancy(bound: BoundSequences, values: Values) -> Float[np.ndarray, " state"]:

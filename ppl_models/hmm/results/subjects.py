@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import one_draw, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.encoding import with_subjects
 from ppl_models.inference.marginal import Marginal
@@ -60,7 +60,7 @@ def adapt(
     if len(bound.encoding.subjects) == n_known or bound.effect_positions is None:
         return bound, _extended(draws, bound, lambda name, first: values[name][0, first:]), None
     marginal = Marginal(bound.target, bound.effect_positions[n_known:])
-    z = marginal.unconstrain({name: value[0] for name, value in values.items()})
+    z = marginal.unconstrain(take_draws(values, 0))
     best = marginal.constrain(z)
     return (
         bound,

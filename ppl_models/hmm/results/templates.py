@@ -9,6 +9,7 @@ from ppl_models.core.errors import DataError, require_count, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results import queries, subjects
 from ppl_models.hmm.specification import MarkovSpecification
@@ -59,14 +60,10 @@ def simulate_like(
             frame[list(channel.columns)] = np.nan
         else:
             columns.select(frame, channel.columns)
-    chosen = rng.integers(len(next(iter(sample.values()))), size=1)
+    chosen = take_draws(sample, rng.integers(count_draws(sample), size=1))
     # Stale known states would contradict the new path.
-    bound, values = subjects.with_new(
-        problem,
-        frame.drop(columns=[model.known], errors="ignore"),
-        {name: value[chosen] for name, value in sample.items()},
-        rng.standard_normal,
-    )
+    unknown = frame.drop(columns=[model.known], errors="ignore")
+    bound, values = subjects.with_new(problem, unknown, chosen, rng.standard_normal)
     path, y = (
         bound.sequences.unsort(part[:, 0])
         for part in queries.simulate(bound, values, rng.integers(2**31, size=1))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from ppl_models.core.names import distinct_names
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import each_draw
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.results import queries
 from ppl_models.results.checks import Checks, Variable, row_labels
@@ -47,8 +48,7 @@ class RowChecks(Checks[ArrangedMixture]):
         self, draws: Values, seeds: np.ndarray
     ) -> Iterator[Float[np.ndarray, "column row"]]:
         missing = np.isnan(self.table.values)
-        for i, seed in enumerate(seeds):
-            values = {name: value[i] for name, value in draws.items()}
+        for values, seed in zip(each_draw(draws), seeds, strict=True):
             rng = np.random.default_rng(seed)
             rows, _ = queries.simulate(values, self.bound.model.structure, len(self.table), rng)
             yield np.where(missing, np.nan, rows.T)

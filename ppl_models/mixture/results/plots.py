@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, require_known, require_probability
+from ppl_models.execution.mapping import each_draw
 from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.results import queries
 from ppl_models.mixture.results.predictions import MixturePredictions
@@ -74,13 +75,9 @@ def plot_clusters(
         ax.scatter(*points.T, size, colours[codes], alpha=0.7, lw=0, rasterized=len(points) > 2000)
         turn = np.linspace(0, 2 * np.pi, 100)
         ring = np.sqrt(-2 * np.log1p(-prob)) * np.array([np.cos(turn), np.sin(turn)])
-    draws = [
-        {name: value[i] for name, value in sample.items()}
-        for i in range(len(next(iter(sample.values()))))
-    ]
     # A deep mixture's mean parameters lie off its ridges, so only draws stand for it.
     bold = [] if fit.draws is not None and fit.model.structure == "deep" else [fit.values]
-    for values in (*(draws if fit.draws is not None else ()), *bold):
+    for values in (*(each_draw(sample) if fit.draws is not None else ()), *bold):
         paths = paths_of(layers_of(values, fit.model.structure))
         style = {"lw": 1.8} if values is fit.values else {"lw": 0.6, "alpha": 0.35}
         for i, (weight, mean, covariance) in enumerate(

@@ -12,6 +12,7 @@ from ppl_models.core.errors import DataError, require_count, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Layout
+from ppl_models.execution.mapping import count_draws, each_draw, take_draws
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture.bound import BoundMixture
@@ -180,8 +181,7 @@ class MixturePredictions(Fit[BoundMixture]):
         else:
             index = self._index(data)
         rng, sample = random_state(seed), self._sample(None)
-        chosen = rng.integers(len(next(iter(sample.values()))))
-        values = {name: value[chosen] for name, value in sample.items()}
+        values = take_draws(sample, rng.integers(count_draws(sample)))
         rows, path = queries.simulate(values, self.model.structure, len(index), rng)
         result = self._like(data, rows, index)
         if not components:
@@ -208,16 +208,10 @@ class MixturePredictions(Fit[BoundMixture]):
         from ppl_models.results import groups
 
         sample, columns = self._sample(None), self.bound.encoding.columns
-        count = len(next(iter(sample.values())))
-        if (entries := count * self.bound.n_paths * len(columns) ** 2) > _MOST_PATH_ENTRIES:
-            raise DataError(
-                f"The paths' covariances hold {entries:,} numbers, and the limit is "
-                f"{_MOST_PATH_ENTRIES:,}. Work with params, or take fewer draws."
-            )
-        each = [
-            paths_of(layers_of({name: v[i] for name, v in sample.items()}, self.model.structure))
-            for i in range(count)
-        ]
+        entries = count_draws(sample) * self.bound.n_paths * len(columns) ** 2
+        remedy = "Work with params, or take fewer draws."
+        require_room("The size of the paths' covariances", entries, _MOST_PATH_ENTRIES, remedy)
+        each = [paths_of(layers_of(values, self.model.structure)) for values in each_draw(sample)]
         parts = zip(*((np.exp(p.log_weight), p.mean, p.covariance) for p in each), strict=True)
         lead = () if self.draws is None else next(iter(self.draws.values())).shape[:2]
         axes = ("path", "column", "other_column")

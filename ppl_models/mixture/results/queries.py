@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import chunks_over_draws, mean_over_draws
+from ppl_models.execution.mapping import (
+    chunks_over_draws,
+    mean_over_draws,
+)
+from ppl_models.execution.parts import concatenated
 from ppl_models.execution.workers import in_parallel
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.deep.layers import Layer, generate, layers_of, levels, paths_of
@@ -133,4 +136,4 @@ def simulate(
         lambda job: generate(layers, job[0], job[1].random, job[1].standard_normal),
         zip(sizes, rng.spawn(len(sizes)), strict=True),
     )
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return concatenated(parts)

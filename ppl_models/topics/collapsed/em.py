@@ -1,5 +1,6 @@
 """The EM engine: a race of collapsed climbs on a small corpus, or one climb on every core."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from ppl_models.execution.workers import n_cores
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome
 from ppl_models.inference.search import MAX_ITER, Round, drive, race, starting_values
-from ppl_models.results.partitioned import Partitioned
+from ppl_models.results.partitioned import Partitioned, bound_of
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed.climb import CollapsedClimb
 from ppl_models.topics.collapsed.parts import divide
@@ -44,19 +45,23 @@ def race_starts(
     problem: BoundTopics | Partitioned[BoundTopics],
     rng: np.random.Generator,
     progress: bool | None,
-    *,
-    n_starts: int | None,
-    init: Any,
-    checkpoint: Checkpoint,
     finalists: int = 2,
+    *,
+    n_starts: int | None = None,
     max_iter: int = MAX_ITER,
     tol: float | None = None,
+    init: Any = None,
     accelerate: bool = True,
     exact_second_moment: bool = True,
-    leave_one_out: bool | None = False,
+    leave_one_out: bool | None = None,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> tuple[list[CollapsedClimb], list[np.ndarray]]:
-    """Return the climbs that were carried to the end, best first, and every start's objectives."""
-    bound = problem.template if isinstance(problem, Partitioned) else problem
+    """Return the climbs that were carried to the end, best first, and every start's objectives.
+
+    A climb stops when its last few sweeps gain under ``tol`` times the objective, on average.
+    """
+    check_limits(max_iter, tol)
+    bound = bound_of(problem)
     collapsed = CollapsedModel(bound, exact_second_moment, leave_one_out)
     # Tight where sweeps are cheap; on a large corpus, where held-out fit has stopped improving.
     default_tol = max(1e-9, 2e-5 * min(1, collapsed.work / 5e5) ** 2)
@@ -87,35 +92,14 @@ def race_starts(
         return corpus.parts.retrying(run)
 
 
+@functools.wraps(race_starts, assigned=())
 def fit_em(
     problem: BoundTopics | Partitioned[BoundTopics],
     rng: np.random.Generator,
     progress: bool | None,
-    *,
-    n_starts: int | None = None,
-    max_iter: int = MAX_ITER,
-    tol: float | None = None,
-    init: Any = None,
-    accelerate: bool = True,
-    exact_second_moment: bool = True,
-    leave_one_out: bool | None = None,
-    checkpoint: Checkpoint = NOWHERE,
+    **options: Any,
 ) -> Outcome:
-    """Stop when a sweep gains under ``tol`` times the objective, on average over the last few."""
-    check_limits(max_iter, tol)
-    (best, *_), climbs = race_starts(
-        problem,
-        rng,
-        progress,
-        n_starts=n_starts,
-        init=init,
-        checkpoint=checkpoint,
-        max_iter=max_iter,
-        tol=tol,
-        accelerate=accelerate,
-        exact_second_moment=exact_second_moment,
-        leave_one_out=leave_one_out,
-    )
+    (best, *_), climbs = race_starts(problem, rng, progress, **options)
     values, _, report = best.outcome()
     # The file of a fit on Dask holds no counts, so it could not compute its log-likelihood later.
     scores = problem.log_likelihoods(one_draw(values)) if isinstance(problem, Partitioned) else None

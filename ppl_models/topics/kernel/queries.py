@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -12,6 +11,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import take_draws
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import check_stop, in_parallel, n_cores
 from ppl_models.topics.kernel import sums
@@ -139,7 +139,7 @@ def ask(
     kept = [lay_out(rows) for rows in parts] if n_draws > 1 else None
 
     def of_draw(i: int) -> np.ndarray:
-        values = jax.tree.map(lambda value: value[i], draws)
+        values = take_draws(draws, i)
         values = on_device(values | {"topics": np.ascontiguousarray(values["topics"].T)})
 
         def of_part(j: int) -> np.ndarray:

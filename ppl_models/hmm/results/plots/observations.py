@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from ppl_models.core.errors import DataError, require_known, require_probability
+from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results import queries, subjects
 from ppl_models.hmm.results.residuals import pseudo_residuals
@@ -60,7 +61,7 @@ def plot_emissions(
     y, (family, profile) = bound.rows.y[position], _channel_at(fit, position)
     if not (seen := ~np.isnan(y)).any():
         raise DataError(f"Column {name!r} has no observations to plot.")
-    repeated = {key: value[np.arange(_REPLICATES) % len(value)] for key, value in sample.items()}
+    repeated = take_draws(sample, np.arange(_REPLICATES) % count_draws(sample))
     paths, replicas = queries.simulate(bound, repeated, np.arange(_REPLICATES))
     paths, replicas, y = paths[seen], replicas[seen, :, position], y[seen]
     if family.is_discrete:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import plain, require_count, require_known
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import one_draw, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results import queries, subjects
 from ppl_models.hmm.results.plots.observations import column_of, name_symbols, symbols_at
@@ -150,8 +150,7 @@ def plot_trellis(
     frame = bound.reader.by_step()
     bound = bound.on_steps(frame)
     labels, best = fit.model.state_labels, queries.viterbi(bound, values)[:steps]
-    point = {name: value[0] for name, value in values.items()}
-    scores, origins = (table[:steps] for table in queries.trellis(bound, point))
+    scores, origins = (table[:steps] for table in queries.trellis(bound, take_draws(values, 0)))
     ax = canvas.axes(
         ax, 2.5 + 0.36 * len(best), 1.2 + max(0.45 * len(labels), canvas.inches(labels))
     )
