@@ -135,10 +135,8 @@ class Joined(NamedTuple):
 
         Returns the new values, and for each block whether it converged.
         """
-        objective, start = (
-            functools.partial(self.objective, gain, 1),
-            jnp.asarray(self.grid(current)),
-        )
+        objective = functools.partial(self.objective, gain, 1)
+        start = jnp.asarray(self.grid(current))
         if proposal is not None:
             other = self.grid(proposal)
             start = jnp.where(objective(other) >= objective(start), other, start)

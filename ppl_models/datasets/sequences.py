@@ -17,8 +17,7 @@ def _from_hmm(truth: Any, frame: pd.DataFrame, seed: int) -> Simulated:
 
 
 def simulate_panel(n_subjects: int = 40, n_trials: int = 60, *, seed: int = 0) -> Simulated:
-    """A reaction-time experiment in which people either guess or think, and rewards make them
-    think.
+    """A reaction-time experiment in which people guess or think, and rewards make them think.
 
     The columns are ``subject``, ``trial``, ``reward`` (0 to 1), ``rt`` (log milliseconds) and
     ``answer`` (right or wrong).

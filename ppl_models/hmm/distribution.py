@@ -66,11 +66,9 @@ class HiddenMarkov(SizedByValue):
         *,
         validate_args: bool | None = None,
     ) -> None:
-        self.initial, self.transition, self.emission = (
-            jnp.asarray(initial),
-            jnp.asarray(transition),
-            emission,
-        )
+        self.initial = jnp.asarray(initial)
+        self.transition = jnp.asarray(transition)
+        self.emission = emission
         n_states = self.initial.shape[-1]
         if self.transition.shape[-2:] != (n_states, n_states) or emission.batch_shape[-1:] != (
             n_states,
@@ -209,10 +207,8 @@ class HiddenMarkov(SizedByValue):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         path_key, emission_key = jax.random.split(key)
-        batch, shape = (
-            (*sample_shape, *self.batch_shape),
-            (self.event_shape[0], self.initial.shape[-1]),
-        )
+        batch = (*sample_shape, *self.batch_shape)
+        shape = (self.event_shape[0], self.initial.shape[-1])
         path = states.prior_path(self._chain(batch, jnp.zeros(shape)), path_key)
         path = path.T.ravel()[: math.prod(batch) * shape[0]].reshape(
             *batch, shape[0], *[1] * len(self.event_shape)

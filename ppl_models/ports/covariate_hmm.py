@@ -40,8 +40,7 @@ def fit_covariate_sequence_hmm(
     initial_coefficients: Any = None,
     transition_coefficients: Any = None,
 ) -> "CovariateSequenceHMM":
-    """Fit a categorical HMM whose initial and transition probabilities depend on numeric
-    covariates.
+    """Fit a categorical HMM whose initial and transition probabilities depend on covariates.
 
     Parameters
     ----------
@@ -235,9 +234,7 @@ class CovariateSequenceHMM:
 
     @cached_property
     def optimizer_convergence(self) -> list[int]:
-        """For the initial model and each origin: 0 if an M-step from the result
-        converges, else 1.
-        """
+        """For the initial model and each origin: 0 if a further M-step converges, else 1."""
         return (
             (~queries.m_step_converges(self.fit.bound, self.fit.values, self.call["inner_maxit"]))
             .astype(int)

@@ -72,10 +72,8 @@ class AngleSlopes(Slopes):
         middle: float,
     ) -> "AngleSlopes":
         """``center`` is typical of the data. Baselines are reported about ``middle``."""
-        plain, is_baseline = (
-            Slopes.build(name, prior, fixed, design, 0.0, 1.0),
-            _are_baselines(design),
-        )
+        plain = Slopes.build(name, prior, fixed, design, 0.0, 1.0)
+        is_baseline = _are_baselines(design)
         return cls(
             **vars(replace(plain, origin=center * is_baseline[:, None])),
             is_baseline=is_baseline,

@@ -18,9 +18,7 @@ _OTHER_RANDOM_EFFECT = re.compile(r"(?<!\w)\([^()|]*\|[^()]*\)\s*(\+|$)")
 
 
 class Formula(NamedTuple):
-    """``plain`` reads each lag as a column, whose name maps in ``lags`` to its source and
-    distance.
-    """
+    """``plain`` reads each lag as a column, which ``lags`` maps to its source and distance."""
 
     plain: str
     subject: str | None

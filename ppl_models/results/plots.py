@@ -170,10 +170,8 @@ def plot_alignment(
     name = var_name or max(by_label.axes, key=lambda name: contrast(name).max())
     require_known("parameter with a value per label:", name, by_label.axes)
     former = orders.reshape(-1, orders.shape[-1])[:, : by_label.n_labels]
-    sampled, entry = (
-        by_label.permute({name: aligned[name]}, former.argsort(1)),
-        contrast(name).argmax(),
-    )
+    sampled = by_label.permute({name: aligned[name]}, former.argsort(1))
+    entry = contrast(name).argmax()
     axes = canvas.panels(ax, 2, 7, 2.2, 1, margin=2)
     n_chains, length = orders.shape[:2]
     for panel, title, draws in zip(

@@ -177,8 +177,7 @@ class FitQueries[Bound: Reportable]:
 
     @cached_property
     def idata(self) -> "xr.DataTree":
-        """The fit as an ArviZ DataTree. A point fit gives Laplace draws, as ``attrs["draws"]``
-        says.
+        """The fit as an ArviZ DataTree. A point fit gives Laplace draws: see ``attrs["draws"]``.
 
         The observed, predictive and log-likelihood groups hold one number per unit of `loo`, and
         their draws are computed when they are first read. For every row see `posterior_predictive`.

@@ -197,9 +197,7 @@ class Reader:
             self._constant(name, remedy)
 
     def _constant(self, name: Hashable, remedy: str) -> None:
-        """Refuse a column that varies within a sequence. Like any covariate, a last row may lack
-        it.
-        """
+        """Refuse a column that varies within a sequence. A covariate may lack its last row."""
         sequences, column = self.sequences, self.frame[name]
         own_first = sequences.unsort(sequences.rows[sequences.starts][sequences.owner])
         codes = pd.factorize(column)[0]
@@ -257,10 +255,8 @@ class Reader:
             return y, None
         designs, feedback, sort = {}, {}, self.sequences.sort
         for argument in channel.regressed:
-            formula, design = (
-                self.model.formulas[channel.name(argument)],
-                encoding.designs[channel.name(argument)],
-            )
+            formula = self.model.formulas[channel.name(argument)]
+            design = encoding.designs[channel.name(argument)]
             # A row that lacks a lag is conditioned on, so any value that the design accepts will
             # do.
             means = {

@@ -65,10 +65,8 @@ def bind_each(model: MarkovSpecification, data: Any, by: Any) -> dict[Hashable, 
                     return None
                 symbols = tuple(symbols[int(code)] for code in used)
             profiles.append(channel.family.profile(Parts([(column[:, None], {})]), symbols))
-        encoding, alphabet = (
-            SequenceEncoding(tuple(profiles), {}, clock=clock),
-            tuple(profile.symbols for profile in profiles),
-        )
+        encoding = SequenceEncoding(tuple(profiles), {}, clock=clock)
+        alphabet = tuple(profile.symbols for profile in profiles)
         parameterisation = Parameterisation(model, encoding, like=shared.get(alphabet))
         shared.setdefault(alphabet, parameterisation)
         bound[key] = own = BoundHMM(model, encoding, frame.iloc[edges[i] : edges[i + 1]])

@@ -112,9 +112,7 @@ class Logarithmic:
 
 
 class MaxSum(Logarithmic):
-    """Messages are log-probabilities of the best path into each state, relative to the
-    best of all.
-    """
+    """Messages are the log-probability of the best path into each state, less the best of all."""
 
     @staticmethod
     def total(parts: Array) -> Array:

@@ -27,9 +27,7 @@ _RUN_UP = 64
 
 
 class Lanes(NamedTuple):
-    """The role of every cell of the grid. The counts are data, so changing them compiles
-    nothing.
-    """
+    """The role of every cell of the grid. The counts are data, so new ones compile nothing."""
 
     role: Int[Array | np.ndarray, "step lane"]
     n_steps: Int[Array | np.ndarray, ""]

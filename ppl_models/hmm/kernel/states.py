@@ -20,9 +20,7 @@ type Path = Int[Array, "step lane"]
 
 
 class Beliefs(NamedTuple):
-    """Something per cell, and log p(row | earlier rows), which is -inf where the data is
-    impossible.
-    """
+    """Something per cell, and log p(row | earlier rows), which is -inf for impossible data."""
 
     cells: Array
     evidence: Float[Array, "step lane"]
@@ -152,9 +150,7 @@ def _past(chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, t: Ar
 
 
 def given_other_rows(chain: ChainFactors) -> Cells:
-    """log p(state | every row but this one). The first emission must be the initial
-    probabilities.
-    """
+    """log p(state | every other row). The first emission must be the initial probabilities."""
 
     def run(arithmetic: Arithmetic) -> Cells:
         moves, filtered = chain.moves(arithmetic), forward(chain, arithmetic)

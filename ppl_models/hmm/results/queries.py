@@ -41,10 +41,8 @@ def by_row(bound: BoundSequences, cells: np.ndarray) -> np.ndarray:
 
 def require_possible(bound: BoundSequences, evidence: Float[np.ndarray, "step lane"]) -> None:
     if not np.isfinite(evidence.sum()):
-        position, sequences = (
-            int(np.argmin(np.isfinite(bound.grid.to_rows(evidence)))),
-            bound.sequences,
-        )
+        position = int(np.argmin(np.isfinite(bound.grid.to_rows(evidence))))
+        sequences = bound.sequences
         raise DataError(
             f"The data is impossible under these parameters from row "
             f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
@@ -127,9 +125,7 @@ def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
 def trellis(
     bound: BoundSequences, values: Values
 ) -> tuple[Float[np.ndarray, "row state"], Int[np.ndarray, "row state"]]:
-    """For one sequence, the log-probability of the best path into each state, and its
-    last origin.
-    """
+    """For one sequence, the best path into each state: its log-probability and its last origin."""
     beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
     require_possible(bound, beliefs.evidence[0])
     scores = (
@@ -193,9 +189,7 @@ def _m_step_checks(values: Values, data: PreparedSequences, newton_steps: Array)
 
 
 def m_step_converges(bound: BoundSequences, values: Values, newton_steps: int) -> np.ndarray:
-    """Whether an M-step from ``values`` reaches its maximum: for the first state, then
-    each origin.
-    """
+    """Whether an M-step from ``values`` converges: for the first state, then for each origin."""
     return over_draws(_m_step_checks, one_draw(values), bound.prepared, np.asarray(newton_steps))[0]
 
 

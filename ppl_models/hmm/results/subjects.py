@@ -17,9 +17,7 @@ from ppl_models.results.fit import Fit
 def _extended(
     draws: Values, bound: BoundSequences, effects: Callable[[str, int], np.ndarray]
 ) -> Values:
-    """``draws`` with ``effects(name, first new subject)`` appended to each set of random
-    intercepts.
-    """
+    """``draws`` with ``effects(name, first new subject)`` after each set of random intercepts."""
     extended = dict(draws)
     for name, p in bound.parameters.items():
         if draws[name].shape[1:] != p.shape:

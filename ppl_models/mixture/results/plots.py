@@ -61,10 +61,8 @@ def plot_clusters(
     bound = bound.with_table(table.take(np.arange(0, len(table), len(table) // _MOST_ROWS + 1)))
     rows, codes = queries.imputed(bound, sample), queries.probabilities(bound, sample, 1).argmax(1)
     origin, directions, names = _view(fit, rows, columns)
-    points, ax = (
-        (rows - origin) @ directions,
-        canvas.axes(ax, 7.5, 4.4),
-    )
+    points = (rows - origin) @ directions
+    ax = canvas.axes(ax, 7.5, 4.4)
     if len(names) == 1:
         edges = ax.hist(
             points, int(np.clip(len(points) ** 0.5, 5, 60)), density=True, color=canvas.DATA
@@ -83,10 +81,8 @@ def plot_clusters(
         for i, (weight, mean, covariance) in enumerate(
             zip(np.exp(paths.log_weight), paths.mean, paths.covariance, strict=True)
         ):
-            centre, root = (
-                (mean - origin) @ directions,
-                np.linalg.cholesky(directions.T @ covariance @ directions),
-            )
+            centre = (mean - origin) @ directions
+            root = np.linalg.cholesky(directions.T @ covariance @ directions)
             if len(names) == 1:
                 line = (
                     grid,
@@ -129,11 +125,9 @@ def plot_loadings(
     """
     from matplotlib.lines import Line2D
 
-    labels, name, encoding = (
-        fit._components(layer).tolist(),
-        f"loadings_{layer}",
-        fit.bound.encoding,
-    )
+    labels = fit._components(layer).tolist()
+    name = f"loadings_{layer}"
+    encoding = fit.bound.encoding
     unit = encoding.sd[:, None] if layer == 1 else 1
     loadings = fit.values[name] / unit
     ends = None if fit.draws is None else canvas.limits(fit._sample(None)[name] / unit, prob)

@@ -26,10 +26,8 @@ def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Fin
     """Group the chains by their mean topics, wherever they started."""
     halves = np.array_split(draws["topics"], 2, 1)
     early, late = ([{"topics": mean} for mean in half.mean(1)] for half in halves)
-    means, distance = (
-        [{"topics": mean} for mean in draws["topics"].mean(1)],
-        bound.labels.distance,
-    )
+    means = [{"topics": mean} for mean in draws["topics"].mean(1)]
+    distance = bound.labels.distance
     # Short chains differ by chance as much as their own halves do.
     limit = max(DISTINCT / 2, 2 * float(np.median(list(map(distance, early, late)))))
     groups: list[list[int]] = []

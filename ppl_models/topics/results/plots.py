@@ -90,10 +90,8 @@ def plot_coefficients(fit: ResponseQueries, *, prob: float = 0.89, ax: Any = Non
         + canvas.inches(names, _NAME_WIDTH)
         + canvas.inches(responses.names) / len(responses.names)
     )
-    axes, colours = (
-        canvas.panels(ax, len(responses.names), 2.9, height, margin=3),
-        canvas.colours(len(names)),
-    )
+    axes = canvas.panels(ax, len(responses.names), 2.9, height, margin=3)
+    colours = canvas.colours(len(names))
     for j, panel in enumerate(axes):
         places = canvas.list_down(panel, names, _NAME_WIDTH)
         panel.tick_params(labelleft=panel.get_subplotspec().is_first_col() or j == 0)

@@ -109,10 +109,8 @@ def plot_transitions(
         }
         ax.add_patch(FancyArrowPatch((a.real, a.imag), (b.real, b.imag), **line, **arrow))
         if few:
-            t, control = (
-                0.5 if abs(a - b) < 1.9 or count == 2 else 0.3,
-                (a + b) / 2 - 1j * bend * (b - a),
-            )
+            t = 0.5 if abs(a - b) < 1.9 or count == 2 else 0.3
+            control = (a + b) / 2 - 1j * bend * (b - a)
             middle = (1 - t) ** 2 * a + 2 * t * (1 - t) * control + t**2 * b
             write(middle, i, j, bbox={"fc": "white", "ec": "none", "pad": 1})
     reach = np.abs(places.imag).max() + radius + 0.1

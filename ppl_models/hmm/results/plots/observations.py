@@ -79,10 +79,8 @@ def plot_emissions(
         return np.histogram(values, edges)[0] / len(y)
 
     by_state = np.array([shares(replicas[paths == k]) for k in range(len(labels))]) / _REPLICATES
-    band, middles = (
-        canvas.limits(np.array([shares(r) for r in replicas.T]), prob),
-        (edges[1:] + edges[:-1]) / 2,
-    )
+    band = canvas.limits(np.array([shares(r) for r in replicas.T]), prob)
+    middles = (edges[1:] + edges[:-1]) / 2
     names, colours = [*labels, "all states", "observed"], canvas.colours(len(labels))
     rows = symbols_at(fit, position)
     ax = canvas.axes(ax, 8.5, max(3.6, 0.8 + canvas.inches(rows)))

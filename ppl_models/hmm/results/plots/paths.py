@@ -60,10 +60,8 @@ def plot_states(
     timed = x.dtype.kind in "iufM"
     x = x.to_numpy() if timed else np.arange(len(y))
     ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(symbols_at(fit, position))))
-    shares, codes = (
-        queries.probabilities(bound, sample, smoothed=True).T,
-        queries.viterbi(bound, sample),
-    )
+    shares = queries.probabilities(bound, sample, smoothed=True).T
+    codes = queries.viterbi(bound, sample)
     bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
     ax.stackplot(x, shares, colors=colours, **bands)
     ax.plot(x, y, color="0.45", lw=0.5)
