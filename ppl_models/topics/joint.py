@@ -42,7 +42,7 @@ MAX_DRAWN_NUMBERS = 200_000_000
 MAX_NUTS_WORK = 20_000_000
 # With more coordinates than this, a run has a fixed length and is never repeated.
 _LARGE = 4000
-_FIXED_RUN = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
+_FIXED_RUN: dict[str, Any] = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
 _INSTEAD = "Use method='em' or 'svi'."
 _ROWS = ("topics", "proportions")
 # The joint density counts every token, so the EM that finds its modes does too.

@@ -13,7 +13,7 @@ from ppl_models.inference.options import require_keyword
 class CheckingKeywords(Converting):
     """Refuses, with a remedy, a keyword that a model's constructor lacks."""
 
-    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+    def __call__(cls: Any, *args: Any, **keywords: Any) -> Any:
         known = [field.name for field in dataclasses.fields(cls) if field.init]
         for name in keywords:
             if name not in known and name in _keywords_of_fit():
