@@ -87,6 +87,11 @@ def test_no_class_name_is_defined_twice():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+def test_no_frozen_object_is_changed():
+    sources = {module: path.read_text(encoding="utf-8") for module, path in modules()}
+    assert [module for module, text in sources.items() if "__setattr__" in text] == []
+
+
 def test_each_folder_says_what_it_is_for():
     for path in PACKAGE.rglob("__init__.py"):
         assert ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))), path

@@ -1,5 +1,6 @@
 """A keyword that is misplaced, mistyped or another library's is refused with a remedy."""
 
+import dataclasses
 import inspect
 
 import numpy as np
@@ -70,6 +71,23 @@ def test_fit_and_select_refuse_a_bad_option_alike(model, data, options, remedy):
         model.fit(data, **options)
     with pytest.raises(ppl.DataError, match=remedy):
         ppl.select([model], data, **options)
+
+
+def test_a_model_keeps_its_own_copy_of_each_argument():
+    states, fixed, alpha = ["a", "b"], {"initial": [0.5, 0.5]}, np.array([1, 2])
+    hmm = ppl.HMMMixture(1, states, "normal", sequence=("id",), fixed=fixed)
+    lda = ppl.LDA(2, alpha)
+    states[0], fixed["initial"][0], alpha[0] = "c", 9, 9
+    for model in (hmm, dataclasses.replace(hmm, order="t")):
+        assert (model.clusters, model.states, model.sequence) == (1, ("a", "b"), "id")
+        assert (model.emissions, model.fixed) == ({"y": "normal"}, {"initial": [0.5, 0.5]})
+    assert lda.title == "LDA(2, alpha=[1.0, 2.0])"
+    assert list(inspect.signature(ppl.HMMMixture).parameters)[:4] == [
+        "clusters",
+        "states",
+        "emissions",
+        "initial",
+    ]
 
 
 def test_a_models_signature_is_its_constructors():

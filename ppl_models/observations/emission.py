@@ -22,9 +22,15 @@ from ppl_models.observations.table import FAMILIES
 type FamilyName = str | type[dist.Distribution]
 
 
+@dataclass(frozen=True)
+class _EmissionFields:
+    family: FamilyName
+    settings: dict[str, Any]
+
+
 @storable("emission")
 @dataclass(frozen=True, init=False)
-class Emission:
+class Emission(_EmissionFields):
     """An emission family with formulas for its arguments, or with arguments that the data gives.
 
     Parameters
@@ -48,14 +54,10 @@ class Emission:
     ['growth_loc_coef', 'growth_scale', 'hits_probs', 'error_loc', 'error_scale']
     """
 
-    family: FamilyName
-    settings: dict[str, Any]
-
     def __init__(
         self, family: FamilyName, settings: Mapping[str, Any] | None = None, **more: Any
     ) -> None:
-        object.__setattr__(self, "family", family)
-        object.__setattr__(self, "settings", dict(settings or {}) | more)
+        super().__init__(family, dict(settings or {}) | more)
         resolved = self.resolved
         for name in self.settings:
             require_known(
