@@ -30,6 +30,17 @@ class RegressionCoefficients(Parameter):
 
     center: Float[np.ndarray, "term 1"]
     scale: Float[np.ndarray, "term 1"]
+    prior: dist.Distribution | None
+    weak: bool = static()
+
+    @property
+    def is_flat(self) -> bool:
+        return self.prior is None
+
+    def distribution(self) -> dist.Distribution | None:
+        if self.weak:
+            return StandardisedNormal(self)
+        return None if self.prior is None else self.on_free_entries(self.prior)
 
     def standardised(self, value: Numbers) -> Numbers:
         """The coefficients ``[..., term, outcome]`` of the standardised design matrix."""
@@ -50,8 +61,6 @@ class Coefficients(RegressionCoefficients):
     reference: Bool[np.ndarray, "*row term outcome"]
     balanced: Bool[np.ndarray, "*row term outcome"]
     mirror: Float[np.ndarray, "*row term outcome"]
-    prior: dist.Distribution | None
-    weak: bool = static()
 
     @classmethod
     def build(
@@ -78,24 +87,9 @@ class Coefficients(RegressionCoefficients):
         movable = np.where(balanced, moving, np.isnan(fixed)).reshape(
             -1, fixed.shape[-2] * fixed.shape[-1]
         )
-        if prior == "weak":
-            chosen = priors.normal(0.0, WEAK_SCALE)
-        else:
-            chosen = None if prior == "flat" else priors.entry_by_entry(name, prior, fixed.shape)
-        center, scale = design.center[:, None], design.scale[:, None]
-        return cls(
-            fixed,
-            movable,
-            np.flatnonzero(movable),
-            center,
-            scale,
-            allowed,
-            pinned,
-            balanced,
-            mirror,
-            priors.in_order(chosen),
-            prior == "weak",
-        )
+        chosen = priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape)
+        shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
+        return cls(fixed, movable, *shared, prior == "weak", allowed, pinned, balanced, mirror)
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`."""
@@ -127,10 +121,6 @@ class Coefficients(RegressionCoefficients):
     def unpack(self, packed: Numbers) -> Numbers:
         return self.from_grid(self.to_grid(self.reported(4 * packed)))
 
-    @property
-    def is_flat(self) -> bool:
-        return self.prior is None
-
     def log_prior(self, value: Numbers) -> Numbers:
         if self.prior is None:
             return 0.0
@@ -141,11 +131,7 @@ class Coefficients(RegressionCoefficients):
         return jnp.where(self.varies, self.prior.log_prob(value), 0).sum()
 
     def distribution(self) -> dist.Distribution | None:
-        if self.weak:
-            return StandardisedNormal(self)
-        if self.prior is None or isinstance(self.prior, priors.Ridge):
-            return None
-        return self.on_free_entries(self.prior)
+        return None if isinstance(self.prior, priors.Ridge) else super().distribution()
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None or self.weak:
@@ -156,7 +142,7 @@ class Coefficients(RegressionCoefficients):
         return jnp.where(self.varies, value, self.fixed)
 
     def describe(self) -> str:
-        text = priors.describe_distribution("flat" if self.prior is None else self.prior)
+        text = priors.describe_distribution(self.prior or "flat")
         return f"{text} per sd of each covariate" if self.weak else text
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:

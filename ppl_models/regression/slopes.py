@@ -5,13 +5,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jaxtyping import Float
 
-from ppl_models.core.arrays import namespace, static
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.parameters.sites import StandardisedNormal
 from ppl_models.regression.coefficients import WEAK_SCALE, RegressionCoefficients, intercept_shift
 from ppl_models.regression.formulas import INTERCEPT, Design
 
@@ -26,8 +24,6 @@ class Slopes(RegressionCoefficients):
 
     origin: Float[np.ndarray, "term column"]
     unit: Float[np.ndarray, " column"]
-    prior: dist.Distribution | None
-    weak: bool = static()
 
     @classmethod
     def build(
@@ -41,28 +37,12 @@ class Slopes(RegressionCoefficients):
     ) -> "Slopes":
         """``typical`` and ``unit`` are the place and the size of the predictor's values."""
         movable = np.isnan(fixed).reshape(len(fixed), -1)
-        chosen = (
-            None
-            if prior == "flat"
-            else priors.normal(0.0, WEAK_SCALE)
-            if prior == "weak"
-            else priors.entry_by_entry(name, prior, fixed.shape)
-        )
+        chosen = priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape)
         origin, unit = np.outer(np.equal(design.terms, INTERCEPT), typical), np.atleast_1d(unit)
         if INTERCEPT not in design.terms:
             unit = np.hypot(unit, typical)
-        center, scale = design.center[:, None], design.scale[:, None]
-        return cls(
-            fixed,
-            movable,
-            np.flatnonzero(movable),
-            center,
-            scale,
-            origin,
-            unit * 1.0,
-            priors.in_order(chosen),
-            prior == "weak",
-        )
+        shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
+        return cls(fixed, movable, *shared, prior == "weak", origin, unit * 1.0)
 
     def _with_columns(self, value: Numbers) -> Numbers:
         return value[..., None] if len(self.shape) == 2 else value
@@ -103,20 +83,11 @@ class Slopes(RegressionCoefficients):
         coordinates = (self._with_columns(self.standardised(value)) - self.origin) / self.unit
         return self._as_grid(self._as_reported(coordinates)) * self.movable
 
-    @property
-    def is_flat(self) -> bool:
-        return self.prior is None
-
     def log_prior(self, value: Numbers) -> Numbers:
         if self.prior is None:
             return 0.0
         terms = self.prior.log_prob(self.pack(value) if self.weak else value)
         return jnp.where(self.varies, terms, 0).sum()
-
-    def distribution(self) -> dist.Distribution | None:
-        if self.weak:
-            return StandardisedNormal(self)
-        return None if self.prior is None else self.on_free_entries(self.prior)
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self.prior is None or self.weak:

@@ -48,13 +48,7 @@ class Elementwise(Parameter):
         floor: Numbers = -np.inf,
     ) -> "Elementwise":
         """``center`` and ``spread`` are typical of the data; free entries stay above ``floor``."""
-        chosen = (
-            None
-            if prior == "flat"
-            else weak
-            if prior == "weak"
-            else priors.entry_by_entry(name, prior, fixed.shape)
-        )
+        chosen = priors.chosen(name, prior, weak, fixed.shape)
         lower, upper = priors.bounds(chosen)
         lower, upper = np.maximum(lower, np.maximum(domain[0], floor)), np.minimum(upper, domain[1])
         if (lower >= upper).any():
@@ -67,16 +61,7 @@ class Elementwise(Parameter):
         }[bool(np.isfinite(lower).all()), bool(np.isfinite(upper).all())]
         movable = np.isnan(fixed).reshape(len(fixed) if fixed.ndim else 1, -1)
         origin, unit = (np.full(fixed.shape, part, float) for part in (origin, unit))
-        parameter = cls(
-            fixed,
-            movable,
-            np.flatnonzero(movable),
-            origin,
-            unit,
-            priors.in_order(chosen),
-            link,
-            domain,
-        )
+        parameter = cls(fixed, movable, np.flatnonzero(movable), origin, unit, chosen, link, domain)
         if flaw := parameter.flaw(fixed):
             raise DataError(f"fixed[{name!r}] {flaw}.")
         return parameter
@@ -161,7 +146,7 @@ class Elementwise(Parameter):
         return float(np.sqrt(jnp.finfo(float).max))
 
     def describe(self) -> str:
-        return priors.describe_distribution("flat" if self.prior is None else self.prior)
+        return priors.describe_distribution(self.prior or "flat")
 
     def flaw(self, value: np.ndarray) -> str | None:
         lower, upper = self.domain

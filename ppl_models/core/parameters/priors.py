@@ -128,6 +128,15 @@ def entry_by_entry(
     return prior
 
 
+def chosen(
+    name: str, prior: Prior, weak: dist.Distribution | None, shape: tuple[int, ...]
+) -> dist.Distribution | None:
+    """The entry-by-entry distribution that ``prior`` stands for; None if it is flat."""
+    if isinstance(prior, str):
+        return in_order(weak if prior == "weak" else None)
+    return in_order(entry_by_entry(name, prior, shape))
+
+
 def draw(prior: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Independent draws in ``shape``, to which the prior broadcasts."""
     return prior.expand(shape).sample(key)

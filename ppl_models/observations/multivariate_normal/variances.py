@@ -1,6 +1,6 @@
 """Independent variances as parameters, under the weak prior of `core.parameters.covariances`."""
 
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,5 @@ def variances(
     )
     if not weak:
         return plain
-    parts = {field.name: getattr(plain, field.name) for field in fields(plain)}
     scatter = np.full(fixed.shape, count * typical)
-    return WeakVariances(**parts, count=np.asarray(float(count)), scatter=scatter)
+    return WeakVariances(**vars(plain), count=np.asarray(float(count)), scatter=scatter)
