@@ -46,5 +46,5 @@ class Parameterisation:
             built |= probabilities.parameters(choices, encoding.designs)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             if not (like and channel.family.is_symbolic):
-                built |= channel.parameters(choices, profile, encoding.designs)
+                built |= channel.parameters(choices, profile, encoding.designs, model.formulas)
         return built

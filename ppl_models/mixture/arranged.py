@@ -23,7 +23,9 @@ from ppl_models.mixture.gaussian.kernel import Blocks
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.findings import Finding
 from ppl_models.results.reach import seen_together
+from ppl_models.results.suitability import of_discrete_columns
 
 MAX_ENTRIES = 20_000_000
 # Quadratic features pay up to these many columns, and are accurate within this many local sds.
@@ -204,6 +206,11 @@ class ArrangedMixture(BoundModel):
             rows = replace(rows, weighted=whole.groups[0].weighted)
             sample.prepared, sample._quadratic = replace(whole, groups=(rows,)), self._quadratic
         return sample
+
+    def findings(self) -> list[Finding]:
+        rounding = self.encoding.rounding
+        suited = dict(zip(self.encoding.columns, rounding.suited, strict=True)) if rounding else {}
+        return of_discrete_columns(suited, ", in a ppl.HMM with each row as its own sequence")
 
     @property
     def total_weight(self) -> float:

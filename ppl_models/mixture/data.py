@@ -14,6 +14,8 @@ from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import DataError, listed
 from ppl_models.execution.parts import Parts
 from ppl_models.execution.stacks import aligned_zeros
+from ppl_models.mixture.specification import MixtureSpecification
+from ppl_models.observations.rounding import Rounding
 from ppl_models.tables import columns, containers, statistics, suspects
 from ppl_models.tables.labels import codes_of, labels_of
 
@@ -94,6 +96,8 @@ class MixtureEncoding:
 
     Files know the three as ``center``, ``spread`` and ``local``.
     ``container`` is what held the data: a ``"frame"``, ``"series"``, ``"matrix"`` or ``"vector"``.
+    Only models with covariance matrices need the ``correlation``. Without ``rounding``, as for
+    known parameters and in files of format 1, the priors have a fixed scale and no floor.
     """
 
     columns: tuple[Hashable, ...]
@@ -102,6 +106,8 @@ class MixtureEncoding:
     center: Float[np.ndarray, " column"]
     spread: Float[np.ndarray, " column"]
     local: Float[np.ndarray, " column"]
+    rounding: Rounding | None = None
+    correlation: Float[np.ndarray, "column column"] | None = None
 
     @property
     def sd(self) -> Float[np.ndarray, " column"]:
@@ -180,9 +186,10 @@ def measured(frame: pd.DataFrame, roles: Collection[Hashable]) -> tuple[Hashable
 
 
 def learn(
-    data: Any, names: tuple[Hashable, ...] | None, n_components: int, weights: Any, labels: Any
+    data: Any, model: MixtureSpecification, weights: Any, labels: Any
 ) -> tuple[MixtureEncoding, MixtureTable]:
-    """Read training data. Without ``names``, every column that has no other role is measured."""
+    """Read training data. By default, every column that has no other role is measured."""
+    names, n_components = tuple(model.columns or ()), model.sizes[0]
     frame, container = containers.read(data)
     if container in ("matrix", "vector"):
         weights, labels = (x.array if isinstance(x, pd.Series) else x for x in (weights, labels))
@@ -194,8 +201,8 @@ def learn(
     if labels is not None:
         components = components_of(columns.per_row(frame, labels, "labels"), n_components)
     table = table_of(frame, names, components, weights, labels, training=True)
-    found = profile(names, Parts([(table.values, table.weights)]))
-    return MixtureEncoding(names, container, components, *found), table
+    parts = Parts([(table.values, table.weights)])
+    return encoding_of(parts, model.structure, names, container, components), table
 
 
 def table_of(
@@ -215,8 +222,14 @@ def table_of(
     return MixtureTable.within(values, frame.index, weights, labels)
 
 
-def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's mean, sd and `local_sd`, from parts that are `statistics.Columns`."""
+def encoding_of(
+    parts: Parts,
+    structure: str,
+    names: tuple[Hashable, ...],
+    container: str,
+    components: tuple[Hashable, ...],
+) -> MixtureEncoding:
+    """Describe the columns of parts that are `statistics.Columns`."""
     found = statistics.moments(parts)
     if not found.count.all():
         raise DataError(
@@ -226,7 +239,16 @@ def profile(names: tuple[Hashable, ...], parts: Parts) -> tuple[np.ndarray, np.n
     constant = found.low == found.high
     sd = np.where(constant, 1, np.sqrt(found.variance))
     local = map(local_sd, statistics.quantiles(parts, found, _QUANTILES), sd)
-    return np.where(constant, found.low, found.mean), sd, np.array(list(local))
+    return MixtureEncoding(
+        names,
+        container,
+        components,
+        np.where(constant, found.low, found.mean),
+        sd,
+        np.array(list(local)),
+        Rounding.of(parts, found),
+        statistics.correlations(parts, found) if structure in ("full", "tied") else None,
+    )
 
 
 def local_sd(quantiles: np.ndarray, sd: float) -> float:

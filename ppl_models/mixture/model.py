@@ -26,6 +26,7 @@ _STOCHASTIC_ITERATIONS = 100
 # Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
 _ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
 _WEIGHTS = "Dirichlet, worth one observation"
+_LEARNT = "with a scale learnt from the components"
 _LOC = f"Normal(column mean, {parameters.LOC_SCALE:g} column sd)"
 
 
@@ -71,7 +72,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     ) -> BoundMixture:
         names = None if self.columns is None else tuple(self.columns)
         if data is not None:
-            encoding, table = learn(data, names, self.sizes[0], weights, labels)
+            encoding, table = learn(data, self, weights, labels)
         else:
             encoding, table = self._encoding_without_data(names, known or {}), None
         self.require_columns(len(encoding.columns))
@@ -212,9 +213,10 @@ class GaussianMixture(_Mixture[MixtureFit]):
         return "diagonal" if self.covariance == "diag" else self.covariance
 
     def weak_priors(self) -> dict[str, str]:
-        family = "Wishart" if self.structure in ("full", "tied") else "Gamma"
-        covariance = f"{family} on the precision, worth one observation at the columns' local sd"
-        return {"weights": _WEIGHTS, "loc": _LOC, "covariance": covariance}
+        if self.structure in ("full", "tied"):
+            loc = f"MultivariateNormal(mean, {parameters.LOC_SCALE:g}^2 covariance) of the data"
+            return {"weights": _WEIGHTS, "loc": loc, "covariance": f"InverseWishart, {_LEARNT}"}
+        return {"weights": _WEIGHTS, "loc": _LOC, "covariance": f"InverseGamma, {_LEARNT}"}
 
 
 @storable("deep_gaussian_mixture")

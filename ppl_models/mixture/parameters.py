@@ -13,7 +13,14 @@ from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.priors import Prior, normal
 from ppl_models.mixture.data import MixtureEncoding
 from ppl_models.mixture.deep.layers import layer_names
-from ppl_models.observations.multivariate_normal.variances import variances
+from ppl_models.observations.multivariate_normal.pooled import (
+    CorrelatedMeans,
+    PooledCovariances,
+    PooledVariances,
+    TotalCovariance,
+    can_learn_scale,
+)
+from ppl_models.observations.multivariate_normal.variances import WeakVariances, variances
 
 COVARIANCE_AXES = {
     "full": ("component", "column", "other_column"),
@@ -24,11 +31,11 @@ COVARIANCE_AXES = {
 
 # Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
 LOC_SCALE, INNER_LOC_SCALE, LOADING_SCALE = 2.5, 1.0, 1.0
-# Each variance's prior is worth one observation, whose square is this share of the local variance.
+# A prior whose scale is not learnt is worth one observation, with this share of the local variance.
 COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.1, 0.2
 PRIOR_COUNT = 1.0
-# Without the weak prior, no variance falls below this share of the local variance.
-FLOOR = 1e-6
+# The least share of the local variance: without the weak prior, and where sums lose their digits.
+FLOOR, _PRECISION = 1e-6, 1e-11
 
 
 def plain_layout(encoding: MixtureEncoding, covariance: str) -> Layout:
@@ -67,28 +74,61 @@ def _normal(choices: Choices, name: str, center: Numbers, sd: Numbers, scale: fl
     return Elementwise.build(name, prior, fixed, weak, center=center, spread=sd)
 
 
-def _floor(encoding: MixtureEncoding) -> np.ndarray:
-    return FLOOR * encoding.local**2 + 1e-14 * encoding.sd**2
+def _floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
+    """Each column's least variance."""
+    if prior != "weak":
+        return FLOOR * encoding.local**2 + 1e-14 * encoding.sd**2
+    if encoding.rounding is None:
+        return 0 * encoding.sd
+    return np.maximum(encoding.rounding.least_variance, _PRECISION * encoding.local**2)
+
+
+def _learns_scale(encoding: MixtureEncoding, n_columns: int) -> bool:
+    """Whether there are rows enough, for covariances among ``n_columns`` at a time."""
+    rounding, n_labels = encoding.rounding, len(encoding.components)
+    return rounding is not None and can_learn_scale(rounding.n_values.max(), n_columns, n_labels)
 
 
 def plain_parameters(
     choices: Choices, encoding: MixtureEncoding, covariance: str
 ) -> dict[str, Parameter]:
-    given = _given(choices, "covariance")
-    sd, typical, floor = encoding.sd, COVARIANCE_SHARE * encoding.local**2, _floor(encoding)
+    loc = _normal(choices, "loc", encoding.center, encoding.sd, LOC_SCALE)
     own: Parameter
     if covariance in ("full", "tied"):
-        own = Covariances.build(*given, unit=sd, typical=typical, count=PRIOR_COUNT, floor=floor)
+        loc, own = _with_matrices(choices, encoding, loc)
     else:
-        unit = sd**2
-        if covariance == "spherical":
-            unit, typical, floor = unit.mean(), typical.mean(), floor.mean()
-        own = variances(*given, unit=unit, typical=typical, count=PRIOR_COUNT, floor=floor)
-    return {
-        "weights": Simplex.build(*_given(choices, "weights")),
-        "loc": _normal(choices, "loc", encoding.center, encoding.sd, LOC_SCALE),
-        "covariance": own,
-    }
+        own = _variances(choices, encoding, covariance == "spherical")
+    return {"weights": Simplex.build(*_given(choices, "weights")), "loc": loc, "covariance": own}
+
+
+def _with_matrices(
+    choices: Choices, encoding: MixtureEncoding, loc: Elementwise
+) -> tuple[Elementwise, Covariances]:
+    """The means, whose weak prior follows the data's correlations, and the covariance matrices."""
+    name, prior, fixed = _given(choices, "covariance")
+    sd, typical, floor = encoding.sd, COVARIANCE_SHARE * encoding.local**2, _floor(encoding, prior)
+    own = Covariances.build(
+        name, prior, fixed, unit=sd, typical=typical, count=PRIOR_COUNT, floor=floor
+    )
+    if encoding.correlation is None or not _learns_scale(encoding, len(sd)):
+        return loc, own
+    total = TotalCovariance.of(encoding.correlation, sd, encoding.local)
+    if choices.prior("loc") == "weak":
+        loc = CorrelatedMeans.about(loc, LOC_SCALE**2 * total.matrix)
+    return loc, PooledCovariances.about(own, total, floor) if prior == "weak" else own
+
+
+def _variances(choices: Choices, encoding: MixtureEncoding, is_spherical: bool) -> Elementwise:
+    name, prior, fixed = _given(choices, "covariance")
+    unit, typical = encoding.sd**2, COVARIANCE_SHARE * encoding.local**2
+    floor = _floor(encoding, prior)
+    ridge = typical * (encoding.rounding is not None and encoding.rounding.is_constant)
+    if is_spherical:
+        unit, typical, floor, ridge = unit.mean(), typical.mean(), floor.mean(), ridge.min()
+    own = variances(name, prior, fixed, unit=unit, typical=typical, count=PRIOR_COUNT, floor=floor)
+    if isinstance(own, WeakVariances) and _learns_scale(encoding, 1):
+        return PooledVariances.about(own, ridge)
+    return own
 
 
 def deep_parameters(
@@ -96,7 +136,7 @@ def deep_parameters(
 ) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
     center, sd, loc_scale = encoding.center, encoding.sd, LOC_SCALE
-    typical, floor = NOISE_SHARE * encoding.local**2, _floor(encoding)
+    typical, floor = NOISE_SHARE * encoding.local**2, _floor(encoding, choices.prior("noise_1"))
     for number in range(1, n_layers + 1):
         weights, loc, loadings, noise = layer_names(number)
         parameters |= {
@@ -112,7 +152,8 @@ def deep_parameters(
             ),
         }
         center, sd, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
-        typical, floor = np.full(1, INNER_NOISE), np.full(1, FLOOR)
+        is_weak = choices.prior(layer_names(number + 1)[-1]) == "weak"
+        typical, floor = np.full(1, INNER_NOISE), np.full(1, 0 if is_weak else FLOOR)
     return parameters
 
 

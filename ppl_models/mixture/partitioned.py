@@ -14,8 +14,8 @@ from ppl_models.mixture.data import (
     MixtureEncoding,
     MixtureTable,
     components_of,
+    encoding_of,
     measured,
-    profile,
     representative,
     table_of,
 )
@@ -75,8 +75,9 @@ def bind(
     if "labels" in roles:
         shown = joined(frames.map(columns.distinct, roles["labels"], count + 2))
         components = components_of(shown[roles["labels"]], count)
-    found = profile(names, frames.derive(_columns, names, roles.get("weights")))
-    template = BoundMixture(model, MixtureEncoding(names, "frame", components, *found), None)
+    parts = frames.derive(_columns, names, roles.get("weights"))
+    encoding = encoding_of(parts, model.structure, names, "frame", components)
+    template = BoundMixture(model, encoding, None)
     samples = frames.map(_sample, template.encoding, roles, SEARCH_ROWS / n_rows)
     values = np.hstack([sample.values for sample in samples])
     labels = np.hstack([sample.labels for sample in samples]) if "labels" in roles else None

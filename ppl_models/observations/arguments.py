@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jaxtyping import Float
 from scipy.special import logit
 
 from ppl_models.core.arrays import namespace
@@ -17,8 +18,18 @@ from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
 from ppl_models.core.parameters.angles import Angle
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
+from ppl_models.observations.multivariate_normal.pooled import (
+    CorrelatedMeans,
+    PooledCovariances,
+    TotalCovariance,
+    can_learn_scale,
+)
+from ppl_models.observations.rounding import Rounding
 
-_CEILING = 16.0
+# A shape is limited only by floating point. A dispersion runs off towards a simpler family, and
+# stops where it is as good as infinite but its likelihood is still accurate.
+_LARGEST_SHAPE, _LARGEST_DISPERSION = 1e11, 5e7
+LOC_SCALE = 2.5
 
 
 @storable("profile")
@@ -26,8 +37,13 @@ _CEILING = 16.0
 class Profile:
     """What the training data says about a channel.
 
-    ``symbols`` label its arguments' last axes. ``center``, ``spread`` and ``resolution`` describe
-    its values and their rounding, and ``typical`` holds the arguments of one state for all rows.
+    ``symbols`` label its arguments' last axes. ``center`` and ``spread`` describe its values, and
+    ``typical`` holds the arguments of one state for all rows. ``reach`` is the furthest that a
+    value lies from the center, and ``log_range`` the log of the center over the least positive one.
+    ``correlation`` is that of a multivariate normal's columns.
+
+    Files of format 1 have no ``rounding``, and give the step as ``resolution``. Their priors stay
+    as they were.
 
     Angles are written within half a turn of ``middle``, as the data's are. Their residuals are
     measured from ``cut``, the direction in which the data is sparsest, opposite ``center``.
@@ -40,6 +56,22 @@ class Profile:
     typical: dict[str, Any] = field(default_factory=dict)
     middle: float = 0.0
     cut: float = -math.pi
+    rounding: Rounding | None = None
+    reach: float = 0.0
+    log_range: float = 0.0
+    correlation: Float[np.ndarray, "column column"] | None = None
+
+    @property
+    def log_sd(self) -> float:
+        """The sd of a weak prior on a logarithm. It grows if the data spans many magnitudes."""
+        return max(2.0, self.log_range / 4)
+
+    def least_scale(self, prior: priors.Prior) -> float:
+        """The floor of a scale: what floating point can tell, or under the weak prior rounding."""
+        step = self.resolution if prior == "weak" else 0
+        if self.rounding is None:
+            return max(1e-6 * self.spread, step / math.sqrt(12))
+        return max(1e-12 * self.spread, 1e-15 * abs(self.center), step / math.sqrt(2 * math.pi))
 
 
 class Kind(NamedTuple):
@@ -61,32 +93,51 @@ class Kind(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Capped(Elementwise):
-    """Stops at about ten million times its unit, where log-gamma functions lose their precision.
+    """Stops at e to the ``ceiling`` times its unit, where log-gamma functions lose their precision.
 
     Concentrations and degrees of freedom run off to infinity when a simpler family would do.
     """
 
+    ceiling: Float[np.ndarray, ""]
+
     def _linked(self, grid: Numbers) -> Numbers:
-        capped = namespace(grid).minimum(grid, _CEILING) if self.link == "exp" else grid
+        capped = (
+            namespace(grid, self.ceiling).minimum(grid, self.ceiling)
+            if self.link == "exp"
+            else grid
+        )
         return super()._linked(capped)
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        beyond = jnp.maximum(grid - _CEILING, 0).sum((-2, -1)) if self.link == "exp" else 0
+        beyond = jnp.maximum(grid - self.ceiling, 0).sum((-2, -1)) if self.link == "exp" else 0
         return super().log_jacobian(grid) - 2 * beyond
 
     @property
-    def _largest(self) -> float:
-        return math.exp(_CEILING)
+    def _largest(self) -> Numbers:
+        return jnp.exp(self.ceiling)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        return self.varies & (np.abs(self.pack(value)) > _CEILING - 3)
+        return super().at_boundary(value) | self.varies & (self.pack(value) > self.ceiling - 3)
 
 
 def _location(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
-    weak = priors.normal(np.asarray(profile.center), np.asarray(2.5 * profile.spread))
-    return Elementwise.build(name, prior, fixed, weak, center=profile.center, spread=profile.spread)
+    weak = priors.normal(np.asarray(profile.center), np.asarray(LOC_SCALE * profile.spread))
+    plain = Elementwise.build(
+        name, prior, fixed, weak, center=profile.center, spread=profile.spread
+    )
+    total = _total_covariance(profile, len(fixed)) if prior == "weak" else None
+    return CorrelatedMeans.about(plain, LOC_SCALE**2 * total.matrix) if total else plain
+
+
+def _total_covariance(profile: Profile, n_labels: int) -> TotalCovariance | None:
+    """For a multivariate normal with rows enough to learn the scale of its covariances."""
+    if profile.correlation is None or profile.rounding is None:
+        return None
+    if not can_learn_scale(profile.rounding.n_values.max(), len(profile.spread), n_labels):
+        return None
+    return TotalCovariance.of(profile.correlation, profile.spread, profile.spread / n_labels)
 
 
 def _scale(
@@ -94,36 +145,44 @@ def _scale(
 ) -> Parameter:
     """The likelihood is unbounded as a scale shrinks onto tied values, so scales have a floor.
 
-    Under the weak prior it is the sd of the data's rounding error, below which nothing is resolved.
+    A rare state may be far wider than the data as a whole, so the weak prior widens with its reach.
     """
-    floor = max(1e-6 * profile.spread, profile.resolution / math.sqrt(12) if prior == "weak" else 0)
-    weak = priors.ShiftedGamma(np.asarray(floor), np.asarray(profile.spread / 2))
+    floor, mean = profile.least_scale(prior), max(profile.spread, profile.reach / 4)
+    weak = priors.ShiftedGamma(np.asarray(floor), np.asarray(mean / 2))
     return Elementwise.build(
         name, prior, fixed, weak, spread=profile.spread, domain=(0, np.inf), floor=floor
     )
 
 
-def _capped(
-    name: str, prior: priors.Prior, fixed: np.ndarray, weak: Any, typical: float
-) -> Parameter:
-    plain = Elementwise.build(name, prior, fixed, weak, spread=typical, domain=(0, np.inf))
-    return Capped(*(getattr(plain, part.name) for part in fields(plain)))
+def _capped(plain: Elementwise, largest: float) -> Capped:
+    return Capped(**vars(plain), ceiling=np.log(largest / np.abs(plain.unit).max()))
 
 
 def _positive(
-    name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, typical: Any
-) -> Parameter:
-    return _capped(
-        name,
-        prior,
-        fixed,
-        dist.LogNormal(np.log(np.float64(typical)), np.float64(2), validate_args=False),
-        typical,
-    )
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+) -> Elementwise:
+    weak = dist.LogNormal(np.log(typical), np.float64(profile.log_sd), validate_args=False)
+    return Elementwise.build(name, prior, fixed, weak, spread=typical, domain=(0, np.inf))
 
 
-def _freedom(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Parameter:
-    return _capped(name, prior, fixed, priors.ShiftedGamma(np.float64(0), np.float64(10)), 10)
+def _shape(
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+) -> Capped:
+    plain = _positive(name, prior, fixed, replace(profile, log_range=0.0), typical)
+    return _capped(plain, max(_LARGEST_SHAPE, 1e3 * typical))
+
+
+def _dispersion(
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+) -> Capped:
+    plain = _positive(name, prior, fixed, replace(profile, log_range=0.0), typical)
+    return _capped(plain, _LARGEST_DISPERSION)
+
+
+def _freedom(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Capped:
+    weak = priors.ShiftedGamma(np.float64(0), np.float64(10))
+    plain = Elementwise.build(name, prior, fixed, weak, spread=10, domain=(0, np.inf))
+    return _capped(plain, _LARGEST_DISPERSION)
 
 
 def _probability(
@@ -152,15 +211,15 @@ def _covariance(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
     unit = np.broadcast_to(profile.spread, fixed.shape[-1:]) * 1.0
-    return Covariances.build(
-        name,
-        prior,
-        fixed,
-        unit=unit,
-        typical=(unit / len(fixed)) ** 2,
-        count=0.1,
-        floor=(1e-6 * unit) ** 2,
+    typical, floor = (unit / len(fixed)) ** 2, (1e-6 * unit) ** 2
+    plain = Covariances.build(
+        name, prior, fixed, unit=unit, typical=typical, count=0.1, floor=floor
     )
+    total = _total_covariance(profile, len(fixed)) if prior == "weak" else None
+    if total is None or profile.rounding is None:
+        return plain
+    floor = np.maximum(profile.rounding.least_variance, (1e-10 * unit) ** 2)
+    return PooledCovariances.about(plain, total, floor)
 
 
 def _same(value: Any) -> Any:
@@ -168,12 +227,15 @@ def _same(value: Any) -> Any:
 
 
 LOCATION = Kind(_location, "Normal(mean, 2.5 sd) of the data", _same, _same, in_data_units=True)
-LOCATIONS = LOCATION._replace(n_axes=1)
+LOCATIONS = LOCATION._replace(
+    weak="MultivariateNormal(mean, 2.5^2 covariance) of the data", n_axes=1
+)
 SCALE = Kind(_scale, "a floor + Gamma(2), with mean the sd of the data", np.log, jnp.exp)
 POSITIVE = Kind(_positive, "LogNormal with sd 2, about the value for all the data", np.log, jnp.exp)
+SHAPE, DISPERSION = POSITIVE._replace(build=_shape), POSITIVE._replace(build=_dispersion)
 FREEDOM = Kind(_freedom, "Gamma(2, 0.1)", np.log, jnp.exp)
 PROBABILITY = Kind(_probability, "Beta(1.5, 1.5)", logit, jax.nn.sigmoid)
 ANGLE = Kind(_angle, "uniform on the circle", _same, _same)
 REAL = Kind(_real, "Normal(0, 10)", _same, _same)
-SIMPLEX = Kind(_simplex, "Dirichlet, one imagined observation per row", np.log, jax.nn.softmax, 1)
-COVARIANCE = Kind(_covariance, "InverseWishart, a tenth of an imagined row", None, None, 2)
+SIMPLEX = Kind(_simplex, "Dirichlet, worth one observation per row", np.log, jax.nn.softmax, 1)
+COVARIANCE = Kind(_covariance, "InverseWishart, with a scale learnt from the states", None, None, 2)

@@ -18,11 +18,14 @@ from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
 from ppl_models.observations.emission import FamilyName, resolve
 from ppl_models.observations.family import Family, Observations
+from ppl_models.observations.rounding import Rounded, limited
+from ppl_models.regression.autoregression import LagSlopes
 from ppl_models.regression.coefficients import Coefficients
 from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
 from ppl_models.regression.slopes import Slopes
+from ppl_models.regression.terms import Formula
 
 # The names of a program's other sites and plates.
 _OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
@@ -41,6 +44,8 @@ class ChannelRows(NamedTuple):
         By argument, which of the recent observations each term of its formula is a lag of.
     partial
         Not None if some row has only some of its columns.
+    step
+        The step to which the observations are rounded, if that limits their density.
     """
 
     y: Float[Numbers, "row column"]
@@ -49,6 +54,7 @@ class ChannelRows(NamedTuple):
     subject: Int[Numbers, " row"]
     feedback: dict[str, Float[Numbers, "term lag column"]]
     partial: np.ndarray | None
+    step: Float[Numbers, "*#row"] | None = None
 
     def take(self, chosen: Numbers) -> "ChannelRows":
         y, given, designs, subject = jax.tree.map(lambda part: part[chosen], self[:4])
@@ -162,7 +168,11 @@ class Channel(NamedTuple):
         return words
 
     def parameters(
-        self, choices: Choices, profile: Profile, designs: Mapping[str, Design]
+        self,
+        choices: Choices,
+        profile: Profile,
+        designs: Mapping[str, Design],
+        formulas: Mapping[str, Formula],
     ) -> dict[str, Parameter]:
         """The parameters, with a user's priors and fixed entries, and weak priors for the rest."""
         built: dict[str, Parameter] = {}
@@ -172,14 +182,19 @@ class Channel(NamedTuple):
             if (predictor := self.predictors.get(argument)) is None or kind.link is None:
                 built[name] = kind.build(*chosen, profile, typical)
                 continue
-            design, unit = designs[predictor.stem], profile.spread if kind.in_data_units else 1.0
+            design = designs[predictor.stem]
+            unit = profile.spread if kind.in_data_units else profile.log_sd / 2
             if kind is kinds.SIMPLEX:
                 allowed = np.ones((choices.layout.shape(name)[0], len(profile.symbols)), bool)
                 built[name] = Coefficients.build(*chosen, design, allowed=allowed)
             elif kind is kinds.ANGLE:
                 built[name] = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
             else:
-                built[name] = Slopes.build(*chosen, design, kind.link(typical), unit)
+                built[name] = slopes = Slopes.build(*chosen, design, kind.link(typical), unit)
+                # Only a location on the data's own scale follows a linear recursion.
+                if kind.in_data_units and profile.rounding and self.family.possible is None:
+                    lags = formulas[predictor.stem].lags
+                    built[name] = LagSlopes.of(slopes, design.terms, lags, self.columns)
             built |= predictor.effect_parameters(choices, unit, np.True_)
         return built
 
@@ -241,7 +256,12 @@ class Channel(NamedTuple):
     ) -> Float[Array, "row label"]:
         """Zero for a row in which the channel is missing."""
         arguments = self.arguments(values, parameters, rows)
-        return self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
+        found = self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
+        return (
+            found
+            if rows.step is None
+            else jnp.where(jnp.isnan(rows.y), 0, limited(found, rows.step))
+        )
 
     def observe(
         self, label: Array, values: Values, parameters: Parameters, rows: ChannelRows
@@ -249,6 +269,8 @@ class Channel(NamedTuple):
         """Observe the rows under a given or enumerated label, as a site named for the columns."""
         arguments = self.arguments_under(label, values, parameters, rows)
         distribution, value = self.family.given_missing(arguments, rows.y)
+        if rows.step is not None:
+            distribution = Rounded(distribution, rows.step)
         site = unused(self.name("")[:-1], {*parameters, *_OWN_SITES})
         # A vector family already gives a missing row probability 1.
         with handlers.mask(mask=self.family.is_vector or ~jnp.isnan(rows.y[..., 0])):

@@ -13,7 +13,9 @@ from ppl_models.core.circular import TURN, wrap
 from ppl_models.core.parameters import Values
 from ppl_models.execution.parts import Parts
 from ppl_models.observations.arguments import Profile
-from ppl_models.observations.family import Family, Observations, Observed
+from ppl_models.observations.family import Family, Observations, Observed, observed_columns
+from ppl_models.observations.rounding import Rounding
+from ppl_models.tables import statistics
 
 # The data's density is estimated by a von Mises kernel of this concentration, as a Fourier series.
 _KERNEL, _ORDERS = 4.0, np.arange(1, 9)
@@ -46,11 +48,13 @@ class Circular(Family):
         center = float(wrap(directions[density.real.argmin()] + np.pi))
         middle = np.pi if far_above and not below else -np.pi if far_below and not above else 0.0
         typical = self._about(np.array([center]), np.array([_TYPICAL_LENGTH]), None)
+        angles = parts.derive(observed_columns)
         return Profile(
             center=center,
             typical={name: float(value[0]) for name, value in typical.items()},
             middle=middle,
             cut=center - np.pi,
+            rounding=Rounding.of(angles, statistics.moments(angles)),
         )
 
     def _about(

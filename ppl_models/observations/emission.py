@@ -105,6 +105,7 @@ class _Inspected(Family):
                 kind.LOCATION: mean,
                 kind.SCALE: np.sqrt(variance),
                 kind.POSITIVE: np.exp(power),
+                kind.DISPERSION: np.exp(power),
                 kind.PROBABILITY: 1 / (1 + np.exp(power)),
             }
             values[name] = known.get(argument, power)
@@ -134,9 +135,9 @@ def _family_of(cls: type[dist.Distribution]) -> Family:
                 kind.LOCATION if name == "loc" and support is constraints.real else kind.REAL
             )
         elif constraint is constraints.positive:
-            arguments[name] = (
-                kind.SCALE if name == "scale" and support is constraints.real else kind.POSITIVE
-            )
+            in_data_units = kind.POSITIVE if name in ("rate", "scale", "mean") else kind.DISPERSION
+            is_scale = name == "scale" and support is constraints.real
+            arguments[name] = kind.SCALE if is_scale else in_data_units
         elif constraint is constraints.unit_interval:
             arguments[name] = kind.PROBABILITY
         elif constraint is not None:

@@ -1,5 +1,6 @@
 """What a model asks of a family of observations, with defaults that suit most."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -13,7 +14,8 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.parts import Parts
-from ppl_models.observations.arguments import Kind, Profile
+from ppl_models.observations.arguments import POSITIVE, Kind, Profile
+from ppl_models.observations.rounding import Rounding
 from ppl_models.tables import columns, statistics
 
 type Observations = Float[np.ndarray, "row column"]
@@ -25,6 +27,10 @@ _LITTLE = 1e-3
 
 def _as_they_are(y: np.ndarray, **_: Any) -> np.ndarray:
     return y
+
+
+def observed_columns(part: Observed) -> statistics.Columns:
+    return part[0].T, None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,18 +117,38 @@ class Family:
     def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
         """Of training data whose parts are `Observed`."""
         points = parts.derive(self._columns)
-        count, center, variance, low, high = statistics.moments(points)
+        count, center, variance, low, high = found = statistics.moments(points)
         varies = high > low
         center = np.where(low == high, low, center)
         spread = np.where(varies, np.sqrt(variance), np.abs(center) + (center == 0))
-        step = 0.0 if self.is_vector else statistics.resolution(points, count[0], 1e-6 * spread[0])
         variance = (count * variance * varies + spread**2) / (count + 1 + _LITTLE)
-        typical = self.typical(center, spread, variance)
-        if not self.is_vector:
-            center, spread = float(center[0]), float(spread[0])
+        typical = {name: value[0] for name, value in self.typical(center, spread, variance).items()}
+        rounding = None if self.is_discrete else self.rounding(parts, points, found)
+        if self.is_vector:
+            correlation = None if self.is_discrete else statistics.correlations(points, found)
+            return Profile(
+                symbols, center, spread, 0.0, typical, rounding=rounding, correlation=correlation
+            )
+        is_spread_out = POSITIVE in self.arguments.values() and varies[0] and low[0] >= 0
         return Profile(
-            symbols, center, spread, step, {name: value[0] for name, value in typical.items()}
+            symbols,
+            float(center[0]),
+            float(spread[0]),
+            float(rounding.step[0]) if rounding and self.summarised is _as_they_are else 0.0,
+            typical,
+            rounding=rounding,
+            reach=float(max(high[0] - center[0], center[0] - low[0], 0)),
+            log_range=math.log(center[0] / statistics.least_positive(points))
+            if is_spread_out
+            else 0.0,
         )
+
+    def rounding(self, parts: Parts, points: Parts, moments: statistics.Moments) -> Rounding:
+        """Of the observations themselves, which are the ``points`` unless those summarise them."""
+        if self.summarised is not _as_they_are:
+            points = parts.derive(observed_columns)
+            moments = statistics.moments(points)
+        return Rounding.of(points, moments)
 
     def typical(self, center: np.ndarray, sd: np.ndarray, variance: np.ndarray) -> Values:
         """The arguments of one label for all rows. ``variance`` is kept well away from zero."""

@@ -87,7 +87,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "negative_binomial": Family(
         dist.NegativeBinomial2,
-        {"mean": kind.POSITIVE, "concentration": kind.POSITIVE},
+        {"mean": kind.POSITIVE, "concentration": kind.DISPERSION},
         lambda mean, variance: {
             "mean": _above_zero(mean, variance),
             "concentration": np.full_like(mean, 5),
@@ -104,7 +104,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "gamma": Gamma(
         dist.Gamma,
-        {"concentration": kind.POSITIVE, "rate": kind.POSITIVE},
+        {"concentration": kind.SHAPE, "rate": kind.POSITIVE},
         lambda mean, variance: {
             "concentration": _above_zero(mean, variance) ** 2 / variance,
             "rate": _above_zero(mean, variance) / variance,
@@ -113,7 +113,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "beta": Family(
         dist.Beta,
-        {"concentration1": kind.POSITIVE, "concentration0": kind.POSITIVE},
+        {"concentration1": kind.SHAPE, "concentration0": kind.SHAPE},
         _beta,
         lambda y: (y > 0) & (y < 1),
         "numbers strictly between 0 and 1",
@@ -130,7 +130,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "von_mises": VonMises(
         dist.VonMises,
-        {"loc": kind.ANGLE, "concentration": kind.POSITIVE},
+        {"loc": kind.ANGLE, "concentration": kind.SHAPE},
         possible=lambda y: np.abs(y) < 6.3,
         requirement="angles in radians",
     ),

@@ -21,7 +21,7 @@ def _log_likelihood(values: Values, program: Program, data: ProgramData) -> Arra
 
 
 def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
-    return {name: p.log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
+    return {name: p.log_density(values[name]) + 0.0 for name, p in parameters.items() if p.size}
 
 
 def log_likelihoods(program: Program, data: ProgramData, draws: Values) -> np.ndarray:

@@ -63,26 +63,63 @@ def moments(parts: Parts) -> Moments:
     return Moments(count.sum(0), pooled, spread, low.min(0), high.max(0))
 
 
-def _levels(part: Columns, least: float) -> np.ndarray | None:
-    """The first column's distinct values, or None if two are closer than ``least``."""
-    values = _present(part[0][0], None)[0]
-    for some in (values[:_GLANCE], values)[len(values) <= _GLANCE :]:
-        ordered = np.sort(some)
-        gaps = ordered[1:] - ordered[:-1]
-        if ((gaps < least) & (gaps > 0)).any():
-            return None
-    return ordered if gaps.all() else ordered[np.append(True, gaps > 0)]
+def _levels(part: Columns, least: np.ndarray) -> list[np.ndarray | None]:
+    """Each column's distinct values, or None if two are closer than its ``least``."""
+
+    def of(column: np.ndarray, least: float) -> np.ndarray | None:
+        for rows in (slice(_GLANCE), slice(None))[len(column) <= _GLANCE :]:
+            ordered = np.sort(_present(column[rows], None if part[1] is None else part[1][rows])[0])
+            gaps = ordered[1:] - ordered[:-1]
+            if ((gaps < least) & (gaps > 0)).any():
+                return None
+        return ordered if gaps.all() else ordered[np.append(True, gaps > 0)]
+
+    return list(map(of, part[0], least))
 
 
-def resolution(parts: Parts, count: float, least: float) -> float:
-    """The step to which a column of ``count`` values was rounded, or 0 if it is under ``least``."""
-    each = parts.map(_levels, least)
-    if any(levels is None for levels in each):
-        return 0.0
-    levels = each[0] if len(each) == 1 else np.unique(np.concatenate(each))
-    # Without ties there is no sign that the values were rounded.
-    step = float(np.diff(levels).min()) if 1 < len(levels) < count else 0.0
-    return step if step >= least else 0.0
+def tied_levels(parts: Parts, of: Moments) -> list[np.ndarray]:
+    """The distinct values of each column that shows rounding, and none of any other.
+
+    A rounded column has ties, and no gap under a millionth of its sd.
+    """
+
+    def joined(each: tuple[np.ndarray | None, ...], count: float, least: float) -> np.ndarray:
+        found = [levels for levels in each if levels is not None]
+        if len(found) < len(each):
+            return np.zeros(0)
+        levels = found[0] if len(found) == 1 else np.unique(np.concatenate(found))
+        is_rounded = len(levels) < count and (np.diff(levels) >= least).all()
+        return levels if is_rounded else np.zeros(0)
+
+    least = 1e-6 * np.sqrt(of.variance)
+    return list(map(joined, zip(*parts.map(_levels, least), strict=True), of.count, least))
+
+
+def _scatter(part: Columns, mean: np.ndarray) -> Float[np.ndarray, "column column"]:
+    values, weights = part
+    total = np.zeros((len(mean), len(mean)))
+    for start in range(0, values.shape[1], _GLANCE):
+        offsets = values[:, start : start + _GLANCE] - mean[:, None]
+        offsets[np.isnan(offsets)] = 0
+        weighted = offsets if weights is None else offsets * weights[start : start + _GLANCE]
+        total += weighted @ offsets.T
+    return total
+
+
+def correlations(parts: Parts, of: Moments) -> Float[np.ndarray, "column column"]:
+    """With missing cells at their columns' means. A constant column has zeros throughout."""
+    scatter = parts.total(_scatter, of.mean)
+    lengths = np.where(of.high > of.low, np.sqrt(scatter.diagonal()), np.inf)
+    return scatter / lengths / lengths[:, None]
+
+
+def _least_positive(part: Columns) -> float:
+    return part[0].min(where=part[0] > 0, initial=np.inf)
+
+
+def least_positive(parts: Parts) -> float:
+    """The smallest value above zero in any column; infinity if there is none."""
+    return float(min(parts.map(_least_positive)))
 
 
 def _ordered(part: Columns, j: int) -> tuple[np.ndarray, np.ndarray]:

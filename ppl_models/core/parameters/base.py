@@ -41,15 +41,16 @@ class Parameter:
         """The prior's term in the objective that the engines maximise."""
         raise NotImplementedError
 
+    def log_density(self, value: Numbers) -> Numbers:
+        """The prior's density over the value, on the log scale. Usually it is `log_prior`."""
+        return self.log_prior(value)
+
     def sample(self, key: jax.Array) -> jax.Array:
         """One draw from the prior, inside the parameter's range."""
         raise NotImplementedError
 
     def distribution(self) -> Distribution | None:
-        """A proper prior as a NumPyro distribution of the value's shape, if there is one for it.
-
-        Its log density is `log_prior`, unless a subclass also overrides `site_log_jacobian`.
-        """
+        """A proper prior as a NumPyro distribution of the value's shape, if there is one for it."""
         return None
 
     def describe(self) -> str:
@@ -67,6 +68,11 @@ class Parameter:
     def site_log_jacobian(self, grid: Numbers) -> Numbers:
         """Of the map from the movable cells to the space on which `distribution` is a density."""
         return self.log_jacobian(grid)
+
+    def log_jacobian_of_mode(self, grid: Numbers) -> Numbers:
+        """`log_jacobian`, for a subclass that overrides `log_density` and `site_log_jacobian`."""
+        value = self.from_grid(grid)
+        return self.site_log_jacobian(grid) + self.log_density(value) - self.log_prior(value)
 
     def on_free_entries(self, prior: Distribution) -> Distribution:
         """An entry-by-entry ``prior`` in the value's shape, with any fixed entries masked."""

@@ -1,6 +1,7 @@
 """Covariance matrices.
 
-Their weak prior is an inverse Wishart worth ``count`` observations with a given scatter. The
+With too few rows to learn a scale from (see `multivariate_normal.pooled`), their weak prior is
+an inverse Wishart worth ``count`` observations with a given scatter. The
 engines take its density over the precision, so that the posterior mode is
 
     (prior scatter + scatter) / (prior count + count).
@@ -17,7 +18,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import multigammaln
 
 from ppl_models.core.arrays import namespace, static
@@ -46,7 +47,7 @@ class Covariances(Parameter):
     """Matrices ``floor + S U D U' S``, with ``S`` the columns' ``unit`` and ``U`` unit triangular.
 
     Coordinates are the entries of ``U`` and the logarithms of the diagonal ``D``. A conjugate prior
-    is kept as ``count`` and ``scatter``; ``floor`` is a diagonal, or None under such a prior.
+    is kept as ``count`` and ``scatter``; ``floor`` is a diagonal, or None if the prior needs none.
     """
 
     unit: Float[np.ndarray, " column"]
@@ -145,17 +146,13 @@ class Covariances(Parameter):
         return entries[..., i, j].reshape(*lead, *self.movable.shape)
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        return self._log_jacobian(grid, of_precision=self.kind == "weak")
+        return (
+            self.log_jacobian_of_mode(grid) if self.kind == "weak" else self.site_log_jacobian(grid)
+        )
 
     def site_log_jacobian(self, grid: Numbers) -> Numbers:
-        return self._log_jacobian(grid, of_precision=False)
-
-    def _log_jacobian(self, grid: Numbers, *, of_precision: bool) -> Numbers:
         size, (i, j) = self.shape[-1], np.tril_indices(self.shape[-1])
-        powers, units = size - j, (size + 1) * jnp.log(self.unit).sum()
-        if of_precision:
-            powers, units = powers - (size + 1), -units
-        terms = (grid * powers * (i == j)).sum(-1) + units
+        terms = (grid * (size - j) * (i == j)).sum(-1) + (size + 1) * jnp.log(self.unit).sum()
         return jnp.where(self.movable[:, 0], terms, 0).sum(-1)
 
     def pack(self, value: Numbers) -> Numbers:
@@ -172,8 +169,10 @@ class Covariances(Parameter):
         scale = xp.sqrt(self.floor) * xp.sqrt(self.floor)[:, None]
 
         def raised(value: Numbers) -> Numbers:
-            sizes, axes = xp.linalg.eigh(value / scale)
-            return value + (axes * xp.maximum(1 - sizes, 0)[..., None, :]) @ axes.mT * scale
+            # The inverse's eigenvalues are accurate however far above the floor the others lie.
+            shares, axes = xp.linalg.eigh(xp.linalg.inv(value / scale + self._identity))
+            shortfall = 2 - 1 / xp.maximum(shares, 0.5)
+            return value + (axes * shortfall[..., None, :]) @ axes.mT * scale
 
         if xp is np:
             return self._with_fixed(raised(value))
@@ -196,6 +195,16 @@ class Covariances(Parameter):
             trace = ((whiten @ self.scatter) * whiten).sum((-2, -1))
             terms = self.constant - (self.count * log_determinant + trace) / 2
         return jnp.where(self.movable[:, 0], terms.ravel(), 0).sum()
+
+    def log_density(self, value: Numbers) -> Numbers:
+        if self.kind != "weak":
+            return self.log_prior(value)
+        log_determinants = jnp.where(self.movable[:, 0], whitener(jnp.asarray(value))[1].ravel(), 0)
+        return self.log_prior(value) - (self.shape[-1] + 1) * log_determinants.sum()
+
+    def prior_scatter(self, value: Numbers) -> Numbers:
+        """What a conjugate prior adds to the scatter in an M-step from ``value``."""
+        return self.scatter
 
     def _inverse_wishart(self) -> dict[str, Numbers]:
         size = self.shape[-1] + 1
@@ -235,11 +244,19 @@ class Covariances(Parameter):
                 return None
         return "must hold symmetric, positive definite matrices"
 
+    def _reaches(self, value: np.ndarray, floor: np.ndarray) -> Bool[np.ndarray, "*shape"]:
+        """The free matrices within a tenth of the diagonal ``floor`` in some direction."""
+        scaled = value / np.sqrt(floor[..., None] * floor[..., None, :]) + self._identity
+        return self.varies & (np.linalg.eigvalsh(np.linalg.inv(scaled))[..., -1:, None] > 1 / 2.1)
+
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        if self.floor is None:
-            return np.zeros(self.shape, bool)
-        smallest = np.linalg.eigvalsh(value / np.sqrt(np.outer(self.floor, self.floor)))[..., :1]
-        return self.varies & (smallest[..., None] < 1.1)
+        return (
+            np.zeros(self.shape, bool) if self.floor is None else self._reaches(value, self.floor)
+        )
 
     def collapsed(self, value: np.ndarray) -> bool:
-        return bool(self.at_boundary(value).any())
+        """Whether a matrix is all but singular, or on a floor far below the data's scale."""
+        if self.floor is None:
+            return False
+        floor = np.minimum(self.floor, (self.unit / 100) ** 2)
+        return bool(self._reaches(value, floor + 1e-13 * np.diagonal(value, 0, -2, -1)).any())

@@ -13,8 +13,8 @@ from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
 
-# The closest that a value comes to a bound, in multiples of its unit.
-_MARGIN = 1e-14
+# The closest that a value comes to a bound, as a share of the bound; and to zero, in units.
+_MARGIN, _LEAST = 1e-14, 1e-30
 # The most draws from a prior that are made in search of one in the parameter's range.
 _MOST_TRIES = 10_000
 
@@ -80,7 +80,8 @@ class Elementwise(Parameter):
         xp = namespace(value, self.fixed)
         coordinates = (value - self.origin) / self.unit
         if self.link == "exp":
-            coordinates = xp.log(xp.maximum(coordinates, _MARGIN))
+            margin = _MARGIN * xp.abs(self.origin / self.unit) + _LEAST
+            coordinates = xp.log(xp.maximum(coordinates, margin))
         elif self.link == "logistic":
             coordinates = xp.log(
                 xp.maximum(coordinates, _MARGIN) / xp.maximum(1 - coordinates, _MARGIN)
@@ -122,16 +123,13 @@ class Elementwise(Parameter):
             below = (position < 0) & (self.link != "identity")
             return self.varies & (below | (position > 1) & (self.link == "logistic"))
 
-        def redraw(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            tries, value = state
-            fresh = priors.draw(prior, jax.random.fold_in(key, tries), self.shape)
-            return tries + 1, jnp.where((tries == 0) | is_outside(value), fresh, value)
-
         # A prior may reach outside the range, as a Normal on a scale does.
-        _, value = jax.lax.while_loop(
-            lambda state: (state[0] == 0) | (state[0] < _MOST_TRIES) & is_outside(state[1]).any(),
-            redraw,
-            (jnp.asarray(0), jnp.zeros(self.shape)),
+        value = priors.draw_until(
+            lambda key: priors.draw(prior, key, self.shape),
+            is_outside,
+            key,
+            self.shape,
+            _MOST_TRIES,
         )
         if self.link != "identity":
             # Draws keep off the bounds, and where their squares and reciprocals are finite.
@@ -141,7 +139,7 @@ class Elementwise(Parameter):
         return jnp.where(self.varies, value, self.fixed)
 
     @property
-    def _largest(self) -> float:
+    def _largest(self) -> Numbers:
         """The furthest that a draw lies from its only bound, in units."""
         return float(np.sqrt(jnp.finfo(float).max))
 
@@ -167,7 +165,10 @@ class Elementwise(Parameter):
         )
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        far = self.varies & (self.link != "identity") & (np.abs(self._coordinates(value)) > 18)
+        # These two priors vanish at zero and at infinity, so no estimate runs off under them.
+        can_run_off = not isinstance(self.prior, priors.ShiftedGamma | dist.LogNormal)
+        far = np.abs(self._coordinates(value)) > 18
+        far &= self.varies & (self.link != "identity" and can_run_off)
         return far | (self._at_floor(value) & (self.domain[0] == 0))
 
     def collapsed(self, value: np.ndarray) -> bool:
@@ -178,4 +179,6 @@ class Elementwise(Parameter):
     def inward(self, value: np.ndarray) -> np.ndarray:
         if self.link == "identity":
             return value
-        return self.from_grid(self.to_grid(value).clip(-20, 20))
+        return np.where(
+            self.at_boundary(value), self.from_grid(self.to_grid(value).clip(-20, 20)), value
+        )

@@ -1,6 +1,7 @@
 """Prior distributions of the library's own, and checks and descriptions of any prior."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -142,8 +143,29 @@ def draw(prior: dist.Distribution, key: jax.Array, shape: tuple[int, ...]) -> ja
     return prior.expand(shape).sample(key)
 
 
+def draw_until(
+    draw: Callable[[jax.Array], jax.Array],
+    is_outside: Callable[[jax.Array], jax.Array],
+    key: jax.Array,
+    shape: tuple[int, ...],
+    most_tries: int,
+) -> jax.Array:
+    """A draw whose entries are drawn again, up to ``most_tries`` times, while they are outside."""
+
+    def redraw(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        tries, value = state
+        fresh = draw(jax.random.fold_in(key, tries))
+        return tries + 1, jnp.where((tries == 0) | is_outside(value), fresh, value)
+
+    return jax.lax.while_loop(
+        lambda state: (state[0] == 0) | (state[0] < most_tries) & is_outside(state[1]).any(),
+        redraw,
+        (jnp.asarray(0), jnp.zeros(shape)),
+    )[1]
+
+
 def describe(name: str, **values: object) -> str:
-    """``Normal(loc=0, scale=2.5)``, with arrays of equal entries shown once."""
+    """``Normal(loc=0, scale=2.5)``, with equal rows or entries shown once."""
 
     def show(value: object) -> str:
         if isinstance(value, dist.Distribution):
@@ -151,7 +173,8 @@ def describe(name: str, **values: object) -> str:
         array = np.asarray(value)
         if array.dtype.kind not in "fiu":
             return type(value).__name__
-        array = array.flat[0] if array.size and (array == array.flat[0]).all() else array
+        while array.ndim and array.size and (array == array[0]).all():
+            array = np.asarray(array[0])
         text = np.array2string(
             np.asarray(array, float),
             threshold=12,

@@ -95,6 +95,11 @@ def axis_labels(given: object) -> list[tuple[Hashable, ...] | None]:
     return []
 
 
+def prior_of(priors: str | Mapping[str, Prior], name: str) -> Prior:
+    """One parameter's prior under a model's ``priors=``."""
+    return priors if isinstance(priors, str) else priors.get(name, "weak")
+
+
 @dataclass(frozen=True)
 class Choices:
     """A model's ``priors=`` and ``fixed=``, read parameter by parameter."""
@@ -104,7 +109,7 @@ class Choices:
     layout: Layout
 
     def prior(self, name: str) -> Prior:
-        return self.priors if isinstance(self.priors, str) else self.priors.get(name, "weak")
+        return prior_of(self.priors, name)
 
     def fixed_entries(self, name: str) -> np.ndarray:
         """The parameter's fixed entries, with NaN for the free ones."""

@@ -27,6 +27,7 @@ from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
+from ppl_models.results.suitability import of_discrete_columns
 
 MAX_CELLS = 500_000_000
 MAX_TRANSITION_CELLS = 100_000_000
@@ -227,4 +228,11 @@ class BoundSequences(BoundModel):
         return digest(*parts, *beside)
 
     def findings(self) -> list[Finding]:
-        return [] if self.model.gaps else gaps.findings(self.encoding.clock, self.model.order)
+        holes = [] if self.model.gaps else gaps.findings(self.encoding.clock, self.model.order)
+        suited = {
+            column: family
+            for channel, profile in zip(self.channels, self.encoding.profiles, strict=True)
+            if profile.rounding
+            for column, family in zip(channel.columns, profile.rounding.suited, strict=True)
+        }
+        return holes + of_discrete_columns(suited)

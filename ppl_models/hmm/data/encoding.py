@@ -13,6 +13,7 @@ import pandas as pd
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
 from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.specification import prior_of
 from ppl_models.execution.parts import Parts
 from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
@@ -31,7 +32,8 @@ from ppl_models.tables.times import Clock
 class SequenceEncoding:
     """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones.
 
-    ``clock`` is the usual step of the ``order`` column.
+    ``clock`` is the usual step of the ``order`` column, and ``given`` names the parameters that
+    were fixed or known.
     """
 
     profiles: tuple[Profile, ...]
@@ -39,6 +41,7 @@ class SequenceEncoding:
     subjects: tuple[Hashable, ...] = ()
     pinned: tuple[int, ...] = ()
     clock: Clock | None = None
+    given: tuple[str, ...] = ()
 
 
 def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> SequenceEncoding:
@@ -102,7 +105,9 @@ class Reader:
                 raise no_rows_with_lags(formula, int(self.sequences.lengths.max()))
             designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
         subjects = () if model.subject is None else subjects_in(frame[model.subject])
-        return SequenceEncoding(tuple(profiles), designs, subjects, self.pinned(), clock)
+        return SequenceEncoding(
+            tuple(profiles), designs, subjects, self.pinned(), clock, tuple(tables)
+        )
 
     def by_step(self, positions: np.ndarray | slice = slice(None)) -> pd.DataFrame:
         """A row for each of these sorted positions; one inside a hole has nothing observed."""
@@ -283,7 +288,20 @@ class Reader:
             subjects,
             feedback,
             partial,
+            self._limiting_step(channel, profile, encoding),
         )
+
+    def _limiting_step(
+        self, channel: Channel, profile: Profile, encoding: SequenceEncoding
+    ) -> np.ndarray | None:
+        """A rounded channel's step, if its priors are all the weak ones and it has no floor."""
+        rounding, model = profile.rounding, self.model
+        if rounding is None or channel.family.is_vector or not rounding.step[0]:
+            return None
+        names = channel.names.values()
+        is_weak = all(prior_of(model.priors, name) == "weak" for name in names)
+        is_free = {*model.fixed, *encoding.given}.isdisjoint(names)
+        return np.asarray(rounding.step[0]) if is_weak and is_free else None
 
     def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
         observed = self.model.observed_columns

@@ -54,7 +54,8 @@ def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Pa
         if table is None:
             return ChannelRows(y, {}, {}, np.zeros_like(row), {}, None)
         given, designs, subject = jax.tree.map(np.nan_to_num, table.take(row)[1:4])
-        return ChannelRows(y, given, designs, subject, {}, None)
+        rounding = None if table.step is None else np.full(row.shape, table.step)
+        return ChannelRows(y, given, designs, subject, {}, None, rounding)
 
     moves, known = rows.moves, np.full(rows.n_rows, n_states) if rows.known is None else rows.known
     if moves is not None and not moves.n_distinct:

@@ -19,6 +19,7 @@ from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Elementwise
 from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.observations.multivariate_normal.moments import WeightedMoments
+from ppl_models.observations.multivariate_normal.pooled import CorrelatedMeans
 from ppl_models.observations.multivariate_normal.variances import WeakVariances
 
 # These keep the coefficients of a label that has no rows where they are, and its variances finite.
@@ -59,6 +60,9 @@ def maximise_means(
     whiten, prior = whitener(covariance)[0], normal_prior(parameter, loc)
     precision = whiten.mT @ whiten
     curvature, slope = (moments.gram + _RIDGE) * precision, (precision @ moments.cross)[..., 0]
+    if isinstance(parameter, CorrelatedMeans):
+        pull = (parameter.origin - loc) @ parameter.precision
+        return loc + solve_free(curvature + parameter.precision, slope + pull, prior.free)
     matrix = curvature + prior.precision[..., None] * np.eye(loc.shape[1])
     best = loc + solve_free(matrix, slope + prior.gradient, prior.free)
 
@@ -119,9 +123,11 @@ def maximise_variance(
         )
     if isinstance(parameter, Covariances):
         total = (count + parameter.count + _TINY)[..., None, None]
-        return parameter.nearest(((scatter + scatter.mT) / 2 + parameter.scatter) / total)
+        scatter += parameter.prior_scatter(variance)
+        return parameter.nearest((scatter + scatter.mT) / 2 / total)
     if isinstance(parameter, WeakVariances):
-        count, scatter = count + parameter.count, jnp.maximum(scatter, 0) + parameter.scatter
+        count = count + parameter.count
+        scatter = jnp.maximum(scatter, 0) + parameter.prior_scatter(variance)
     return parameter.nearest(scatter / (count + _TINY))
 
 

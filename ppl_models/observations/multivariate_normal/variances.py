@@ -34,8 +34,21 @@ class WeakVariances(Elementwise):
         terms = power * jnp.log(rate / value) + jnp.log(rate) - rate / value - lax.lgamma(power + 1)
         return jnp.where(self.varies, terms, 0).sum()
 
+    def log_density(self, value: Numbers) -> Numbers:
+        return self.log_prior(value) - 2 * jnp.where(self.varies, jnp.log(value), 0).sum()
+
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        return -super().log_jacobian(grid)
+        return self.log_jacobian_of_mode(grid)
+
+    def prior_scatter(self, value: Numbers) -> Numbers:
+        """What the prior adds to the sum of squares in an M-step from ``value``."""
+        return self.scatter
+
+    def at_boundary(self, value: np.ndarray) -> np.ndarray:
+        return self._at_floor(value)
+
+    def collapsed(self, value: np.ndarray) -> bool:
+        return bool((self._at_floor(value) & (value < self.unit / 100**2)).any())
 
     def distribution(self) -> dist.Distribution:
         prior = dist.InverseGamma(self.count / 2 + 1, self.scatter / 2, validate_args=False)
@@ -45,8 +58,11 @@ class WeakVariances(Elementwise):
         return super().log_jacobian(grid)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        draw = self.scatter / 2 / jax.random.gamma(key, self.count / 2 + 1, self.shape)
-        return jnp.where(self.varies, draw, self.fixed)
+        def draw(key: jax.Array) -> jax.Array:
+            return self.scatter / 2 / jax.random.gamma(key, self.count / 2 + 1, self.shape)
+
+        drawn = priors.draw_until(draw, lambda value: value < self.origin, key, self.shape, 10_000)
+        return self.nearest(drawn)
 
     def describe(self) -> str:
         gamma = priors.describe("Gamma", concentration=self.count / 2 + 1, rate=self.scatter / 2)
@@ -63,7 +79,7 @@ def variances(
     count: float,
     floor: Numbers,
 ) -> Elementwise:
-    """Build a parameter of variances. Only priors other than the weak one need the ``floor``."""
+    """Build a parameter of variances. Free entries stay above ``floor``."""
     weak = prior == "weak"
     plain = Elementwise.build(
         name,
@@ -72,7 +88,7 @@ def variances(
         None,
         spread=unit,
         domain=(0, np.inf),
-        floor=0 if weak else floor,
+        floor=floor,
     )
     if not weak:
         return plain

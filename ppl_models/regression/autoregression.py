@@ -1,0 +1,108 @@
+"""The weak prior of coefficients on a series' own past, which favours series that are stable."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ppl_models.core.arrays import Numbers
+from ppl_models.core.parameters import priors
+from ppl_models.core.parameters.sites import JointPrior
+from ppl_models.regression.coefficients import WEAK_SCALE
+from ppl_models.regression.slopes import Slopes
+
+LAG_SCALE = 1.0
+# Growth is measured over so many steps, and is free up to this, a little above a unit root's.
+_HORIZON, _FREE_GROWTH = 512, 2.0
+_FREQUENCIES = np.pi * np.arange(1, _HORIZON, 2) / _HORIZON
+_METROPOLIS_STEPS = 300
+
+
+class StableAutoregression(JointPrior):
+    """Normals on standardised coefficients, with little weight on those of explosive series."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LagSlopes(Slopes):
+    """`Slopes` of which some multiply earlier values of the columns that they predict.
+
+    ``steps`` says how far back each term looks, and ``reads`` marks the column that it reads. The
+    prior is a normal times a factor, which is 1 for a stable series and falls as a power of an
+    explosive one's growth. So it excludes nothing, and data that does explode can overrule it.
+    """
+
+    steps: Float[np.ndarray, " term"]
+    reads: Float[np.ndarray, "term column"]
+
+    @classmethod
+    def of(
+        cls,
+        plain: Slopes,
+        terms: Sequence[str],
+        lags: Mapping[str, tuple[str, int]],
+        columns: Sequence[Hashable],
+    ) -> Slopes:
+        """Replace the weak prior of ``plain``, if any of its terms are ``lags`` of ``columns``."""
+        sources, steps = zip(*(lags.get(term, (None, 0)) for term in terms), strict=True)
+        reads = np.array([[source == column for column in columns] for source in sources], float)
+        if not (plain.weak and reads.any()):
+            return plain
+        scale = np.where(reads.any(1), LAG_SCALE, WEAK_SCALE).reshape(
+            -1, *[1] * (len(plain.shape) - 2)
+        )
+        narrower = replace(plain, prior=priors.in_order(priors.normal(0.0, scale)))
+        return cls(**vars(narrower), steps=np.array(steps, float), reads=reads)
+
+    def _log_stability(self, value: Numbers) -> Float[Array, " label"]:
+        """The log of the prior's factor.
+
+        The product of det(I - sum of A[j] z^j) over the N roots z of -1 is that of 1 + r^N over the
+        recursion's own roots r. Its logarithm is thus the series' growth over N steps, if any.
+        """
+        phases = jnp.exp(1j * _FREQUENCIES[:, None] * self.steps)
+        feedback = jnp.einsum("ft,ktc,td->kfcd", phases, self._with_columns(value), self.reads)
+        matrices = np.eye(self.reads.shape[1]) - feedback
+        roots = matrices[..., 0, 0] if self.reads.shape[1] == 1 else jnp.linalg.det(matrices)
+        growth = jnp.log(roots.real**2 + roots.imag**2).sum(1)
+        power = 2 + self.reads.sum() * self.reads.shape[1]
+        return -power / 2 * jnp.log1p(jnp.maximum(growth - _FREE_GROWTH, 0) ** 2)
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        return super().log_prior(value) + self._log_stability(value).sum()
+
+    def distribution(self) -> StableAutoregression:
+        return StableAutoregression(self)
+
+    def sample(self, key: Array) -> Array:
+        """Rejection would almost never find many stable lags, so they take Metropolis steps."""
+        assert self.prior is not None
+        normal = self.prior.expand(self.shape)
+        is_lag = self._as_reported(self.reads.any(1, keepdims=True))
+
+        def stability(coordinates: Array) -> Array:
+            found = self._log_stability(self.from_grid(self._as_grid(coordinates)))
+            return found.reshape(-1, *[1] * (len(self.shape) - 1))
+
+        def step(state: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+            # Turning towards a fresh draw preserves the normal, so only the factor is compared.
+            (now, score), keys = state, jax.random.split(key, 3)
+            angle = jnp.where(is_lag, 0.03 ** jax.random.uniform(keys[0]), np.pi / 2)
+            proposal = jnp.cos(angle) * now + jnp.sin(angle) * normal.sample(keys[1])
+            new = stability(proposal)
+            accepted = jax.random.exponential(keys[2], score.shape) > score - new
+            return (jnp.where(accepted, proposal, now), jnp.where(accepted, new, score)), None
+
+        start = jnp.zeros(self.shape)
+        keys = jax.random.split(key, _METROPOLIS_STEPS)
+        (coordinates, _), _ = jax.lax.scan(step, (start, stability(start)), keys)
+        return self.from_grid(self._as_grid(coordinates))
+
+    def describe(self) -> str:
+        return (
+            f"{super().describe()}; Normal(scale={LAG_SCALE:g}) on lags, favouring a stable series"
+        )
