@@ -15,7 +15,8 @@ from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.regression.coefficients import WEAK_SCALE
 from ppl_models.regression.slopes import Slopes
 
-LAG_SCALE = 1.0
+# Prior sds for the nearest lag and for further ones. Switching among wider ones would explode.
+NEAREST_SCALE, FURTHER_SCALE = 1.0, 0.5
 # Growth is measured over so many steps, and is free up to this, a little above a unit root's.
 _HORIZON, _FREE_GROWTH = 512, 2.0
 _FREQUENCIES = np.pi * np.arange(1, _HORIZON, 2) / _HORIZON
@@ -52,9 +53,11 @@ class LagSlopes(Slopes):
         reads = np.array([[source == column for column in columns] for source in sources], float)
         if not (plain.weak and reads.any()):
             return plain
-        scale = np.where(reads.any(1), LAG_SCALE, WEAK_SCALE).reshape(
-            -1, *[1] * (len(plain.shape) - 2)
+        is_lag = reads.any(1)
+        scale = np.where(
+            np.equal(steps, min(np.compress(is_lag, steps))), NEAREST_SCALE, FURTHER_SCALE
         )
+        scale = np.where(is_lag, scale, WEAK_SCALE).reshape(-1, *[1] * (len(plain.shape) - 2))
         narrower = replace(plain, prior=priors.in_order(priors.normal(0.0, scale)))
         return cls(**vars(narrower), steps=np.array(steps, float), reads=reads)
 
@@ -103,6 +106,5 @@ class LagSlopes(Slopes):
         return self.from_grid(self._as_grid(coordinates))
 
     def describe(self) -> str:
-        return (
-            f"{super().describe()}; Normal(scale={LAG_SCALE:g}) on lags, favouring a stable series"
-        )
+        lags = f"scale {NEAREST_SCALE:g} on the nearest lag and {FURTHER_SCALE:g} on others"
+        return f"{super().describe()}; {lags}, favouring a stable series"

@@ -131,6 +131,10 @@ class Chain:
     def step_size(self) -> float:
         return float(np.exp(self._state.tuning.average))
 
+    def set_step_size(self, step_size: float) -> None:
+        tuning = self._state.tuning._replace(average=np.log(step_size))
+        self._state = self._state._replace(tuning=tuning)
+
     def reframe(self, frame: Gaussian) -> None:
         """Change the metric, and tune the step size afresh."""
         self._place(frame, self.frame.position(self._state.position.w), self.step_size)

@@ -18,6 +18,8 @@ _BRIEF = 100
 _FULL = 700
 # The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
 _ACCEPT = (0.8, 0.9, 0.98)
+# The most further runs that are made for a near miss, and the share of divergences that is one.
+_MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.01
 
 
 class _Sampler:
@@ -36,6 +38,10 @@ class _Sampler:
 
     def extend(self, n: int) -> None:
         self.bar.total += n * len(self.chains)
+
+    def halve_steps(self) -> None:
+        for chain in self.chains:
+            chain.set_step_size(chain.step_size / 2)
 
     def disagrees(self, segments: list[Segment]) -> bool:
         return any(metric.disagrees([segments[i] for i in group]) for group in self.groups)
@@ -134,14 +140,21 @@ def fit_nuts(
             segments, values, orders = sample()
             mixed = mixing(values)
 
-        # A near miss is most often chance: run as long again, and keep every other draw.
-        for _ in range(2 if warmup is None and draws >= 500 else 0):
+        for _ in range(_MOST_REMEDIES if warmup is None and draws >= 500 else 0):
+            divergent = np.mean([s.stat("diverging") for s in segments])
             enough = mixed.r_hat < R_HAT_LIMIT and mixed.ess >= ESS_PER_CHAIN * chains
-            if enough or mixed.r_hat > 1.05:
+            can_shorten = 0 < divergent < _FEW_DIVERGENCES and target_accept is None
+            if mixed.r_hat > 1.05 or (not can_shorten and (enough or divergent)):
                 break
             sampler.extend(draws)
-            segments, values, orders = sample(segments)
-            mixed, thinned = mixing(values), thinned + draws
+            if can_shorten:
+                # A narrow region that the warm-up never visited needs shorter steps.
+                sampler.halve_steps()
+                (segments, values, orders), thinned = sample(), 0
+            else:
+                # A near miss is most often chance: run as long again, and keep every other draw.
+                (segments, values, orders), thinned = sample(segments), thinned + draws
+            mixed = mixing(values)
 
     kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
     stats: dict[str, np.ndarray] = {
