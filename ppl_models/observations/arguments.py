@@ -42,8 +42,8 @@ class Profile:
     value lies from the center, and ``log_range`` the log of the center over the least positive one.
     ``correlation`` is that of a multivariate normal's columns.
 
-    Files of format 1 have no ``rounding``, and give the step as ``resolution``. Their priors stay
-    as they were.
+    ``resolution`` is the floor that ``rounding`` sets for a scale. Files of format 1 have no
+    ``rounding`` and give the step there instead, and their priors stay as they were.
 
     Angles are written within half a turn of ``middle``, as the data's are. Their residuals are
     measured from ``cut``, the direction in which the data is sparsest, opposite ``center``.
@@ -68,10 +68,10 @@ class Profile:
 
     def least_scale(self, prior: priors.Prior) -> float:
         """The floor of a scale: what floating point can tell, or under the weak prior rounding."""
-        step = self.resolution if prior == "weak" else 0
+        rounded = self.resolution if prior == "weak" else 0
         if self.rounding is None:
-            return max(1e-6 * self.spread, step / math.sqrt(12))
-        return max(1e-12 * self.spread, 1e-15 * abs(self.center), step / math.sqrt(2 * math.pi))
+            return max(1e-6 * self.spread, rounded / math.sqrt(12))
+        return max(1e-12 * self.spread, 1e-15 * abs(self.center), rounded)
 
 
 class Kind(NamedTuple):

@@ -44,8 +44,8 @@ class ChannelRows(NamedTuple):
         By argument, which of the recent observations each term of its formula is a lag of.
     partial
         Not None if some row has only some of its columns.
-    step
-        The step to which the observations are rounded, if that limits their density.
+    least_sd
+        That of `Rounding`, if it limits the observations' density.
     """
 
     y: Float[Numbers, "row column"]
@@ -54,7 +54,7 @@ class ChannelRows(NamedTuple):
     subject: Int[Numbers, " row"]
     feedback: dict[str, Float[Numbers, "term lag column"]]
     partial: np.ndarray | None
-    step: Float[Numbers, "*#row"] | None = None
+    least_sd: Float[Numbers, "*#row"] | None = None
 
     def take(self, chosen: Numbers) -> "ChannelRows":
         y, given, designs, subject = jax.tree.map(lambda part: part[chosen], self[:4])
@@ -259,8 +259,8 @@ class Channel(NamedTuple):
         found = self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
         return (
             found
-            if rows.step is None
-            else jnp.where(jnp.isnan(rows.y), 0, limited(found, rows.step))
+            if rows.least_sd is None
+            else jnp.where(jnp.isnan(rows.y), 0, limited(found, rows.least_sd))
         )
 
     def observe(
@@ -269,8 +269,8 @@ class Channel(NamedTuple):
         """Observe the rows under a given or enumerated label, as a site named for the columns."""
         arguments = self.arguments_under(label, values, parameters, rows)
         distribution, value = self.family.given_missing(arguments, rows.y)
-        if rows.step is not None:
-            distribution = Rounded(distribution, rows.step)
+        if rows.least_sd is not None:
+            distribution = Rounded(distribution, rows.least_sd)
         site = unused(self.name("")[:-1], {*parameters, *_OWN_SITES})
         # A vector family already gives a missing row probability 1.
         with handlers.mask(mask=self.family.is_vector or ~jnp.isnan(rows.y[..., 0])):

@@ -134,7 +134,7 @@ class Family:
             symbols,
             float(center[0]),
             float(spread[0]),
-            float(rounding.step[0]) if rounding and self.summarised is _as_they_are else 0.0,
+            float(rounding.least_sd[0]) if rounding and self.summarised is _as_they_are else 0.0,
             typical,
             rounding=rounding,
             reach=float(max(high[0] - center[0], center[0] - low[0], 0)),

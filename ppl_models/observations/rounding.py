@@ -1,13 +1,13 @@
 """Rounded columns. A rounded value stands for an interval, whose probability is at most 1.
 
 A density has no such limit, so a label could gain without end by shrinking onto one repeated
-value. Under the weak priors no density rises above one over the step. A normal is kept there by a
-floor on its variance, and any other family by `Rounded`.
+value. Under the weak priors a normal's sd stays above about half the step, and `Rounded` keeps
+any other family's density under that normal's peak.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,8 @@ from ppl_models.tables import statistics
 _FEW_LEVELS, _ENOUGH_ROWS = 10, 30
 # Among at most so many distinct values, equal gaps do not occur by chance.
 _COUNTABLE_LEVELS = 50
+# The highest floor of an sd, in steps. On only two values, a lower one already leaves no gain.
+_WIDEST, _WIDEST_OF_TWO = 0.6, 0.44
 # The limit on a density sets in smoothly, over this distance on either side in log probability.
 _BEND = 0.1
 
@@ -32,12 +34,12 @@ _BEND = 0.1
 @storable("rounding")
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """For each column, its ``step`` (0 if it shows no rounding) and its number of values.
+    """For each column, the floor of an sd (0 if it shows no rounding) and its number of values.
 
     ``suited`` names the family for a column that is plainly discrete, and is otherwise empty.
     """
 
-    step: Float[np.ndarray, " column"]
+    least_sd: Float[np.ndarray, " column"]
     n_values: Float[np.ndarray, " column"]
     is_constant: Bool[np.ndarray, " column"]
     suited: tuple[str, ...]
@@ -47,19 +49,30 @@ class Rounding:
         """Of parts that are `statistics.Columns` with these ``moments``."""
         tied = statistics.tied_levels(parts, moments)
         suited = map(_suited_family, tied, moments.count, moments.variance)
-        steps = np.array([_step(levels) for levels in tied])
-        return cls(steps, moments.count, moments.low == moments.high, tuple(suited))
+        least_sd = np.array(list(map(_least_sd, tied, moments.count)))
+        return cls(least_sd, moments.count, moments.low == moments.high, tuple(suited))
 
     @property
     def least_variance(self) -> Float[np.ndarray, " column"]:
-        """The variance of the normal whose highest density is one over the step."""
-        return self.step**2 / (2 * math.pi)
+        return self.least_sd**2
+
+
+def _least_sd(levels: np.ndarray, n_values: float) -> float:
+    """The sd under which narrow normals would win by the rounding alone.
+
+    With an sd of s steps, a normal's density times the step is at most 1 if s is 0.4. Summed over
+    the grid it is 1 + 2 exp(-2 pi^2 s^2), and s keeps what n values gain by that to 2 log n, which
+    is less than BIC charges for the labels that it takes.
+    """
+    if len(levels) < 2:
+        return 0.0
+    steps = math.sqrt(math.log(n_values / math.log(n_values)) / 2) / math.pi
+    widest = _WIDEST_OF_TWO if len(levels) == 2 else _WIDEST
+    return _step(levels) * min(max(steps, 1 / math.sqrt(2 * math.pi)), widest)
 
 
 def _step(levels: np.ndarray) -> float:
     """The smallest gap. Among few levels it must recur, so that an imputed value is passed over."""
-    if len(levels) < 2:
-        return 0.0
     gaps = np.sort(np.diff(levels))
     recurring = gaps[:-1][gaps[1:] < gaps[:-1] * (1 + 1e-5)]
     return float(recurring[0] if len(recurring) and len(levels) <= _COUNTABLE_LEVELS else gaps[0])
@@ -76,21 +89,24 @@ def _suited_family(levels: np.ndarray, n_values: float, variance: float) -> str:
     return "'poisson' or 'negative_binomial'" if is_count and variance < _FEW_LEVELS**2 / 4 else ""
 
 
-def limited(log_density: Array, step: Numbers) -> Array:
-    """The log density, kept at or under that of a value whose interval has probability 1."""
-    excess = log_density + jnp.log(step)
+def limited(log_density: Array, least_sd: Numbers) -> Array:
+    """The log density, kept at or under the peak of a normal with this sd."""
+    peak = -jnp.log(math.sqrt(2 * math.pi) * least_sd)
+    excess = log_density - peak
     bent = log_density - (excess.clip(-_BEND, _BEND) + _BEND) ** 2 / (4 * _BEND)
-    return jnp.where(excess > _BEND, -jnp.log(step), bent)
+    return jnp.where(excess > _BEND, peak, bent)
 
 
 class Rounded(dist.Distribution):
-    """``base_dist`` for values rounded to ``step``: its density is `limited`."""
+    """``base_dist`` for rounded values: its density is `limited`."""
 
-    pytree_data_fields = ("base_dist", "step")
+    pytree_data_fields = ("base_dist", "least_sd")
+    arg_constraints: ClassVar = {"least_sd": constraints.positive}  # type: ignore[misc]
 
-    def __init__(self, base_dist: dist.Distribution, step: Numbers) -> None:
-        self.base_dist, self.step = base_dist, step
-        super().__init__(base_dist.batch_shape, validate_args=False)
+    def __init__(self, base_dist: dist.Distribution, least_sd: Numbers) -> None:
+        shape = jnp.broadcast_shapes(base_dist.batch_shape, jnp.shape(least_sd))
+        self.base_dist, self.least_sd = base_dist, jnp.broadcast_to(least_sd, shape)
+        super().__init__(shape, validate_args=False)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
@@ -100,4 +116,4 @@ class Rounded(dist.Distribution):
         return jnp.asarray(self.base_dist.sample(key, sample_shape))
 
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
-        return limited(jnp.asarray(self.base_dist.log_prob(value)), self.step)
+        return limited(jnp.asarray(self.base_dist.log_prob(value)), self.least_sd)

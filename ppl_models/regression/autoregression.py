@@ -67,9 +67,10 @@ class LagSlopes(Slopes):
         The product of det(I - sum of A[j] z^j) over the N roots z of -1 is that of 1 + r^N over the
         recursion's own roots r. Its logarithm is thus the series' growth over N steps, if any.
         """
-        phases = jnp.exp(1j * _FREQUENCIES[:, None] * self.steps)
-        feedback = jnp.einsum("ft,ktc,td->kfcd", phases, self._with_columns(value), self.reads)
-        matrices = np.eye(self.reads.shape[1]) - feedback
+        phases = _FREQUENCIES[:, None] * self.steps
+        waves = jnp.stack([jnp.cos(phases), jnp.sin(phases)])
+        parts = jnp.einsum("wft,ktc,td->wkfcd", waves, self._with_columns(value), self.reads)
+        matrices = np.eye(self.reads.shape[1]) - jax.lax.complex(*parts)
         roots = matrices[..., 0, 0] if self.reads.shape[1] == 1 else jnp.linalg.det(matrices)
         growth = jnp.log(roots.real**2 + roots.imag**2).sum(1)
         power = 2 + self.reads.sum() * self.reads.shape[1]

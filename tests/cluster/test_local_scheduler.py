@@ -11,7 +11,6 @@ from pandas.testing import assert_frame_equal, assert_series_equal
 import ppl_models as ppl
 from ppl_models.execution import hardware, stacks
 from ppl_models.execution.parts import Parts
-from ppl_models.observations.rounding import Rounding
 from ppl_models.tables import statistics
 from ppl_models.tables.partitions import Partitions
 from tests.cluster.frames import assert_same_fit, clusters, cut, panel, triplets
@@ -72,8 +71,8 @@ def test_statistics_of_parts_are_those_of_the_whole(cuts, decimals, weighted):
         np.testing.assert_allclose(np.array(found)[:, j], wanted, rtol=1e-8)
         exact = np.quantile(whole, levels, method="inverted_cdf")
         np.testing.assert_array_equal(statistics.quantiles(parts, found, levels)[j], exact)
-    step = Rounding.of(parts, statistics.moments(parts)).step[0]
-    assert step == pytest.approx(10.0**-decimals, rel=1e-5)
+    (levels,) = statistics.tied_levels(parts, statistics.moments(parts))
+    assert np.diff(levels).min() == pytest.approx(10.0**-decimals, rel=1e-5)
 
 
 def test_the_default_search_and_standard_errors_match(fit):

@@ -140,7 +140,7 @@ def test_a_weight_of_zero_has_finite_gradients():
 def test_a_covariances_jacobian_and_prior_are_exact(kind, x64):
     from scipy.stats import wishart
 
-    y = ppl.datasets.simulate_clusters(30, 3).data * [1, 10, 0.1]
+    y = ppl.datasets.simulate_clusters(9, 3).data * [1, 10, 0.1]  # too few to learn a scale
     parameter = ppl.GaussianMixture(2, "tied", priors=kind).prepare(y).parameters["covariance"]
     z, lower = np.random.default_rng(0).normal(0, 0.5, 6), np.tril_indices(3)
     value = parameter.constrain(z)

@@ -76,7 +76,8 @@ def parents(relations):
 
 
 @pytest.mark.parametrize(
-    ("kind", "prior"), [("full", "InverseWishart"), ("spherical", "InverseGamma")]
+    ("kind", "prior"),
+    [("full", "HierarchicalInverseWishart"), ("spherical", "HierarchicalInverseGamma")],
 )
 def test_the_gaussian_mixtures_graph_is_the_textbooks(kind, prior, x64):
     relations = graph(PLAIN[kind])
@@ -87,7 +88,7 @@ def test_the_gaussian_mixtures_graph_is_the_textbooks(kind, prior, x64):
     assert relations["plate_sample"] == {"row": ["component", "observations"]}
     assert relations["sample_dist"] == {
         "weights": "Dirichlet",
-        "loc": "Normal",
+        "loc": "MultivariateNormal" if kind == "full" else "Normal",
         "covariance": prior,
         "component": "CategoricalProbs",
         "observations": "MultivariateNormal",

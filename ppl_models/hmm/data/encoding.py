@@ -288,20 +288,20 @@ class Reader:
             subjects,
             feedback,
             partial,
-            self._limiting_step(channel, profile, encoding),
+            self._least_sd(channel, profile, encoding),
         )
 
-    def _limiting_step(
+    def _least_sd(
         self, channel: Channel, profile: Profile, encoding: SequenceEncoding
     ) -> np.ndarray | None:
-        """A rounded channel's step, if its priors are all the weak ones and it has no floor."""
+        """What limits a rounded column's density, if all its parameters have their weak priors."""
         rounding, model = profile.rounding, self.model
-        if rounding is None or channel.family.is_vector or not rounding.step[0]:
+        if rounding is None or channel.family.is_vector or not rounding.least_sd[0]:
             return None
         names = channel.names.values()
         is_weak = all(prior_of(model.priors, name) == "weak" for name in names)
         is_free = {*model.fixed, *encoding.given}.isdisjoint(names)
-        return np.asarray(rounding.step[0]) if is_weak and is_free else None
+        return np.asarray(rounding.least_sd[0]) if is_weak and is_free else None
 
     def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
         observed = self.model.observed_columns

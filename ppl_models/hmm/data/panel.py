@@ -54,8 +54,8 @@ def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Pa
         if table is None:
             return ChannelRows(y, {}, {}, np.zeros_like(row), {}, None)
         given, designs, subject = jax.tree.map(np.nan_to_num, table.take(row)[1:4])
-        rounding = None if table.step is None else np.full(row.shape, table.step)
-        return ChannelRows(y, given, designs, subject, {}, None, rounding)
+        least_sd = None if table.least_sd is None else np.full(row.shape, table.least_sd)
+        return ChannelRows(y, given, designs, subject, {}, None, least_sd)
 
     moves, known = rows.moves, np.full(rows.n_rows, n_states) if rows.known is None else rows.known
     if moves is not None and not moves.n_distinct:
