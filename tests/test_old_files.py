@@ -56,3 +56,13 @@ def test_other_dtypes_whose_names_pandas_cannot_read_keep_their_values(distinct,
     column = codec.decode({"coded_column": parts}, arrays)
     assert list(column[:2]) == distinct[::-1]
     assert pd.isna(column[2])
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_an_old_file_keeps_the_priors_under_which_it_was_fitted(x64):
+    stored = json.loads((FOLDER.parent / "format_1_log_priors.json").read_text(encoding="utf-8"))
+    for name, wanted in stored.items():
+        fit = ppl.load(FOLDER.parent / f"{name}.nc")
+        found = fit.problem.log_priors({key: value[None] for key, value in fit.values.items()})
+        assert {key: value[0] for key, value in found.items()} == pytest.approx(wanted), name

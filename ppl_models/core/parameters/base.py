@@ -42,7 +42,7 @@ class Parameter:
         raise NotImplementedError
 
     def log_density(self, value: Numbers) -> Numbers:
-        """The prior's density over the value, on the log scale. Usually it is `log_prior`."""
+        """The prior's log density: `log_prior`, unless the point engines give it less weight."""
         return self.log_prior(value)
 
     def sample(self, key: jax.Array) -> jax.Array:
@@ -68,11 +68,6 @@ class Parameter:
     def site_log_jacobian(self, grid: Numbers) -> Numbers:
         """Of the map from the movable cells to the space on which `distribution` is a density."""
         return self.log_jacobian(grid)
-
-    def log_jacobian_of_mode(self, grid: Numbers) -> Numbers:
-        """`log_jacobian`, for a subclass that overrides `log_density` and `site_log_jacobian`."""
-        value = self.from_grid(grid)
-        return self.site_log_jacobian(grid) + self.log_density(value) - self.log_prior(value)
 
     def on_free_entries(self, prior: Distribution) -> Distribution:
         """An entry-by-entry ``prior`` in the value's shape, with any fixed entries masked."""

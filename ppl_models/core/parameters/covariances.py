@@ -146,13 +146,17 @@ class Covariances(Parameter):
         return entries[..., i, j].reshape(*lead, *self.movable.shape)
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        return (
-            self.log_jacobian_of_mode(grid) if self.kind == "weak" else self.site_log_jacobian(grid)
-        )
+        return self._log_jacobian(grid, of_precision=self.kind == "weak")
 
     def site_log_jacobian(self, grid: Numbers) -> Numbers:
+        return self._log_jacobian(grid, of_precision=False)
+
+    def _log_jacobian(self, grid: Numbers, *, of_precision: bool) -> Numbers:
         size, (i, j) = self.shape[-1], np.tril_indices(self.shape[-1])
-        terms = (grid * (size - j) * (i == j)).sum(-1) + (size + 1) * jnp.log(self.unit).sum()
+        powers, units = size - j, (size + 1) * jnp.log(self.unit).sum()
+        if of_precision:
+            powers, units = powers - (size + 1), -units
+        terms = (grid * powers * (i == j)).sum(-1) + units
         return jnp.where(self.movable[:, 0], terms, 0).sum(-1)
 
     def pack(self, value: Numbers) -> Numbers:
@@ -195,12 +199,6 @@ class Covariances(Parameter):
             trace = ((whiten @ self.scatter) * whiten).sum((-2, -1))
             terms = self.constant - (self.count * log_determinant + trace) / 2
         return jnp.where(self.movable[:, 0], terms.ravel(), 0).sum()
-
-    def log_density(self, value: Numbers) -> Numbers:
-        if self.kind != "weak":
-            return self.log_prior(value)
-        log_determinants = jnp.where(self.movable[:, 0], whitener(jnp.asarray(value))[1].ravel(), 0)
-        return self.log_prior(value) - (self.shape[-1] + 1) * log_determinants.sum()
 
     def prior_scatter(self, value: Numbers) -> Numbers:
         """What a conjugate prior adds to the scatter in an M-step from ``value``."""

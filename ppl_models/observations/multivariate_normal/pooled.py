@@ -29,7 +29,7 @@ from jaxtyping import Float
 from scipy.special import gammaln
 
 from ppl_models.core.arrays import Numbers
-from ppl_models.core.parameters import Elementwise, priors
+from ppl_models.core.parameters import Elementwise, Parameter, priors
 from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.observations.multivariate_normal.variances import WeakVariances
@@ -82,9 +82,17 @@ def _log_constant(size: int, n_free: np.ndarray) -> np.ndarray:
     return np.asarray(together - members * half * size * np.log(members))
 
 
+class _Lightened(Parameter):
+    """A parameter whose `log_prior` is lighter than its prior. The samplers get the difference."""
+
+    def log_jacobian(self, grid: Numbers) -> Numbers:
+        value = self.from_grid(grid)
+        return self.site_log_jacobian(grid) + self.log_density(value) - self.log_prior(value)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PooledCovariances(Covariances):
+class PooledCovariances(_Lightened, Covariances):
     """Covariances about a learnt scale. ``scatter`` is the ridge, and fixed ones play no part."""
 
     total: Float[np.ndarray, "column column"]
@@ -159,7 +167,7 @@ class PooledCovariances(Covariances):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PooledVariances(WeakVariances):
+class PooledVariances(_Lightened, WeakVariances):
     """Variances ``[label, ...]`` about a learnt scale for each column, whose total is ``unit``."""
 
     constant: Float[np.ndarray, ""]

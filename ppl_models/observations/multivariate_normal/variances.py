@@ -34,11 +34,9 @@ class WeakVariances(Elementwise):
         terms = power * jnp.log(rate / value) + jnp.log(rate) - rate / value - lax.lgamma(power + 1)
         return jnp.where(self.varies, terms, 0).sum()
 
-    def log_density(self, value: Numbers) -> Numbers:
-        return self.log_prior(value) - 2 * jnp.where(self.varies, jnp.log(value), 0).sum()
-
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        return self.log_jacobian_of_mode(grid)
+        logarithms = jnp.where(self.varies, jnp.log(self.from_grid(grid)), 0)
+        return super().log_jacobian(grid) - 2 * logarithms.sum()
 
     def prior_scatter(self, value: Numbers) -> Numbers:
         """What the prior adds to the sum of squares in an M-step from ``value``."""
