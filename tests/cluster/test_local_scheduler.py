@@ -71,7 +71,8 @@ def test_statistics_of_parts_are_those_of_the_whole(cuts, decimals, weighted):
         np.testing.assert_allclose(np.array(found)[:, j], wanted, rtol=1e-8)
         exact = np.quantile(whole, levels, method="inverted_cdf")
         np.testing.assert_array_equal(statistics.quantiles(parts, found, levels)[j], exact)
-    assert statistics.resolution(parts, 180, 1e-6) == pytest.approx(10.0**-decimals, rel=1e-5)
+    (levels,) = statistics.tied_levels(parts, statistics.moments(parts))
+    assert np.diff(levels).min() == pytest.approx(10.0**-decimals, rel=1e-5)
 
 
 def test_the_default_search_and_standard_errors_match(fit):

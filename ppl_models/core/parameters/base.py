@@ -41,15 +41,16 @@ class Parameter:
         """The prior's term in the objective that the engines maximise."""
         raise NotImplementedError
 
+    def log_density(self, value: Numbers) -> Numbers:
+        """The prior's log density: `log_prior`, unless the point engines give it less weight."""
+        return self.log_prior(value)
+
     def sample(self, key: jax.Array) -> jax.Array:
         """One draw from the prior, inside the parameter's range."""
         raise NotImplementedError
 
     def distribution(self) -> Distribution | None:
-        """A proper prior as a NumPyro distribution of the value's shape, if there is one for it.
-
-        Its log density is `log_prior`, unless a subclass also overrides `site_log_jacobian`.
-        """
+        """A proper prior as a NumPyro distribution of the value's shape, if there is one for it."""
         return None
 
     def describe(self) -> str:
