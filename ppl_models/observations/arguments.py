@@ -91,7 +91,7 @@ class Kind(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Capped(Elementwise):
     """Stops at e to the ``ceiling`` times its unit, where log-gamma functions lose their precision.
 

@@ -101,7 +101,7 @@ class Rounded(dist.Distribution):
     """``base_dist`` for rounded values: its density is `limited`."""
 
     pytree_data_fields = ("base_dist", "least_sd")
-    arg_constraints: ClassVar = {"least_sd": constraints.positive}  # type: ignore[misc]
+    arg_constraints: ClassVar = {"least_sd": constraints.positive}
 
     def __init__(self, base_dist: dist.Distribution, least_sd: Numbers) -> None:
         shape = jnp.broadcast_shapes(base_dist.batch_shape, jnp.shape(least_sd))

@@ -1,6 +1,6 @@
 """Regression coefficients: standardised inside, reported per unit of the user's columns."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ class RegressionCoefficients(Parameter):
     center: Float[np.ndarray, "term 1"]
     scale: Float[np.ndarray, "term 1"]
     prior: dist.Distribution | None
+    _: KW_ONLY
     weak: bool = static()
 
     @property
@@ -89,7 +90,7 @@ class Coefficients(RegressionCoefficients):
         )
         chosen = priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape)
         shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
-        return cls(fixed, movable, *shared, prior == "weak", allowed, pinned, balanced, mirror)
+        return cls(fixed, movable, *shared, allowed, pinned, balanced, mirror, weak=prior == "weak")
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`."""

@@ -42,7 +42,7 @@ class Slopes(RegressionCoefficients):
         if INTERCEPT not in design.terms:
             unit = np.hypot(unit, typical)
         shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
-        return cls(fixed, movable, *shared, prior == "weak", origin, unit * 1.0)
+        return cls(fixed, movable, *shared, origin, unit * 1.0, weak=prior == "weak")
 
     def _with_columns(self, value: Numbers) -> Numbers:
         return value[..., None] if len(self.shape) == 2 else value

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
@@ -29,7 +30,8 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
         Fits by name.
     criterion : {"aic", "bic", "icl", "elpd"}, optional
         The default is ``"elpd"`` (ArviZ's table, from each fit's `loo`) when every fit is a
-        posterior, and otherwise ``"bic"``, in a table that has AIC and ICL too.
+        posterior, and otherwise ``"bic"``, in a table that has AIC and ICL too. There a fit
+        whose variance has collapsed onto tied values comes last.
 
     Examples
     --------
@@ -77,9 +79,16 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
             raise DataError(
                 f"Some of these fits have no {criterion.upper()}. Compare them by 'bic'."
             )
-        table = table.sort_values(criterion, kind="stable")
+        # A spike makes the likelihood as large as its floor allows, so such fits go last.
+        table = table.iloc[
+            np.lexsort((table[criterion], [_has_spike(fit) for fit in fits.values()]))
+        ]
         table[f"{criterion}_diff"] = table[criterion] - table[criterion].iloc[0]
     return table.assign(trustworthy=trusted)
+
+
+def _has_spike(fit: Fit[Any]) -> bool:
+    return any(p.collapsed(fit.values[name]) for name, p in fit.problem.parameters.items())
 
 
 def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:

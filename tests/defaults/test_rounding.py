@@ -137,3 +137,11 @@ def test_the_enumerated_program_has_the_same_limit_and_known_parameters_have_non
     enumerated = enum(model.enumerated_program, -2)
     both = (log_density(p, (model.prepare(y),), {}, values)[0] for p in (enumerated, model.program))
     assert next(both) == pytest.approx(next(both))
+
+
+def test_a_collapsed_fit_is_ranked_last():
+    y = np.where(np.arange(200) < 100, 0, np.random.default_rng(2).normal(5, 1, 200))
+    with pytest.warns(ppl.FitWarning, match="should not be trusted"):
+        table = ppl.select({k: ppl.HMM(k, "normal") for k in (2, 1)}, y).table
+    assert table.index.tolist() == [1, 2]
+    assert table["bic"].is_monotonic_decreasing
