@@ -13,7 +13,8 @@ type Codes = Int[np.ndarray, " row"]
 # Takes the rows and the number of clusters, and returns each row's cluster.
 type Clustering = Callable[[Points, int, np.random.Generator], Codes]
 
-_WARD_ROWS = 600
+# The most rows on which the slower clusterings run.
+_FEW_ROWS = 600
 
 
 def cluster_means(points: Points, codes: Codes, count: int) -> Points:
@@ -37,7 +38,7 @@ def _by_ward(points: Points, count: int, rng: np.random.Generator) -> Codes:
     """Cluster a random subset of the rows hierarchically, so that two starts differ."""
     from scipy.cluster.hierarchy import fcluster, linkage
 
-    some = rng.permutation(points)[: min(_WARD_ROWS, max(count + 1, int(0.8 * len(points))))]
+    some = rng.permutation(points)[: min(_FEW_ROWS, max(count + 1, int(0.8 * len(points))))]
     codes = fcluster(linkage(some, "ward"), count, "maxclust") - 1
     return nearest_centre(points, cluster_means(some, codes, codes.max() + 1))
 
@@ -65,6 +66,35 @@ def by_few_columns(points: Points, count: int, rng: np.random.Generator) -> Code
     return k_means(points[:, chosen], count, rng, 2)
 
 
+def _sphering(residuals: Points) -> Float[np.ndarray, "column direction"]:
+    """The map that gives the rows unit covariance, in the directions in which they vary."""
+    sizes, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
+    return axes * (sizes > 1e-14 * sizes[-1]) / np.sqrt(np.maximum(sizes, 1e-300))
+
+
+def _by_projection_pursuit(points: Points, count: int, rng: np.random.Generator) -> Codes:
+    """k-means along the least normal directions, and then in the clusters' own metric.
+
+    No linear map of the columns changes what it does, so it finds thin clusters at any angle. The
+    directions come from FastICA's iteration (Hyvarinen, 1999).
+    """
+    sphered = (points - points.mean(0)) @ _sphering(points - points.mean(0))
+    some = rng.permutation(sphered)[:_FEW_ROWS]
+    directions = rng.standard_normal((points.shape[1], 8))
+    for _ in range(15):
+        scores = some @ directions
+        bells = np.exp(-(scores**2) / 2)
+        directions = some.T @ (scores * bells) - directions * ((1 - scores**2) * bells).sum(0)
+        directions /= np.linalg.norm(directions, axis=0) + 1e-300
+    interest = (np.exp(-((some @ directions) ** 2) / 2).mean(0) - 0.5**0.5) ** 2
+    codes = k_means(some @ directions * interest / (interest.max() + 1e-300), count, rng, 5)
+    for rows in (some, some, sphered):
+        centres = cluster_means(some, codes, count)
+        metric = _sphering(some - centres[codes])
+        codes = nearest_centre(rows @ metric, centres @ metric)
+    return codes
+
+
 # What ``init=`` can name, and what the default starts take in turn.
 CLUSTERINGS: dict[str, Clustering] = {
     "kmeans": by_k_means,
@@ -81,6 +111,17 @@ DEFAULT_CLUSTERINGS = (
     _at_random,
     _by_sphered_k_means,
     by_few_columns,
+)
+# Covariance matrices can follow clusters that lie at any angle.
+CLUSTERINGS_FOR_MATRICES = (
+    by_k_means,
+    _by_ward,
+    _by_projection_pursuit,
+    by_few_columns,
+    _by_projection_pursuit,
+    _at_random,
+    _by_sphered_k_means,
+    by_k_means,
 )
 
 
