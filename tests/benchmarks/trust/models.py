@@ -1,0 +1,45 @@
+"""The models of the benchmark. A new model needs one entry here."""
+
+from tests.benchmarks.trust import channels as emit
+from tests.benchmarks.trust import hmms
+from tests.benchmarks.trust.factors import Entry
+from tests.benchmarks.trust.hmms import hmm
+from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture
+
+COMPLETE = ("separation", "imbalance")
+BOUNDED = (*COMPLETE, "missing")
+UNBOUNDED = (*BOUNDED, "outliers")
+MEASURED = (*UNBOUNDED, "rounding")
+MULTIVARIATE = (*MEASURED, "rotation")
+
+MODELS = {
+    "hmm normal": Entry(hmm(3, emit.normal), MEASURED),
+    "hmm student_t": Entry(hmm(2, emit.student_t), MEASURED),
+    "hmm log_normal": Entry(hmm(2, emit.log_normal), MEASURED),
+    "hmm gamma": Entry(hmm(3, emit.gamma), MEASURED),
+    "hmm poisson, stationary": Entry(hmm(3, emit.poisson, chain=hmms.stationary), UNBOUNDED),
+    "hmm negative_binomial": Entry(hmm(2, emit.negative_binomial), UNBOUNDED),
+    "hmm categorical": Entry(hmm(3, emit.categorical), BOUNDED),
+    "hmm multinomial": Entry(hmm(3, emit.multinomial), COMPLETE),
+    "hmm beta + binomial": Entry(hmm(2, emit.beta, emit.binomial), BOUNDED),
+    "hmm exponential + von_mises": Entry(hmm(2, emit.exponential, emit.von_mises), BOUNDED),
+    "hmm normal + bernoulli": Entry(hmm(4, emit.normal, emit.bernoulli), BOUNDED),
+    "hmm multivariate_normal": Entry(hmm(3, emit.multivariate_normal), MULTIVARIATE),
+    "hmm regression": Entry(hmm(2, emit.regression), MEASURED),
+    "hmm poisson regression": Entry(hmm(2, emit.poisson_regression), UNBOUNDED),
+    "hmm autoregression": Entry(hmm(2, emit.autoregression), MEASURED),
+    "hmm covariate on moves": Entry(hmm(2, emit.normal, chain=hmms.with_covariate), MEASURED),
+    "hmm random means": Entry(hmm(2, emit.random_intercepts), BOUNDED),
+    "hmm random moves": Entry(hmm(2, emit.normal, chain=hmms.with_random_intercepts), BOUNDED),
+    "hmm left-to-right": Entry(hmm(6, emit.normal, chain=hmms.left_to_right), MEASURED),
+    "hmm left-to-right, untold": Entry(
+        hmm(3, emit.normal, chain=hmms.left_to_right_untold), MEASURED
+    ),
+    "hmm mixture": Entry(hmm(4, emit.normal, chain=hmms.two_clusters), MEASURED),
+    "mixture full": Entry(gaussian_mixture(3, 3, "full"), MULTIVARIATE),
+    "mixture tied": Entry(gaussian_mixture(4, 2, "tied"), MULTIVARIATE),
+    "mixture diagonal": Entry(gaussian_mixture(3, 5, "diagonal"), MULTIVARIATE),
+    "mixture spherical": Entry(gaussian_mixture(5, 3, "spherical"), MULTIVARIATE),
+    "deep mixture, one layer": Entry(deep_mixture((3,), (1,), 5), MEASURED),
+    "deep mixture, two layers": Entry(deep_mixture((2, 2), (2, 1), 6), MEASURED),
+}
