@@ -225,17 +225,10 @@ class HMMFit(Fit[BoundHMM]):
     def _long_run(
         self, quantity: Callable[[np.ndarray], np.ndarray], newdata: Any, prob: float
     ) -> pd.DataFrame:
-        require_probability("prob", prob)
         setting = CovariateRows(self.bound, newdata)
-        table = {"estimate": quantity(setting.matrices(self._sample(_INTERVAL_DRAWS))).mean(0)}
-        if sample := self._uncertain(_INTERVAL_DRAWS):
-            limits = np.quantile(
-                quantity(setting.matrices(sample)),
-                [(1 - prob) / 2, (1 + prob) / 2],
-                0,
-                method="inverted_cdf",
-            )
-            table |= zip(("lower", "upper"), limits, strict=True)
+        table = self._with_interval(
+            lambda draws: quantity(setting.matrices(draws)), prob, _INTERVAL_DRAWS
+        )
         rows = setting.covariates.iloc[
             np.repeat(np.arange(len(setting.covariates)), self.model.n_states)
         ]

@@ -63,7 +63,7 @@ class Gaussian(NamedTuple):
 
 
 def information(
-    target: Objective, z: np.ndarray, *, jacobian: bool
+    target: Objective, z: np.ndarray, *, jacobian: float
 ) -> Float[np.ndarray, "size size"]:
     """Minus the Hessian, by central differences of the exact gradient.
 
@@ -92,7 +92,7 @@ def information(
     return (matrix + matrix.T) / 2
 
 
-def gaussian_at(target: Objective, z: np.ndarray, *, jacobian: bool) -> Gaussian:
+def gaussian_at(target: Objective, z: np.ndarray, *, jacobian: float) -> Gaussian:
     """The Gaussian centred at ``z`` with the target's curvature there."""
     if target.scales is not None:
         return Gaussian(z, target.scales(z), np.zeros((0, len(z))))

@@ -1,7 +1,7 @@
 """Gaussian approximations at the modes of the unconstrained posterior.
 
-They include the Jacobian. Without it a probability estimated near zero has almost no curvature on
-the logit scale, and draws from that Gaussian are far too wide.
+They include the Jacobian, as the density that the samplers explore does, and are where those start.
+A point fit's intervals are about its own estimate instead, and come from `inference.uncertainty`.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,6 @@ from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.inference import quasi_newton, turns
-from ppl_models.inference.curvature import DENSE_LIMIT
 from ppl_models.inference.em import Controls
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import GaussianMode, Modes, Problem
@@ -89,17 +88,15 @@ def require_proper(problem: Problem, purpose: str) -> None:
         )
 
 
-def aligned_draws(
-    problem: Problem, z: np.ndarray, pivot: Values, estimate: Values | None = None
-) -> tuple[Values, np.ndarray]:
+def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Values, np.ndarray]:
     """``[chain, draw, size]`` positions as aligned values, and where their labels were before.
 
-    Angles are centred on their circular means, on the same turn as any ``estimate``.
+    Angles are centred on their circular means.
     """
     draws, orders = problem.labels.align(
         problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot
     )
-    draws = turns.centred(problem, draws, estimate)
+    draws = turns.centred(problem, draws)
     by_chain = {name: value.reshape(z.shape[:2] + value.shape[1:]) for name, value in draws.items()}
     return by_chain, orders.astype(np.int16).reshape(*z.shape[:2], orders.shape[1])
 
@@ -122,38 +119,12 @@ def mean_of(problem: Problem, draws: Values) -> Values:
 
 
 class Approximation(NamedTuple):
-    """Laplace draws, and the entries that have no standard error for want of curvature."""
+    """``[chain, draw, ...]`` draws that stand for a fit's uncertainty.
+
+    Those of a point fit do not vary in directions without curvature. ``probes`` then holds the
+    central values, followed by values some way along each such direction.
+    """
 
     draws: Values
-    undetermined: Values
-
-
-def approximate(problem: Problem, values: Values, rng: np.random.Generator) -> Approximation:
-    """Directions without curvature stay at the estimate."""
-    target = problem.target
-    if target.size > DENSE_LIMIT:
-        raise DataError(
-            f"Laplace intervals are limited to {DENSE_LIMIT} parameters, and this model has "
-            f"{target.size}. Use method='svi' or 'nuts'; .params still holds the estimate."
-        )
-    gaussian = mode_near(problem, values).gaussian
-    offsets = gaussian.position(rng.standard_normal((CHAINS, DRAWS, target.size))) - gaussian.center
-    flat = np.linalg.qr(gaussian.flat.T).Q.T
-    z = gaussian.center + offsets - offsets @ flat.T @ flat
-    draws, _ = aligned_draws(problem, z, values, estimate=values)
-
-    probes = target.constrain(
-        gaussian.center
-        + np.vstack(
-            [
-                np.zeros(target.size),
-                target.widest**0.5 * flat if np.isfinite(target.widest) else flat,
-            ]
-        )
-    )
-    undetermined = {
-        name: np.abs(probe - probe[0]).max(0)
-        > np.maximum(draws[name].std((0, 1)), 1e-9 * (1 + np.abs(probe[0])))
-        for name, probe in probes.items()
-    }
-    return Approximation(draws, undetermined)
+    probes: Values | None = None
+    standard_errors: Values | None = None

@@ -59,13 +59,13 @@ class Marginal:
     def constrain(self, shared: Float[np.ndarray, " shared"]) -> Values:
         return self._joint.constrain(self._solve(shared, False).z)
 
-    def _at(self, z: np.ndarray, move: np.ndarray | float, jacobian: bool) -> Point:
+    def _at(self, z: np.ndarray, move: np.ndarray | float, jacobian: float) -> Point:
         check_stop()
         moved = z.copy()
         moved[self._local] += move
         return self._joint.evaluate(moved, jacobian=jacobian)
 
-    def _measure(self, z: np.ndarray, jacobian: bool) -> np.ndarray:
+    def _measure(self, z: np.ndarray, jacobian: float) -> np.ndarray:
         def column(move: np.ndarray) -> np.ndarray:
             return (self._at(z, -move, jacobian).gradient - self._at(z, move, jacobian).gradient)[
                 self._local
@@ -75,7 +75,7 @@ class Marginal:
         sizes, axes = np.linalg.eigh((curvature + curvature.mT) / 2)
         return axes / np.sqrt(np.maximum(np.abs(sizes), _LEAST_CURVATURE))[:, None] @ axes.mT
 
-    def _solve(self, shared: np.ndarray, jacobian: bool) -> _Inner:
+    def _solve(self, shared: np.ndarray, jacobian: float) -> _Inner:
         """Newton's method, measuring the curvature again only when the old one converges slowly."""
         z = np.zeros(self._joint.size)
         z[self._shared], z[self._local] = shared, self._effects
@@ -111,7 +111,7 @@ class Marginal:
     def log_likelihood(self, shared: Float[np.ndarray, " shared"]) -> float:
         return self._integrated(self._solve(shared, False))
 
-    def evaluate(self, shared: Float[np.ndarray, " shared"], *, jacobian: bool) -> Point:
+    def evaluate(self, shared: Float[np.ndarray, " shared"], *, jacobian: float) -> Point:
         inner = self._solve(shared, jacobian)
         z, point, roots = inner
         if not np.isfinite(point.value):

@@ -57,7 +57,7 @@ class Density(NamedTuple):
     def terms(
         self, z: Float[Array, " size"], data: ProgramData, jacobian: Numbers
     ) -> tuple[Array, Array]:
-        """The log density, with the Jacobian weighted by 0 or 1, and the log-likelihood in it."""
+        """The log density, with the Jacobian so weighted, and the log-likelihood in it."""
         sites, log_jacobian = self.trace(z, data)
         totals = {True: jnp.zeros(()), False: jnp.zeros(())}
         for site in sites.values():
@@ -133,8 +133,9 @@ def _share(
 class Objective(Protocol):
     """What a climb needs of a `Target`, or of one whose random effects are integrated out."""
 
-    # Whether evaluations must not overlap.
-    is_serial: ClassVar[bool]
+    @property
+    def is_serial(self) -> bool:
+        """Whether evaluations must not overlap."""
 
     @property
     def widest(self) -> float: ...
@@ -148,7 +149,7 @@ class Objective(Protocol):
     @property
     def unconstrain(self) -> Callable[[Values], np.ndarray]: ...
 
-    def evaluate(self, z: np.ndarray, /, *, jacobian: bool) -> Point: ...
+    def evaluate(self, z: np.ndarray, /, *, jacobian: float) -> Point: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +198,7 @@ class Target:
         return sum(math.prod(shape) for _, shape in self.density.sites)
 
     def evaluate(
-        self, z: Float[np.ndarray, " size"], *, jacobian: bool, data: ProgramData = None
+        self, z: Float[np.ndarray, " size"], *, jacobian: float, data: ProgramData = None
     ) -> Point:
         """The log density and its gradient; minus infinity wherever either is not finite."""
         data = (self.divided or self.data) if data is None else data

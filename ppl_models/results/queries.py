@@ -1,12 +1,13 @@
 """The numbers that a fit holds, and all that follows from them. `Fit` adds the reports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, require_probability
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw, pooled
 from ppl_models.execution.parts import require_in_memory
@@ -14,7 +15,8 @@ from ppl_models.execution.runtime import scope
 from ppl_models.inference import laplace
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
-from ppl_models.results import lazy
+from ppl_models.inference.uncertainty import Uncertainty
+from ppl_models.results import intervals, lazy
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.results.protocol import ModelProblem, Reportable
@@ -164,11 +166,34 @@ class FitQueries[Bound: Reportable]:
     @cached_property
     def _approximation(self) -> laplace.Approximation:
         if self.draws is not None:
-            return laplace.Approximation(self.draws, {})
+            return laplace.Approximation(self.draws)
+        rng = np.random.default_rng(self._run.options["seed"] or 0)
         with scope():
-            return laplace.approximate(
-                self.problem, self.values, np.random.default_rng(self._run.options["seed"] or 0)
-            )
+            return self._uncertainty.approximation(rng)
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        with scope():
+            return Uncertainty.at(self.problem, self.values)
+
+    def _with_interval(
+        self, quantity: Callable[[Values], np.ndarray], prob: float, count: int | None
+    ) -> dict[str, np.ndarray]:
+        """A quantity's ``estimate``, and if it can have them its ``lower`` and ``upper`` limits.
+
+        ``quantity`` maps ``[draw, ...]`` values to ``[draw, ...]``, for up to ``count`` draws.
+        """
+        require_probability("prob", prob)
+        central = quantity(self._sample(count))
+        table = {"estimate": central.mean(0)}
+        if sample := self._uncertain(count):
+            if self.draws is not None:
+                return table | intervals.limits(central, prob)
+            draws, probes = quantity(sample), self._approximation.probes
+            ends = intervals.limits(draws, prob, table["estimate"])
+            unknown = probes is not None and intervals.undetermined(quantity(probes), draws)
+            table |= {name: np.where(unknown, np.nan, end) for name, end in ends.items()}
+        return table
 
     @property
     def sampled(self) -> Values:

@@ -10,8 +10,10 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, require_known, require_probability
 from ppl_models.core.parameters import Layout, Values
+from ppl_models.execution.mapping import pooled
 from ppl_models.inference import turns
 from ppl_models.inference.laplace import Approximation
+from ppl_models.results import intervals
 from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
@@ -173,12 +175,43 @@ def _statistics(
     if angles and "mean" in table:
         # Draws are shifted to have the circular mean, so that ArviZ rounds it like the others.
         for name, each in angles.items():
-            pooled = draws[name].reshape(-1, *draws[name].shape[2:])
-            draws[name] = draws[name] + (each.mean(pooled) - pooled.mean(0))
+            every = draws[name].reshape(-1, *draws[name].shape[2:])
+            draws[name] = draws[name] + (each.mean(every) - every.mean(0))
         table["mean"] = summarised(draws, kind="stats")["mean"]
-    if approximation.undetermined:
-        table.loc[_flat(approximation.undetermined, chosen)] = np.nan
+    if fit.draws is None:
+        table = _about_estimate(table, fit.values, approximation, chosen, options["round_to"])
     return table
+
+
+def _about_estimate(
+    table: pd.DataFrame,
+    estimate: Values,
+    approximation: Approximation,
+    chosen: Chosen,
+    round_to: int | str | None,
+) -> pd.DataFrame:
+    """A point fit's table: ``sd`` is the standard error, and the limits enclose the estimate."""
+    middle = _rounded(_flat(estimate, chosen), round_to)
+    for column in table:
+        if column.endswith(("_lb", "_ub")):
+            wider = np.minimum if column.endswith("_lb") else np.maximum
+            table[column] = wider(table[column], middle)
+        elif column == "sd" and approximation.standard_errors:
+            table[column] = _rounded(_flat(approximation.standard_errors, chosen), round_to)
+    if approximation.probes:
+        draws = _flat(pooled(approximation.draws), chosen)
+        table.loc[intervals.undetermined(_flat(approximation.probes, chosen), draws)] = np.nan
+    return table
+
+
+def _rounded(numbers: np.ndarray, round_to: int | str | None) -> np.ndarray:
+    """``numbers`` as ArviZ rounds them, which it does only in a summary."""
+    import arviz as az
+
+    if round_to == "none":
+        return numbers
+    tree = az.from_dict({"posterior": {"entry": np.tile(numbers, (1, 2, 1))}})
+    return _by_arviz(tree, kind="stats", round_to=round_to)["mean"].to_numpy(float)
 
 
 def _taken(draws: np.ndarray, numbers: np.ndarray, axis: int) -> np.ndarray:

@@ -256,7 +256,7 @@ class TopicQueries(Fit[TopicProblem]):
         repeated = "topics" in draws and self.bound.parameters["topics"].size
         if repeated and self.method == "svi" and not draws["topics"].strides[1]:
             draws = {name: value for name, value in draws.items() if name != "topics"}
-        return laplace.Approximation(draws, {})
+        return laplace.Approximation(draws)
 
     @cached_property
     def _run_findings(self) -> list[Finding]:
