@@ -70,7 +70,7 @@ class Chart:
 def skews_along(
     target: Objective, z: Float[np.ndarray, " size"], steps: Float[np.ndarray, "direction size"]
 ) -> Float[np.ndarray, " direction"]:
-    """Minus the log density's third derivative along each of ``steps``, which are one sd long."""
+    """The log density's third derivative over its second, along ``steps`` of about one sd."""
 
     def gradient(offset: np.ndarray | float) -> np.ndarray:
         check_stop()
@@ -78,10 +78,12 @@ def skews_along(
         return point.gradient if np.isfinite(point.value) else np.full(len(z), np.nan)
 
     def skew(step: np.ndarray) -> float:
-        return (2 * middle - gradient(_STEP * step) - gradient(-_STEP * step)) @ step / _STEP**2
+        ahead, behind = ((gradient(h * step) - middle) @ step for h in (_STEP, -_STEP))
+        second, third = (ahead - behind) / (2 * _STEP), (ahead + behind) / _STEP**2
+        return third / second if second < 0 else 0.0
 
     middle, each = gradient(0.0), map if target.is_serial else in_parallel
-    return np.nan_to_num(np.array(list(each(skew, steps))))
+    return np.array(list(each(skew, steps)))
 
 
 def bend(scores: Quantities, skews: Float[np.ndarray, " quantity"]) -> Quantities:

@@ -84,11 +84,12 @@ class Uncertainty:
                 f"{size}. Use method='svi' or 'nuts'; .params still holds the estimate."
             )
         marginal, shared = marginal_of(problem), np.ones(size, bool)
-        target = _Restrained(marginal or problem.target)
+        target = marginal or problem.target
         inward = {name: p.inward(estimate[name]) for name, p in problem.parameters.items()}
         # Unless the estimate is at a boundary, this climb ends where it begins.
+        start = target.unconstrain(estimate | inward)
         gaussian = quasi_newton.climb(
-            target, target.unconstrain(estimate | inward), jacobian=False, gain=1e-5, max_iter=200
+            _Restrained(target), start, jacobian=False, gain=1e-5, max_iter=200
         ).gaussian
         if marginal:
             gaussian, shared[problem.effect_positions] = marginal.joined(gaussian), False

@@ -1,7 +1,7 @@
 """The result of any engine on any model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from ppl_models.results.queries import FitQueries
 from ppl_models.results.summary import tabulate
 
 if TYPE_CHECKING:
-    pass
+    import xarray as xr
 
 
 class Fit[Bound: Reportable](FitQueries[Bound]):
@@ -54,12 +54,41 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
     def summary(self, var_names: str | Sequence[str] | None = None, **options: Any) -> pd.DataFrame:
         """ArviZ's summary of the estimated entries, unrounded; ``options`` go to ``az.summary``.
 
-        A point fit adds its ``estimate``; ``sd`` is then the Laplace standard error, and is NaN for
-        an entry that the data and priors leave undetermined.
+        A point fit adds its ``estimate``, which its intervals contain. ``sd`` is then the standard
+        error, and is NaN for an entry that the data and priors leave undetermined.
         """
         return tabulate(
             self, self._approximation if self._has_uncertainty else None, var_names, options
         )
+
+    def derive(self, function: Callable[["xr.Dataset"], Any], prob: float = 0.89) -> pd.DataFrame:
+        """Any function of `params`, with its interval.
+
+        Parameters
+        ----------
+        function : callable
+            Takes one set of parameters, labelled as `params` is. It returns a number, an array, a
+            DataArray, a Series, or a dict or Dataset of these. It is called once for each draw.
+        prob : float
+            The probability of the equal-tailed interval.
+
+        Returns
+        -------
+        DataFrame
+            A row for each entry of the result. ``estimate`` is the function at a point fit's
+            estimate, or its posterior mean. Known parameters have no ``lower`` and ``upper``.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> fit = ppl.HMM(2, "normal").fit([0.1, -0.3, 0.2, 4.1, 3.8, 4.4, 0.0, 0.4])
+        >>> gap = fit.derive(lambda params: params["y_loc"][1] - params["y_loc"][0])
+        >>> gap.columns.tolist(), round(gap["estimate"].item())
+        (['estimate', 'lower', 'upper'], 4)
+        """
+        from ppl_models.results.derived import derive
+
+        return derive(self, function, prob)
 
     @cached_property
     def _run_findings(self) -> list[Finding]:

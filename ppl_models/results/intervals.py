@@ -3,20 +3,23 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
+from ppl_models.core.errors import require_probability
+
 
 def limits(
     draws: Float[np.ndarray, "draw *shape"],
     prob: float,
     estimate: Float[np.ndarray, "*shape"] | None = None,
-) -> dict[str, Float[np.ndarray, "*shape"]]:
+) -> Float[np.ndarray, "2 *shape"]:
     """The equal-tailed interval, stretched to reach a point fit's ``estimate``.
 
     An estimate on a boundary, such as a probability of zero, has all its draws on one side.
     """
+    require_probability("prob", prob)
     lower, upper = np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], 0, method="inverted_cdf")
     if estimate is not None:
         lower, upper = np.minimum(lower, estimate), np.maximum(upper, estimate)
-    return {"lower": lower, "upper": upper}
+    return np.array([lower, upper])
 
 
 def undetermined(

@@ -184,16 +184,19 @@ class FitQueries[Bound: Reportable]:
         ``quantity`` maps ``[draw, ...]`` values to ``[draw, ...]``, for up to ``count`` draws.
         """
         require_probability("prob", prob)
-        central = quantity(self._sample(count))
-        table = {"estimate": central.mean(0)}
-        if sample := self._uncertain(count):
-            if self.draws is not None:
-                return table | intervals.limits(central, prob)
-            draws, probes = quantity(sample), self._approximation.probes
-            ends = intervals.limits(draws, prob, table["estimate"])
-            unknown = probes is not None and intervals.undetermined(quantity(probes), draws)
-            table |= {name: np.where(unknown, np.nan, end) for name, end in ends.items()}
-        return table
+        if not (sample := self._uncertain(count)):
+            return {"estimate": quantity(one_draw(self.values))[0]}
+        draws, probes = quantity(sample), self._approximation.probes
+        estimate = draws.mean(0) if self.draws else quantity(one_draw(self.values))[0]
+        lower, upper = self._limits(draws, prob, estimate)
+        if probes:
+            unknown = intervals.undetermined(quantity(probes), draws)
+            lower, upper = np.where(unknown, np.nan, [lower, upper])
+        return {"estimate": estimate, "lower": lower, "upper": upper}
+
+    def _limits(self, draws: np.ndarray, prob: float, estimate: np.ndarray) -> np.ndarray:
+        """A quantity's interval as ``[2, ...]``. That of a point fit contains its ``estimate``."""
+        return intervals.limits(draws, prob, None if self.draws else estimate)
 
     @property
     def sampled(self) -> Values:

@@ -66,7 +66,8 @@ def plot_transitions(
 
     row, labels = _typical(fit, at), fit.model.state_labels
     own, draws = _matrices(fit, pd.DataFrame([row]))
-    matrix, ends = own.mean(0)[0], None if draws is None else canvas.limits(draws, prob)[:, 0]
+    matrix = own.mean(0)[0]
+    ends = None if draws is None else fit._limits(draws[:, 0], prob, matrix)
     count, colours = len(labels), canvas.colours(len(labels))
     few, moves = count <= 4, np.argwhere((matrix >= least) & ~np.eye(count, dtype=bool)).tolist()
     ax = canvas.axes(ax, 8, 3 if count < 3 else 5.5)
@@ -171,7 +172,8 @@ def plot_effects(
             m if m is None else stationary(m, fit.model.n_clusters)[:, :, None]
             for m in (own, draws)
         )
-    centre, ends = own.mean(0), None if draws is None else canvas.limits(draws, prob)
+    centre = own.mean(0)
+    ends = None if draws is None else fit._limits(draws, prob, centre)
     titles = ["in the long run"] if kind == "stationary" else [f"from {label}" for label in labels]
     ticks = (
         [f"{v:g}" if isinstance(v, float) else canvas.text(v) for v in values] if discrete else []
