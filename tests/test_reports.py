@@ -60,6 +60,8 @@ def test_a_summary_has_the_same_numbers_in_every_form(method):
 def test_a_summary_is_that_of_arviz(method, options):
     fit = fitted(method)
     theirs = az.summary(fit.idata, "y_loc", **{"round_to": "none"} | options)
+    if method == "em":  # whose sd is the standard error
+        theirs = theirs.drop(columns="sd", errors="ignore")
     np.testing.assert_allclose(fit.summary("y_loc", **options)[theirs.columns], theirs)
 
 

@@ -31,6 +31,7 @@ _NEGLIGIBLE = 0.02
 _BOUNDARY_SKEW = 5.0
 # A scale-free logarithm or logit beyond this is within 2e-8 of its bound.
 _PRESSED = 18.0
+_CHECKED_DRAWS = 32
 
 
 class _Restrained:
@@ -180,3 +181,16 @@ class Uncertainty:
             name: value.reshape(CHAINS, DRAWS, *value.shape[1:]) for name, value in draws.items()
         }
         return Approximation(by_chain, probes, self._standard_errors(draws))
+
+    def misfit(self, rng: np.random.Generator) -> float:
+        """How far the objective at a typical draw is from what the approximation says it is.
+
+        It is divided by the root of the number of parameters, since their errors add up.
+        """
+        scores = rng.standard_normal((_CHECKED_DRAWS, len(self.center)))
+        top, *others = (
+            self.target.evaluate(z[self.shared], jacobian=False).value
+            for z in (self.center, *self._positions(scores))
+        )
+        errors = top - np.array(others) - (scores[:, self.shared] ** 2).sum(1) / 2
+        return float(np.median(np.abs(errors)) / np.sqrt(self.shared.sum()))

@@ -18,6 +18,7 @@ from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.loo import cross_validate
 from ppl_models.results.protocol import Reportable
 from ppl_models.results.queries import FitQueries
+from ppl_models.results.roughness import rough_intervals
 from ppl_models.results.summary import tabulate
 
 if TYPE_CHECKING:
@@ -106,9 +107,8 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
                 if self.report
                 else ()
             )
-            return Diagnosis(
-                sorted([*self._run_findings, *notes], key=lambda finding: not finding.serious)
-            )
+            findings = [*self._run_findings, *notes, *rough_intervals(self)]
+            return Diagnosis(sorted(findings, key=lambda finding: not finding.serious))
 
     def loo(self, *, unit: str | None = None, refit: bool = True, folds: int = 5) -> Any:
         """PSIS leave-one-out cross-validation, as an ArviZ result.

@@ -35,7 +35,9 @@ def observed_errors(log_likelihood, estimate):
     steps = np.diag(1e-4 * np.abs(estimate))
 
     def second(a, b):
-        corners = (i * j * log_likelihood(estimate + i * a + j * b) for i in (1, -1) for j in (1, -1))
+        corners = (
+            i * j * log_likelihood(estimate + i * a + j * b) for i in (1, -1) for j in (1, -1)
+        )
         return sum(corners) / (4 * a.sum() * b.sum())
 
     return np.sqrt(np.linalg.inv([[-second(a, b) for a in steps] for b in steps]).diagonal())
@@ -57,9 +59,9 @@ def test_a_bent_score_is_where_the_profile_has_fallen_as_far(score, skew):
     assert fall == pytest.approx(score**2 / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("priors", "dwell"), [("weak", 13.74), pytest.param("flat", 22.04, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize(("priors", "dwell"), [("weak", 13.74), ("flat", 22.04)])
 def test_earthquake_intervals_contain_their_estimates(shared, priors, dwell):
     model = ppl.HMM(3, {"n": "poisson"}, initial="stationary", priors=priors)
     fit = model.fit(shared.data("earthquakes.csv"))
@@ -101,6 +103,8 @@ def test_a_mixtures_standard_errors_are_those_of_the_observed_information():
     np.testing.assert_allclose(table["sd"], wanted, rtol=0.003)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_intervals_are_likelihood_ratio_intervals_up_to_the_boundary():
     y = pd.Series(pd.Categorical(["a"] * 97 + ["b"] * 3, list("abc")))
     table = ppl.HMM(1, "categorical", priors="flat").fit(y).summary("y_probs")
@@ -165,6 +169,30 @@ def test_what_depends_on_a_flat_direction_has_no_interval():
     fit = ppl.HMM(2, {"y": "normal"}, transition="x", priors="flat").fit(frame)
     assert_contains(fit.dwell_times({"x": 1.0}))
     assert fit.dwell_times({"x": 2.0})[["lower", "upper"]].isna().all(axis=None)
+
+
+def test_even_narrow_intervals_contain_the_estimate():
+    fit = two_states()
+    assert_contains(fit.summary(ci_prob=0.05), ["eti5_lb", "eti5_ub"])
+    assert_contains(fit.dwell_times(prob=0.05))
+    assert_contains(fit.stationary(prob=0.05))
+
+
+def test_a_rare_label_draws_a_note_and_ample_data_none():
+    assert "rough_intervals" not in two_states().diagnose().codes
+    y = np.random.default_rng(0).normal(8 * (np.arange(200) < 6))
+    fit = two_states().model.fit(y)
+    assert fit.trustworthy
+    assert "state 'high' rests on only 6.0 observations" in str(fit.diagnose())
+
+
+@pytest.mark.slow
+def test_a_curved_ridge_draws_a_note():
+    def program():
+        x = numpyro.sample("x", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(x**2, 0.2))
+
+    assert ppl.infer(program, method="map").diagnose().codes == ["rough_intervals"]
 
 
 def test_a_rounded_summary_rounds_its_standard_errors():
