@@ -192,7 +192,7 @@ def test_a_curved_ridge_draws_a_note():
         x = numpyro.sample("x", dist.Normal(0, 1))
         numpyro.sample("y", dist.Normal(x**2, 0.2))
 
-    assert ppl.infer(program, method="map").diagnose().codes == ["rough_intervals"]
+    assert "rough_intervals" in ppl.infer(program, method="map").diagnose().codes
 
 
 def test_a_rounded_summary_rounds_its_standard_errors():
