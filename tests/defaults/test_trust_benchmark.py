@@ -45,3 +45,9 @@ def test_it_fails_a_poor_optimum_a_missed_truth_and_a_false_finding():
 def test_every_model_plants_values_that_it_accepts(number):
     model, data, truth, _ = Problem(0, number).plant()[1]
     assert np.isfinite(model.with_params(data, **truth).score())
+
+
+@pytest.mark.slow
+def test_the_command_runs_in_two_processes(python):
+    options = ["--seed", 1, "--problems", 2, "--processes", 2, "--nuts", 0]
+    assert "| All | 100.0% of 2 |" in python("-m", "tests.benchmarks.trust", *options)

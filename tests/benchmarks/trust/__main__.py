@@ -5,7 +5,6 @@ Each problem adds a JSON line to a file, and problems that are already there are
 """
 
 import argparse
-import json
 import multiprocessing
 import tempfile
 import warnings
@@ -13,30 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from tests.benchmarks.trust.lines import read, run
 from tests.benchmarks.trust.report import judge, report
 from tests.benchmarks.trust.scoring import Problem, solve
 
 NUTS_SHARE = 0.15
-
-
-def read(path, problems):
-    """The file's lines about these problems. A line that an interruption cut short is skipped."""
-    texts = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    lines = [json.loads(text) for text in texts if text.endswith("}") and '"seconds"' in text]
-    found = {Problem(line["seed"], line["number"]): line for line in lines}
-    return {problem: found[problem] for problem in problems if problem in found}
-
-
-def run(problems, path, nuts_share):
-    for problem in problems:
-        line = solve(problem, nuts_share)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(f"\n{json.dumps(line)}" if _is_cut(path) else json.dumps(line))
-            file.write("\n")
-
-
-def _is_cut(path):
-    return path.read_bytes()[-1:] not in (b"", b"\n")
 
 
 def show(problem, nuts_share):
