@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jaxtyping import Int
@@ -17,7 +17,7 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import reach
 from ppl_models.hmm.fitting.em import em_step
-from ppl_models.hmm.fitting.labels import within_clusters
+from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
 from ppl_models.hmm.fitting.starts import StateStarts
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS
@@ -89,14 +89,8 @@ class BoundHMM(BoundSequences):
 
     @cached_property
     def labels(self) -> Permutations:
-        def sort_keys(values: Values) -> np.ndarray:
-            packed = {name: p.pack(values[name]) for name, p in self.parameters.items()}
-            return np.array(
-                [key for c in self.channels for key in c.family.sort_keys(c.pick(packed))]
-            )
-
-        priors = self.model.priors
-        labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, sort_keys)
+        priors, keys = self.model.priors, partial(sort_keys, self)
+        labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, keys)
         return within_clusters(replace(labels, pinned=self.encoding.pinned), self.model)
 
     @property

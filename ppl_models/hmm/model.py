@@ -18,12 +18,15 @@ from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.fit import HMMFit, HMMMixtureFit
 from ppl_models.hmm.fitting.keys import bind_each
 from ppl_models.hmm.specification import Emissions, MarkovSpecification
+from ppl_models.hmm.transitions import STATE_DIMS
+from ppl_models.inference.ordering import require_order
 from ppl_models.workflow.model import Model
 
 
 class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
     """What `HMM` and `HMMMixture` share: binding the specification to data."""
 
+    label_dims = STATE_DIMS
     program = staticmethod(programs.program)
     enumerated_program = staticmethod(programs.enumerated_program)
 
@@ -31,10 +34,11 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
         super().__post_init__()
         effects = {predictor.z for predictor in self.predictors}
         given = [c.name(name) for c in self.channels for name in c.family.given]
+        names = [name for name in self.weak_priors() if name not in effects]
         self._check_choices(
-            [name for name in self.weak_priors() if name not in effects],
-            also_fixable=[*(each.name for each in self.chain.estimated), *given],
+            names, also_fixable=[*(each.name for each in self.chain.estimated), *given]
         )
+        require_order(self.order_by, names, self.observed_columns)
         for channel in self.channels:
             self.given(channel)
 
@@ -83,6 +87,10 @@ class HMM(MarkovModel[HMMFit]):
         Each row's state where it is known, and a missing value elsewhere.
     weights : column name, optional
         How many times each sequence counts.
+    order_by : optional
+        What puts the states in ascending order: a parameter such as ``"y_scale"``, one entry of it
+        such as ``("y_loc_coef", "x")``, or an observed column. A column orders them by its mean, or
+        by its spread where the means do not clearly differ. The default is the first column.
     priors : "weak", "flat" or dict
         A dict maps parameters to NumPyro distributions, and leaves the rest weak.
     fixed : dict

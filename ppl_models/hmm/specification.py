@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ppl_models.core.errors import DataError, listed, require_count, require_known
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
+from ppl_models.inference.ordering import OrderBy
 from ppl_models.observations.channel import Channel
 from ppl_models.observations.emission import Emission, FamilyName
 from ppl_models.regression.predictor import Predictor
@@ -37,6 +38,7 @@ class MarkovSpecification:
     gaps: str | None = None
     known: Hashable = None
     weights: Hashable = None
+    order_by: OrderBy = None
     priors: str | Mapping[str, Prior] = "weak"
     fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
 

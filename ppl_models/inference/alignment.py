@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from jaxtyping import Float, Int
 from ppl_models.core.parameters import Layout, Parameter, Simplex, Values, log_prior, nearest
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.execution.mapping import over_draws
+from ppl_models.inference.ordering import rounded
+from ppl_models.inference.protocol import Outcome
 
 # Up to this many labels every permutation is examined, which also finds cyclic symmetries.
 _FEW = 6
@@ -187,13 +189,16 @@ class Permutations:
         return self.permute(draws, orders), orders
 
     def canonical(self, values: Values) -> Values:
-        # Rounding lets a later key decide between labels that tie on an earlier one.
-        ranks = np.argsort(np.lexsort(np.round(self.sort_keys(values), 3)[::-1]))
+        return self.reorder(values, self.order(values))
+
+    def order(self, values: Values) -> Int[np.ndarray, " label"]:
+        """The symmetry that comes closest to sorting the labels by their `sort_keys`."""
+        ranks = np.argsort(np.lexsort(rounded(self.sort_keys(values))[::-1]))
         # Each place outweighs all later ones where that decides which symmetry is taken.
         weights = (self.n_labels if self.n_labels <= _FEW else 1.05) ** -np.arange(
             self.n_labels, dtype=float
         )
-        return self.reorder(values, self._match(np.outer(weights, ranks)[None])[0])
+        return self._match(np.outer(weights, ranks)[None])[0]
 
     def distances(self, points: Sequence[Values], pivot: Values) -> Float[np.ndarray, " point"]:
         every = {name: np.array([point[name] for point in (*points, pivot)]) for name in pivot}
@@ -212,6 +217,22 @@ class Permutations:
                 gap[runaway[:-1] | runaway[-1]] = 0
             gaps = np.maximum(gaps, gap)
         return gaps
+
+
+def in_order(labels: Permutations, outcome: Outcome) -> Outcome:
+    """An engine's outcome, with its labels sorted by the estimate that it reports."""
+    values, draws, report = outcome
+    order = labels.order(values)
+    if draws is not None:
+        draws = dict(draws)
+        for name in labels.axes.keys() & draws.keys():
+            for axis in labels.axes[name]:
+                draws[name] = np.take(draws[name], order, axis + 2)
+    if report.orders is not None and report.orders.size:
+        # The labels of any inner layers follow, and stay where they are.
+        places = np.r_[order, len(order) : report.orders.shape[-1]]
+        report = replace(report, orders=report.orders[..., places])
+    return Outcome(labels.reorder(values, order), draws, report)
 
 
 def swapped_starts(labels: Permutations, values: Values, rng: np.random.Generator) -> list[Values]:

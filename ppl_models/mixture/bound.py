@@ -20,7 +20,7 @@ from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.data import MixtureTable, representative
 from ppl_models.mixture.deep.labels import DeepLabels, describe_layer, is_rotatable
 from ppl_models.mixture.em import em_step, stochastic_em
-from ppl_models.mixture.labels import Components, plain_sort_keys
+from ppl_models.mixture.labels import CLUSTER_DIMS, Components, plain_moments, sort_keys
 from ppl_models.mixture.results import queries
 from ppl_models.mixture.results.checks import RowChecks
 from ppl_models.mixture.starts import StartMaker
@@ -88,8 +88,8 @@ class BoundMixture(ArrangedMixture):
     @cached_property
     def labels(self) -> Components:
         if not self._deep:
-            keys = functools.partial(plain_sort_keys, self.encoding, self.model.structure)
-            return self._components("component", keys)
+            moments = functools.partial(plain_moments, self.encoding, self.model.structure)
+            return self._components("component", self._cluster_keys(moments))
         numbers = range(1, len(self.model.sizes) + 1)
         layers = tuple(map(self._layer_components, numbers))
         choices = Choices(self.model.priors, {}, self.layout)
@@ -98,25 +98,32 @@ class BoundMixture(ArrangedMixture):
             **arguments(layers[0]), layers=layers, rotatable=rotatable, unit=self.encoding.sd
         )
 
-    def _components(self, dim: str, sort_keys: Callable[[Values], np.ndarray]) -> Components:
+    def _cluster_keys(
+        self, moments: Callable[[Values], np.ndarray]
+    ) -> Callable[[Values], np.ndarray]:
+        order_by = self.model.order_by
+        return functools.partial(sort_keys, order_by, self.encoding, self.layout, moments)
+
+    def _components(self, dim: str, keys: Callable[[Values], np.ndarray]) -> Components:
         """Return the permutations along ``dim``, which keep the known labels in their places."""
-        free = Components.along((dim,), self.layout, self.parameters, self.model.priors, sort_keys)
+        free = Components.along((dim,), self.layout, self.parameters, self.model.priors, keys)
         known = None if self.source is None else self.source.labels
-        if known is None or dim not in ("component", "component_1"):
+        if known is None or dim not in CLUSTER_DIMS:
             return free
         return replace(free, pinned=tuple(np.unique(known[known >= 0]).tolist()))
 
     def _layer_components(self, number: int) -> Components:
-        center, sd, order = self.encoding.center, self.encoding.sd, self.encoding.order
+        center, sd = self.encoding.center, self.encoding.sd
         if number > 1:
             depth = self.model.depths[number - 2]
-            center, sd, order = np.zeros(depth), np.ones(depth), np.arange(depth)
+            center, sd = np.zeros(depth), np.ones(depth)
         describe = functools.partial(describe_layer, number=number, center=center, unit=sd)
 
-        def sort_keys(values: Values) -> np.ndarray:
-            return describe(one_draw(values))[0][:, order].T
+        def moments(values: Values) -> np.ndarray:
+            return np.array(np.split(describe(one_draw(values))[0][:, : 2 * len(sd)], 2, 1))
 
-        return replace(self._components(f"component_{number}", sort_keys), describe=describe)
+        keys = self._cluster_keys(moments) if number == 1 else lambda values: moments(values)[0].T
+        return replace(self._components(f"component_{number}", keys), describe=describe)
 
     def checks(self, unit: str | None = None) -> RowChecks:
         require_known("unit", unit or "row", ["row"])

@@ -11,6 +11,7 @@ import numpy as np
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, require_count, require_known
 from ppl_models.core.parameters.specification import axis_labels
+from ppl_models.inference.ordering import OrderBy, require_order
 from ppl_models.mixture import parameters, programs
 from ppl_models.mixture.bound import BoundMixture
 from ppl_models.mixture.clusterings import CLUSTERINGS
@@ -18,6 +19,7 @@ from ppl_models.mixture.data import MixtureEncoding, learn
 from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.mixture.distribution import require_few_paths
 from ppl_models.mixture.fit import DeepMixtureFit, MixtureFit
+from ppl_models.mixture.labels import CLUSTER_DIMS
 from ppl_models.mixture.prepared import MixtureData
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
@@ -35,6 +37,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
     columns: Sequence[Hashable] | None
     loc_name: ClassVar[str]
 
+    label_dims = CLUSTER_DIMS
     inputs = ("weights", "labels")
     program = staticmethod(programs.program)
 
@@ -59,6 +62,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
             if not names or len(set(names)) < len(names):
                 raise DataError(f"columns must name different columns, not [{listed(names)}].")
             object.__setattr__(self, "columns", names)
+            require_order(self.order_by, self._cluster_parameters, names)
         self._check_choices(list(self.weak_priors()))
 
     def bind(
@@ -74,7 +78,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
             encoding, table = learn(data, names, self.sizes[0], weights, labels)
         else:
             encoding, table = self._encoding_without_data(names, known or {}), None
-        self.require_columns(len(encoding.columns))
+        self.require_columns(encoding.columns)
         return BoundMixture(self, encoding, table)
 
     def _encoding_without_data(
@@ -91,8 +95,16 @@ class _Mixture[Result: MixtureFit](Model[Result]):
         container, ones = "matrix" if _numbered(names) else "frame", np.ones(len(names))
         return MixtureEncoding(names, container, components, 0 * ones, ones, ones)
 
-    def require_columns(self, n_columns: int) -> None:
-        """Raise a `DataError` unless so many columns suit the model."""
+    def require_columns(self, columns: Sequence[Hashable]) -> None:
+        """Raise a `DataError` unless these columns suit the model."""
+        require_order(self.order_by, self._cluster_parameters, columns)
+
+    @property
+    def _cluster_parameters(self) -> Sequence[str]:
+        """The parameters that differ between the first layer's components."""
+        if self.structure == "deep":
+            return layer_names(1)
+        return ["weights", "loc", *["covariance"] * (self.structure != "tied")]
 
     @property
     def _on_dask(self) -> ModuleType:
@@ -170,6 +182,10 @@ class GaussianMixture(_Mixture[MixtureFit]):
         variance per component. ``"diag"`` is also accepted.
     columns : list, optional
         The columns to model; by default all.
+    order_by : optional
+        What puts the components in ascending order: a parameter such as ``"weights"``, one entry of
+        it such as ``("covariance", "x")``, or a column. A column orders them by its mean, or by its
+        spread where the means do not clearly differ. The default is the first column.
     priors : "weak", "flat" or dict
         A dict maps parameters to NumPyro distributions, and leaves the rest weak.
     fixed : dict
@@ -188,6 +204,7 @@ class GaussianMixture(_Mixture[MixtureFit]):
     covariance: str = "full"
     _: KW_ONLY
     columns: Sequence[Hashable] | None = None
+    order_by: OrderBy = None
     priors: Any = "weak"
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
@@ -227,7 +244,7 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     n_components, n_factors : int or tuple
         Per layer, starting next to the data. The factors must decrease from layer to layer, and be
         fewer than the columns. One layer is a mixture of factor analysers.
-    columns, priors, fixed
+    columns, order_by, priors, fixed
         As for `GaussianMixture`. Layer 1 has ``weights_1``, ``loc_1``, ``loadings_1`` and the
         variances ``noise_1``; and so on.
 
@@ -244,6 +261,7 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     n_factors: Any = (4, 2)
     _: KW_ONLY
     columns: Sequence[Hashable] | None = None
+    order_by: OrderBy = None
     priors: Any = "weak"
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
@@ -285,7 +303,9 @@ class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
     def structure(self) -> str:
         return "deep"
 
-    def require_columns(self, n_columns: int) -> None:
+    def require_columns(self, columns: Sequence[Hashable]) -> None:
+        super().require_columns(columns)
+        n_columns = len(columns)
         self._require_decreasing((n_columns, *self.depths), f", and there are {n_columns} columns")
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:

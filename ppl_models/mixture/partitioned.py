@@ -69,7 +69,7 @@ def bind(
 ) -> Partitioned[BoundMixture]:
     frames, n_rows = kept_frames(source)
     names = tuple(model.columns or frames.map(measured, list(roles.values()))[0])
-    model.require_columns(len(names))
+    model.require_columns(names)
     count = model.sizes[0]
     components: tuple[Hashable, ...] = tuple(range(count))
     if "labels" in roles:

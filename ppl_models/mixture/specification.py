@@ -6,6 +6,7 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters.priors import Prior
+from ppl_models.inference.ordering import OrderBy
 
 
 class MixtureSpecification(Protocol):
@@ -27,10 +28,13 @@ class MixtureSpecification(Protocol):
     def columns(self) -> Sequence[Hashable] | None: ...
 
     @property
+    def order_by(self) -> OrderBy: ...
+
+    @property
     def priors(self) -> str | Mapping[str, Prior]: ...
 
     @property
     def fixed(self) -> Mapping[str, ArrayLike]: ...
 
-    def require_columns(self, n_columns: int) -> None:
-        """Raise a `DataError` unless so many columns suit the model."""
+    def require_columns(self, columns: Sequence[Hashable]) -> None:
+        """Raise a `DataError` unless these columns suit the model."""

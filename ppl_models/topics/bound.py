@@ -15,6 +15,7 @@ from ppl_models.core.parameters.priors import ShiftedGamma
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.mapping import one_draw, over_draws
+from ppl_models.inference.ordering import by_entries, parameter_of
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.tables import containers
 from ppl_models.topics import programs
@@ -241,10 +242,12 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def labels(self) -> TopicOrder:
-        def sizes(values: Values) -> np.ndarray:
-            return self.occupancy(values)[None]
+        def keys(values: Values) -> np.ndarray:
+            if (order_by := self.model.order_by) is None:
+                return -self.occupancy(values)[None]
+            return by_entries(order_by, self.layout, ("topic",), values[parameter_of(order_by)])
 
-        return TopicOrder.along(("topic",), self.layout, self.parameters, self.model.priors, sizes)
+        return TopicOrder.along(("topic",), self.layout, self.parameters, self.model.priors, keys)
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         """Draw topics that are nearly the corpus's word frequencies, for the data to separate.

@@ -59,6 +59,9 @@ class LDA(TopicModel[TopicFit]):
         The concentration of each document's proportions. By default one is learnt per topic.
     beta : float, optional
         The concentration of each topic's words. By default it is learnt.
+    order_by : optional
+        A parameter such as ``"alpha"``, or one entry such as ``("topics", "tax")``, that puts the
+        topics in ascending order. By default the largest topic is first.
     priors : "weak", "flat" or dict
         A dict maps parameters to NumPyro distributions. A Dirichlet for ``"topics"`` replaces beta,
         and can seed topics with words.
@@ -88,7 +91,7 @@ class SupervisedLDA(SupervisedSpecification[SupervisedFit], TopicModel[Supervise
 
     Parameters
     ----------
-    n_topics, alpha, beta, priors, fixed
+    n_topics, alpha, beta, order_by, priors, fixed
         As for `LDA`. A Normal prior for ``"coef"``, in the responses' units, ends the sharing.
     mu : float or one per topic, optional
         The prior mean of each response's coefficients; by default 0.

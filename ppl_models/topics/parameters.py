@@ -141,8 +141,8 @@ class TopicOrder(Permutations):
         order[np.argsort(self.classes, kind="stable")] = np.lexsort((-sizes, self.classes))
         return order
 
-    def canonical(self, values: Values) -> Values:
-        return self.reorder(values, self.by_size(self.sort_keys(values)[0]))
+    def order(self, values: Values) -> Int[np.ndarray, " label"]:
+        return self.by_size(-self.sort_keys(values)[0])
 
     def matching(self, values: Values, pivot: Values) -> Int[np.ndarray, " label"]:
         """The order that makes ``values`` most like ``pivot``."""

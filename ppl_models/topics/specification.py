@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.inference.ordering import OrderBy, require_order
 from ppl_models.results.fit import Fit
 from ppl_models.workflow.model import Model
 
@@ -39,9 +40,11 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
     alpha: ArrayLike | None = None
     beta: float | None = None
     _: KW_ONLY
+    order_by: OrderBy = None
     priors: Any = "weak"
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
+    label_dims = ("topic",)
     supervised: ClassVar[bool] = False
     max_topics: ClassVar[int] = 2000
 
@@ -52,6 +55,7 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
                 f"{self.n_topics:,} topics is more than the limit of {self.max_topics:,}."
             )
         self._check_choices(self.parameter_names)
+        require_order(self.order_by, ["topics", "alpha", *["coef"] * self.supervised])
         for name, given, shape in (
             ("alpha", self.alpha, (self.n_topics,)),
             ("beta", self.beta, ()),

@@ -157,6 +157,8 @@ def select(
             "key, write {key: ppl.select(models, rows) for key, rows in data.groupby(column)}."
         )
     require_method(options.get("method", "em"))
+    if (order_by := options.pop("order_by", None)) is not None:
+        models = {name: model.ordered_by(order_by) for name, model in models.items()}
     data = containers.to_pandas(data)
     if criterion is not None:
         require_known("criterion", criterion, CRITERIA)

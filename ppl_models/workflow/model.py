@@ -19,7 +19,10 @@ from ppl_models.execution.mapping import over_draws
 from ppl_models.execution.parts import is_dask
 from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines
+from ppl_models.inference.alignment import in_order
 from ppl_models.inference.laplace import require_proper
+from ppl_models.inference.ordering import OrderBy, require_entry
+from ppl_models.inference.protocol import Outcome
 from ppl_models.inference.target import ProgramData
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.display import Card
@@ -48,7 +51,10 @@ class Model[Result: Fit[Any]]:
 
     priors: Any
     fixed: Mapping[str, Any]
+    order_by: OrderBy
     fit_class: ClassVar[type]
+    # The axes that run over the labels.
+    label_dims: ClassVar[tuple[str, ...]]
     # Keywords of `fit` that carry data, and so go to `bind`.
     inputs: ClassVar[tuple[str, ...]] = ()
     dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
@@ -129,6 +135,7 @@ class Model[Result: Fit[Any]]:
         progress: bool | None = None,
         by: Any = None,
         device: hardware.DeviceChoice = None,
+        order_by: OrderBy = None,
         **options: Any,
     ) -> Any:
         """Fit the model, and warn if the result should not be trusted.
@@ -148,12 +155,14 @@ class Model[Result: Fit[Any]]:
         device : {"cpu", "gpu"} or jax.Device, optional
             Where the engine runs. By default that is the CPU, unless the data is large enough for
             a GPU to be faster.
+        order_by : optional
+            What puts the labels in order, in place of the model's own ``order_by``.
         checkpoint : path, optional
             A file in which ``em``, ``map`` and ``nuts`` save their progress. After a crash, the
             same call takes up where it stopped.
         n_starts, init
             How many starts to try, and a fit or a dict of values to start from instead. With
-            ``init`` the labels keep their order.
+            ``init`` the labels keep their order, unless there is an ``order_by``.
         max_iter, tol
             For ``em`` and ``map``, stop when the gain still to come is below ``tol`` times the
             objective; ``tol=0`` runs exactly ``max_iter`` iterations. For ``svi``, ``tol`` is in
@@ -169,6 +178,10 @@ class Model[Result: Fit[Any]]:
         if data is None:
             raise DataError("fit needs data. For known parameters use with_params().")
         keywords.check_method(method, self.inputs)
+        if order_by is not None:
+            return self.ordered_by(order_by).fit(
+                data, method, seed=seed, progress=progress, by=by, device=device, **options
+            )
         chosen = hardware.choose(device)
         if by is not None:
             options |= {"method": method, "seed": seed, "progress": progress}
@@ -176,6 +189,17 @@ class Model[Result: Fit[Any]]:
         options["device"] = device
         problem = self.problem(data, method, options)
         return self.fit_bound(problem, method, seed, progress, **options)
+
+    def ordered_by(self, order_by: OrderBy) -> Self:
+        """The same model, with another ``order_by``."""
+        return dataclasses.replace(self, order_by=order_by)  # type: ignore[type-var]
+
+    def _fit_of(self, problem: Any, outcome: Outcome) -> Result:
+        """Engines order the labels of a mode; ``order_by`` holds for the estimate itself."""
+        if self.order_by is not None:
+            with scope():
+                outcome = in_order(problem.labels, outcome)
+        return self.fit_class(problem, *outcome)
 
     def _fit_by_key(self, data: Any, by: Any, device: jax.Device, options: dict[str, Any]) -> Fits:
         inputs, data = self._take_inputs(options), containers.to_pandas(data)
@@ -207,6 +231,7 @@ class Model[Result: Fit[Any]]:
         """The problem to run, after taking the family's own keywords out of ``options``."""
         if not problem.n_observations:
             raise DataError("Every observation is missing, so there is nothing to fit.")
+        require_entry(self.order_by, problem.layout, self.label_dims)
         return problem
 
     def fit_each(
@@ -234,9 +259,7 @@ class Model[Result: Fit[Any]]:
             engines.run_each(jobs, method, seed, progress) if jobs else {}
         ).items():
             results[key] = (
-                outcome
-                if isinstance(outcome, DataError)
-                else self.fit_class(jobs[key][0], *outcome)
+                outcome if isinstance(outcome, DataError) else self._fit_of(jobs[key][0], outcome)
             )
         return results
 
@@ -257,7 +280,7 @@ class Model[Result: Fit[Any]]:
         device = hardware.choose(device, len(problem.training_data) if whole_passes else 0)
         try:
             outcome = engines.run(problem, method, seed, progress, device=device, **options)
-            fit = self.fit_class(problem, *outcome)
+            fit = self._fit_of(problem, outcome)
         finally:
             problem.release()
         fit.announce()

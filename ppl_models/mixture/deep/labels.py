@@ -40,7 +40,7 @@ def _probes(size: int) -> Float[np.ndarray, "column 2"]:
 def describe_layer(
     draws: Values, number: int, center: np.ndarray, unit: np.ndarray
 ) -> Float[np.ndarray, "draw label feature"]:
-    """Return features of each component, its mean first, that no change of factors affects."""
+    """Return features of each component, its mean and sds first, that no factors affect."""
     weights, loc, loadings, noise = (draws[name] for name in layer_names(number))
     mean, covariance = factor_moments(draws, number)
     loadings = loadings / unit[:, None]
