@@ -18,11 +18,12 @@ from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import reach
 from ppl_models.hmm.fitting.em import em_step
 from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
-from ppl_models.hmm.fitting.starts import StateStarts
+from ppl_models.hmm.fitting.starts import SAMPLE, StateStarts
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
+from ppl_models.inference.misfits import Reseeded, reseeded
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
@@ -112,6 +113,13 @@ class BoundHMM(BoundSequences):
         if self.model.n_clusters > 1:
             return starts.regrouped(values, N_MOVES)
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
+
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        is_sampled = self.rows.n_rows > SAMPLE and self.model.n_states > 1
+        return self.reseeded(values, rng).starts if is_sampled else []
+
+    def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        return reseeded(StateStarts(self, rng), values, rng)
 
     def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")

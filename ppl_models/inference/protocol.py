@@ -166,6 +166,10 @@ class Problem:
         """Starts that might escape from this mode to a better one."""
         return []
 
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        """Starts near this mode for rows that it fits badly, which `starts` may not have seen."""
+        return []
+
     def batches(self, size: int, rng: np.random.Generator) -> Sequence[ProgramData]:
         """Minibatches of one shape, on which the program's mean log density is the full one."""
         raise DataError("batch_size needs one of the library's models, whose data can be divided.")

@@ -1,7 +1,7 @@
 """Find the best modes: try many starts briefly, and carry on with the promising, distinct ones.
 
 `race` serves every family. `search` runs it on a problem's own `EMStep`, and then races the starts
-that the problem proposes near the winner.
+that the problem proposes near the winner: its neighbours, and rescues of its worst-fitted rows.
 """
 
 import functools
@@ -49,6 +49,8 @@ class Round(NamedTuple):
 
 
 _ROUNDS = (Round(9, 1 / 2), Round(27, 1 / 4), Round(81, 1 / 8))
+# Rescues begin close to a mode, and each iteration reads much data, so they are judged sooner.
+_SHORT_ROUNDS = (Round(5, 1), Round(12, 1 / 2), *_ROUNDS[1:])
 _FINALISTS = 3
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
@@ -162,14 +164,16 @@ def search_steps(
     max_iter: int = MAX_ITER,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Search]:
-    """Race the starts, and then the winner's neighbours for as long as that finds a better mode.
+    """Race the starts, and then moves from the winner for as long as they find a better mode.
 
     Labels come back in canonical order, unless ``init`` chose them.
     """
     modes_from = functools.partial(
         _modes_from, problem, data, controls.typed(), max_iter, checkpoint, bar
     )
-    modes, climbs = yield from modes_from(starting_values(problem, rng, n_starts, init), [])
+    modes, climbs = yield from modes_from(
+        starting_values(problem, rng, n_starts, init), [], _ROUNDS
+    )
     if not modes:
         raise DataError(
             "The data is impossible at every starting value. Check fixed= and init= for zeros "
@@ -177,12 +181,14 @@ def search_steps(
         )
     # Where nearly all of many different starts agree, there is nothing to escape from.
     agreed = sum(climb[-1] > modes[0].objective - 0.5 for climb in climbs) > 0.7 * len(climbs)
-    for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
-        best = modes[0]
-        modes, more = yield from modes_from(problem.neighbours(best.values, rng), modes)
-        climbs += more
-        if modes[0].objective < best.objective + 0.01:
-            break
+    moves = [(problem.neighbours, _ROUNDS)] * (not agreed) + [(problem.rescues, _SHORT_ROUNDS)]
+    for propose, rounds in moves if init is None and n_starts is None else ():
+        for _ in range(_ESCAPES):
+            best = modes[0]
+            modes, more = yield from modes_from(propose(best.values, rng), modes, rounds)
+            climbs += more
+            if modes[0].objective < best.objective + 0.01:
+                break
 
     best = (
         modes[0]
@@ -208,6 +214,7 @@ def _modes_from(
     bar: Bar,
     starts: Iterable[Values],
     earlier: list[Mode],
+    rounds: Sequence[Round],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
     """Return the distinct modes among ``earlier`` ones and those that ``starts`` lead to."""
     if problem.em_step is None:
@@ -222,7 +229,7 @@ def _modes_from(
     def rank(modes: list[Mode], patience: int) -> list[Mode]:
         return _distinct(problem, [*earlier, *modes], patience)
 
-    return (yield from race(climbs, rank, _ROUNDS, _FINALISTS, max_iter))
+    return (yield from race(climbs, rank, rounds, _FINALISTS, max_iter))
 
 
 def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mode]:
@@ -236,7 +243,7 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
 
     def has_hope(mode: Mode) -> bool:
         pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
-        early = 0 < patience <= _ROUNDS[0].n_iter and not mode.converged
+        early = patience == _ROUNDS[0].n_iter and not mode.converged
         return early or mode.objective + 3 * patience * pace > left[0].objective - _HOPELESS
 
     left = list(filter(is_sound, left)) or left

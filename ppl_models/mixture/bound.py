@@ -10,10 +10,11 @@ from scipy.special import entr
 
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import require_known
-from ppl_models.core.parameters import Choices, Values
+from ppl_models.core.parameters import Choices, Parameter, Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.alignment import swapped_starts
+from ppl_models.inference.misfits import Reseeded, Rows, reseeded
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.mixture import programs
 from ppl_models.mixture.arranged import ArrangedMixture
@@ -61,6 +62,13 @@ class BoundMixture(ArrangedMixture):
         if self._searches_a_subsample:
             return []
         return swapped_starts(self.labels, values, rng) + self._start_maker(rng).neighbours(values)
+
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        is_sampled = len(self.training_data) > _START_ROWS and self.model.sizes[0] > 1
+        return self.reseeded(values, rng).starts if is_sampled else []
+
+    def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        return reseeded(_Misfits(self, rng), values, rng)
 
     def read_values(self, given: object, rng: np.random.Generator) -> Values:
         values = super().read_values(given, rng)
@@ -136,3 +144,40 @@ class BoundMixture(ArrangedMixture):
         """Return the entropy of the first layer's components, which are the clusters."""
         each = entr(queries.probabilities(self, one_draw(values), 1)).sum(1)
         return float(self.training_data.counts @ each)
+
+
+@dataclass
+class _Misfits:
+    """A mixture's rows, as a `MisfitSource`."""
+
+    bound: BoundMixture
+    rng: np.random.Generator
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.bound.parameters
+
+    def _maker(self, rows: Rows) -> StartMaker:
+        bound = self.bound
+        table = replace(bound.training_data.take(rows, weighted=False), labels=None)
+        return StartMaker(bound.model, bound.parameters, bound.encoding, table, self.rng)
+
+    def row_log_densities(self, values: Values) -> np.ndarray:
+        table = self.bound.training_data
+        densities = next(queries.log_densities(self.bound, one_draw(values)))[0]
+        return np.where(table.counts > 0, densities, np.nan)
+
+    def label_scores(self, values: Values) -> np.ndarray:
+        size = len(self.bound.training_data)
+        return self._maker(self.rng.choice(size, min(size, _START_ROWS), False)).scores(values)[1].T
+
+    def points_of(self, rows: Rows) -> np.ndarray:
+        return self._maker(rows).points
+
+    def fitted_to(self, rows: Rows, label: int) -> Values:
+        dims = self.bound.layout.dims
+        return {
+            name: value
+            for name, value in self._maker(rows).given_to(label).items()
+            if dims[name][0] in CLUSTER_DIMS and not name.startswith("weights")
+        }

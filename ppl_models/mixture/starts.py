@@ -1,9 +1,12 @@
 """Starting values: cluster a sample of the rows, then fit each cluster by itself."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
+from jaxtyping import Float
 
+from ppl_models.core.outliers import bulk_of, cluster_apart, drawn_in
 from ppl_models.core.parameters import Parameter, Values, nearest
 from ppl_models.execution.workers import check_stop
 from ppl_models.mixture.clusterings import (
@@ -62,6 +65,9 @@ class StartMaker:
         self.least = (encoding.local[self.order] / self.sd) ** 2 / 10
         points = (sample.values[self.order].T - self.center) / self.sd
         self.missing, self.points = np.isnan(points), np.nan_to_num(points)
+        # Outliers inflate a column's sd, which would hide its clusters.
+        center, sd, self.outlying = bulk_of(points)
+        self.tamed = drawn_in(np.nan_to_num((points - center) / np.where(sd > 1e-12, sd, 1)))
 
     def start(self, index: int, kind: str | None = None) -> Values:
         """Return the ``index``-th start: of one ``kind`` of clustering, or of several in turn."""
@@ -69,7 +75,11 @@ class StartMaker:
         clustering = (
             CLUSTERINGS[kind] if kind else DEFAULT_CLUSTERINGS[index % len(DEFAULT_CLUSTERINGS)]
         )
-        codes = self._cluster(clustering, self.points, self.model.sizes[0])
+        cluster, count = functools.partial(self._cluster, clustering), self.model.sizes[0]
+        if index % 3 == 2:
+            codes = cluster_apart(cluster, self.tamed, self.outlying, count, self.rng)
+        else:
+            codes = cluster(self.points if index % 3 else self.tamed, count)
         return self._start_from(codes, by_labels=index % 2 == 0)
 
     def _cluster(self, clustering: Clustering, points: Points, count: int) -> Codes:
@@ -185,19 +195,25 @@ class StartMaker:
         tries = (self._cluster(kind, scores, count) for kind in (by_k_means, by_few_columns))
         return max((refine(scores, codes, count) for codes in tries), key=lambda pair: pair[0])[1]
 
-    def neighbours(self, values: Values) -> list[Values]:
-        """Dissolve one component and split another; restart the inner layers; or swap layers."""
-        count = self.model.sizes[0]
+    def given_to(self, component: int) -> Values:
+        """Return a start in which one component has all the rows, and the others none."""
+        return self._start_from(np.full(len(self.points), component))
+
+    def scores(self, values: Values) -> tuple[Codes, Float[np.ndarray, "component row"]]:
+        """Return each row's likeliest path, and the log density of each component's likeliest."""
         paths = paths_of(layers_of(values, self.model.structure, self.encoding.center))
         form, rows = forms.exact_form(paths), (self.points * self.sd)[:, np.argsort(self.order)]
         scores = np.hstack([form.score(block.T)[0] for block in np.array_split(rows, 16)])
-        path, scores = scores.argmax(0), scores.reshape(count, -1, len(rows)).max(1)
-        moved = []
+        return scores.argmax(0), scores.reshape(self.model.sizes[0], -1, len(rows)).max(1)
+
+    def neighbours(self, values: Values) -> list[Values]:
+        """Dissolve one component and split another; restart the inner layers; or swap layers."""
+        count, (path, scores), moved = self.model.sizes[0], self.scores(values), []
         for pair in self.rng.permutation(count * (count - 1))[: _MOVES if count > 2 else 0]:
             spare, split = pair % count, (pair % count + 1 + pair // count) % count
             codes = np.where(np.arange(count)[:, None] == spare, -np.inf, scores).argmax(0)
             members = np.flatnonzero(codes == split)
-            codes[members[self._cluster(by_k_means, self.points[members], 2) == 1]] = spare
+            codes[members[self._cluster(by_k_means, self.tamed[members], 2) == 1]] = spare
             moved.append(self._start_from(codes))
         codes, *inner = np.unravel_index(path, self.model.sizes)
         for i in range(_MOVES if inner else 0):

@@ -17,6 +17,7 @@ from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values, nearest
 from ppl_models.execution.checkpoints import signature
+from ppl_models.inference.misfits import Reseeded
 from ppl_models.inference.target import Program, Target
 from ppl_models.results import densities, known
 from ppl_models.results.counting import Countable
@@ -113,6 +114,10 @@ class BoundModel(Divisible, Countable):
         if len(values) < len(self.parameters):
             values = next(iter(self.starts(rng, 1))) | values
         return nearest(self.parameters, values)
+
+    def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        """Starts that give a label to the worst-fitted rows, for a family that makes such."""
+        return Reseeded(0.0, [])
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached members hold device arrays and closures, and are rebuilt on demand.

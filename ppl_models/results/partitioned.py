@@ -1,5 +1,6 @@
 """A model bound to a Dask DataFrame. The rows stay on the workers, and sums over them come back."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,7 @@ from ppl_models.execution import stacks
 from ppl_models.execution.checkpoints import signature
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.em.step import Divided, EMStep
+from ppl_models.inference.misfits import Reseeded
 from ppl_models.inference.protocol import Engine
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
@@ -62,6 +64,10 @@ def _ask[Answer](
     frame: pd.DataFrame, read: Reader, query: Callable[[BoundModel], Answer]
 ) -> Answer:
     return query(read(frame))
+
+
+def _reseeded(bound: BoundModel, values: Values, seed: int) -> Reseeded:
+    return bound.reseeded(values, np.random.default_rng(seed))
 
 
 @storable("partitioned")
@@ -191,6 +197,14 @@ class Partitioned[Bound: BoundModel](ModelProblem):
             {name: p.inward(start[name]) for name, p in self.parameters.items()}
             for start in sample.starts(rng, count)
         ]
+
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        """Those of the partition whose rows are fitted worst."""
+        if self.labels.n_labels == 1:
+            return []
+        partitions, read = self.known_rows
+        ask = functools.partial(_reseeded, values=values, seed=int(rng.integers(2**31)))
+        return max(partitions.parts().map(_ask, read, ask), key=lambda found: found.excess).starts
 
     def read_values(self, given: object, rng: np.random.Generator) -> Values:
         return (self.sample or self.template).read_values(given, rng)

@@ -1,0 +1,102 @@
+"""Starts that give a label to the rows that a mode fits worst.
+
+Starts are made from a sample of the rows, which can miss a rare group or an outlier. One pass over
+all the rows finds them: they are far less likely than the tail of the other rows leads one to
+expect.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ppl_models.core.kmeans import k_means
+from ppl_models.core.parameters import Parameter, Values, nearest
+
+type Rows = Int[np.ndarray, " chosen"]
+
+# Rows are misfits beyond the level that so many would pass by chance.
+_BY_CHANCE = 5
+# Their total excess, in units of the tail's scale, must be this much. By chance it is 5, sd 3.
+_WORTH_A_LABEL = 25.0
+_MOST_MISFITS, _GROUPS = 1000, 6
+
+
+class MisfitSource(Protocol):
+    """What a family supplies. Rows are those of all its data, in any one order."""
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]: ...
+
+    def row_log_densities(self, values: Values) -> Float[np.ndarray, " row"]:
+        """How well each row is fitted; NaN for one that does not count."""
+
+    def label_scores(self, values: Values) -> Float[np.ndarray, "sampled label"]:
+        """The log density under each label of the rows from which starts are made."""
+
+    def points_of(self, rows: Rows) -> Float[np.ndarray, "chosen feature"]:
+        """Numbers of about unit scale on which to cluster these rows."""
+
+    def fitted_to(self, rows: Rows, label: int) -> Values:
+        """Rough values of the parameters that describe a label, had ``label`` only these rows.
+
+        They have the label as their first axis, and the other labels' entries do not matter.
+        """
+
+
+class Reseeded(NamedTuple):
+    """Starts, and the log density that the rows behind them lack."""
+
+    excess: float
+    starts: list[Values]
+
+
+def misfits(log_densities: Float[np.ndarray, " row"]) -> tuple[Rows, Float[np.ndarray, " chosen"]]:
+    """The rows that are fitted much worse than chance explains, and by how much; or none.
+
+    The surprise of a row, minus its log density, has a roughly exponential tail, whose scale is
+    read from the 90th and 99th percentiles.
+    """
+    surprise = -log_densities
+    counted = surprise[np.isfinite(surprise)]
+    if not len(counted):
+        return np.zeros(0, int), np.zeros(0)
+    lower, upper = np.quantile(counted[:: 1 + len(counted) // 100_000], [0.9, 0.99])
+    scale = max((upper - lower) / np.log(10), 1)
+    level = upper + scale * np.log(max(0.01 * len(counted) / _BY_CHANCE, 1))
+    rows = np.flatnonzero((surprise > level) & np.isfinite(surprise))
+    if (surprise[rows] - level).sum() < _WORTH_A_LABEL * scale:
+        rows = rows[:0]
+    rows = rows[np.argsort(-surprise[rows], kind="stable")[:_MOST_MISFITS]]
+    return rows, surprise[rows] - level
+
+
+def spare_labels(scores: Float[np.ndarray, "row label"]) -> list[int]:
+    """The two labels that others could best stand in for: row by row, and over all their rows."""
+    n_labels, owner = scores.shape[1], scores.argmax(1)
+    second, first = np.sort(np.maximum(scores, -1e100), 1)[:, -2:].T
+    counts, totals = (np.bincount(owner, part, n_labels) for part in (None, first - second))
+    # A label without rows here may hold a rare group.
+    by_row = np.argsort(np.where(counts > 0, totals / np.maximum(counts, 1), np.inf))
+    return list(dict.fromkeys([by_row[0], totals.argmin(), by_row[1]]))[:2]
+
+
+def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> Reseeded:
+    """Starts in which a spare label has moved to a group of the misfits, or to all of them."""
+    rows, excess = misfits(source.row_log_densities(values))
+    if not len(rows):
+        return Reseeded(0.0, [])
+    group = k_means(source.points_of(rows), min(_GROUPS, len(rows)), rng, 5)
+    worst = [rows[group == i] for i in np.argsort(-np.bincount(group, excess))[:2]]
+    first, second = spare_labels(source.label_scores(values))
+    moves = [(worst[0], first), (worst[0], second)]
+    moves += [(others, first) for others in (*worst[1:], rows) if len(worst) > 1 and len(others)]
+
+    def moved(chosen: Rows, label: int) -> Values:
+        start = {name: np.array(value) for name, value in values.items()}
+        for name, value in source.fitted_to(chosen, label).items():
+            start[name][label] = value[label]
+        return nearest(source.parameters, start)
+
+    return Reseeded(float(excess.sum()), [moved(*move) for move in moves])
