@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_known
@@ -20,7 +20,7 @@ from ppl_models.hmm.fitting.em import em_step
 from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
 from ppl_models.hmm.fitting.starts import SAMPLE, StateStarts
 from ppl_models.hmm.results import queries
-from ppl_models.hmm.results.checks import UNITS
+from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
 from ppl_models.inference.misfits import Reseeded, reseeded
@@ -28,6 +28,7 @@ from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
 from ppl_models.results.checks import Checks
+from ppl_models.tables.labels import codes_of
 
 N_STARTS, N_MOVES = 24, 12
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
@@ -69,6 +70,12 @@ class BoundHMM(BoundSequences):
         positions = self.target.density.split(np.arange(self.target.size)) if names else {}
         parts = [positions[name].reshape(n_subjects, -1) for name in names if name in positions]
         return np.hstack(parts) if parts else None
+
+    def group_log_likelihoods(self, draws: Values) -> Float[np.ndarray, "draw subject"]:
+        subjects, column = self.encoding.subjects, self.training_data[self.model.subject]
+        owner = self.sequences.sort(codes_of(column, subjects))[self.sequences.starts]
+        by_sequence = sequence_log_likelihoods(self, draws)
+        return np.array([np.bincount(owner, each, len(subjects)) for each in by_sequence])
 
     def batches(self, size: int, rng: np.random.Generator) -> list[PreparedSequences]:
         """``size`` counts sequences; a sequence is never cut."""

@@ -170,6 +170,10 @@ class Problem:
         """Starts near this mode for rows that it fits badly, which `starts` may not have seen."""
         return []
 
+    def group_log_likelihoods(self, draws: Values) -> np.ndarray:
+        """With `effect_positions`: the log-likelihood of each group's rows, ``[draw, group]``."""
+        raise NotImplementedError
+
     def batches(self, size: int, rng: np.random.Generator) -> Sequence[ProgramData]:
         """Minibatches of one shape, on which the program's mean log density is the full one."""
         raise DataError("batch_size needs one of the library's models, whose data can be divided.")

@@ -107,6 +107,15 @@ def climb(
         )
 
 
+def approach(
+    target: Objective, frame: Gaussian, *, gain: float, max_iter: int, bar: Bar | None
+) -> Endpoint:
+    """Climb from the centre of ``frame``, trusting its curvature and measuring none."""
+    path = [target.evaluate(frame.center, jacobian=False)]
+    z = _lbfgs(target, frame, path, False, max_iter, gain, bar)
+    return Endpoint(frame._replace(center=z), path, len(path) <= max_iter)
+
+
 def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
     """Climb from a start that may be far from any mode, where curvature is no guide."""
     z = target.unconstrain(start)

@@ -20,6 +20,7 @@ from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
 from ppl_models.inference.climb import Climb
+from ppl_models.inference.effects import climb_with_effects
 from ppl_models.inference.protocol import Mode, Problem
 
 TOL = 1e-10
@@ -134,7 +135,16 @@ def search(
 ) -> Search:
     """Find the distinct modes of one problem. ``options`` are those of `search_steps`."""
     with progress_bar(progress, "Finding modes") as bar:
-        return drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
+        found = drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
+        if problem.effect_positions is None or options["init"] is not None:
+            return found
+
+        def with_effects(start: Values) -> Mode:
+            place = options.get("checkpoint", NOWHERE).within("effects", start)
+            return Mode(*place.recall(lambda: tuple(climb_with_effects(problem, start, bar))))
+
+        ends = in_parallel(with_effects, [mode.values for mode in found.modes[:_FINALISTS]])
+        return Search(_aligned(problem, _distinct(problem, ends, 0), sort=True), found.climbs)
 
 
 def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values]:
@@ -142,10 +152,11 @@ def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values
 
     They are moved off the edges, where whatever the sample lacks would be impossible.
     """
+    bar, controls = progress_bar(False, ""), em.Controls(1e-7)
     with scope(hardware.cpu()):
-        found = search(
-            sample, rng, n_starts=None, init=None, controls=em.Controls(1e-7), progress=False
-        )
+        data = sample.em_data
+        steps = search_steps(sample, data, rng, bar, n_starts=None, init=None, controls=controls)
+        found = drive(steps, bar)
     return [
         {name: p.inward(mode.values[name]) for name, p in sample.parameters.items()}
         for mode in found.modes[:2]
@@ -190,13 +201,14 @@ def search_steps(
             if modes[0].objective < best.objective + 0.01:
                 break
 
-    best = (
-        modes[0]
-        if init is not None
-        else modes[0]._replace(values=problem.labels.canonical(modes[0].values))
-    )
+    return Search(_aligned(problem, modes, sort=init is None), climbs)
+
+
+def _aligned(problem: Problem, modes: list[Mode], *, sort: bool) -> list[Mode]:
+    """The modes with their labels matched to the first one's, which ``sort`` puts in order."""
+    best = modes[0]._replace(values=problem.labels.canonical(modes[0].values)) if sort else modes[0]
     others = (mode._replace(values=like(problem, mode.values, best.values)) for mode in modes[1:])
-    return Search([best, *others], climbs)
+    return [best, *others]
 
 
 def like(problem: Problem, values: Values, pivot: Values) -> Values:
