@@ -139,8 +139,8 @@ class BoundHMM(BoundSequences):
     def reached(self, coverage: Values) -> Values:
         return reach.reached(self.parameterisation, coverage)
 
-    def occupancy(self, values: Values) -> np.ndarray:
-        return queries.occupancy(self, values)
+    def overlap(self, values: Values) -> np.ndarray:
+        return queries.overlap(self, values)
 
     def entropy(self, values: Values) -> float:
         return queries.entropy(self, values)

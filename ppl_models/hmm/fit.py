@@ -270,6 +270,9 @@ class HMMFit(Fit[BoundHMM]):
     ) -> Any:
         """New observations, from `params` or from one random draw of a posterior.
 
+        Where a symbol or a state ends the sequences, as a death does, nothing follows it. Sequences
+        that have observations end as those do, and others stop wherever the event falls.
+
         Parameters
         ----------
         data : optional
@@ -291,7 +294,14 @@ class HMMFit(Fit[BoundHMM]):
         (150, 2)
         """
         return simulate_like(
-            self.bound, self._sample(None), data, n_sequences, length, random_state(seed), states
+            self.bound,
+            self._sample(None),
+            data,
+            n_sequences,
+            length,
+            random_state(seed),
+            states,
+            is_fitted=self.report is not None,
         )
 
 

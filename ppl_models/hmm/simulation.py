@@ -72,12 +72,17 @@ def simulate(
 ) -> tuple[Array, Float[Array, "column step lane"]]:
     """A path and its observations, for the sequences and covariates of ``data``."""
     path_key, key = jax.random.split(key)
-    path, past = (
-        states.prior_path(factors.chain_of(values, data, observed=False), path_key),
-        typical_past(data),
-    )
+    path = states.prior_path(factors.chain_of(values, data, observed=False), path_key)
+    return path, along(path, values, data, key)
+
+
+def along(
+    path: Int[Array, "step lane"], values: Values, data: PreparedSequences, key: Array
+) -> Float[Array, "column step lane"]:
+    """Observations for a given path, with lags of the observations that are drawn."""
+    past = typical_past(data)
     if past is None:
-        return path, emit(values, data, path, key)
+        return emit(values, data, path, key)
 
     def step(t: Array, recent: Recent, y: Array) -> tuple[Recent, Array]:
         recent = jnp.where(row(data.lanes.role, t) == CONTINUES, recent, past)
@@ -89,6 +94,5 @@ def simulate(
         return ~(jnp.abs(a - b) > tolerance(a.dtype) * jnp.abs(a))
 
     guess = jnp.broadcast_to(past, (*past.shape[:2], path.shape[1]))
-    return path, settle(step, data.lanes, guess, jnp.zeros_like(data.y).swapaxes(0, 1), agree)[
-        1
-    ].swapaxes(0, 1)
+    _, y = settle(step, data.lanes, guess, jnp.zeros_like(data.y).swapaxes(0, 1), agree)
+    return y.swapaxes(0, 1)

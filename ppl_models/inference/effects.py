@@ -3,10 +3,6 @@
 EM holds the effects still, so its modes are those of a model without them. From there the shared
 parameters climb with the effects integrated out. A group's own effects can have several modes, as
 when its rows could be in either of two states, so the climb alternates with a search among those.
-
-A mode that is about to vanish into the flank of a higher one is a shoulder. Its curvature tends to
-zero and Laplace's volume grows, which draws a climb to the very edge, so a climb is interrupted as
-soon as it comes near one.
 """
 
 import numpy as np
@@ -14,53 +10,36 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
 from ppl_models.execution.progress import Bar
+from ppl_models.execution.workers import Pacer
 from ppl_models.inference import quasi_newton
+from ppl_models.inference.climb import Climb
 from ppl_models.inference.curvature import gaussian_at
+from ppl_models.inference.em import CHUNK, Controls
 from ppl_models.inference.marginal import Marginal
 from ppl_models.inference.protocol import Mode, Problem
-from ppl_models.inference.target import Point
 
 type Effects = Float[np.ndarray, "group effect"]
 
-_ALTERNATIONS = 24
+_ALTERNATIONS = 8
 # The engines finish the climb.
 _GAIN, _MAX_ITER = 1e-2, 30
 # The starts of a search for the effects' modes. Each is the best of a few draws from the prior.
 _FEWEST_STARTS, _MOST_STARTS, _DRAWS = 3, 10, 4
 # Another mode is so many prior sds away, and is taken if its log density is so much higher.
 _SAME_MODE, _BETTER = 0.02, 0.01
-# On a shoulder the log volume changes by this much per sd, and so many sds lead over its edge.
-_SKEW, _OVER = 1.0, 2.5
-
-
-class _ShoulderError(Exception):
-    """Interrupts a climb at these values, with effects that lie beyond the shoulders."""
-
-    def __init__(self, values: Values, beyond: Effects) -> None:
-        self.values, self.beyond = values, beyond
 
 
 class _EffectSearch(Marginal):
-    """A `Marginal` that watches for shoulders, and can move groups between their modes."""
+    """A `Marginal` that can move groups between their modes."""
 
     _tol = 1e-6
 
     def __init__(self, problem: Problem) -> None:
         assert problem.effect_positions is not None
         super().__init__(problem.target, problem.effect_positions)
-        self._problem, self.skew_limit = problem, np.inf
+        self._problem = problem
         # The same start leads to the same mode, whatever the seed of the fit.
         self._rng = np.random.default_rng(0)
-
-    def evaluate(self, shared: np.ndarray, *, jacobian: bool) -> Point:
-        inner = self._solve(shared, jacobian)
-        point, skew = self._evaluate(inner, jacobian)
-        size = np.linalg.norm(skew, axis=1, keepdims=True)
-        if point.value >= self._highest[jacobian] and size.max() > self.skew_limit:
-            step = _OVER * skew / np.maximum(size, _SKEW)
-            beyond = inner.z[self._local] + np.einsum("gij,gj->gi", inner.curvature.roots, step)
-            raise _ShoulderError(self._joint.constrain(inner.z), beyond)
-        return point
 
     def _heights(self, shared: np.ndarray, effects: np.ndarray) -> Float[np.ndarray, "draw group"]:
         """Each group's log density at some draws of the effects."""
@@ -69,11 +48,10 @@ class _EffectSearch(Marginal):
         log_likelihoods = self._problem.group_log_likelihoods(self._joint.constrain(z))
         return log_likelihoods - (effects**2).sum(-1) / 2
 
-    def improved(self, values: Values, start: Effects | None = None) -> Values | None:
+    def improved(self, values: Values) -> Values | None:
         """``values`` with groups moved to higher modes of their effects, or None if none is found.
 
-        The modes are sought from ``start``, or else from several. Groups are independent, so every
-        start serves them all, and each keeps the best of its ends.
+        Groups are independent, so every start serves them all, and each keeps the best of its ends.
         """
         shared, groups = self.unconstrain(values), np.arange(len(self._local))
 
@@ -83,10 +61,10 @@ class _EffectSearch(Marginal):
 
         best, moved, is_unimodal = self._effects, False, True
         top = self._heights(shared, best[None])[0]
-        for attempt in range(_MOST_STARTS if start is None else 1):
+        for attempt in range(_MOST_STARTS):
             if is_unimodal and attempt == _FEWEST_STARTS:
                 break
-            end = self._newton(shared, random_start() if start is None else start, False, 1e-2)
+            end = self._newton(shared, random_start(), False, 1e-2)
             effects = end.z[self._local]
             height = self._heights(shared, effects[None])[0]
             is_other = np.abs(effects - best).max(1) > _SAME_MODE
@@ -97,29 +75,24 @@ class _EffectSearch(Marginal):
         return self.constrain(shared) if moved else None
 
 
+def _settled(problem: Problem, values: Values, bar: Bar) -> Values:
+    """EM's mode in one exact form, since the least difference could lead to other effects."""
+    assert problem.em_step is not None
+    climb = Climb(problem.em_step, problem.em_data, values, Controls(1e-13).typed(), Pacer(CHUNK))
+    z = problem.target.unconstrain(problem.labels.canonical(climb.run_to(CHUNK, bar).values))
+    return problem.target.constrain(z.round(3))
+
+
 def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
     """The integrated density's mode above ``values``, with each group's effects at their best."""
-    marginal, values = _EffectSearch(problem), problem.labels.canonical(values)
+    marginal, values = _EffectSearch(problem), _settled(problem, values, bar)
 
     frame = gaussian_at(marginal, marginal.unconstrain(values), jacobian=False)
-    marginal.skew_limit = _SKEW
-
-    def climb(start: Values) -> Mode:
-        here = frame._replace(center=marginal.unconstrain(start))
-        end = quasi_newton.approach(marginal, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
-        return end.as_mode(marginal)
-
     for _ in range(_ALTERNATIONS):
-        try:
-            end = climb(values)
-        except _ShoulderError as shoulder:
-            better = marginal.improved(shoulder.values, shoulder.beyond)
-            # A skewed mode with no higher one beside it is no shoulder.
-            marginal.skew_limit = _SKEW if better else 2 * marginal.skew_limit
-            values = better or shoulder.values
-            continue
-        if (better := marginal.improved(end.values)) is None:
-            return end
+        here = frame._replace(center=marginal.unconstrain(values))
+        end = quasi_newton.approach(marginal, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
+        mode = end.as_mode(marginal)
+        if (better := marginal.improved(mode.values)) is None:
+            break
         values = better
-    marginal.skew_limit = np.inf
-    return climb(values)
+    return mode

@@ -137,8 +137,9 @@ class BoundMixture(ArrangedMixture):
         require_known("unit", unit or "row", ["row"])
         return RowChecks(self)
 
-    def occupancy(self, values: Values) -> np.ndarray:
-        return self.training_data.counts @ queries.probabilities(self, one_draw(values), 1)
+    def overlap(self, values: Values) -> np.ndarray:
+        probabilities = queries.probabilities(self, one_draw(values), 1)
+        return probabilities.T * self.training_data.counts @ probabilities
 
     def entropy(self, values: Values) -> float:
         """Return the entropy of the first layer's components, which are the clusters."""

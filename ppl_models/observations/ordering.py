@@ -1,4 +1,4 @@
-"""What a user means by a channel's level and its spread, by which labels are put in order."""
+"""What a user means by a channel's mean and its spread, by which labels are put in order."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _TRIALS = 10
 _SYMMETRIC = (dist.Normal, dist.StudentT)
 
 
-class Level(NamedTuple):
+class MeanAndSpread(NamedTuple):
     """Each label's mean, and its sd unless that only follows from the mean."""
 
     mean: Float[np.ndarray, " label"]
@@ -51,10 +51,10 @@ def _moment(member: dist.Distribution, name: str) -> np.ndarray | None:
     return moment if np.isfinite(moment).all() else None
 
 
-def level_of(
+def mean_and_spread(
     channel: Channel, column: int, values: Values, parameters: Parameters, design: Values
-) -> Level:
-    """The level of the channel's ``column``-th column, at the `typical_design`.
+) -> MeanAndSpread:
+    """Those of the channel's ``column``-th column, at the `typical_design`.
 
     A symbol counts as its position. An angle is measured anticlockwise from the direction in which
     the data is sparsest. A family without moments is judged by ``loc`` and ``scale``, or failing
@@ -62,19 +62,23 @@ def level_of(
     """
     family, arguments = channel.family, _typical_arguments(channel, values, parameters, design)
     if family.is_symbolic:
-        return Level(arguments["probs"] @ np.arange(arguments["probs"].shape[1]))
+        return MeanAndSpread(arguments["probs"] @ np.arange(arguments["probs"].shape[1]))
     if family.is_circular:
         packed = {name: parameters[name].pack(values[name]) for name in channel.names.values()}
         length = np.linalg.norm(family.mean(arguments), axis=-1).clip(1e-9, 1 - 1e-12)
-        return Level(family.sort_keys(channel.pick(packed))[0], np.sqrt(-2 * np.log(length)))
+        return MeanAndSpread(
+            family.sort_keys(channel.pick(packed))[0], np.sqrt(-2 * np.log(length))
+        )
     if family.make in _SYMMETRIC:
-        return Level(arguments["loc"], arguments["scale"])
+        return MeanAndSpread(arguments["loc"], arguments["scale"])
     member = family.distribution(arguments | dict.fromkeys(family.given, np.asarray(_TRIALS)))
     mean, variance = _moment(member, "mean"), _moment(member, "variance")
     if mean is None:
-        return Level(arguments.get("loc", next(iter(arguments.values()))), arguments.get("scale"))
+        return MeanAndSpread(
+            arguments.get("loc", next(iter(arguments.values()))), arguments.get("scale")
+        )
     if family.is_vector:
         mean, variance = mean[:, column], None if variance is None else variance[:, column]
     if len(arguments) == 1:
-        return Level(mean)
-    return Level(mean, arguments.get("scale") if variance is None else np.sqrt(variance))
+        return MeanAndSpread(mean)
+    return MeanAndSpread(mean, arguments.get("scale") if variance is None else np.sqrt(variance))

@@ -41,7 +41,7 @@ class BoundModel(Divisible, Countable):
     ``source`` is the training data in the family's own form, or None for known parameters.
 
     A family supplies ``program``, ``em_step``, ``label_noun``, `layout`, `parameters`, `labels`,
-    `prepared`, `on`, `starts`, `total_weight`, `fingerprint`, `checks`, `occupancy` and `entropy`.
+    `prepared`, `on`, `starts`, `total_weight`, `fingerprint`, `checks`, `overlap` and `entropy`.
     Everything else has a default.
     """
 

@@ -17,6 +17,9 @@ from ppl_models.inference.svi import K_HAT_LIMIT
 from ppl_models.results.findings import Finding
 from ppl_models.results.protocol import ModelProblem, Reportable
 
+# Labels whose confusion is below this are well separated.
+_SEPARATED = 0.03
+
 
 def of_run(
     problem: Reportable, values: Values, draws: Values | None, report: Report
@@ -194,7 +197,8 @@ def unchecked(problem: ModelProblem) -> Finding:
 def _of_labels(problem: ModelProblem, values: Values) -> Iterator[Finding]:
     if problem.labels.n_labels == 1:
         return
-    noun, labels, counts = problem.label_noun, problem.labels, problem.occupancy(values)
+    noun, labels, overlap = problem.label_noun, problem.labels, problem.overlap(values)
+    counts = overlap.sum(1)
     empty = counts < min(max(2, 0.005 * counts.sum()), 5, 0.3 * counts.mean())
     for label in np.flatnonzero(empty):
         yield Finding(
@@ -204,19 +208,9 @@ def _of_labels(problem: ModelProblem, values: Values) -> Iterator[Finding]:
             f"{counts[label]:.1f} of {counts.sum():.0f} observations.",
             f"Fit fewer {noun}s.",
         )
-    features = labels.features({name: value[None] for name, value in values.items()})[0]
-    distances = np.linalg.norm(features[:, None] - features, axis=-1)
-    distances[
-        np.eye(len(counts), dtype=bool) | (labels.classes[:, None] != labels.classes) | empty
-    ] = np.inf
-    pairs = {
-        (min(i, j), max(i, j))
-        for i, j in enumerate(distances.argmin(1).tolist())
-        if np.isfinite(distances[i, j]) and not empty[i]
-    }
-    price = problem.n_parameters / labels.n_labels * np.log(max(problem.n_observations, 2)) / 2
+    pairs, price = _confused_pairs(overlap, labels.classes, empty), _price_of_a_label(problem)
     full = _merged_log_likelihood(problem, values, 0, 0) if pairs else 0
-    for i, j in sorted(pairs):
+    for i, j in pairs:
         loss = full - _merged_log_likelihood(problem, values, i, j)
         if loss < price:
             yield Finding(
@@ -227,6 +221,32 @@ def _of_labels(problem: ModelProblem, values: Values) -> Iterator[Finding]:
                 f"{max(loss, 0):.1f} in log-likelihood.",
                 f"Fit fewer {noun}s, or compare sizes with ppl.select.",
             )
+
+
+def _confused_pairs(
+    overlap: np.ndarray, classes: np.ndarray, empty: np.ndarray
+) -> list[tuple[int, int]]:
+    """Each label with the exchangeable one that claims most of its rows, unless well separated.
+
+    The confusion of two labels is 1 if they are identical. For two normals it is 0.2 at three sds
+    apart, and 0.02 at five.
+    """
+    inverse = 1 / np.maximum(overlap.sum(1), 1e-300)
+    comparable = (classes[:, None] == classes) & ~empty & ~empty[:, None]
+    confusion = overlap * (inverse[:, None] + inverse) * comparable
+    np.fill_diagonal(confusion, 0)
+    closest = enumerate(confusion.argmax(1).tolist())
+    return sorted({(min(i, j), max(i, j)) for i, j in closest if confusion[i, j] > _SEPARATED})
+
+
+def _price_of_a_label(problem: ModelProblem) -> float:
+    """The log-likelihood that a label must add: more than chance would, or than BIC charges.
+
+    A surplus label goes wherever the noise suits it best, and so gains about 1 for each of its
+    parameters, which is twice what a regular parameter gains.
+    """
+    size = problem.n_parameters / problem.labels.n_labels
+    return min(1.3 * size + 6, size * np.log(max(problem.n_observations, 2)) / 2)
 
 
 def _merged_log_likelihood(problem: ModelProblem, values: Values, i: int, j: int) -> float:

@@ -220,6 +220,9 @@ class Partitioned[Bound: BoundModel](ModelProblem):
     def occupancy(self, values: Values) -> np.ndarray:
         return self._total("occupancy", values)
 
+    def overlap(self, values: Values) -> np.ndarray:
+        return self._total("overlap", values)
+
     def entropy(self, values: Values) -> float:
         return self._total("entropy", values)
 

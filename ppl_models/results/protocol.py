@@ -77,6 +77,10 @@ class ModelProblem(Reportable):
 
     def occupancy(self, values: Values) -> np.ndarray:
         """The expected number of observations that each label accounts for."""
+        return self.overlap(values).sum(1)
+
+    def overlap(self, values: Values) -> np.ndarray:
+        """The sums over the observations of the products of two labels' probabilities."""
         raise NotImplementedError
 
     def entropy(self, values: Values) -> float:

@@ -155,7 +155,7 @@ def test_the_other_models_take_order_by():
         np.testing.assert_array_equal(deep.predict(), np.array(expected)[GROUP])
     chosen = ppl.select([ppl.GaussianMixture(3)], CLUSTERS, order_by="weights").best
     assert (np.diff(chosen.values["weights"]) > 0).all()
-    (corpus, y), *_ = ppl.datasets.simulate_corpus()
+    (corpus, y), *_ = ppl.datasets.simulate_corpus(n_responses=1)
     for name in ("coef", "alpha"):
         topics = ppl.SupervisedLDA(3, order_by=name).fit(corpus, y=y)
         assert (topics.params[name].diff("topic") > 0).all()

@@ -11,7 +11,7 @@ from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.ordering import SortKeys, by_entries, by_mean_or_spread, parameter_of
-from ppl_models.observations.ordering import level_of, typical_design
+from ppl_models.observations.ordering import mean_and_spread, typical_design
 
 
 def sort_keys(bound: BoundSequences, values: Values) -> SortKeys:
@@ -23,7 +23,7 @@ def sort_keys(bound: BoundSequences, values: Values) -> SortKeys:
     for channel, table in zip(model.channels, bound.rows.tables, strict=True):
         if order_by in channel.columns:
             column = channel.columns.index(order_by)
-            mean, sd = level_of(channel, column, values, parameters, typical_design(table))
+            mean, sd = mean_and_spread(channel, column, values, parameters, typical_design(table))
             return np.array([by_mean_or_spread(mean, sd), *ties])
         if order_by == next(iter(channel.names.values())):
             return np.array([*channel.family.sort_keys(channel.pick(packed)), *ties])

@@ -16,7 +16,7 @@ from ppl_models.hmm import factors, simulation
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
-from ppl_models.hmm.results import queries
+from ppl_models.hmm.results import endings
 from ppl_models.results.checks import STEP_AHEAD, Checks, Variable, row_labels
 
 
@@ -94,7 +94,7 @@ class _RowReplicates(Checks[BoundSequences]):
         return np.where(
             np.isnan(self.bound.rows.y.T[:, None]),
             np.nan,
-            queries.simulate(self.bound, draws, seeds)[1],
+            endings.replicate(self.bound, draws, seeds)[1],
         )
 
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:

@@ -174,10 +174,11 @@ def simulate(
     return jax.tree.map(lambda *parts: np.concatenate(parts), first, *others) if others else first
 
 
-def occupancy(bound: BoundSequences, values: Values) -> Float[np.ndarray, " state"]:
-    """The expected number of observed rows in each state."""
+def overlap(bound: BoundSequences, values: Values) -> Float[np.ndarray, "state state"]:
+    """The sums over the observed rows of the products of two states' probabilities."""
     counted = bound.observed * (1 if bound.rows.weights is None else bound.rows.weights)
-    return bound.sequences.unsort(counted) @ probabilities(bound, one_draw(values), smoothed=True)
+    smoothed = probabilities(bound, one_draw(values), smoothed=True)
+    return smoothed.T * bound.sequences.unsort(counted) @ smoothed
 
 
 def _m_step_checks(values: Values, data: PreparedSequences, newton_steps: Array) -> Array:

@@ -10,7 +10,7 @@ from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import queries, subjects
+from ppl_models.hmm.results import endings, queries, subjects
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.tables import columns
 from ppl_models.tables.containers import to_pandas
@@ -38,6 +38,16 @@ def _blank(model: MarkovSpecification, n_sequences: int, length: int) -> pd.Data
     return frame
 
 
+def _ending_alike(
+    bound: BoundSequences, frame: pd.DataFrame, draw: Values, seeds: np.ndarray
+) -> endings.Simulated | None:
+    """A simulation that ends as the frame's own observations do, if it has any that can be read."""
+    try:
+        return endings.ending_alike(bound.on_partition(frame), draw, seeds)
+    except DataError:
+        return None
+
+
 def simulate_like(
     problem: BoundSequences,
     sample: Values,
@@ -46,37 +56,47 @@ def simulate_like(
     length: int | None,
     rng: np.random.Generator,
     states: bool,
+    *,
+    is_fitted: bool,
 ) -> Any:
+    """Known parameters owe nothing to the training data, so by default they run freely on it."""
     model, observed = problem.model, problem.model.observed_columns
     if (data is not None and length is not None) or (n_sequences != 1 and length is None):
         raise DataError("Pass either data, or length= with n_sequences=.")
+    is_like_data = length is None and (is_fitted or data is not None)
     if data is None:
         data = problem.training_data if length is None else _blank(model, n_sequences, length)
     data = to_pandas(data)
-    frame = long_frame(data, observed).copy()
+    given = long_frame(data, observed)
+    frame = given.copy()
     for channel in model.channels:
         if len(model.given(channel)) == len(channel.family.given):
             frame[list(channel.columns)] = np.nan
         else:
             columns.select(frame, channel.columns)
     chosen = rng.integers(len(next(iter(sample.values()))), size=1)
+    draw = {name: value[chosen] for name, value in sample.items()}
     # Stale known states would contradict the new path.
-    bound, values = subjects.with_new(
-        problem,
-        frame.drop(columns=[model.known], errors="ignore"),
-        {name: value[chosen] for name, value in sample.items()},
-        rng.standard_normal,
-    )
-    path, y = (
-        bound.sequences.unsort(part[:, 0])
-        for part in queries.simulate(bound, values, rng.integers(2**31, size=1))
-    )
+    unknown = frame.drop(columns=[model.known], errors="ignore")
+    bound, values = subjects.with_new(problem, unknown, draw, rng.standard_normal)
+    seeds = rng.integers(2**31, size=1)
+    alike = _ending_alike(bound, given, values, seeds) if is_like_data else None
+    path, y = (part[:, 0] for part in alike or queries.simulate(bound, values, seeds))
+    if alike:
+        is_over = np.isnan(y).all(1)
+    else:
+        is_over = endings.after_the_end(endings.endings_in(problem, draw), bound, path, y)
+    path, y, is_over = map(bound.sequences.unsort, (path, y, is_over))
     for channel, profile in zip(model.channels, bound.encoding.profiles, strict=True):
         for name, drawn in zip(channel.columns, y[:, channel.span].T, strict=True):
-            frame[name] = channel.family.write(drawn, profile)
+            frame[name] = channel.family.write(np.where(is_over, 0, drawn), profile)
     hidden = pd.Series(pd.Index(model.state_labels, tupleize_cols=False).array[path], frame.index)
     if model.known is not None and model.known in frame:
         frame[model.known] = hidden.where(frame[model.known].notna().to_numpy())
     if states:
         frame[unused("hidden_state", frame.columns)] = hidden
+    if is_over.any() and not alike and isinstance(data, pd.DataFrame):
+        return frame[~is_over]
+    for name in observed if is_over.any() else ():
+        frame[name] = frame[name].mask(is_over)
     return like_input(frame, data, observed)

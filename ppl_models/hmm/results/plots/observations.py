@@ -8,7 +8,7 @@ from scipy.special import betaincinv, ndtri
 
 from ppl_models.core.errors import DataError, require_known, require_probability
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import queries, subjects
+from ppl_models.hmm.results import endings, subjects
 from ppl_models.hmm.results.residuals import pseudo_residuals
 from ppl_models.results import canvas
 from ppl_models.results.fit import Fit
@@ -61,7 +61,7 @@ def plot_emissions(
     if not (seen := ~np.isnan(y)).any():
         raise DataError(f"Column {name!r} has no observations to plot.")
     repeated = {key: value[np.arange(_REPLICATES) % len(value)] for key, value in sample.items()}
-    paths, replicas = queries.simulate(bound, repeated, np.arange(_REPLICATES))
+    paths, replicas = endings.replicate(bound, repeated, np.arange(_REPLICATES))
     paths, replicas, y = paths[seen], replicas[seen, :, position], y[seen]
     if family.is_discrete:
         low, high = (0, len(profile.symbols) - 1) if family.is_symbolic else (y.min(), y.max())
