@@ -72,26 +72,41 @@ def misfits(log_densities: Float[np.ndarray, " row"]) -> tuple[Rows, Float[np.nd
     return rows, surprise[rows] - level
 
 
-def spare_labels(scores: Float[np.ndarray, "row label"]) -> list[int]:
-    """The two labels that others could best stand in for: row by row, and over all their rows."""
-    n_labels, owner = scores.shape[1], scores.argmax(1)
+def spare_labels(scores: Float[np.ndarray, "row label"], most_loss: float) -> list[int]:
+    """Up to two labels that others could best stand in for: row by row, and over all their rows.
+
+    A label's margin is how much better than the next it fits its median row. Merging two normals of
+    margin ``m`` costs ``log(1 + m / 2) / 2 - log(2)`` a row, and a label is spare only if that
+    comes to less than ``most_loss`` per row of ``scores``.
+    """
+    owner, labels = scores.argmax(1), range(scores.shape[1])
     second, first = np.sort(np.maximum(scores, -1e100), 1)[:, -2:].T
-    counts, totals = (np.bincount(owner, part, n_labels) for part in (None, first - second))
+    shares = np.bincount(owner, minlength=len(labels)) / len(owner)
+    margins = np.array(
+        [np.median((first - second)[owner == k]) if shares[k] else 0 for k in labels]
+    )
+    losses = shares * (np.log1p(margins / 2) / 2 - np.log(2))
     # A label without rows here may hold a rare group.
-    by_row = np.argsort(np.where(counts > 0, totals / np.maximum(counts, 1), np.inf))
-    return list(dict.fromkeys([by_row[0], totals.argmin(), by_row[1]]))[:2]
+    by_row = np.argsort(np.where(shares > 0, margins, np.inf)).tolist()
+    ranked = dict.fromkeys([by_row[0], int((shares * margins).argmin()), by_row[1]])
+    return [label for label in ranked if losses[label] < most_loss][:2]
 
 
 def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> Reseeded:
     """Starts in which a spare label has moved to a group of the misfits, or to all of them."""
-    rows, excess = misfits(source.row_log_densities(values))
+    log_densities = source.row_log_densities(values)
+    rows, excess = misfits(log_densities)
     if not len(rows):
+        return Reseeded(0.0, [])
+    # The most that the misfits can gain is about what they lack of a typical row.
+    gain = (np.nanmedian(log_densities) - log_densities[rows]).sum()
+    spare = spare_labels(source.label_scores(values), gain / len(log_densities))
+    if not spare:
         return Reseeded(0.0, [])
     group = k_means(source.points_of(rows), min(_GROUPS, len(rows)), rng, 5)
     worst = [rows[group == i] for i in np.argsort(-np.bincount(group, excess))[:2]]
-    first, second = spare_labels(source.label_scores(values))
-    moves = [(worst[0], first), (worst[0], second)]
-    moves += [(others, first) for others in (*worst[1:], rows) if len(worst) > 1 and len(others)]
+    moves = [(worst[0], label) for label in spare]
+    moves += [(others, spare[0]) for others in (*worst[1:], rows) if worst[1:] and len(others)]
 
     def moved(chosen: Rows, label: int) -> Values:
         start = {name: np.array(value) for name, value in values.items()}

@@ -41,9 +41,9 @@ def by_mean_or_spread(
         return gap < _CLEAR_MEANS and sd[wide] > _CLEAR_SDS * sd[narrow]
 
     order: list[int] = []
-    for i, label in enumerate(examples):
+    for i, label in enumerate(examples.tolist()):
         place = len(order)
-        while place and yields_to(examples[order[place - 1]], label):
+        while place and yields_to(int(examples[order[place - 1]]), label):
             place -= 1
         order.insert(place, i)
     return np.argsort(order)[kind].astype(float)

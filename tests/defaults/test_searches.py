@@ -99,8 +99,9 @@ def test_a_rare_state_that_the_sample_misses():
     rng = np.random.default_rng(0)
     y = rng.normal(3 * (np.cumsum(rng.random(100_000) < 0.05) % 2))
     y[70_003:70_013] = rng.normal(9, 0.5, 10)
-    fit = ppl.HMM(3, "normal").fit(y.reshape(-1, 500))
-    assert fit.values["y_loc"] == pytest.approx([0, 3, 9], abs=0.5)
+    y = y.reshape(-1, 500)
+    fit = ppl.HMM(3, "normal").fit(y)
+    assert_reaches(fit, y, {"y_loc": [0, 3, 9], "y_scale": [1, 1, 0.5]})
 
 
 @given(st.integers(0, 2**32), st.sampled_from([1, 3, 30]))
