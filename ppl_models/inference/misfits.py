@@ -44,6 +44,9 @@ class MisfitSource(Protocol):
         They have the label as their first axis, and the other labels' entries do not matter.
         """
 
+    def made_rare(self, values: Values, label: int, share: float) -> Values:
+        """New values of the parameters that choose labels, under which this one has that share."""
+
 
 class Reseeded(NamedTuple):
     """Starts, and the log density that the rows behind them lack."""
@@ -112,6 +115,8 @@ def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> 
         start = {name: np.array(value) for name, value in values.items()}
         for name, value in source.fitted_to(chosen, label).items():
             start[name][label] = value[label]
+        # Were the label to stay common, it would take in the other labels' tails at once.
+        start |= source.made_rare(values, label, len(chosen) / len(log_densities))
         return nearest(source.parameters, start)
 
     return Reseeded(float(excess.sum()), [moved(*move) for move in moves])

@@ -182,3 +182,8 @@ class _Misfits:
             for name, value in self._maker(rows).given_to(label).items()
             if dims[name][0] in CLUSTER_DIMS and not name.startswith("weights")
         }
+
+    def made_rare(self, values: Values, label: int, share: float) -> Values:
+        name = "weights" if "weights" in values else "weights_1"
+        weights = np.where(np.arange(len(values[name])) == label, share, values[name])
+        return {name: weights / weights.sum()}

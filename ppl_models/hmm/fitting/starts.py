@@ -331,6 +331,16 @@ class StateStarts:
             )
         return values
 
+    def made_rare(self, values: Values, label: int, share: float) -> Values:
+        """The other states seldom move to this one."""
+        moves, states = self._bound.model.chain.moves, np.arange(self._n_states)
+        odds = np.where((states == label) & (states[:, None] != label), share, 1)
+        if moves.predictor:
+            shifts = moves.start(odds, self._bound.encoding.designs)
+            return {name: values[name] + shift for name, shift in shifts.items()}
+        matrix = values[moves.name] * odds
+        return {moves.name: matrix / matrix.sum(1, keepdims=True)}
+
 
 def _k_means(rng: np.random.Generator, iterations: int, points: np.ndarray, count: int) -> Owners:
     return k_means(points, count, rng, iterations)
