@@ -21,6 +21,9 @@ _BY_CHANCE = 5
 # Their total excess, in units of the tail's scale, must be this much. By chance it is 5, sd 3.
 _WORTH_A_LABEL = 25.0
 _MOST_MISFITS, _GROUPS = 1000, 6
+# A label with under this share of the rows may be a broad one that hides a rare group, among so
+# many of the worst rows.
+_RARE, _WORST = 0.01, 50
 
 
 class MisfitSource(Protocol):
@@ -55,11 +58,13 @@ class Reseeded(NamedTuple):
     starts: list[Values]
 
 
-def misfits(log_densities: Float[np.ndarray, " row"]) -> tuple[Rows, Float[np.ndarray, " chosen"]]:
+def misfits(
+    log_densities: Float[np.ndarray, " row"], *, always: bool = False
+) -> tuple[Rows, Float[np.ndarray, " chosen"]]:
     """The rows that are fitted much worse than chance explains, and by how much; or none.
 
     The surprise of a row, minus its log density, has a roughly exponential tail, whose scale is
-    read from the 90th and 99th percentiles.
+    read from the 90th and 99th percentiles. With ``always``, the worst rows are given regardless.
     """
     surprise = -log_densities
     counted = surprise[np.isfinite(surprise)]
@@ -70,7 +75,8 @@ def misfits(log_densities: Float[np.ndarray, " row"]) -> tuple[Rows, Float[np.nd
     level = upper + scale * np.log(max(0.01 * len(counted) / _BY_CHANCE, 1))
     rows = np.flatnonzero((surprise > level) & np.isfinite(surprise))
     if (surprise[rows] - level).sum() < _WORTH_A_LABEL * scale:
-        rows = rows[:0]
+        level = np.sort(counted)[-min(_WORST, len(counted))] if always else np.inf
+        rows = np.flatnonzero((surprise > level) & np.isfinite(surprise))
     rows = rows[np.argsort(-surprise[rows], kind="stable")[:_MOST_MISFITS]]
     return rows, surprise[rows] - level
 
@@ -97,13 +103,14 @@ def spare_labels(scores: Float[np.ndarray, "row label"], most_loss: float) -> li
 
 def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> Reseeded:
     """Starts in which a spare label has moved to a group of the misfits, or to all of them."""
-    log_densities = source.row_log_densities(values)
-    rows, excess = misfits(log_densities)
+    log_densities, scores = source.row_log_densities(values), source.label_scores(values)
+    counts = np.bincount(scores.argmax(1), minlength=scores.shape[1])
+    rows, excess = misfits(log_densities, always=counts.min() < _RARE * len(scores))
     if not len(rows):
         return Reseeded(0.0, [])
     # The most that the misfits can gain is about what they lack of a typical row.
     gain = (np.nanmedian(log_densities) - log_densities[rows]).sum()
-    spare = spare_labels(source.label_scores(values), gain / len(log_densities))
+    spare = spare_labels(scores, gain / len(log_densities))
     if not spare:
         return Reseeded(0.0, [])
     group = k_means(source.points_of(rows), min(_GROUPS, len(rows)), rng, 5)

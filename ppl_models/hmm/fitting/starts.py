@@ -309,15 +309,17 @@ class StateStarts:
         return over_draws(_log_emissions, one_draw(values), bound.prepared)[0][steps, :, lanes]
 
     def row_log_densities(self, values: Values) -> Float[np.ndarray, " row"]:
-        """Under the state that suits each row best."""
+        """Under the state that suits each row best, which counts for less if it suits few."""
+        counts = np.bincount(self.label_scores(values).argmax(1), minlength=self._n_states) + 0.5
+        log_shares = np.log(counts / counts.sum())[:, None]
 
         def of(part: BoundSequences, _: int) -> np.ndarray:
             cells = over_draws(_log_emissions, one_draw(values), part.prepared)[0]
-            return part.grid.to_rows(cells.max(1))
+            return part.grid.to_rows((cells + log_shares).max(1))
 
         bound = self._bound
-        counts = bound.observed & (bound.rows.weights is None or bound.rows.weights > 0)
-        return np.where(counts, np.concatenate(bound.by_part(of)), np.nan)
+        is_counted = bound.observed & (bound.rows.weights is None or bound.rows.weights > 0)
+        return np.where(is_counted, np.concatenate(bound.by_part(of)), np.nan)
 
     def points_of(self, rows: Rows) -> Float[np.ndarray, "chosen feature"]:
         return self._features(rows)
