@@ -105,7 +105,7 @@ def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> 
     """Starts in which a spare label has moved to a group of the misfits, or to all of them."""
     log_densities, scores = source.row_log_densities(values), source.label_scores(values)
     counts = np.bincount(scores.argmax(1), minlength=scores.shape[1])
-    rows, excess = misfits(log_densities, always=counts.min() < _RARE * len(scores))
+    rows, excess = misfits(log_densities, always=int(counts.min()) < _RARE * len(scores))
     if not len(rows):
         return Reseeded(0.0, [])
     # The most that the misfits can gain is about what they lack of a typical row.
