@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_known
@@ -17,16 +17,18 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import reach
 from ppl_models.hmm.fitting.em import em_step
-from ppl_models.hmm.fitting.labels import within_clusters
-from ppl_models.hmm.fitting.starts import StateStarts
+from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
+from ppl_models.hmm.fitting.starts import SAMPLE, StateStarts
 from ppl_models.hmm.results import queries
-from ppl_models.hmm.results.checks import UNITS
+from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
+from ppl_models.inference.misfits import Reseeded, reseeded
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
 from ppl_models.results.checks import Checks
+from ppl_models.tables.labels import codes_of
 
 N_STARTS, N_MOVES = 24, 12
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
@@ -43,7 +45,7 @@ class BoundHMM(BoundSequences):
     em_step = em_step
     coverage = reach.coverage
     reached = reach.reached
-    occupancy = queries.occupancy
+    overlap = queries.overlap
     entropy = queries.entropy
 
     def _for_engines(self, data: PreparedSequences) -> PreparedSequences:
@@ -73,6 +75,12 @@ class BoundHMM(BoundSequences):
         parts = [positions[name].reshape(n_subjects, -1) for name in names if name in positions]
         return np.hstack(parts) if parts else None
 
+    def group_log_likelihoods(self, draws: Values) -> Float[np.ndarray, "draw subject"]:
+        subjects, column = self.encoding.subjects, self.training_data[self.model.subject]
+        owner = self.sequences.sort(codes_of(column, subjects))[self.sequences.starts]
+        by_sequence = sequence_log_likelihoods(self, draws)
+        return np.array([np.bincount(owner, each, len(subjects)) for each in by_sequence])
+
     def batches(self, size: int, rng: np.random.Generator) -> list[PreparedSequences]:
         """``size`` counts sequences; a sequence is never cut."""
         lengths = self.rows.lengths
@@ -93,14 +101,8 @@ class BoundHMM(BoundSequences):
 
     @cached_property
     def labels(self) -> Permutations:
-        def sort_keys(values: Values) -> np.ndarray:
-            packed = {name: p.pack(values[name]) for name, p in self.parameters.items()}
-            return np.array(
-                [key for c in self.channels for key in c.family.sort_keys(c.pick(packed))]
-            )
-
-        priors = self.model.priors
-        labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, sort_keys)
+        priors, keys = self.model.priors, partial(sort_keys, self)
+        labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, keys)
         return within_clusters(replace(labels, pinned=self.encoding.pinned), self.model)
 
     @property
@@ -122,6 +124,13 @@ class BoundHMM(BoundSequences):
         if self.model.n_clusters > 1:
             return starts.regrouped(values, N_MOVES)
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
+
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        is_sampled = self.rows.n_rows > SAMPLE and self.model.n_states > 1
+        return self.reseeded(values, rng).starts if is_sampled else []
+
+    def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        return reseeded(StateStarts(self, rng), values, rng)
 
     def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")

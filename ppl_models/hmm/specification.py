@@ -11,6 +11,7 @@ from ppl_models.core.errors import DataError, listed, require_count, require_kno
 from ppl_models.core.frozen import Fields, Frozen
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
+from ppl_models.inference.ordering import OrderBy
 from ppl_models.observations.channel import Channel
 from ppl_models.observations.emission import Emission, FamilyName
 from ppl_models.regression.predictor import Predictor
@@ -38,6 +39,7 @@ class MarkovSpecification(Frozen):
     gaps: str | None = None
     known: Hashable = None
     weights: Hashable = None
+    order_by: OrderBy = None
     priors: str | Mapping[str, Prior] = "weak"
     fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
 

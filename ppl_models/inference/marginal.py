@@ -4,6 +4,10 @@ Maximising over effects and their sd together drives the sd to a boundary. The m
 no such fault. Groups are independent given the shared parameters, so one gradient, moved the same
 way in every group, gives a column of every group's Hessian; the higher derivatives that the
 marginal's own gradient needs come from differences in the same way.
+
+Where a group's mode is about to merge with another, its curvature tends to zero and Laplace's
+volume grows without bound, which would draw a climb to that very place. So once a group's mode is
+that skewed, its volume is held at the value that it has reached.
 """
 
 from typing import ClassVar, NamedTuple
@@ -20,6 +24,8 @@ from ppl_models.inference.target import Point, Target
 _NEWTON_STEPS = 50
 # The effects have a standard normal prior, so a curvature far below 1 is not at a mode.
 _LEAST_CURVATURE = 0.05
+# Laplace's method has failed for a group whose log volume changes by this much per sd.
+_MOST_SKEW = 1.0
 
 
 class _Inner(NamedTuple):
@@ -30,30 +36,36 @@ class _Inner(NamedTuple):
     roots: Float[np.ndarray, "group effect effect"]
 
     @property
-    def log_volume(self) -> float:
-        return float(
-            np.linalg.slogdet(self.roots)[1].sum() + self.roots[..., 0].size * np.log(2 * np.pi) / 2
-        )
+    def log_volumes(self) -> Float[np.ndarray, " group"]:
+        return np.linalg.slogdet(self.roots)[1] + self.roots.shape[1] * np.log(2 * np.pi) / 2
 
 
 class Marginal:
     """A target over the shared coordinates. ``local`` holds standard normal effects' positions.
 
-    Each evaluation starts from the last one's effects, so it must not be called concurrently.
+    A group's effects may have several modes. Each evaluation starts from the effects at the highest
+    point since `unconstrain`, so that a rejected step leaves no trace. Calls must not overlap.
     """
 
     scales = None
     is_serial: ClassVar[bool] = True
+    # How close to their modes the effects are brought, in sds.
+    _tol: ClassVar[float] = 1e-9
 
     def __init__(self, joint: Target, local: Int[np.ndarray, "group effect"]) -> None:
         self._joint, self._local, self.widest = joint, local, joint.widest
         self._shared = np.setdiff1d(np.arange(joint.size), local)
-        self._effects = np.zeros(local.shape)
         self._roots = np.tile(np.eye(local.shape[1]), (len(local), 1, 1))
+        self._begin_at(np.zeros(local.shape))
+
+    def _begin_at(self, effects: Float[np.ndarray, "group effect"]) -> None:
+        self._effects, self._highest = effects, -np.inf
+        # The log volumes that are held, and NaN for the other groups.
+        self._held = np.full(len(effects), np.nan)
 
     def unconstrain(self, values: Values) -> Float[np.ndarray, " shared"]:
         z = self._joint.unconstrain(values)
-        self._effects = z[self._local]
+        self._begin_at(z[self._local])
         return z[self._shared]
 
     def constrain(self, shared: Float[np.ndarray, " shared"]) -> Values:
@@ -76,14 +88,17 @@ class Marginal:
         return axes / np.sqrt(np.maximum(np.abs(sizes), _LEAST_CURVATURE))[:, None] @ axes.mT
 
     def _solve(self, shared: np.ndarray, jacobian: float) -> _Inner:
+        return self._newton(shared, self._effects, jacobian, self._tol)
+
+    def _newton(self, shared: np.ndarray, start: np.ndarray, jacobian: float, tol: float) -> _Inner:
         """Newton's method, measuring the curvature again only when the old one converges slowly."""
         z = np.zeros(self._joint.size)
-        z[self._shared], z[self._local] = shared, self._effects
+        z[self._shared], z[self._local] = shared, start
         point, roots, before = self._at(z, 0, jacobian), self._roots, np.inf
         for _ in range(_NEWTON_STEPS):
             whitened = np.einsum("gij,gi->gj", roots, point.gradient[self._local])
             length = np.abs(whitened).max()
-            if length < 1e-9:
+            if length < tol:
                 break
             if length > 0.3 * before:
                 roots, before = self._measure(z, jacobian), np.inf
@@ -96,16 +111,14 @@ class Marginal:
                 move /= 2
             z[self._local] += move
             point = trial
-        if np.isfinite(point.value):
-            self._effects, self._roots = z[self._local], self._measure(z, jacobian)
-        return _Inner(z, point, self._roots)
+        return _Inner(z, point, self._measure(z, jacobian) if np.isfinite(point.value) else roots)
 
     def _integrated(self, inner: _Inner) -> float:
         effects = inner.z[self._local]
         return (
             inner.point.log_likelihood
             - ((effects**2).sum() + effects.size * np.log(2 * np.pi)) / 2
-            + inner.log_volume
+            + inner.log_volumes.sum()
         )
 
     def log_likelihood(self, shared: Float[np.ndarray, " shared"]) -> float:
@@ -120,16 +133,25 @@ class Marginal:
         def pair(move: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return self._at(z, move, jacobian).gradient, self._at(z, -move, jacobian).gradient
 
-        # The gradient of the log volume is half the gradient's second derivative along each root.
+        def volume_gradient() -> np.ndarray:
+            """Half the gradient's second derivative along each root of the groups not held."""
+            free = roots * np.isnan(self._held)[:, None, None]
+            pairs = np.array([pair(step * root) for root in np.moveaxis(free, -1, 0)])
+            return (pairs - point.gradient).sum((0, 1)) / (2 * step**2)
+
         step = 0.01
-        pairs = np.array([pair(step * root) for root in np.moveaxis(roots, -1, 0)])
-        volume = (pairs - point.gradient).sum((0, 1)) / (2 * step**2)
+        volume = volume_gradient()
+        value = point.value + np.where(np.isnan(self._held), inner.log_volumes, self._held).sum()
+        if value > self._highest:
+            self._effects, self._roots, self._highest = z[self._local], roots, value
+            skew = np.linalg.norm(np.einsum("gij,gi->gj", roots, volume[self._local]), axis=1)
+            if (skew > _MOST_SKEW).any():
+                self._held = np.where(skew > _MOST_SKEW, inner.log_volumes, self._held)
+                volume = volume_gradient()
         # The mode moves with the shared parameters, and the volume with it.
         ahead, behind = pair(step * (roots @ roots.mT @ volume[self._local][..., None])[..., 0])
         gradient = point.gradient + volume + (ahead - behind) / (2 * step)
-        return Point(
-            point.value + inner.log_volume, self._integrated(inner), gradient[self._shared]
-        )
+        return Point(value, self._integrated(inner), gradient[self._shared])
 
     def joined(self, shared: Gaussian) -> Gaussian:
         """The Gaussian over everything: ``shared``, and the effects about their moving modes."""

@@ -1,7 +1,7 @@
 """Find the best modes: try many starts briefly, and carry on with the promising, distinct ones.
 
 `race` serves every family. `search` runs it on a problem's own `EMStep`, and then races the starts
-that the problem proposes near the winner.
+that the problem proposes near the winner: its neighbours, and rescues of its worst-fitted rows.
 """
 
 import functools
@@ -20,6 +20,7 @@ from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
 from ppl_models.inference.climb import Climb
+from ppl_models.inference.effects import climb_with_effects
 from ppl_models.inference.protocol import Mode, Problem
 
 TOL = 1e-10
@@ -49,6 +50,8 @@ class Round(NamedTuple):
 
 
 _ROUNDS = (Round(9, 1 / 2), Round(27, 1 / 4), Round(81, 1 / 8))
+# Rescues begin close to a mode, and each iteration reads much data, so they are judged sooner.
+_SHORT_ROUNDS = (Round(5, 1), Round(12, 1 / 2), *_ROUNDS[1:])
 _FINALISTS = 3
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
@@ -132,7 +135,16 @@ def search(
 ) -> Search:
     """Find the distinct modes of one problem. ``options`` are those of `search_steps`."""
     with progress_bar(progress, "Finding modes") as bar:
-        return drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
+        found = drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
+        if problem.effect_positions is None or options["init"] is not None:
+            return found
+
+        def with_effects(start: Values) -> Mode:
+            place = options.get("checkpoint", NOWHERE).within("effects", start)
+            return Mode(*place.recall(lambda: tuple(climb_with_effects(problem, start, bar))))
+
+        ends = in_parallel(with_effects, [mode.values for mode in found.modes[:_FINALISTS]])
+        return Search(_aligned(problem, _distinct(problem, ends, 0), sort=True), found.climbs)
 
 
 def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values]:
@@ -140,10 +152,11 @@ def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values
 
     They are moved off the edges, where whatever the sample lacks would be impossible.
     """
+    bar, controls = progress_bar(False, ""), em.Controls(1e-7)
     with scope(hardware.cpu()):
-        found = search(
-            sample, rng, n_starts=None, init=None, controls=em.Controls(1e-7), progress=False
-        )
+        data = sample.em_data
+        steps = search_steps(sample, data, rng, bar, n_starts=None, init=None, controls=controls)
+        found = drive(steps, bar)
     return [
         {name: p.inward(mode.values[name]) for name, p in sample.parameters.items()}
         for mode in found.modes[:2]
@@ -162,14 +175,16 @@ def search_steps(
     max_iter: int = MAX_ITER,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Search]:
-    """Race the starts, and then the winner's neighbours for as long as that finds a better mode.
+    """Race the starts, and then moves from the winner for as long as they find a better mode.
 
     Labels come back in canonical order, unless ``init`` chose them.
     """
     modes_from = functools.partial(
         _modes_from, problem, data, controls.typed(), max_iter, checkpoint, bar
     )
-    modes, climbs = yield from modes_from(starting_values(problem, rng, n_starts, init), [])
+    modes, climbs = yield from modes_from(
+        starting_values(problem, rng, n_starts, init), [], _ROUNDS
+    )
     if not modes:
         raise DataError(
             "The data is impossible at every starting value. Check fixed= and init= for zeros "
@@ -177,20 +192,23 @@ def search_steps(
         )
     # Where nearly all of many different starts agree, there is nothing to escape from.
     agreed = sum(climb[-1] > modes[0].objective - 0.5 for climb in climbs) > 0.7 * len(climbs)
-    for _ in range(_ESCAPES if init is None and n_starts is None and not agreed else 0):
-        best = modes[0]
-        modes, more = yield from modes_from(problem.neighbours(best.values, rng), modes)
-        climbs += more
-        if modes[0].objective < best.objective + 0.01:
-            break
+    moves = [(problem.neighbours, _ROUNDS)] * (not agreed) + [(problem.rescues, _SHORT_ROUNDS)]
+    for propose, rounds in moves if init is None and n_starts is None else ():
+        for _ in range(_ESCAPES):
+            best = modes[0]
+            modes, more = yield from modes_from(propose(best.values, rng), modes, rounds)
+            climbs += more
+            if modes[0].objective < best.objective + 0.01:
+                break
 
-    best = (
-        modes[0]
-        if init is not None
-        else modes[0]._replace(values=problem.labels.canonical(modes[0].values))
-    )
+    return Search(_aligned(problem, modes, sort=init is None), climbs)
+
+
+def _aligned(problem: Problem, modes: list[Mode], *, sort: bool) -> list[Mode]:
+    """The modes with their labels matched to the first one's, which ``sort`` puts in order."""
+    best = modes[0]._replace(values=problem.labels.canonical(modes[0].values)) if sort else modes[0]
     others = (mode._replace(values=like(problem, mode.values, best.values)) for mode in modes[1:])
-    return Search([best, *others], climbs)
+    return [best, *others]
 
 
 def like(problem: Problem, values: Values, pivot: Values) -> Values:
@@ -208,6 +226,7 @@ def _modes_from(
     bar: Bar,
     starts: Iterable[Values],
     earlier: list[Mode],
+    rounds: Sequence[Round],
 ) -> Steps[tuple[list[Mode], list[np.ndarray]]]:
     """Return the distinct modes among ``earlier`` ones and those that ``starts`` lead to."""
     if problem.em_step is None:
@@ -222,7 +241,7 @@ def _modes_from(
     def rank(modes: list[Mode], patience: int) -> list[Mode]:
         return _distinct(problem, [*earlier, *modes], patience)
 
-    return (yield from race(climbs, rank, _ROUNDS, _FINALISTS, max_iter))
+    return (yield from race(climbs, rank, rounds, _FINALISTS, max_iter))
 
 
 def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mode]:
@@ -236,7 +255,7 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
 
     def has_hope(mode: Mode) -> bool:
         pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
-        early = 0 < patience <= _ROUNDS[0].n_iter and not mode.converged
+        early = patience == _ROUNDS[0].n_iter and not mode.converged
         return early or mode.objective + 3 * patience * pace > left[0].objective - _HOPELESS
 
     left = list(filter(is_sound, left)) or left

@@ -10,17 +10,18 @@ from scipy.special import entr
 
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import require_known
-from ppl_models.core.parameters import Choices, Values
+from ppl_models.core.parameters import Choices, Parameter, Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.alignment import swapped_starts
+from ppl_models.inference.misfits import Reseeded, Rows, reseeded
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.mixture import programs
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.data import MixtureTable, representative
 from ppl_models.mixture.deep.labels import DeepLabels, describe_layer, is_rotatable
 from ppl_models.mixture.em import em_step, stochastic_em
-from ppl_models.mixture.labels import Components, plain_sort_keys
+from ppl_models.mixture.labels import CLUSTER_DIMS, Components, plain_moments, sort_keys
 from ppl_models.mixture.results import queries
 from ppl_models.mixture.results.checks import RowChecks
 from ppl_models.mixture.starts import StartMaker
@@ -62,6 +63,13 @@ class BoundMixture(ArrangedMixture):
             return []
         return swapped_starts(self.labels, values, rng) + self._start_maker(rng).neighbours(values)
 
+    def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        is_sampled = len(self.training_data) > _START_ROWS and self.model.sizes[0] > 1
+        return self.reseeded(values, rng).starts if is_sampled else []
+
+    def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        return reseeded(_Misfits(self, rng), values, rng)
+
     def read_values(self, given: object, rng: np.random.Generator) -> Values:
         values = super().read_values(given, rng)
         return self._after_stochastic_em([values], rng)[0] if self.stochastic else values
@@ -88,8 +96,8 @@ class BoundMixture(ArrangedMixture):
     @cached_property
     def labels(self) -> Components:
         if not self._deep:
-            keys = functools.partial(plain_sort_keys, self.encoding, self.model.structure)
-            return self._components("component", keys)
+            moments = functools.partial(plain_moments, self.encoding, self.model.structure)
+            return self._components("component", self._cluster_keys(moments))
         numbers = range(1, len(self.model.sizes) + 1)
         layers = tuple(map(self._layer_components, numbers))
         choices = Choices(self.model.priors, {}, self.layout)
@@ -98,34 +106,84 @@ class BoundMixture(ArrangedMixture):
             **arguments(layers[0]), layers=layers, rotatable=rotatable, unit=self.encoding.sd
         )
 
-    def _components(self, dim: str, sort_keys: Callable[[Values], np.ndarray]) -> Components:
+    def _cluster_keys(
+        self, moments: Callable[[Values], np.ndarray]
+    ) -> Callable[[Values], np.ndarray]:
+        order_by = self.model.order_by
+        return functools.partial(sort_keys, order_by, self.encoding, self.layout, moments)
+
+    def _components(self, dim: str, keys: Callable[[Values], np.ndarray]) -> Components:
         """Return the permutations along ``dim``, which keep the known labels in their places."""
-        free = Components.along((dim,), self.layout, self.parameters, self.model.priors, sort_keys)
+        free = Components.along((dim,), self.layout, self.parameters, self.model.priors, keys)
         known = None if self.source is None else self.source.labels
-        if known is None or dim not in ("component", "component_1"):
+        if known is None or dim not in CLUSTER_DIMS:
             return free
         return replace(free, pinned=tuple(np.unique(known[known >= 0]).tolist()))
 
     def _layer_components(self, number: int) -> Components:
-        center, sd, order = self.encoding.center, self.encoding.sd, self.encoding.order
+        center, sd = self.encoding.center, self.encoding.sd
         if number > 1:
             depth = self.model.depths[number - 2]
-            center, sd, order = np.zeros(depth), np.ones(depth), np.arange(depth)
+            center, sd = np.zeros(depth), np.ones(depth)
         describe = functools.partial(describe_layer, number=number, center=center, unit=sd)
 
-        def sort_keys(values: Values) -> np.ndarray:
-            return describe(one_draw(values))[0][:, order].T
+        def moments(values: Values) -> np.ndarray:
+            return np.array(np.split(describe(one_draw(values))[0][:, : 2 * len(sd)], 2, 1))
 
-        return replace(self._components(f"component_{number}", sort_keys), describe=describe)
+        keys = self._cluster_keys(moments) if number == 1 else lambda values: moments(values)[0].T
+        return replace(self._components(f"component_{number}", keys), describe=describe)
 
     def checks(self, unit: str | None = None) -> RowChecks:
         require_known("unit", unit or "row", ["row"])
         return RowChecks(self)
 
-    def occupancy(self, values: Values) -> np.ndarray:
-        return self.training_data.counts @ queries.probabilities(self, one_draw(values), 1)
+    def overlap(self, values: Values) -> np.ndarray:
+        probabilities = queries.probabilities(self, one_draw(values), 1)
+        return probabilities.T * self.training_data.counts @ probabilities
 
     def entropy(self, values: Values) -> float:
         """Return the entropy of the first layer's components, which are the clusters."""
         each = entr(queries.probabilities(self, one_draw(values), 1)).sum(1)
         return float(self.training_data.counts @ each)
+
+
+@dataclass
+class _Misfits:
+    """A mixture's rows, as a `MisfitSource`."""
+
+    bound: BoundMixture
+    rng: np.random.Generator
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.bound.parameters
+
+    def _maker(self, rows: Rows) -> StartMaker:
+        bound = self.bound
+        table = replace(bound.training_data.take(rows, weighted=False), labels=None)
+        return StartMaker(bound.model, bound.parameters, bound.encoding, table, self.rng)
+
+    def row_log_densities(self, values: Values) -> np.ndarray:
+        table = self.bound.training_data
+        densities = next(queries.log_densities(self.bound, one_draw(values)))[0]
+        return np.where(table.counts > 0, densities, np.nan)
+
+    def label_scores(self, values: Values) -> np.ndarray:
+        size = len(self.bound.training_data)
+        return self._maker(self.rng.choice(size, min(size, _START_ROWS), False)).scores(values)[1].T
+
+    def points_of(self, rows: Rows) -> np.ndarray:
+        return self._maker(rows).points
+
+    def fitted_to(self, rows: Rows, label: int) -> Values:
+        dims = self.bound.layout.dims
+        return {
+            name: value
+            for name, value in self._maker(rows).given_to(label).items()
+            if dims[name][0] in CLUSTER_DIMS and not name.startswith("weights")
+        }
+
+    def made_rare(self, values: Values, label: int, share: float) -> Values:
+        name = "weights" if "weights" in values else "weights_1"
+        weights = np.where(np.arange(len(values[name])) == label, share, values[name])
+        return {name: weights / weights.sum()}

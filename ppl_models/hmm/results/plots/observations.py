@@ -9,7 +9,7 @@ from scipy.special import betaincinv, ndtri
 from ppl_models.core.errors import DataError, require_known, require_probability
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import queries, subjects
+from ppl_models.hmm.results import endings, subjects
 from ppl_models.hmm.results.residuals import pseudo_residuals
 from ppl_models.results import canvas
 from ppl_models.results.fit import Fit
@@ -62,7 +62,7 @@ def plot_emissions(
     if not (seen := ~np.isnan(y)).any():
         raise DataError(f"Column {name!r} has no observations to plot.")
     repeated = take_draws(sample, np.arange(_REPLICATES) % count_draws(sample))
-    paths, replicas = queries.simulate(bound, repeated, np.arange(_REPLICATES))
+    paths, replicas = endings.replicate(bound, repeated, np.arange(_REPLICATES))
     paths, replicas, y = paths[seen], replicas[seen, :, position], y[seen]
     if family.is_discrete:
         low, high = (0, len(profile.symbols) - 1) if family.is_symbolic else (y.min(), y.max())
