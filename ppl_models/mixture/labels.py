@@ -50,14 +50,15 @@ def sort_keys(
 ) -> SortKeys:
     """Return what ``order_by`` names, and then means and variances to break ties.
 
-    Those take the columns in order of name, so that ties do not depend on a frame's arrangement.
+    The default and the ties take the columns in order of name, so that no number depends on a
+    frame's arrangement.
     """
     means, sds = moments(values)
     ties = np.hstack([means[:, encoding.order], 2 * np.log(sds[:, encoding.order])]).T
     if order_by in ("loc", "loc_1") and order_by in layout.dims:
         return ties
     if order_by is None or (order_by in encoding.columns and order_by not in layout.dims):
-        column = 0 if order_by is None else encoding.columns.index(order_by)
+        column = encoding.order[0] if order_by is None else encoding.columns.index(order_by)
         return np.vstack([by_mean_or_spread(means[:, column], sds[:, column]), ties])
     value = values[parameter_of(order_by)]
     return np.vstack([by_entries(order_by, layout, CLUSTER_DIMS, value), ties])

@@ -157,7 +157,8 @@ class GaussianMixture(_Mixture[MixtureFit]):
     order_by : optional
         What puts the components in ascending order: a parameter such as ``"weights"``, one entry of
         it such as ``("covariance", "x")``, or a column. A column orders them by its mean, or by its
-        spread where the means do not clearly differ. The default is the first column.
+        spread where the means do not clearly differ. The default is the column whose name sorts
+        first, so that the arrangement of a frame does not matter.
     priors : "weak", "flat" or dict
         A dict maps parameters to NumPyro distributions, and leaves the rest weak.
     fixed : dict

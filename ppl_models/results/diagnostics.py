@@ -167,18 +167,17 @@ def of_estimate(problem: Reportable, values: Values, report: Report) -> Iterator
             "order.",
             "Nothing needs doing, but such labels are hard to tell apart: read them with care.",
         )
-    edge = [
-        entry
-        for name, p in problem.parameters.items()
-        for entry in problem.layout.entries(name, p.at_boundary(values[name]))
-    ]
+    on_edge = {name: p.at_boundary(values[name]) for name, p in problem.parameters.items()}
+    edge = [entry for name in on_edge for entry in problem.layout.entries(name, on_edge[name])]
     if edge:
+        is_flat = any(p.is_flat and on_edge[name].any() for name, p in problem.parameters.items())
         yield Finding(
             "boundary",
             False,
             f"{listed(edge, 6)} {'is' if len(edge) == 1 else 'are'} on the boundary of the "
             "parameter space, where standard errors mislead.",
-            "Use priors='weak', or hold such entries with fixed=.",
+            f"Use {"priors='weak'" if is_flat else 'a family that suits the data'}, or hold such "
+            "entries with fixed=.",
         )
     # A mean over several modes describes none of them.
     if isinstance(problem, ModelProblem) and len(set(report.chain_modes)) < 2:
@@ -201,12 +200,17 @@ def _of_labels(problem: ModelProblem, values: Values) -> Iterator[Finding]:
     counts = overlap.sum(1)
     empty = counts < min(max(2, 0.005 * counts.sum()), 5, 0.3 * counts.mean())
     for label in np.flatnonzero(empty):
+        # Rows that a label shares with no other are far from all the rest.
+        has_outliers = overlap[label, label] > max(0.99 * counts[label], 0.9)
         yield Finding(
             "empty",
             False,
-            f"{noun.capitalize()} {labels.names[label]!r} is empty: it accounts for "
-            f"{counts[label]:.1f} of {counts.sum():.0f} observations.",
-            f"Fit fewer {noun}s.",
+            f"{noun.capitalize()} {labels.names[label]!r} is "
+            f"{'nearly ' * bool(has_outliers)}empty: it accounts for {counts[label]:.1f} of "
+            f"{counts.sum():.0f} observations.",
+            f"They may be outliers: check them, then mark them missing or add a {noun} for them."
+            if has_outliers
+            else f"Fit fewer {noun}s.",
         )
     pairs, price = _confused_pairs(overlap, labels.classes, empty), _price_of_a_label(problem)
     full = _merged_log_likelihood(problem, values, 0, 0) if pairs else 0

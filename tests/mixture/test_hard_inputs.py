@@ -53,12 +53,9 @@ def test_row_order_and_index_do_not_matter(model, index):
 @both
 def test_column_order_does_not_matter(model):
     y = data_for(model)
-    # The first column numbers the components, unless another is named.
-    clean, fit = quick(model, y), quick(model, y.iloc[:, ::-1], order_by=y.columns[0])
+    clean, fit = quick(model, y), quick(model, y.iloc[:, ::-1])
     assert fit.predict(y.assign(note="ignored")).equals(clean.predict())
     assert fit.log_likelihood == pytest.approx(clean.log_likelihood, abs=0.01)
-    renumbered = quick(model, y.iloc[:, ::-1]).predict()
-    assert renumbered.groupby(clean.predict()).nunique().eq(1).all()
     assert len(ppl.compare({"one": clean, "other": fit})) == 2
 
 
