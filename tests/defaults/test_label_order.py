@@ -135,11 +135,12 @@ def test_order_by_holds_by_key_and_on_dask():
 @pytest.mark.parametrize(
     ("order_by", "expected"),
     [
-        (None, [0, 1, 2]),
+        ("z", [0, 1, 2]),
         ("m", [0, 2, 1]),
         (("loc", "m"), [0, 2, 1]),
         ("weights", [2, 0, 1]),
         # Columns in order of name, whatever the frame's arrangement.
+        (None, [1, 2, 0]),
         ("loc", [1, 2, 0]),
     ],
 )
