@@ -96,6 +96,7 @@ class MixtureEncoding:
 
     Files know the three as ``center``, ``spread`` and ``local``.
     ``container`` is what held the data: a ``"frame"``, ``"series"``, ``"matrix"`` or ``"vector"``.
+    ``reach`` is the furthest that a value lies from its column's mean.
     Only models with covariance matrices need the ``correlation``. Without ``rounding``, as for
     known parameters and in files of format 1, the priors have a fixed scale and no floor.
     """
@@ -108,6 +109,7 @@ class MixtureEncoding:
     local: Float[np.ndarray, " column"]
     rounding: Rounding | None = None
     correlation: Float[np.ndarray, "column column"] | None = None
+    reach: Float[np.ndarray, " column"] | float = 0.0
 
     @property
     def sd(self) -> Float[np.ndarray, " column"]:
@@ -248,6 +250,7 @@ def encoding_of(
         np.array(list(local)),
         Rounding.of(parts, found),
         statistics.correlations(parts, found) if structure in ("full", "tied") else None,
+        found.reach,
     )
 
 

@@ -30,7 +30,7 @@ _STOCHASTIC_ITERATIONS = 100
 _ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
 _WEIGHTS = "Dirichlet, worth one observation"
 _LEARNT = "with a scale learnt from the components"
-_LOC = f"Normal(column mean, {parameters.LOC_SCALE:g} column sd)"
+_LOC = "Normal(column mean, 2.5 column sd)"
 
 
 class _Mixture[Result: MixtureFit](Model[Result]):
@@ -203,7 +203,7 @@ class GaussianMixture(_Mixture[MixtureFit]):
 
     def weak_priors(self) -> dict[str, str]:
         if self.structure in ("full", "tied"):
-            loc = f"MultivariateNormal(mean, {parameters.LOC_SCALE:g}^2 covariance) of the data"
+            loc = "MultivariateNormal(mean, 2.5^2 covariance) of the data"
             return {"weights": _WEIGHTS, "loc": loc, "covariance": f"InverseWishart, {_LEARNT}"}
         return {"weights": _WEIGHTS, "loc": _LOC, "covariance": f"InverseGamma, {_LEARNT}"}
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
-from ppl_models.core.parameters.priors import Prior, normal
+from ppl_models.core.parameters.priors import Prior, location_width, normal
 from ppl_models.mixture.data import MixtureEncoding
 from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.observations.multivariate_normal.pooled import (
@@ -30,7 +30,7 @@ COVARIANCE_AXES = {
 }
 
 # Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
-LOC_SCALE, INNER_LOC_SCALE, LOADING_SCALE = 2.5, 1.0, 1.0
+INNER_LOC_SCALE, LOADING_SCALE = 1.0, 1.0
 # A prior whose scale is not learnt is worth one observation, with this share of the local variance.
 COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.1, 0.2
 PRIOR_COUNT = 1.0
@@ -74,6 +74,10 @@ def _normal(choices: Choices, name: str, center: Numbers, sd: Numbers, scale: fl
     return Elementwise.build(name, prior, fixed, weak, center=center, spread=sd)
 
 
+def _loc_scale(encoding: MixtureEncoding) -> float:
+    return float(location_width(encoding.sd, encoding.reach).max())
+
+
 def _floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
     """Each column's least variance."""
     if prior != "weak":
@@ -92,7 +96,7 @@ def _learns_scale(encoding: MixtureEncoding, n_columns: int) -> bool:
 def plain_parameters(
     choices: Choices, encoding: MixtureEncoding, covariance: str
 ) -> dict[str, Parameter]:
-    loc = _normal(choices, "loc", encoding.center, encoding.sd, LOC_SCALE)
+    loc = _normal(choices, "loc", encoding.center, encoding.sd, _loc_scale(encoding))
     own: Parameter
     if covariance in ("full", "tied"):
         loc, own = _with_matrices(choices, encoding, loc)
@@ -114,7 +118,7 @@ def _with_matrices(
         return loc, own
     total = TotalCovariance.of(encoding.correlation, sd, encoding.local)
     if choices.prior("loc") == "weak":
-        loc = CorrelatedMeans.about(loc, LOC_SCALE**2 * total.matrix)
+        loc = CorrelatedMeans.about(loc, _loc_scale(encoding) ** 2 * total.matrix)
     return loc, PooledCovariances.about(own, total, floor) if prior == "weak" else own
 
 
@@ -135,7 +139,7 @@ def deep_parameters(
     choices: Choices, encoding: MixtureEncoding, n_layers: int
 ) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
-    center, sd, loc_scale = encoding.center, encoding.sd, LOC_SCALE
+    center, sd, loc_scale = encoding.center, encoding.sd, _loc_scale(encoding)
     typical, floor = NOISE_SHARE * encoding.local**2, _floor(encoding, choices.prior("noise_1"))
     for number in range(1, n_layers + 1):
         weights, loc, loadings, noise = layer_names(number)

@@ -29,7 +29,6 @@ from ppl_models.observations.rounding import Rounding
 # A shape is limited only by floating point. A dispersion runs off towards a simpler family, and
 # stops where it is as good as infinite but its likelihood is still accurate.
 _LARGEST_SHAPE, _LARGEST_DISPERSION = 1e11, 5e7
-LOC_SCALE = 2.5
 
 
 @storable("profile")
@@ -57,7 +56,7 @@ class Profile:
     middle: float = 0.0
     cut: float = -math.pi
     rounding: Rounding | None = None
-    reach: float = 0.0
+    reach: Any = 0.0
     log_range: float = 0.0
     correlation: Float[np.ndarray, "column column"] | None = None
 
@@ -123,12 +122,13 @@ class Capped(Elementwise):
 def _location(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
-    weak = priors.normal(np.asarray(profile.center), np.asarray(LOC_SCALE * profile.spread))
+    width = np.max(priors.location_width(profile.spread, profile.reach))
+    weak = priors.normal(np.asarray(profile.center), np.asarray(width * profile.spread))
     plain = Elementwise.build(
         name, prior, fixed, weak, center=profile.center, spread=profile.spread
     )
     total = _total_covariance(profile, len(fixed)) if prior == "weak" else None
-    return CorrelatedMeans.about(plain, LOC_SCALE**2 * total.matrix) if total else plain
+    return CorrelatedMeans.about(plain, width**2 * total.matrix) if total else plain
 
 
 def _total_covariance(profile: Profile, n_labels: int) -> TotalCovariance | None:

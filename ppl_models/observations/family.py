@@ -127,7 +127,14 @@ class Family:
         if self.is_vector:
             correlation = None if self.is_discrete else statistics.correlations(points, found)
             return Profile(
-                symbols, center, spread, 0.0, typical, rounding=rounding, correlation=correlation
+                symbols,
+                center,
+                spread,
+                0.0,
+                typical,
+                rounding=rounding,
+                reach=found.reach,
+                correlation=correlation,
             )
         is_spread_out = POSITIVE in self.arguments.values() and varies[0] and low[0] >= 0
         return Profile(
@@ -137,7 +144,7 @@ class Family:
             float(rounding.least_sd[0]) if rounding and self.summarised is _as_they_are else 0.0,
             typical,
             rounding=rounding,
-            reach=float(max(high[0] - center[0], center[0] - low[0], 0)),
+            reach=float(found.reach[0]),
             log_range=math.log(center[0] / statistics.least_positive(points))
             if is_spread_out
             else 0.0,

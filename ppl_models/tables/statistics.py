@@ -25,6 +25,11 @@ class Moments(NamedTuple):
     low: Any
     high: Any
 
+    @property
+    def reach(self) -> Any:
+        """The furthest that a value lies from the mean."""
+        return np.maximum(np.maximum(self.high - self.mean, self.mean - self.low), 0)
+
 
 def evenly(count: int, share: float) -> np.ndarray:
     """A mask of about this share of the places, the first included, that follows no period."""

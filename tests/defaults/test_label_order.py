@@ -151,7 +151,7 @@ def test_components_go_by_the_first_column_or_what_is_named(order_by, expected):
 
 @pytest.mark.slow
 def test_the_other_models_take_order_by():
-    for order_by, expected in ((None, [0, 1, 2]), ("weights_1", [2, 0, 1])):
+    for order_by, expected in (("z", [0, 1, 2]), ("weights_1", [2, 0, 1])):
         deep = ppl.DeepGaussianMixture(3, 1, order_by=order_by).fit(CLUSTERS)
         np.testing.assert_array_equal(deep.predict(), np.array(expected)[GROUP])
     chosen = ppl.select([ppl.GaussianMixture(3)], CLUSTERS, order_by="weights").best

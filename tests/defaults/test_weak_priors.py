@@ -153,6 +153,14 @@ def test_a_rare_state_may_be_far_wider_than_the_data():
     assert ppl.HMM(2, "normal").fit(y).values["y_scale"].max() == pytest.approx(y[wide].std(), 0.1)
 
 
+@pytest.mark.slow
+def test_one_far_row_gets_a_component_of_its_own_at_its_own_place():
+    rows = np.vstack([thin_clusters()[:200] / [1, 50], [900.0, -700.0]])
+    fit = ppl.GaussianMixture(3, "spherical").fit(rows)
+    np.testing.assert_allclose(fit.values["loc"], [[0, 0], [6, 0], [900, -700]], atol=0.3)
+    assert "outliers" in str(fit.diagnose())
+
+
 def autoregression(n_states, lags):
     formula = " + ".join(f"lag(y, {steps})" for steps in lags)
     return ppl.HMM(n_states, {"y": ppl.Emission("normal", loc=formula)})

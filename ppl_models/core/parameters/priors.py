@@ -93,6 +93,11 @@ def normal(loc: Numbers, scale: Numbers) -> dist.Normal:
     return dist.Normal(loc, scale, validate_args=False)
 
 
+def location_width(sd: Numbers, reach: Numbers) -> Numbers:
+    """The sd of a location's weak prior, in the data's sds: 2.5, or more to cover its ``reach``."""
+    return np.maximum(2.5, reach / (3 * sd))
+
+
 def bounds(prior: dist.Distribution | None) -> tuple[np.ndarray, np.ndarray]:
     """The lower and upper ends of a prior's support, infinite where it has none."""
     # NumPyro's constraints share no base class for "has a bound", only these attribute names.
