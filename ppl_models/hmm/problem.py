@@ -18,7 +18,10 @@ from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import reach
 from ppl_models.hmm.fitting.em import em_step
 from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
-from ppl_models.hmm.fitting.starts import SAMPLE, StateStarts
+from ppl_models.hmm.fitting.misfits import StateMisfits
+from ppl_models.hmm.fitting.moves import StateMoves
+from ppl_models.hmm.fitting.sample import SAMPLE
+from ppl_models.hmm.fitting.starts import StateStarts
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
@@ -120,7 +123,7 @@ class BoundHMM(BoundSequences):
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
         if self._has_pilot or self.model.n_states == 1:
             return []
-        starts = StateStarts(self, rng)
+        starts = StateMoves(self, rng)
         if self.model.n_clusters > 1:
             return starts.regrouped(values, N_MOVES)
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
@@ -130,7 +133,7 @@ class BoundHMM(BoundSequences):
         return self.reseeded(values, rng).starts if is_sampled else []
 
     def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
-        return reseeded(StateStarts(self, rng), values, rng)
+        return reseeded(StateMisfits(self, rng), values, rng)
 
     def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
         unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")

@@ -22,7 +22,7 @@ def _log_likelihood(values: Values, program: Program, data: ProgramData) -> Arra
 
 def log_priors_at(values: Values, parameters: Mapping[str, Parameter]) -> Values:
     """The log prior density of each parameter that is not wholly fixed."""
-    return {name: p.log_density(values[name]) + 0.0 for name, p in parameters.items() if p.size}
+    return {name: p.full_log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
 
 
 def log_likelihoods(program: Program, data: ProgramData, draws: Values) -> np.ndarray:

@@ -96,7 +96,7 @@ def test_the_covariances_density_is_the_hierarchys_with_the_scale_integrated_out
         for matrix in value
     )
     wanted = logsumexp(given_scale) - np.log(len(scales))
-    assert jax.jit(parameter.log_density)(value) == pytest.approx(wanted, abs=0.02)
+    assert jax.jit(parameter.full_log_prior)(value) == pytest.approx(wanted, abs=0.02)
 
 
 def test_the_variances_density_is_the_hierarchys_with_the_scale_integrated_out(x64):
@@ -105,7 +105,7 @@ def test_the_variances_density_is_the_hierarchys_with_the_scale_integrated_out(x
     scales = stats.gamma(1, scale=total.diagonal()).ppf(np.linspace(0, 1, 20_001)[1:-1, None])
     given_scale = stats.invgamma(1, scale=scales[:, None]).logpdf(value).sum(1)
     wanted = (logsumexp(given_scale, 0) - np.log(len(scales))).sum()
-    assert jax.jit(parameter.log_density)(value) == pytest.approx(wanted, abs=1e-3)
+    assert jax.jit(parameter.full_log_prior)(value) == pytest.approx(wanted, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ class Parameter:
         """The prior's term in the objective that the engines maximise."""
         raise NotImplementedError
 
-    def log_density(self, value: Numbers) -> Numbers:
+    def full_log_prior(self, value: Numbers) -> Numbers:
         """The prior's log density: `log_prior`, unless the point engines give it less weight."""
         return self.log_prior(value)
 

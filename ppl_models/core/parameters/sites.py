@@ -86,7 +86,7 @@ class JointPrior(dist.Distribution):
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
         lead = value.shape[: value.ndim - self.event_dim]
         each = jnp.reshape(value, (-1, *self.event_shape))
-        return jax.vmap(self.parameter.log_density)(each).reshape(lead)
+        return jax.vmap(self.parameter.full_log_prior)(each).reshape(lead)
 
 
 class ConditionalDirichlet(JointPrior):

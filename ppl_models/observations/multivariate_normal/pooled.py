@@ -87,7 +87,7 @@ class _Lightened(Parameter):
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
         value = self.from_grid(grid)
-        return self.site_log_jacobian(grid) + self.log_density(value) - self.log_prior(value)
+        return self.site_log_jacobian(grid) + self.full_log_prior(value) - self.log_prior(value)
 
 
 @jax.tree_util.register_dataclass
@@ -137,7 +137,7 @@ class PooledCovariances(_Lightened, Covariances):
     def log_prior(self, value: Numbers) -> Array:
         return self._log_weight(value, self.count, 0)
 
-    def log_density(self, value: Numbers) -> Array:
+    def full_log_prior(self, value: Numbers) -> Array:
         return self.constant + self._log_weight(value, self._freedom, self.shape[-1] + 1)
 
     def prior_scatter(self, value: Numbers) -> Array:
@@ -193,7 +193,7 @@ class PooledVariances(_Lightened, WeakVariances):
     def log_prior(self, value: Numbers) -> Array:
         return self._log_weight(value, self.count, 0)
 
-    def log_density(self, value: Numbers) -> Array:
+    def full_log_prior(self, value: Numbers) -> Array:
         return self.constant + self._log_weight(value, 1 + _EXTRA_FREEDOM, 2)
 
     def prior_scatter(self, value: Numbers) -> Array:
