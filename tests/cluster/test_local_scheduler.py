@@ -71,7 +71,7 @@ def test_statistics_of_parts_are_those_of_the_whole(cuts, decimals, weighted):
         np.testing.assert_allclose(np.array(found)[:, j], wanted, rtol=1e-8)
         exact = np.quantile(whole, levels, method="inverted_cdf")
         np.testing.assert_array_equal(statistics.quantiles(parts, found, levels)[j], exact)
-    (levels,) = statistics.tied_levels(parts, statistics.moments(parts))
+    levels = statistics.tied_levels(parts, found)[0]
     assert np.diff(levels).min() == pytest.approx(10.0**-decimals, rel=1e-5)
 
 
