@@ -47,7 +47,7 @@ class Density(NamedTuple):
         def constrain(site: Site) -> Array | None:
             if site["type"] != "sample" or site["name"] not in parts:
                 return None
-            value, log_jacobian = _constrained(site["fn"], parts[site["name"]])
+            value, log_jacobian = constrained(site["fn"], parts[site["name"]])
             log_jacobians.append(jnp.sum(log_jacobian))
             return value
 
@@ -62,7 +62,7 @@ class Density(NamedTuple):
         totals = {True: jnp.zeros(()), False: jnp.zeros(())}
         for site in sites.values():
             if site["type"] == "sample":
-                totals[site["is_observed"]] += _objective_term(site)
+                totals[site["is_observed"]] += objective_term(site)
         return totals[True] + totals[False] + jacobian * log_jacobian, totals[True]
 
     def log_density(self, z: Float[Array, " size"], data: ProgramData) -> Array:
@@ -70,7 +70,7 @@ class Density(NamedTuple):
         return self.terms(z, data, 1)[0]
 
 
-def _constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
+def constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
     """A latent site's value at the coordinates ``x``, and the log Jacobian of that map."""
     if isinstance(prior, ScaleFree):
         parameter = prior.parameter
@@ -80,7 +80,7 @@ def _constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
     return value, transform.log_abs_det_jacobian(x, value)
 
 
-def _objective_term(site: Site) -> Array:
+def objective_term(site: Site) -> Array:
     """A site's log density. A `Parameter` chooses the space over which its mode is taken."""
     if isinstance(site["fn"], ScaleFree):
         return jnp.sum(site["fn"].parameter.log_prior(site["value"]) * _scale(site))

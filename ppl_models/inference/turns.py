@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -80,17 +80,11 @@ class _WindowedData(NamedTuple):
     window: Window
 
 
-@dataclass(frozen=True)
-class _OnWindowedData:
-    program: Program
-
-    def __call__(self, windowed: _WindowedData) -> object:
-        return self.program(windowed.data)
-
-
 class _WindowedDensity(Density):
+    """Its ``program`` is the whole density that it weights, which may be of any subclass."""
+
     def terms(self, z: Array, data: _WindowedData, jacobian: Numbers) -> tuple[Array, Array]:
-        log_density, log_likelihood = super().terms(z, data, jacobian)
+        log_density, log_likelihood = cast(Density, self.program).terms(z, data.data, jacobian)
         return log_density + data.window.log_weight(z), log_likelihood
 
 
@@ -103,7 +97,7 @@ def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
     positions = np.concatenate([places[name].flat[each.periodic] for name, each in angles.items()])
     return replace(
         target,
-        density=_WindowedDensity(_OnWindowedData(target.density.program), target.density.sites),
+        density=_WindowedDensity(cast(Program, target.density), target.density.sites),
         data=_WindowedData(target.data, Window(positions, center[positions])),
         divided=None,
     )
