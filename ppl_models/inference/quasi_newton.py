@@ -107,12 +107,20 @@ def climb(
         )
 
 
-def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
-    """Climb from a start that may be far from any mode, where curvature is no guide."""
-    z = target.unconstrain(start)
+def approach(
+    target: Objective, z: np.ndarray, max_iter: int, bar: Bar | None = None
+) -> tuple[np.ndarray, list[Point]]:
+    """Climb from where curvature is no guide. Returns the end and the path to it."""
     path = [target.evaluate(z, jacobian=True)]
+    if np.isfinite(path[0].value):
+        z = _lbfgs(target, Gaussian.unit(z), path, True, max_iter, 1e-6, bar)
+    return z, path
+
+
+def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
+    """Climb from a start that may be far from any mode."""
+    z, path = approach(target, target.unconstrain(start), min(_RESTART, max_iter), bar)
     if not np.isfinite(path[0].value):
         return Endpoint(Gaussian.unit(z), path, False).as_mode(target)
-    z = _lbfgs(target, Gaussian.unit(z), path, True, min(_RESTART, max_iter), 1e-6, bar)
     end = climb(target, z, jacobian=True, gain=1e-6, max_iter=max_iter, bar=bar)
     return end._replace(path=path + end.path[1:]).as_mode(target)
