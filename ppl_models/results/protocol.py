@@ -35,6 +35,10 @@ class Reportable(Problem):
         """A digest that is equal for problems of the same observations, partitioned alike."""
         raise NotImplementedError
 
+    def has_data_of(self, other: "Reportable") -> bool:
+        """Whether this problem can tell that ``other`` describes the same observations."""
+        return self.fingerprint == other.fingerprint
+
     @property
     def title(self) -> str:
         """The call that makes the model."""

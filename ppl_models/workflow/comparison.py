@@ -84,7 +84,7 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
 def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:
     (first, reference), *others = problems.items()
     for name, problem in others:
-        if problem.fingerprint != reference.fingerprint:
+        if not (problem.has_data_of(reference) or reference.has_data_of(problem)):
             raise DataError(
                 f"{first!r} and {name!r} describe different data ({reference.n_observations} and "
                 f"{problem.n_observations} observations), so their likelihoods cannot be "
