@@ -30,7 +30,7 @@ from ppl_models.results.checks import Checks
 
 N_STARTS, N_MOVES = 24, 12
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
-_PANEL = 10
+FEWEST_SEQUENCES = 10
 # Where it saves more than a second compilation costs, the default search runs on so many rows.
 PILOT = 30_000
 
@@ -120,7 +120,7 @@ class BoundHMM(BoundSequences):
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
 
     def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
-        unit = unit or ("sequence" if len(self.rows.lengths) >= _PANEL else "step")
+        unit = unit or ("sequence" if len(self.rows.lengths) >= FEWEST_SEQUENCES else "step")
         require_known("unit", unit, UNITS)
         return UNITS[unit](self)
 
