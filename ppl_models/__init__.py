@@ -8,13 +8,11 @@ from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.model import HMM, HMMMixture
 from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
 from ppl_models.observations.emission import Emission
+from ppl_models.programs.calls import calibrate, infer, load
 from ppl_models.results.fit import Fit
-from ppl_models.results.storage import load
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.model import LDA, SupervisedLDA
-from ppl_models.workflow.calibration import calibrate
 from ppl_models.workflow.comparison import compare, select
-from ppl_models.workflow.program import infer
 
 __all__ = [
     "HMM",

@@ -1,5 +1,9 @@
 """What the library needs of NumPyro, and NumPyro does not make public."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import numpyro.distributions as dist
 from jax import Array
 from numpy.typing import ArrayLike
@@ -31,3 +35,39 @@ class ScanSubstitutions(Messenger):
         if msg["type"] == "control_flow":
             for kind, given in msg["kwargs"]["substitute_stack"][-1:]:
                 self.values = given if kind == "substitute" and isinstance(given, dict) else {}
+
+
+class ScanCall(NamedTuple):
+    """The arguments of NumPyro's ``scan``.
+
+    ``given`` names the sites to which a ``condition`` or ``substitute`` around it gives a value
+    for every step at once.
+    """
+
+    body: Callable[[Any, Any], tuple[Any, Any]]
+    init: Any
+    xs: Any
+    length: int
+    reverse: bool
+    history: int
+    given: frozenset[str]
+
+
+def replace_scan(msg: Message, run: Callable[[ScanCall], tuple[Any, Any]]) -> None:
+    """If ``msg`` is that of a ``scan``, let ``run`` give its last carry and its stacked outputs."""
+    from numpyro.contrib.control_flow.scan import scan_wrapper
+    from numpyro.ops.pytree import PytreeTrace
+
+    if msg["type"] != "control_flow" or msg["fn"] is not scan_wrapper:
+        return
+    body, init, xs, length, reverse = msg["args"]
+    length = len(jax.tree.leaves(xs)[0]) if length is None else int(length)
+    mappings = (data for _, data in msg["kwargs"]["substitute_stack"] if isinstance(data, dict))
+    given = frozenset(name for data in mappings for name in data)
+    call = ScanCall(body, init, xs, length, reverse, msg["kwargs"]["history"], given)
+
+    def scan(*_: object, **__: object) -> object:
+        carry, ys = run(call)
+        return (length, None, carry), (PytreeTrace({}), ys)
+
+    msg["fn"] = scan

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
-from numpyro import handlers
 
 from ppl_models.core.numpyro_internals import ScanSubstitutions
 
 
 def markov_scan[Step](
+    name: str,
     transition: Callable[[Array, Step], Array],
     emissions: Sequence[Callable[[Array, Step], None]],
     start: Int[Array, " sequence"],
@@ -22,29 +22,28 @@ def markov_scan[Step](
 ) -> None:
     """At each step, draw ``state = transition(previous, step)`` and call ``emission(state, step)``.
 
-    ``transition`` must have one sample site, which is the state.
+    ``transition`` must have one sample site, the state, which is called ``name``.
     """
     from numpyro.contrib.control_flow import scan
 
     enumerated = False
 
-    def advance(previous: Array, step: Step) -> tuple[Array, None]:
+    def advance(previous: Array, step: Step) -> tuple[Array, Array]:
         nonlocal enumerated
         state = transition(previous, step)
         # An enumerated state has a further axis, along which it takes every value.
         enumerated = state.ndim > start.ndim
         for emission in emissions if enumerated else ():
             emission(state, step)
-        return state, None
+        return state, state
 
     substituted = ScanSubstitutions()
-    with handlers.trace() as sites, substituted:
-        scan(advance, start, steps)
+    with substituted:
+        _, states = scan(advance, start, steps)
     if not enumerated:
-        (site,) = (site for site in sites.values() if site["type"] == "sample")
         # The same states as the scan's own, but not traced back to the chain's parameters.
-        given = substituted.values.get(site["name"])
-        is_whole = given is not None and jnp.shape(given) == site["value"].shape
-        states = given if is_whole else site["value"]
+        given = substituted.values.get(name)
+        is_whole = given is not None and jnp.shape(given) == states.shape
+        states = given if is_whole else states
         for emission in emissions:
             scan(lambda _, row: (None, emission(*row)), None, (states, steps))

@@ -64,7 +64,7 @@ def enumerated_program(data: PreparedSequences) -> None:
         partial(emission, i) for i in range(len(data.channels))
     ]
     emissions += [] if data.known is None else [known]
-    markov_scan(transition, emissions, jnp.zeros(panel.n_sequences, int), panel.steps)
+    markov_scan("state", transition, emissions, jnp.zeros(panel.n_sequences, int), panel.steps)
 
 
 def _categorical(log_probabilities: Array) -> dist.Distribution:

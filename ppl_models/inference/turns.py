@@ -1,7 +1,8 @@
 """What the engines do about angles, whose posterior repeats every turn along their coordinates."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
@@ -119,33 +120,12 @@ class Unrolled(Messenger):
             msg["fn"] = Wrapped(msg["fn"])
 
 
-@dataclass(frozen=True)
-class CircularSites:
-    """The symmetries of a user's program: those of ``labels``, and whole turns of its angles."""
+class CircularSites(Labels):
+    """The symmetries of a user's program, which include whole turns of its ``angles``."""
 
-    labels: Labels
-    angles: Mapping[str, Angles]
-
-    @classmethod
-    def of(cls, labels: Labels, sites: Mapping[str, Site]) -> "CircularSites":
-        """``sites`` are the latent ones in a trace of an `Unrolled` program."""
-        angles = {
-            name: Angles(np.ones(np.shape(site["value"]), bool), np.arange(np.size(site["value"])))
-            for name, site in sites.items()
-            if isinstance(site["fn"], Wrapped)
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """``shapes`` are those of the latent circular sites of an `Unrolled` program."""
+        self.angles = {
+            name: Angles(np.ones(shape, bool), np.arange(math.prod(shape)))
+            for name, shape in shapes.items()
         }
-        return cls(labels, angles)
-
-    def canonical(self, values: Values) -> Values:
-        return self.labels.canonical(values)
-
-    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        return self.labels.align(draws, pivot)
-
-    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
-        def on_circle(values: Values) -> Values:
-            return values | {
-                name: np.array([np.cos(values[name]), np.sin(values[name])]) for name in self.angles
-            }
-
-        return self.labels.distances([on_circle(point) for point in points], on_circle(pivot))

@@ -11,7 +11,6 @@ import numpy as np
 
 from ppl_models.core import codec, files
 from ppl_models.core.errors import DataError
-from ppl_models.results.protocol import ModelProblem
 from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
@@ -35,10 +34,6 @@ def save(fit: FitQueries[Any], path: str | os.PathLike[str]) -> None:
     """Write ``fit`` to ``path``, or raise and leave whatever is there as it was."""
     import xarray as xr
 
-    if not isinstance(fit.problem, ModelProblem):
-        raise DataError(
-            "A file cannot hold your program's code. Save the draws with fit.idata.to_netcdf(path)."
-        )
     target = files.writable_path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(
@@ -123,17 +118,7 @@ def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> FitQueries[Any]:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read a fit written by `Fit.save`. Nothing in the file is run.
-
-    Examples
-    --------
-    >>> import tempfile, ppl_models as ppl
-    >>> fit = ppl.HMM(2, "normal").fit([0.1, -0.3, 0.2, 4.1, 3.8, 4.4, 0.0, 0.4])
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     fit.save(f"{folder}/fit.nc")
-    ...     ppl.load(f"{folder}/fit.nc").params.equals(fit.params)
-    True
-    """
+    """Read a fit written by `Fit.save`. Nothing in the file is run."""
     import xarray as xr
 
     with files.file_path(path).open("rb") as file:

@@ -1,13 +1,13 @@
 """Simulation-based calibration: is the truth uniformly placed among an engine's draws?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import require_count
+from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import one_draw, pooled
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_parallel
@@ -15,6 +15,8 @@ from ppl_models.inference import engines, turns
 from ppl_models.inference.laplace import mean_of
 from ppl_models.results import canvas
 from ppl_models.results.findings import as_html
+from ppl_models.results.fit import Fit
+from ppl_models.results.protocol import Reportable
 from ppl_models.workflow.model import Model, prior_draws
 
 if TYPE_CHECKING:
@@ -104,51 +106,51 @@ class Calibration:
         )
 
 
-def calibrate(
+class Study(NamedTuple):
+    """Draws from a prior, the entries of them to rank, and ``replicate(truth, seed)``."""
+
+    truths: Values
+    varies: Mapping[str, np.ndarray]
+    layout: Layout
+    replicate: Callable[[Values, int], Reportable]
+    fit_class: type[Fit[Any]]
+
+
+def study_of(
     model: Model[Any],
     data: Any,
-    method: str = "nuts",
-    *,
-    replicates: int = 200,
-    simulate: Callable[[Any, int], Any] | None = None,
-    seed: int | None = 0,
-    progress: bool | None = None,
-    **options: Any,
-) -> Calibration:
-    """Draw parameters from the prior, simulate data, fit it, and rank the truth among the draws.
-
-    Parameters
-    ----------
-    model, data
-        ``data`` gives the shape and covariates of every replicate, and scales the weak priors once
-        for all of them. The replicates therefore share one compilation.
-    method, options
-        As for ``model.fit``. Point engines are judged by their Laplace draws.
-    simulate : callable, optional
-        ``simulate(truth, seed)`` makes one data set from ``truth``, a fit with known parameters.
-        The default is ``truth.simulate(seed=seed)``; pass another to test a misspecified model.
-
-    Examples
-    --------
-    >>> import ppl_models as ppl
-    >>> y = ppl.datasets.simulate_panel(n_subjects=1).data["rt"]
-    >>> result = ppl.calibrate(ppl.HMM(1, "normal"), y, "em", replicates=20)
-    >>> result.pit.columns.tolist()
-    ['y_loc[0]', 'y_scale[0]', 'log_likelihood']
-    """
-    require_count("replicates", replicates, 2)
-    template, rng = model.bind(data), engines.random_state(seed)
+    replicates: int,
+    simulate: Callable[[Any, int], Any] | None,
+    rng: np.random.Generator,
+) -> Study:
+    """The study of one of the library's models, with the arguments of `ppl.calibrate`."""
+    template = model.bind(data)
     truths = prior_draws(template, replicates, rng, "Calibration")
-    seeds = rng.integers(2**31, size=(replicates, 3)).tolist()
     varies = {name: p.varies for name, p in template.parameters.items()}
+
+    def replicate(truth: Values, seed: int) -> Reportable:
+        known = model.fit_class(template, truth)
+        return template.on(simulate(known, seed) if simulate else known.simulate(seed=seed))
+
+    return Study(truths, varies, template.layout, replicate, model.fit_class)
+
+
+def rank_truths(
+    study: Study,
+    method: str,
+    rng: np.random.Generator,
+    progress: bool | None,
+    options: Mapping[str, Any],
+) -> Calibration:
+    """Fit a replicate of the data for each truth, and rank the truth among the draws."""
+    truths, varies = study.truths, study.varies
+    replicates = len(next(iter(truths.values())))
+    seeds = rng.integers(2**31, size=(replicates, 3)).tolist()
 
     def replicate(i: int) -> tuple[np.ndarray, bool]:
         truth = {name: value[i] for name, value in truths.items()}
-        known = model.fit_class(template, truth)
-        problem = template.on(
-            simulate(known, seeds[i][0]) if simulate else known.simulate(seed=seeds[i][0])
-        )
-        fit = model.fit_class(problem, *engines.run(problem, method, seeds[i][1], False, **options))
+        problem = study.replicate(truth, seeds[i][0])
+        fit = study.fit_class(problem, *engines.run(problem, method, seeds[i][1], False, **options))
         draws = fit.sampled
         # The truth is aligned as one more draw, so that alignment itself is under test.
         together = {
@@ -171,7 +173,5 @@ def calibrate(
 
     with progress_bar(progress, "Calibrating", replicates) as bar:
         pit, converged = zip(*in_parallel(replicate, range(replicates)), strict=True)
-    names = [
-        entry for name, mask in varies.items() for entry in template.layout.entries(name, mask)
-    ]
+    names = [entry for name, mask in varies.items() for entry in study.layout.entries(name, mask)]
     return Calibration(pd.DataFrame(pit, columns=[*names, "log_likelihood"]), np.array(converged))

@@ -1,0 +1,1 @@
+"""A user's own NumPyro program: its discrete sites summed out, and its labels aligned."""

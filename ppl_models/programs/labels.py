@@ -1,0 +1,154 @@
+"""Undo label switching in a user's program, by the symmetries that were found in it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw
+from ppl_models.inference.alignment import Permutations
+from ppl_models.inference.target import Target
+from ppl_models.inference.turns import CircularSites
+from ppl_models.programs.bound import BoundProgram
+from ppl_models.programs.symmetries import Symmetry, exchange
+
+_MOST_SWAPS = 12
+# Modes whose log densities are this close are as high as each other, to a climb's tolerance.
+_LEVEL = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class _KnownClasses(Permutations):
+    """Permutations within classes that are already checked, of values that are already scaled."""
+
+    checked: Int[np.ndarray, " label"] = field(default_factory=lambda: np.zeros(0, int))
+
+    @functools.cached_property
+    def classes(self) -> Int[np.ndarray, " label"]:
+        return self.checked
+
+    def _are_symmetries(self, orders: Int[np.ndarray, "order label"]) -> np.ndarray:
+        return (self.checked[orders] == self.checked).all(1)
+
+    def _pack(self, values: Values) -> Values:
+        return {name: values[name] for name in self.axes}
+
+
+class _LabelSet:
+    """One `Symmetry`. A site that is mirrored gets a last axis, with its value for each label."""
+
+    def __init__(self, symmetry: Symmetry, angles: Sequence[str]) -> None:
+        self._symmetry, self._angles = symmetry, angles
+
+    def _unfolded(self, draws: Values) -> Values:
+        return {
+            name: draws[name]
+            if move.mirror is None
+            else np.stack([draws[name], move.mirror - draws[name]], -1)
+            for name, move in self._symmetry.moves.items()
+        }
+
+    def _folded(self, draws: Values) -> Values:
+        moves = self._symmetry.moves
+        return {n: x if moves[n].mirror is None else x[..., 0] for n, x in draws.items()}
+
+    def _permutations(self, draws: Values) -> Permutations:
+        moves, classes = self._symmetry.moves, self._symmetry.classes
+        axes = {
+            name: move.axes + (draws[name].ndim - 1,) * (move.mirror is not None)
+            for name, move in moves.items()
+        }
+
+        def sort_keys(values: Values) -> Float[np.ndarray, "key label"]:
+            keys = [
+                np.moveaxis(values[name], axes[name][0], -1).reshape(-1, len(classes))
+                / (np.ptp(values[name]) or 1)
+                for name in self._symmetry.ordering
+            ]
+            return np.vstack([*keys, np.zeros(len(classes))])
+
+        return _KnownClasses({}, axes, len(classes), sort_keys, checked=classes)
+
+    def canonical(self, values: Values) -> Values:
+        draws = one_draw(values)
+        point = {name: value[0] for name, value in self._unfolded(draws).items()}
+        ordered = self._folded(one_draw(self._permutations(draws).canonical(point)))
+        return values | {name: value[0] for name, value in ordered.items()}
+
+    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
+        labels, unfolded = self._permutations(draws), self._unfolded(draws)
+        scaled, target = {}, {}
+        for name, center in self._unfolded(one_draw(pivot)).items():
+            both = np.concatenate([center, unfolded[name]])
+            if name in self._angles:
+                both = np.stack([np.cos(both), np.sin(both)], -1)
+            # How much a site's sorted entries vary is its noise, whatever order they are in.
+            noise = np.sort(both.reshape(len(both), -1)).std(0).mean()
+            both = both / (noise + 1e-3 * np.ptp(both) or 1)
+            target[name], scaled[name] = both[0], both[1:]
+        _, orders = labels.align(scaled, target)
+        return draws | self._folded(labels.permute(unfolded, orders)), orders
+
+
+class ProgramLabels(CircularSites):
+    """The symmetries of a program: its sets of labels, and whole turns of its angles."""
+
+    def __init__(self, bound: BoundProgram, target: Target, symmetries: Sequence[Symmetry]) -> None:
+        sizes = {n: f.value.shape for n, f in bound.program.sites.items() if f.is_angle}
+        super().__init__(sizes)
+        self._bound, self._target, self.symmetries = bound, target, symmetries
+        self._sets = [_LabelSet(one, list(sizes)) for one in symmetries if one.permutes]
+
+    def _completed(self, values: Values) -> Values:
+        return {name: x[0] for name, x in self._bound.completed(one_draw(values)).items()}
+
+    def canonical(self, values: Values) -> Values:
+        for labels in self._sets:
+            values = labels.canonical(values)
+        return self._completed(values) if self._sets else values
+
+    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
+        """The orders of several sets of labels are side by side, and numbered on."""
+        orders = np.zeros((len(next(iter(draws.values()))), 0), int)
+        for labels in self._sets:
+            draws, own = labels.align(draws, pivot)
+            orders = np.hstack([orders, own + orders.shape[1]])
+        is_moved = (orders != np.arange(orders.shape[1])).any()
+        return self._bound.completed(draws) if is_moved else draws, orders
+
+    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
+        return np.array([self._distance(point, pivot) for point in points])
+
+    def _distance(self, point: Values, pivot: Values) -> float:
+        """How far the log density is from level between two points, in their closest arrangement.
+
+        Points of one height that hold the same numbers differ by a symmetry that no axis shows,
+        such as the exchange of two chains. They count as one, so all chains start in the same.
+        """
+        aligned, _ = self.align(one_draw(self._bound.latent(point)), pivot)
+        point = {name: value[0] for name, value in self._bound.latent(aligned).items()}
+        point |= {name: each.near(point[name], pivot[name]) for name, each in self.angles.items()}
+        a, b = self._target.unconstrain(point), self._target.unconstrain(pivot)
+        ends = [self._target.evaluate(z, jacobian=True).value for z in (a, (a + b) / 2, b)]
+        if not np.isfinite(ends).all():
+            return np.inf
+        x, y = (
+            np.sort(np.concatenate([np.ravel(values[name]) for name in point]))
+            for values in (point, pivot)
+        )
+        is_twin = abs(ends[0] - ends[2]) < _LEVEL and np.allclose(x, y, rtol=0.01, atol=0.01)
+        return 0.0 if is_twin else float(np.ptp(ends))
+
+    def swapped(self, values: Values, rng: np.random.Generator) -> list[Values]:
+        """Starts in which two labels that the program tells apart have changed places."""
+        starts = [
+            symmetry.applied(self._bound.latent(values), exchange(len(symmetry.classes), i, j))
+            for symmetry in self.symmetries
+            for i, j in itertools.combinations(range(len(symmetry.classes)), 2)
+            if symmetry.classes[i] != symmetry.classes[j]
+        ]
+        return [starts[i] for i in rng.permutation(len(starts))[:_MOST_SWAPS]]

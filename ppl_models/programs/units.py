@@ -1,0 +1,252 @@
+"""The log-likelihood of each unit that cross-validation leaves out, with the states summed out.
+
+The units are those of the library's own models. Each function here can be traced.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import Values
+from ppl_models.programs.chains import CarriedChain
+from ppl_models.programs.densities import observations
+from ppl_models.programs.elimination import log_total
+from ppl_models.programs.enumeration import factor_graph
+from ppl_models.programs.factors import (
+    TIME,
+    FactorGraph,
+    LogFactor,
+    Meaning,
+    Plate,
+    added,
+    sizes_of,
+    variables_of,
+)
+from ppl_models.programs.sites import SurveyedProgram
+from ppl_models.programs.states import stand_in
+from ppl_models.results.checks import STEP_AHEAD
+
+ROW, SEQUENCE, STEP = "row", "sequence", "step"
+# A state this much less likely than the best, in log density, is counted as no less likely still.
+# Its posterior probability then stays a number, from which the observation can be divided out.
+_FLOOR = -300.0
+_MOST_LAGS = 4
+
+
+class Scores(NamedTuple):
+    """The log-likelihood of each unit, and whether it has any data."""
+
+    log_likelihood: Float[Array, "*unit"]
+    present: Bool[Array, "*unit"]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Sites that hidden variables join together. The cells of ``plates`` are independent."""
+
+    factors: list[LogFactor]
+    present: list[LogFactor]
+    plates: tuple[Plate, ...]
+
+    @property
+    def observed(self) -> list[LogFactor]:
+        return [factor for factor in self.factors if factor.meaning is Meaning.OBSERVED]
+
+    @property
+    def has_steps(self) -> bool:
+        return any(factor.step is not None for factor in self.observed)
+
+
+def clusters(graph: FactorGraph) -> dict[str, Cluster]:
+    """Each cluster that has data, under the name of its first observed site.
+
+    A site that reads no state is part of the same rows as a discrete site whose plates it is in.
+    """
+    links = [{f.site, *(variable.site for variable in f.hidden)} for f in graph.factors]
+    for name, site in graph.sites.items():
+        if not site.inside:
+            links += [
+                {name, factor.site}
+                for factor in graph.factors
+                if (site.plates and set(site.plates) <= set(factor.plates) and not factor.hidden)
+                or graph.scans.get(factor.site, "") == graph.scans.get(name)
+            ]
+    groups: list[set[str]] = []
+    for link in links:
+        joined = link.union(*(group for group in groups if group & link))
+        groups = [*(group for group in groups if not group & link), joined]
+    found = {}
+    for site_name in dict.fromkeys(factor.site for factor in graph.present):
+        if group := next((group for group in groups if site_name in group), None):
+            groups.remove(group)
+            factors = [factor for factor in graph.factors if factor.site in group]
+            shared = set.intersection(*(set(factor.plates) for factor in _spanning(factors)))
+            plates = tuple(sorted(plate for plate in shared if plate.dim != TIME))
+            present = [factor for factor in graph.present if factor.site in group]
+            found[site_name] = Cluster(factors, present, plates)
+    return found
+
+
+def _spanning(factors: list[LogFactor]) -> list[LogFactor]:
+    """Factors whose common plates are those of the cluster: one for each variable, if any."""
+    return [LogFactor(jnp.zeros(()), (), v.plates) for v in variables_of(factors)] or factors
+
+
+def _scores(program: SurveyedProgram, values: Values, unit: str) -> dict[str, Scores]:
+    """For each cluster, log p(unit | other units), or given the earlier steps for `STEP_AHEAD`."""
+    scores = {}
+    for name, cluster in clusters(factor_graph(program, values)).items():
+        if not variables_of(cluster.factors):
+            scores[name] = _of_lone_site(program, name, cluster)
+        elif cluster.has_steps and unit != SEQUENCE:
+            scores[name] = _of_steps(cluster, ahead=unit == STEP_AHEAD)
+        elif cluster.plates or cluster.has_steps:
+            log_likelihood = log_total(cluster.factors, cluster.plates)
+            scores[name] = Scores(log_likelihood, log_total(cluster.present, cluster.plates) > 0)
+        else:
+            scores |= _of_rows_with_one_state(cluster)
+    return scores
+
+
+def log_likelihoods(program: SurveyedProgram, values: Values, unit: str) -> Values:
+    return {name: own.log_likelihood for name, own in _scores(program, values, unit).items()}
+
+
+def presence(program: SurveyedProgram, _: None, unit: str) -> dict[str, Bool[Array, "*unit"]]:
+    scores = _scores(program, stand_in(program), unit)
+    return {name: own.present for name, own in scores.items()}
+
+
+def _in_time(parts: Sequence[Array], plates: Sequence[Sequence[Plate]]) -> Float[Array, "step ..."]:
+    """Arrays of single steps and of whole tails, end to end."""
+    pairs = zip(parts, plates, strict=True)
+    return jnp.concatenate([x if own and own[0].dim == TIME else x[None] for x, own in pairs])
+
+
+def _of_lone_site(program: SurveyedProgram, name: str, cluster: Cluster) -> Scores:
+    facts = program.sites[name]
+
+    def cells(factors: list[LogFactor]) -> Array:
+        whole = _in_time([f.filled() for f in factors], [f.plates for f in factors])
+        return whole.reshape(facts.steps + facts.batch)
+
+    return Scores(cells(cluster.factors), cells(cluster.present) > 0)
+
+
+def _by_step(factors: Sequence[LogFactor]) -> list[list[LogFactor]]:
+    """The factors of each step of a head, of each tail, and of each stretch outside a scan."""
+    return [list(own) for _, own in itertools.groupby(factors, lambda factor: factor.step)]
+
+
+def _of_steps(cluster: Cluster, ahead: bool) -> Scores:
+    """Arrays are ``[*sequence, step]``, which is the order of a hidden Markov model's rows."""
+    pieces, present = _by_step(cluster.observed), _by_step(cluster.present)
+    ahead = ahead and bool(CarriedChain.all_in(cluster.factors))
+    inner = {plate for v in variables_of(cluster.observed) for plate in v.plates}
+    shared = cluster.plates if ahead else tuple(sorted({*cluster.plates, *inner}))
+    plates = [(*(p for p in piece[0].plates if p.dim == TIME), *shared) for piece in pieces]
+    if any(
+        set(own) - set(f.plates) for piece, own in zip(pieces, plates, strict=True) for f in piece
+    ):
+        raise DataError(
+            "This program's steps cannot be left out one by one, since its observed sites are in "
+            "different plates. Use loo(unit='sequence')."
+        )
+    if ahead:
+        totals = _in_time(_running_totals(cluster, pieces, plates), plates)
+        log_likelihood = jnp.diff(totals, axis=0, prepend=0)
+    else:
+        log_likelihood = _in_time(_given_the_rest(cluster, pieces, plates), plates)
+    counts = _in_time([log_total(*pair) for pair in zip(present, plates, strict=True)], plates)
+    return Scores(jnp.moveaxis(log_likelihood, 0, -1), jnp.moveaxis(counts, 0, -1) > 0)
+
+
+def _running_totals(
+    cluster: Cluster, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
+) -> list[Array]:
+    """The log-likelihood up to each piece. The factors are in the order of the program's run."""
+    totals = []
+    for piece, own in zip(pieces, plates, strict=True):
+        end = cluster.factors.index(piece[-1]) + 1
+        # A step may draw a state after its last observation, and the chain needs it.
+        rest = itertools.takewhile(lambda f: f.step == piece[0].step, cluster.factors[end:])
+        totals.append(log_total([*cluster.factors[:end], *rest], own))
+    return totals
+
+
+def _given_the_rest(
+    cluster: Cluster, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
+) -> list[Array]:
+    """log p(cell | all others), which is -log E[1 / p(cell | states)] under the posterior."""
+    merged = [
+        added([factor.summed_to(own) for factor in piece])
+        for piece, own in zip(pieces, plates, strict=True)
+    ]
+    others = [f for f in cluster.factors if not any(f in piece for piece in pieces)]
+    axes = [tuple(range(len(factor.hidden))) for factor in merged]
+    tops = [factor.filled().max(own) for factor, own in zip(merged, axes, strict=True)]
+    relative = [jnp.maximum(f.filled() - top, _FLOOR) for f, top in zip(merged, tops, strict=True)]
+
+    def total(tables: list[Array]) -> Array:
+        pairs = zip(merged, tables, strict=True)
+        return log_total([*others, *(replace(factor, table=table) for factor, table in pairs)])
+
+    return [
+        top - jnp.log((posterior * jnp.exp(-table)).sum(own))
+        for top, posterior, table, own in zip(
+            tops, jax.grad(total)(relative), relative, axes, strict=True
+        )
+    ]
+
+
+def _of_rows_with_one_state(cluster: Cluster) -> dict[str, Scores]:
+    """Where all rows share a variable, such as a change point, each site's cells are the units."""
+    observed = cluster.observed
+    scores = _given_the_rest(cluster, [[f] for f in observed], [f.plates for f in observed])
+    return {
+        factor.site: Scores(score, present.filled() > 0)
+        for factor, score, present in zip(observed, scores, cluster.present, strict=True)
+    }
+
+
+def n_sequences(graph: FactorGraph) -> int | None:
+    """The fewest independent sequences in any cluster with states over time; None without one."""
+    counts = [
+        math.prod(sizes_of(cluster.plates))
+        for cluster in clusters(graph).values()
+        if cluster.has_steps and variables_of(cluster.factors)
+    ]
+    return min(counts, default=None)
+
+
+def feeds_forward(program: SurveyedProgram, _: None) -> Bool[Array, ""]:
+    """Whether a later step seems to read an observation, so that it cannot be left out alone.
+
+    It does if a scan carries real numbers or the observation, or takes its lags as an input.
+    """
+    graph = factor_graph(program, stand_in(program))
+    found = jnp.asarray(any(leaf.dtype.kind == "f" for leaf in graph.carried))
+    for name, (y, is_seen) in observations(program, None).items():
+        if not program.sites[name].steps or len(y) <= _MOST_LAGS:
+            continue
+        y, is_seen = (part.reshape(len(y), -1)[:, :1] for part in (y, is_seen & ~jnp.isnan(y)))
+        copies = [(x, slice(-len(x), None)) for x in graph.carried if len(x) < len(y)]
+        copies += [
+            (x[lag:], slice(-lag))
+            for x in graph.inputs
+            for lag in range(1, _MOST_LAGS + 1)
+            if len(x) == len(y)
+        ]
+        for x, steps in copies:
+            # The cell after a sequence's last is padding, and need not hold the lag.
+            counts = is_seen[steps] & is_seen[-len(x) :]
+            found |= ((x.reshape(len(x), -1) == y[steps]) | ~counts).all(0).any()
+    return found
