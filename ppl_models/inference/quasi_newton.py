@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_models.core.parameters import Values
+from ppl_models.execution.blas import one_blas_thread
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar
 from ppl_models.execution.workers import check_stop
@@ -63,9 +64,10 @@ def _lbfgs(
             bar.update()
 
     options = {"maxiter": max_iter, "maxcor": 30, "ftol": 0, "gtol": np.sqrt(gain / len(end))}
-    minimize(
-        loss, np.zeros(len(end)), jac=True, method="L-BFGS-B", callback=record, options=options
-    )
+    with one_blas_thread():
+        minimize(
+            loss, np.zeros(len(end)), jac=True, method="L-BFGS-B", callback=record, options=options
+        )
     if len(path) == length:
         path.append(path[-1])
     return end
