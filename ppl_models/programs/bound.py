@@ -27,7 +27,7 @@ type ProgramFunction = Callable[..., Tree]
 
 _ONLY_FUNSOR = (
     "Only funsor can sum out this program's discrete sites, and it gives nothing but their total. "
-    "Put the sites that one scan carries in the same plates."
+    "Write a long loop over discrete sites as a scan."
 )
 
 

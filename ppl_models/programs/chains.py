@@ -25,6 +25,7 @@ from ppl_models.programs.factors import (
     LogFactor,
     Plate,
     added,
+    connected,
     sizes_of,
     variables_of,
 )
@@ -44,14 +45,21 @@ class CarriedChain:
 
     @classmethod
     def all_in(cls, factors: Sequence[LogFactor]) -> list[Self]:
-        depths: dict[Plate, dict[Hidden, int]] = {}
+        """The chains in some factors. Carried sites are in one chain if a factor joins them."""
+        depths: dict[Hidden, int] = {}
         for variable in variables_of(factors):
             if variable.time and variable.lag:
-                own, present = depths.setdefault(variable.time, {}), variable._replace(lag=0)
-                own[present] = max(own.get(present, 0), variable.lag)
+                present = variable._replace(lag=0)
+                depths[present] = max(depths.get(present, 0), variable.lag)
+        # The first steps join sites too, which is why their names are compared.
+        groups = connected({v.site for v in f.hidden if v.time or v.lag} for f in factors)
+        chains = [[v for v in depths if v.site in group] for group in groups]
         return [
-            cls(time, tuple(v._replace(lag=lag + 1) for v, n in own.items() for lag in range(n)))
-            for time, own in depths.items()
+            cls(
+                own[0].cells[0], tuple(v._replace(lag=i + 1) for v in own for i in range(depths[v]))
+            )
+            for own in chains
+            if own
         ]
 
     @property
@@ -78,7 +86,7 @@ class CarriedChain:
 
     def can_sum(self, factors: Sequence[LogFactor]) -> bool:
         """Whether, given the other variables of these factors, the sequences are independent."""
-        return all(variable.plates == self.plates for variable in self.previous) and all(
+        return all(v.cells == (self.time, *self.plates) for v in self.previous) and all(
             set(other.cells) <= set(self.plates) for other in self.others_in(factors)
         )
 

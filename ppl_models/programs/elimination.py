@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl_models.core.arrays import IMPOSSIBLE
+from ppl_models.core.errors import DataError, listed
 from ppl_models.core.layouts import fold, once
 from ppl_models.programs.chains import CarriedChain
-from ppl_models.programs.enumeration import Intractable
 from ppl_models.programs.factors import Assignment, Hidden, LogFactor, Plate, added, variables_of
 
 
@@ -67,7 +67,13 @@ def _next(factors: list[LogFactor]) -> _Elimination:
         own = [factor for factor in factors if not chain.variables.isdisjoint(factor.hidden)]
         if chain.can_sum(own):
             return _Elimination(chain, own)
-    raise Intractable
+    sites = dict.fromkeys(variable.site for variable in holding)
+    raise DataError(
+        f"The discrete sites {listed(sites)} cannot be summed out, because the cells of a plate "
+        "are not independent given the sites outside it. That happens when a site reads two "
+        "plates that are not nested, or when a scan's states in a plate read another that changes "
+        "outside it. Put the sites in the same plates, or write a short plate out as a loop."
+    )
 
 
 def _eliminate(

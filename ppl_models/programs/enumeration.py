@@ -44,7 +44,7 @@ type Purpose = Literal["density", "decoding", "labels"]
 
 
 class Intractable(Exception):
-    """The discrete sites are joined in a way that the library's own sums do not cover."""
+    """The discrete sites cannot each have an axis, so only funsor can sum them out."""
 
 
 def factor_graph(
@@ -218,7 +218,10 @@ class _Enumeration(runs.Run):
         table = table.transpose([axes.index(axis) for axis in (*hidden, *held)])
         every = tuple(sorted({*held, *plates.values()}))
         table = LogFactor(table, hidden, held).aligned(hidden, every)
-        if meaning is not Meaning.PRESENT:
+        if meaning is Meaning.PRESENT:
+            # NumPyro spreads a mask over the enumerated axes too.
+            table, hidden = table[(0,) * len(hidden)], ()
+        else:
             self._require_independent(name, hidden, every)
         step = -self._lag if self.scans else step
         self.factors.append(LogFactor(table, hidden, every, name, meaning, step))

@@ -118,6 +118,15 @@ def variables_of(factors: Iterable[LogFactor]) -> tuple[Hidden, ...]:
     return tuple(dict.fromkeys(variable for factor in factors for variable in factor.hidden))
 
 
+def connected(links: Iterable[set[str]]) -> list[set[str]]:
+    """The groups of names that these links join, directly or through others."""
+    groups: list[set[str]] = []
+    for link in filter(None, links):
+        joined = link.union(*(group for group in groups if group & link))
+        groups = [*(group for group in groups if not group & link), joined]
+    return groups
+
+
 def added(factors: Sequence[LogFactor], first: Sequence[Hidden] = ()) -> LogFactor:
     """The sum of some factors, cell by cell. The axes of ``first`` come first."""
     hidden = tuple(dict.fromkeys([*first, *variables_of(factors)]))

@@ -72,7 +72,7 @@ class SavedProgram(Reportable):
         args, kwargs = given if any(given) else self._stored_for(program)
         problem = ProgramProblem(program, args, kwargs, self.label_axes)
         if problem.layout != self.layout or not np.allclose(
-            _log_density(problem, values), self.log_density, rtol=1e-6, equal_nan=True
+            _log_density(problem, values), self.log_density, rtol=1e-5, equal_nan=True
         ):
             raise DataError(
                 f"This is not the program, or not the data, with which {self.name} was fitted: its "

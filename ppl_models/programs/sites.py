@@ -69,7 +69,11 @@ class SurveyedProgram:
         own_scans = any(facts.steps or facts.role is Role.DISCRETE for facts in latent)
         if not own_scans and any(facts.steps for facts in sites.values()):
             # Only NumPyro's own scan lets a mask or a scale around it have an axis of steps.
-            sites = _survey(call, own_scans=False)
+            # It refuses some programs, such as one that is conditioned on a NumPy array.
+            try:
+                sites = _survey(call, own_scans=False)
+            except TypeError:
+                own_scans = True
         program = cls(call, sites, own_scans, {})
         if program.named(Role.DISCRETE) or any(name.endswith(UNOBSERVED) for name in sites):
             program = replace(program, sites=_with_parents(program))

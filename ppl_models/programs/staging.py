@@ -19,6 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import PyTreeDef
 
 from ppl_models.core.arrays import Tree
+from ppl_models.core.errors import DataError
 from ppl_models.execution.constants import own_constants
 from ppl_models.execution.mapping import chunks_over_draws, mean_over_draws, one_draw, over_draws
 from ppl_models.execution.runtime import TRACING, on_device, scope
@@ -74,7 +75,12 @@ class Staged(NamedTuple):
 def _trace(function: Callable[..., Tree], *inputs: Tree) -> tuple[core.Jaxpr, list[Any], Tree]:
     """The trace, whose first arguments are the arrays that follow it, and its result's shapes."""
     with scope(), TRACING, own_constants():
-        closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*inputs)
+        try:
+            traced = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
+            closed, shapes = traced(*inputs)
+        except DataError as error:
+            # JAX adds a note on its own frames, which would bury the remedy.
+            raise DataError(*error.args) from None
     jaxpr = closed.jaxpr
     arguments = [*jaxpr.constvars, *jaxpr.invars]
     return jaxpr.replace(constvars=[], invars=arguments), list(closed.consts), shapes

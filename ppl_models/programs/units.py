@@ -27,6 +27,7 @@ from ppl_models.programs.factors import (
     Meaning,
     Plate,
     added,
+    connected,
     sizes_of,
     variables_of,
 )
@@ -79,11 +80,7 @@ def clusters(graph: FactorGraph) -> dict[str, Cluster]:
                 if (site.plates and set(site.plates) <= set(factor.plates) and not factor.hidden)
                 or graph.scans.get(factor.site, "") == graph.scans.get(name)
             ]
-    groups: list[set[str]] = []
-    for link in links:
-        joined = link.union(*(group for group in groups if group & link))
-        groups = [*(group for group in groups if not group & link), joined]
-    found = {}
+    groups, found = connected(links), {}
     for site_name in dict.fromkeys(factor.site for factor in graph.present):
         if group := next((group for group in groups if site_name in group), None):
             groups.remove(group)

@@ -12,6 +12,7 @@ from numpyro.contrib import funsor
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 from scipy.special import logsumexp, softmax
+from scipy.stats import norm
 
 import ppl_models as ppl
 from ppl_models.distributions import DeepMixture, HiddenMarkov
@@ -19,7 +20,7 @@ from ppl_models.execution.mapping import one_draw
 from ppl_models.programs.fit import ProgramFit
 from ppl_models.programs.problem import ProgramProblem
 from tests.programs import textbook as book
-from tests.programs.textbook import PARALLEL, brute_force
+from tests.programs.textbook import brute_force
 
 RNG = np.random.default_rng(0)
 Y, X = RNG.normal(0, 1.5, (2, 8, 3))
@@ -88,6 +89,9 @@ def solved(name):
     fit = at_random(program)
     values, parts = brute_force(program, fit.problem.bound.latent(fit.values), sizes)
     joint = sum(part.reshape(len(part), -1).sum(1) for part in parts.values())
+    if name == "clustered":
+        # A reversed scan reads substituted values in the order of its own steps.
+        values |= {site: values[site][:, ::-1] for site in ("z", "outlier")}
     return fit, values, parts, joint - np.log(repeats)
 
 
@@ -239,21 +243,23 @@ def test_the_components_inside_a_mixture_distribution_are_decoded(family):
 
 @pytest.mark.slow
 def test_obs_mask_leaves_out_missing_data_and_keeps_known_labels():
-    y, seen, labels = Y[:, 0], Y[:, 1] > -1, np.array([0, 1, 1, 0, 0, 1, 0, 1])
+    y, seen, labels = Y[:, 0], np.arange(8) % 3 != 1, np.array([0, 1, 1, 0, 0, 1, 0, 1])
     is_known = np.arange(8) < 3
 
     def program():
         weights, loc = book.simplexes("weights", 2), book.normals("loc", 5, 2)
         with numpyro.plate("row", 8):
             prior = dist.Categorical(weights)
-            z = numpyro.sample("z", prior, obs=labels, obs_mask=is_known, infer=PARALLEL)
+            z = numpyro.sample(
+                "z", prior, obs=labels, obs_mask=is_known, infer={"enumerate": "parallel"}
+            )
             numpyro.sample("y", dist.Normal(loc[z]), obs=np.where(seen, y, np.nan), obs_mask=seen)
 
     fit = at_random(program)
     densities = -((y[:, None] - fit.values["loc"]) ** 2 + np.log(2 * np.pi)) / 2
     joint = np.log(fit.values["weights"]) + seen[:, None] * densities
     joint[is_known[:, None] & (labels[:, None] != np.arange(2))] = -np.inf
-    assert set(fit.values) == {"weights", "loc"} and not seen.all() and not fit.label_axes
+    assert set(fit.values) == {"weights", "loc"} and not fit.label_axes
     assert fit.log_likelihood == pytest.approx(logsumexp(joint, 1).sum())
     np.testing.assert_allclose(fit.probabilities("z"), softmax(joint, 1), atol=1e-12)
     np.testing.assert_array_equal(fit.decode("z"), joint.argmax(1))
@@ -274,10 +280,9 @@ def test_a_first_state_in_int32_serves():
 
 
 @pytest.mark.slow
-def test_funsor_sums_what_the_kernel_cannot():
+def test_two_chains_of_one_scan_can_be_in_different_plates():
     @funsor.config_enumerate
     def program():
-        """Two chains of one scan, in different plates."""
         moves, loc = book.simplexes("moves", 2, 2), book.normals("loc", 5, 2)
 
         def step(previous, y):
@@ -294,3 +299,21 @@ def test_funsor_sums_what_the_kernel_cannot():
     _, parts = brute_force(program, fit.values, {"alone": ((3,), TWO), "z": ((3, 2), TWO)})
     joint = sum(part.reshape(len(part), -1).sum(1) for part in parts.values())
     assert fit.log_likelihood == pytest.approx(logsumexp(joint))
+
+
+@pytest.mark.slow
+def test_funsor_sums_a_program_that_has_too_many_axes():
+    y = LONG[:26, 0]
+
+    def program():
+        book.looped_hmm(y)
+        scan(lambda _, x: (None, numpyro.sample("x", dist.Normal(), obs=x)), None, y)
+
+    fit = at_random(program)
+    moves, loc = fit.values["moves"], fit.values["loc"]
+    known = ppl.HMM(2, "normal").with_params(
+        initial=moves[0], transition=moves, y_loc=loc, y_scale=1.0
+    )
+    assert fit.log_likelihood == pytest.approx(known.score(y) + norm.logpdf(y).sum())
+    with pytest.raises(ppl.DataError, match="Only funsor"):
+        fit.decode("z_3")

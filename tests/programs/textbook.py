@@ -10,8 +10,6 @@ from numpyro.contrib.control_flow import scan
 from numpyro.contrib.funsor import config_enumerate, markov
 from numpyro.ops.indexing import Vindex
 
-PARALLEL = {"enumerate": "parallel"}
-
 
 def simplexes(name, *shape):
     return sample(name, dist.Dirichlet(jnp.ones(shape)).to_event(len(shape) - 1))
@@ -41,14 +39,14 @@ def normal_mixture(y, k=3):
         loc = sample("loc", dist.Normal(0, 10))
         scale = sample("scale", dist.LogNormal(0, 1))
     with plate("row", len(y)):
-        z = sample("z", dist.Categorical(weights), infer=PARALLEL)
+        z = sample("z", dist.Categorical(weights), infer={"enumerate": "parallel"})
         sample("y", dist.Normal(loc[z], scale[z]), obs=y)
 
 
 def coin_mixture(y):
     share, loc = sample("share", dist.Beta(2, 2)), normals("loc", 10, 2)
     with plate("row", len(y)):
-        z = sample("z", dist.Bernoulli(share), infer=PARALLEL)
+        z = sample("z", dist.Bernoulli(share), infer={"enumerate": "parallel"})
         sample("y", dist.Normal(loc[z], 1), obs=y)
 
 
@@ -56,7 +54,7 @@ def latent_classes(answers, seen, k=2):
     weights = simplexes("weights", k)
     p = sample("p", dist.Beta(2, 2).expand([k, answers.shape[1]]).to_event(2))
     with plate("row", len(answers), dim=-2):
-        z = sample("z", dist.Categorical(weights), infer=PARALLEL)
+        z = sample("z", dist.Categorical(weights), infer={"enumerate": "parallel"})
         with plate("item", answers.shape[1], dim=-1) as item, handlers.mask(mask=seen):
             sample("answers", dist.Bernoulli(Vindex(p)[z, item]), obs=answers)
 
@@ -65,15 +63,15 @@ def nested_mixture(y):
     """Each group has a kind, and each of its rows a component given that kind."""
     kinds, within, loc = simplexes("kinds", 2), simplexes("within", 2, 3), normals("loc", 5, 3)
     with plate("group", y.shape[0], dim=-2):
-        kind = sample("kind", dist.Categorical(kinds), infer=PARALLEL)
+        kind = sample("kind", dist.Categorical(kinds), infer={"enumerate": "parallel"})
         with plate("row", y.shape[1], dim=-1):
-            z = sample("z", dist.Categorical(within[kind]), infer=PARALLEL)
+            z = sample("z", dist.Categorical(within[kind]), infer={"enumerate": "parallel"})
             sample("y", dist.Normal(loc[z], 1), obs=y)
 
 
 def change_point(counts):
     rates = sample("rates", dist.Exponential(0.2).expand([2]).to_event(1))
-    year = sample("year", dist.DiscreteUniform(1, len(counts) - 1), infer=PARALLEL)
+    year = sample("year", dist.DiscreteUniform(1, len(counts) - 1), infer={"enumerate": "parallel"})
     with plate("time", len(counts)) as t:
         sample("counts", dist.Poisson(jnp.where(t < year, rates[0], rates[1])), obs=counts)
 
@@ -86,11 +84,11 @@ def hmm(y, k=2):
         scale = sample("scale", dist.LogNormal(0, 1))
 
     def step(previous, y):
-        z = sample("z", dist.Categorical(moves[previous]), infer=PARALLEL)
+        z = sample("z", dist.Categorical(moves[previous]), infer={"enumerate": "parallel"})
         sample("y", dist.Normal(loc[z], scale[z]), obs=y)
         return z, z
 
-    first = sample("z_0", dist.Categorical(initial), infer=PARALLEL)
+    first = sample("z_0", dist.Categorical(initial), infer={"enumerate": "parallel"})
     sample("y_0", dist.Normal(loc[first], scale[first]), obs=y[0])
     _, states = scan(step, first, y[1:])
     numpyro.deterministic("states", states)
@@ -107,7 +105,7 @@ def covariate_hmm(y, x, lengths, k=2):
         with plate("sequence", len(lengths)), handlers.mask(mask=t < lengths):
             moving = intercept[previous] + slope[previous] * x[:, None]
             logits = jnp.where(t == 0, jnp.log(initial), moving)
-            z = sample("z", dist.Categorical(logits=logits), infer=PARALLEL)
+            z = sample("z", dist.Categorical(logits=logits), infer={"enumerate": "parallel"})
             sample("y", dist.Normal(loc[z], scale), obs=y)
         return (z, t + 1), None
 
@@ -121,10 +119,14 @@ def autoregressive_hmm(y, k=2):
 
     def step(carry, y):
         previous, lagged = carry
-        z = sample("z", dist.Categorical(moves[previous]), infer=PARALLEL)
+        z = sample("z", dist.Categorical(moves[previous]), infer={"enumerate": "parallel"})
         return (z, sample("y", dist.Normal(level[z] + phi[z] * lagged, scale), obs=y)), None
 
-    scan(step, (sample("z_0", dist.Categorical(jnp.ones(k) / k), infer=PARALLEL), 0.0), y)
+    scan(
+        step,
+        (sample("z_0", dist.Categorical(jnp.ones(k) / k), infer={"enumerate": "parallel"}), 0.0),
+        y,
+    )
 
 
 @config_enumerate
@@ -155,7 +157,7 @@ def second_order_hmm(y, k=2, history=2):
     def step(carry, row):
         (older, previous), (t, y) = carry, row
         probs = jnp.where(t < 2, 1 / k, Vindex(moves)[older, previous])
-        z = sample("z", dist.Categorical(probs), infer=PARALLEL)
+        z = sample("z", dist.Categorical(probs), infer={"enumerate": "parallel"})
         sample("y", dist.Normal(loc[z], scale), obs=y)
         return (previous, z), None
 
@@ -171,7 +173,7 @@ def tones(sequences, lengths, k=3, dtype=int):
     def step(carry, y):
         previous, t = carry
         with plate("sequences", n, dim=-2), handlers.mask(mask=(t < lengths)[..., None]):
-            x = sample("x", dist.Categorical(probs_x[previous]), infer=PARALLEL)
+            x = sample("x", dist.Categorical(probs_x[previous]), infer={"enumerate": "parallel"})
             with plate("tones", n_tones, dim=-1):
                 sample("y", dist.Bernoulli(probs_y[x.squeeze(-1)]), obs=y)
         return (x, t + 1), None
