@@ -53,6 +53,13 @@ def test_a_folder_imports_only_the_layers_below_it(folder):
     assert used <= {folder, *below}
 
 
+def test_users_programs_lie_above_the_families_and_nothing_above_them():
+    inside = set((PACKAGE / "programs").rglob("*.py"))
+    assert any(name.startswith("ppl_models.hmm.kernel") for name in imports(inside))
+    others = set(PACKAGE.rglob("*.py")) - inside - {PACKAGE / "__init__.py"}
+    assert not [name for name in imports(others) if name.startswith("ppl_models.programs.")]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_are_pure_jax(family):
     paths = [*(PACKAGE / family).glob("kernel/*.py"), *(PACKAGE / family).glob("gaussian/*.py")]

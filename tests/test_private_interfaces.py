@@ -15,7 +15,7 @@ from arviz_stats.utils import ELPDDataLOO
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
-from ppl_models.core.numpyro_internals import ScanSubstitutions, mask_of, pytree_fields
+from ppl_models.core.numpyro_internals import ScanSubstitutions, mask_of, pytree_fields, replace_scan
 from ppl_models.core.parameters.priors import in_order
 from ppl_models.execution import internals
 from ppl_models.inference.nuts.kernel import Position, Tuning, no_u_turn
@@ -35,6 +35,15 @@ def test_numpyro_scan_lists_its_substitute_stack():
     with handlers.substitute(data=given), recorder:
         scan(lambda *_: (None, numpyro.sample("x", dist.Normal())), None, None, length=3)
     assert recorder.values is given
+
+
+def test_numpyro_scan_is_a_message_whose_function_a_handler_can_replace():
+    class Replacing(numpyro.primitives.Messenger):
+        def process_message(self, msg):
+            replace_scan(msg, lambda call: (call.init, call[3:]))
+
+    with Replacing(), handlers.condition(data={"x": 0}):
+        assert scan(None, 7, np.zeros(3), history=2) == (7, (3, False, 2, {"x"}))
 
 
 def test_numpyro_flattens_by_gather_pytree_data_fields():

@@ -137,8 +137,8 @@ def test_the_enumerated_lda_agrees_with_its_model():
     model = ppl.LDA(2, alpha=0.8, beta=0.8)
     ours = ppl.infer(model.enumerated_program, model.prepare(counts))
     theirs = model.fit(counts, "nuts")
-    order = int(np.sign(np.ptp(ours.values["topics"][:, 0] - theirs.values["topics"][:, 0]) < 0.2))
-    step = 1 if order else -1
+    # The model and the program put their topics in order by different rules.
+    step = 1 if np.allclose(ours.values["topics"], theirs.values["topics"], atol=0.1) else -1
     flips = {"topics": lambda x: x[:, :, ::step], "proportions": lambda x: x[..., ::step]}
     assert ours.converged and {"topics", "proportions"} <= ours.label_axes[0].keys()
     agree(ours, theirs, flips)
