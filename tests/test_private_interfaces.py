@@ -15,7 +15,12 @@ from arviz_stats.utils import ELPDDataLOO
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
-from ppl_models.core.numpyro_internals import ScanSubstitutions, mask_of, pytree_fields, replace_scan
+from ppl_models.core.numpyro_internals import (
+    ScanSubstitutions,
+    mask_of,
+    pytree_fields,
+    replace_scan,
+)
 from ppl_models.core.parameters.priors import in_order
 from ppl_models.execution import internals
 from ppl_models.inference.nuts.kernel import Position, Tuning, no_u_turn

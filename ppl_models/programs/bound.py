@@ -14,7 +14,7 @@ from jaxtyping import Bool
 from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
-from ppl_models.programs import densities, staging, states, units
+from ppl_models.programs import densities, staging, units
 from ppl_models.programs.chains import CarriedChain
 from ppl_models.programs.elimination import log_total
 from ppl_models.programs.enumeration import Intractable, factor_graph
@@ -60,7 +60,7 @@ def _structure(program: SurveyedProgram) -> Structure:
     found = [Structure({}, None, False)]
 
     def run() -> None:
-        graph = factor_graph(program, states.stand_in(program))
+        graph = factor_graph(program, program.stand_in())
         log_total(graph.factors)
         hidden = {}
         for name, site in graph.sites.items():

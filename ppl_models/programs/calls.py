@@ -84,7 +84,7 @@ def infer(
     problem, options = _problem(program, args, kwargs, method)
     if problem.label_axes is not None:
         # A mistake in labels= is refused before the search.
-        _ = problem.labels
+        _ = problem.labels.symmetries
     fit = ProgramFit(problem, *engines.run(problem, method, seed, progress, **options))
     fit.announce()
     return fit
@@ -182,7 +182,7 @@ def _study_of(
     )
 
     def replicate(truth: Values, seed: int) -> ProgramProblem:
-        drawn = bound.at(densities.replicates, (bound.latent(truth), np.int64(seed)))
+        drawn = bound.at(densities.replicates, (bound.latent(truth), np.int64(seed)), True)
         given = simulate(ProgramFit(template, truth), seed) if simulate else {}
         for name in given:
             require_known("observed site", name, drawn)

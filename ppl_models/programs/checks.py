@@ -66,7 +66,9 @@ class ProgramChecks(Checks[Problem]):
         return self._bound.chunks(units.log_likelihoods, self._bound.latent(draws), self.unit)
 
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
-        return self._bound.over(densities.replicates, (self._bound.latent(draws), seeds))
+        # In a regression, an observed site that another reads is a covariate, and stays as it is.
+        onward = self._bound.program.own_scans
+        return self._bound.over(densities.replicates, (self._bound.latent(draws), seeds), onward)
 
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         return self.replicate_rows(draws, seeds)

@@ -146,11 +146,16 @@ def observations(program: SurveyedProgram, _: Tree) -> dict[str, tuple[Array, Ar
     return program.read(program.named(Role.OBSERVED), read)
 
 
-def replicates(program: SurveyedProgram, draw: tuple[Values, Array]) -> Values:
-    """A replicate of each observed site, from the continuous sites' values and a seed."""
+def replicates(program: SurveyedProgram, draw: tuple[Values, Array], onward: bool) -> Values:
+    """A replicate of each observed site, from the continuous sites' values and a seed.
+
+    With ``onward``, a site that reads an earlier observation reads its replicate.
+    """
     values, seed = draw
     observed = program.named(Role.OBSERVED)
-    return program.read(observed, _value, values=values, key=random_key(seed), replicate=True)
+    return program.read(
+        observed, _value, values=values, key=random_key(seed), replicate=True, onward=onward
+    )
 
 
 def improper_sites(program: SurveyedProgram) -> list[str]:

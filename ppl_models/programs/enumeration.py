@@ -10,7 +10,6 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,19 +38,17 @@ from ppl_models.programs.sites import Role, SurveyedProgram
 # With more discrete sites than this, their axes are reused as NumPyro's `markov` allows.
 _MOST_AXES = 12
 
-# What the factors are for. The states inside distributions are written out to suit.
-type Purpose = Literal["density", "decoding", "labels"]
-
 
 class Intractable(Exception):
     """The discrete sites cannot each have an axis, so only funsor can sum them out."""
 
 
-def factor_graph(
-    program: SurveyedProgram, values: Values, purpose: Purpose = "density"
-) -> FactorGraph:
-    """The program's factors at these values of its continuous sites."""
-    run = _Enumeration(program, values, purpose)
+def factor_graph(program: SurveyedProgram, values: Values, *, topics: bool = False) -> FactorGraph:
+    """The program's factors at these values of its continuous sites.
+
+    With ``topics``, a `TopicMixture` has factors that show its labels, and are no density.
+    """
+    run = _Enumeration(program, values, topics)
     with run, contextlib.ExitStack() as inner:
         if run.reuses_axes:
             from numpyro.contrib.funsor import enum
@@ -82,9 +79,9 @@ def _varies(table: Array) -> bool:
 
 
 class _Enumeration(runs.Run):
-    def __init__(self, program: SurveyedProgram, values: Values, purpose: Purpose) -> None:
+    def __init__(self, program: SurveyedProgram, values: Values, topics: bool) -> None:
         super().__init__(program.observations, program.own_scans)
-        self._program, self._values, self._purpose = program, values, purpose
+        self._program, self._values, self._topics = program, values, topics
         self._n_batch = n_batch_axes(program)
         self.reuses_axes = len(program.named(Role.DISCRETE)) > _MOST_AXES and not any(
             facts.steps for facts in program.sites.values()
@@ -158,12 +155,12 @@ class _Enumeration(runs.Run):
         if self.scans or not is_plain:
             return False
         name, value, (family, kept) = site["name"], site["value"], runs.unwrapped(site["fn"])
-        batch, to_decode = self._program.sites[name].batch, self._purpose == "decoding"
-        if chain := hidden_states.chain_tables(family, value, kept, to_decode=to_decode):
+        batch = self._program.sites[name].batch
+        if chain := hidden_states.chain_tables(family, value, kept):
             self._add_chain(name, batch, chain)
             return True
         mixture = hidden_states.mixture_tables(family, value, kept)
-        if self._purpose == "labels":
+        if self._topics:
             mixture = mixture or hidden_states.topic_tables(family, value)
         if mixture is None:
             return False

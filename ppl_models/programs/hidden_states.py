@@ -31,14 +31,8 @@ class MixtureTables(NamedTuple):
     densities: Float[Array, "*batch component"]
 
 
-def chain_tables(
-    family: Distribution, value: Numbers, kept: Numbers, *, to_decode: bool
-) -> ChainTables | None:
-    """None unless ``family`` is a `HiddenMarkov`. ``kept`` is false for a masked sequence.
-
-    With ``to_decode``, the moves into the padding after a sequence count for nothing, since the
-    best of them would sway the path before.
-    """
+def chain_tables(family: Distribution, value: Numbers, kept: Numbers) -> ChainTables | None:
+    """None unless ``family`` is a `HiddenMarkov`. ``kept`` is false for a masked sequence."""
     if type(family) is not HiddenMarkov:
         return None
     # This checks the value's shape. Nothing is computed for it.
@@ -48,9 +42,6 @@ def chain_tables(
     present &= jnp.asarray(kept)[..., None]
     emissions = jnp.where(present[..., None], supports.log_density(family.emission, steps), 0)
     moves = safe_log(family.transition if family.transition.ndim > 2 else family.transition[None])
-    if to_decode:
-        goes_on = jax.lax.cumsum(present.astype(int), present.ndim - 1, reverse=True) > 0
-        moves = jnp.where(goes_on[..., 1:, None, None], moves, 0)
     return ChainTables(safe_log(family.initial), moves, emissions, present)
 
 

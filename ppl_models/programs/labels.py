@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,10 @@ from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.target import Target
 from ppl_models.inference.turns import CircularSites
 from ppl_models.programs.bound import BoundProgram
-from ppl_models.programs.symmetries import Symmetry, exchange
+from ppl_models.programs.symmetries import Symmetry, SymmetrySearch, exchange
+
+# The axes that carry one set of labels, by site; a list of those for several sets.
+type LabelAxes = Mapping[str, int | tuple[int, ...]] | list[Mapping[str, int | tuple[int, ...]]]
 
 _MOST_SWAPS = 12
 # Modes whose log densities are this close are as high as each other, to a climb's tolerance.
@@ -97,11 +100,22 @@ class _LabelSet:
 class ProgramLabels(CircularSites):
     """The symmetries of a program: its sets of labels, and whole turns of its angles."""
 
-    def __init__(self, bound: BoundProgram, target: Target, symmetries: Sequence[Symmetry]) -> None:
-        sizes = {n: f.value.shape for n, f in bound.program.sites.items() if f.is_angle}
-        super().__init__(sizes)
-        self._bound, self._target, self.symmetries = bound, target, symmetries
-        self._sets = [_LabelSet(one, list(sizes)) for one in symmetries if one.permutes]
+    def __init__(self, bound: BoundProgram, target: Target, given: LabelAxes | None) -> None:
+        super().__init__({n: f.value.shape for n, f in bound.program.sites.items() if f.is_angle})
+        self._bound, self._target, self._given = bound, target, given
+
+    @functools.cached_property
+    def symmetries(self) -> list[Symmetry]:
+        """They are looked for on first use, when the sampler is already being compiled."""
+        search, given = SymmetrySearch(self._bound, self._target), self._given
+        if given is None:
+            return search.found()
+        sets = given if isinstance(given, list) else [given]
+        return [search.given(axes) for axes in sets if axes != {}]
+
+    @functools.cached_property
+    def _sets(self) -> list[_LabelSet]:
+        return [_LabelSet(one, list(self.angles)) for one in self.symmetries if one.permutes]
 
     def _completed(self, values: Values) -> Values:
         return {name: x[0] for name, x in self._bound.completed(one_draw(values)).items()}

@@ -18,14 +18,10 @@ from ppl_models.programs import densities, starts, units
 from ppl_models.programs.bound import BoundProgram
 from ppl_models.programs.checks import ProgramChecks, chosen_unit, numbered
 from ppl_models.programs.densities import StagedData, StagedDensity
-from ppl_models.programs.labels import ProgramLabels
-from ppl_models.programs.symmetries import Symmetry, SymmetrySearch
+from ppl_models.programs.labels import LabelAxes, ProgramLabels
 from ppl_models.results.bound import digest
 from ppl_models.results.known import starting_values
 from ppl_models.results.protocol import Reportable
-
-# The axes that carry one set of labels, by site; a list of those for several sets.
-type LabelAxes = Mapping[str, int | tuple[int, ...]] | list[Mapping[str, int | tuple[int, ...]]]
 
 
 class ProgramProblem(Reportable):
@@ -83,17 +79,7 @@ class ProgramProblem(Reportable):
 
     @cached_property
     def labels(self) -> ProgramLabels:
-        return ProgramLabels(self.bound, self.target, self._symmetries())
-
-    def _symmetries(self) -> list[Symmetry]:
-        search, given = SymmetrySearch(self.bound, self.target), self.label_axes
-        if given is None:
-            return search.found()
-        return [
-            search.given(one)
-            for one in (given if isinstance(given, list) else [given])
-            if one != {}
-        ]
+        return ProgramLabels(self.bound, self.target, self.label_axes)
 
     @cached_property
     def n_parameters(self) -> int:

@@ -138,7 +138,7 @@ class PlainRun(Run):
 
     A latent site takes its value from ``values`` or from its unconstrained ``coordinates``.
     Failing those it is drawn with ``key``, or without one is some value in its support. With
-    ``replicate``, the observed sites are drawn too, and a scan carries those draws onward.
+    ``replicate`` the observed sites are drawn too, and with ``onward`` later sites read those.
     """
 
     def __init__(
@@ -151,10 +151,11 @@ class PlainRun(Run):
         coordinates: Mapping[str, Array] | None = None,
         key: Array | None = None,
         replicate: bool = False,
+        onward: bool = False,
     ) -> None:
         super().__init__(observations, own_scans)
         self._read, self._values, self._coordinates = read, values or {}, coordinates or {}
-        self._key, self._replicate = key, replicate
+        self._key, self._replicate, self._onward = key, replicate, onward
         self.kept: dict[str, Tree] = {}
 
     def _key_of(self, site: Site) -> Array:
@@ -193,10 +194,8 @@ class PlainRun(Run):
         site = msg | {"scans": self.scans}
         if self._replicate and msg.get("is_observed") and not is_factor(msg):
             site["value"] = replicate(msg["fn"], msg["value"], self._key_of(msg))
-            if self.scans:
-                msg["value"] = site["value"].astype(
-                    jnp.result_type(msg["value"], site["value"]),
-                )
+            if self._onward:
+                msg["value"] = site["value"]
         self.kept[msg["name"]] = self._read(site)
 
     def scan(self, call: ScanCall) -> tuple[Tree, Tree]:

@@ -16,7 +16,8 @@ from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.runtime import scope
 from ppl_models.inference.turns import CircularSites
-from ppl_models.programs.problem import LabelAxes, ProgramProblem
+from ppl_models.programs.labels import LabelAxes
+from ppl_models.programs.problem import ProgramProblem
 from ppl_models.results.protocol import Reportable
 
 type Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -114,6 +114,10 @@ class SurveyedProgram:
             self.call()
         return {name: run.kept[name] for name in names}
 
+    def stand_in(self) -> Values:
+        """Values of the continuous sites, for a trace whose result does not depend on them."""
+        return self.read(self.named(Role.CONTINUOUS), lambda site: site["value"])
+
 
 _LATENT = (Role.CONTINUOUS, Role.DISCRETE)
 

@@ -11,13 +11,11 @@ from ppl_models.core.parameters import Values
 from ppl_models.programs.densities import observations
 from ppl_models.programs.elimination import assign, log_total
 from ppl_models.programs.enumeration import factor_graph
-from ppl_models.programs.factors import Assignment, FactorGraph, HiddenSite
-from ppl_models.programs.sites import OBSERVED, UNOBSERVED, Role, SurveyedProgram
+from ppl_models.programs.factors import Assignment, FactorGraph, HiddenSite, LogFactor, Meaning
+from ppl_models.programs.sites import OBSERVED, UNOBSERVED, SurveyedProgram
+from ppl_models.programs.units import Cluster, clusters
 
-
-def stand_in(program: SurveyedProgram) -> Values:
-    """Values of the continuous sites, for a trace whose result does not depend on them."""
-    return program.read(program.named(Role.CONTINUOUS), lambda site: site["value"])
+_FADED = 1e-9
 
 
 def _with_known(
@@ -43,19 +41,41 @@ def probabilities(program: SurveyedProgram, values: Values, name: str) -> Array:
 
 def support(program: SurveyedProgram, _: None, name: str) -> Array:
     """The values of one site, in the order of its `probabilities`."""
-    return factor_graph(program, stand_in(program)).sites[name].support
+    return factor_graph(program, program.stand_in()).sites[name].support
 
 
 def tables(program: SurveyedProgram, values: Values) -> list[Array]:
     """The tables of the factors, which `likeliest` takes."""
-    return [factor.table for factor in factor_graph(program, values, "decoding").factors]
+    return [factor.table for factor in factor_graph(program, values).factors]
 
 
 def likeliest(program: SurveyedProgram, mean_tables: list[Array], name: str) -> Array:
     """One site's part of the likeliest values of all the hidden sites."""
-    graph = factor_graph(program, stand_in(program), "decoding")
+    graph = factor_graph(program, program.stand_in())
     pairs = zip(graph.factors, mean_tables, strict=True)
-    return _values(program, graph, assign([replace(f, table=table) for f, table in pairs]), name)
+    graph = replace(graph, factors=[replace(factor, table=table) for factor, table in pairs])
+    faded = {
+        factor: _faded(factor, cluster)
+        for cluster in clusters(graph).values()
+        for factor in cluster.factors
+    }
+    return _values(program, graph, assign([faded.get(f, f) for f in graph.factors]), name)
+
+
+def _faded(factor: LogFactor, cluster: Cluster) -> LogFactor:
+    """A factor that counts for next to nothing in the steps after a sequence's last observation.
+
+    The best way through that padding would otherwise sway the path before it.
+    """
+    if factor.step != 0 or factor.meaning is not Meaning.LATENT:
+        return factor
+    plates = (factor.plates[0], *cluster.plates)
+    present = [own for own in cluster.present if plates[0] in own.plates]
+    if not present or not all(set(plates) <= set(own.plates) for own in [factor, *present]):
+        return factor
+    goes_on = jax.lax.cumsum(log_total(present, plates), reverse=True) > 0
+    weights = LogFactor(jnp.where(goes_on, 1, _FADED), (), plates)
+    return replace(factor, table=factor.table * weights.aligned(factor.hidden, factor.plates))
 
 
 def drawn(program: SurveyedProgram, draw: tuple[Values, Array], name: str) -> Array:

@@ -20,7 +20,7 @@ from jaxtyping import Float, Int
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.inference.target import Target
-from ppl_models.programs import densities, staging, states
+from ppl_models.programs import densities, staging
 from ppl_models.programs.bound import BoundProgram
 from ppl_models.programs.enumeration import factor_graph
 from ppl_models.programs.factors import LogFactor, Meaning
@@ -90,7 +90,7 @@ class _Digest(NamedTuple):
 def _digest(program: SurveyedProgram, point: tuple[Values, Values]) -> _Digest:
     """``point`` is the continuous sites, and a weight for each label of each hidden site."""
     values, weights = point
-    factors = factor_graph(program, values, "labels").factors if weights else []
+    factors = factor_graph(program, values, topics=True).factors if weights else []
 
     def weighted(factor: LogFactor) -> Array:
         # The arcsinh keeps an impossible entry from drowning the others.
@@ -112,7 +112,7 @@ def _label_sizes(bound: BoundProgram) -> dict[str, int]:
     sizes: dict[str, int] = {}
 
     def run() -> None:
-        graph = factor_graph(bound.program, states.stand_in(bound.program), "labels")
+        graph = factor_graph(bound.program, bound.program.stand_in(), topics=True)
         sizes.update({name: site.size for name, site in graph.sites.items()})
 
     if bound.structure.tractable:

@@ -32,7 +32,6 @@ from ppl_models.programs.factors import (
     variables_of,
 )
 from ppl_models.programs.sites import SurveyedProgram
-from ppl_models.programs.states import stand_in
 from ppl_models.results.checks import STEP_AHEAD
 
 ROW, SEQUENCE, STEP = "row", "sequence", "step"
@@ -67,7 +66,7 @@ class Cluster:
 
 
 def clusters(graph: FactorGraph) -> dict[str, Cluster]:
-    """Each cluster that has data, under the name of its first observed site.
+    """Each cluster that has data, named after an observed site: the first in a scan, if any.
 
     A site that reads no state is part of the same rows as a discrete site whose plates it is in.
     """
@@ -81,7 +80,7 @@ def clusters(graph: FactorGraph) -> dict[str, Cluster]:
                 or graph.scans.get(factor.site, "") == graph.scans.get(name)
             ]
     groups, found = connected(links), {}
-    for site_name in dict.fromkeys(factor.site for factor in graph.present):
+    for site_name in sorted((f.site for f in graph.present), key=lambda n: n not in graph.scans):
         if group := next((group for group in groups if site_name in group), None):
             groups.remove(group)
             factors = [factor for factor in graph.factors if factor.site in group]
@@ -118,7 +117,7 @@ def log_likelihoods(program: SurveyedProgram, values: Values, unit: str) -> Valu
 
 
 def presence(program: SurveyedProgram, _: None, unit: str) -> dict[str, Bool[Array, "*unit"]]:
-    scores = _scores(program, stand_in(program), unit)
+    scores = _scores(program, program.stand_in(), unit)
     return {name: own.present for name, own in scores.items()}
 
 
@@ -229,7 +228,7 @@ def feeds_forward(program: SurveyedProgram, _: None) -> Bool[Array, ""]:
 
     It does if a scan carries real numbers or the observation, or takes its lags as an input.
     """
-    graph = factor_graph(program, stand_in(program))
+    graph = factor_graph(program, program.stand_in())
     found = jnp.asarray(any(leaf.dtype.kind == "f" for leaf in graph.carried))
     for name, (y, is_seen) in observations(program, None).items():
         if not program.sites[name].steps or len(y) <= _MOST_LAGS:

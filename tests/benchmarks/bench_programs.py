@@ -56,13 +56,15 @@ def _race(work, name, y, target):
         f"ESS {mixed.ess:,.0f}, R-hat {mixed.r_hat:.3f}, {seconds:.1f} s, {cpu:.1f} s of CPU"
         for mixed, seconds, cpu in results
     )
-    work = f"{work}, {len(y):,} rows, 3 labels, first call"
+    work = f"{work}, {y.size:,} rows, 3 labels, first call"
     return Row(work, "ESS/s", ours, {"NumPyro": peer}, {"NumPyro": target}, note=note)
 
 
 def bench_enumerated_hmm(rng):
-    states = textbook.markov_chain(rng, textbook.sticky(3), vary(rng, 10_000))
-    yield _race("A user's HMM under scan", "hmm", rng.normal(3.0 * states - 3), 5)
+    n_sequences, n_steps = vary(rng, 50), vary(rng, 200)
+    states = textbook.markov_chain(rng, textbook.sticky(3), n_sequences * n_steps)
+    y = rng.normal(3.0 * states - 3).reshape(n_sequences, n_steps).T
+    yield _race(f"A user's HMM under scan, {n_sequences} sequences", "panel_hmm", y, 5)
 
 
 def bench_enumerated_mixture(rng):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import handlers
 from numpyro.contrib import funsor
@@ -54,6 +55,12 @@ CASES = {
     "clustered": (
         partial(book.clustered_hmm, Y[:3, :2], reverse=True),
         {"kind": ((2,), TWO), "z": ((3, 2), TWO), "outlier": ((3, 2), TWO)},
+        1,
+    ),
+    "panel": (partial(book.panel_hmm, Y[:4, :2]), {"z_0": ((2,), TWO), "z": ((3, 2), TWO)}, 1),
+    "recapture": (
+        partial(book.capture_recapture, np.array([[1, 0, 1, 0, 0], [1, 1, 0, 0, 0]])),
+        {"z": ((4, 2), TWO)},
         1,
     ),
     "hamilton": (partial(book.hamilton, Y[:, 0]), {"z": ((8,), TWO)}, 1),
@@ -317,3 +324,23 @@ def test_funsor_sums_a_program_that_has_too_many_axes():
     assert fit.log_likelihood == pytest.approx(known.score(y) + norm.logpdf(y).sum())
     with pytest.raises(ppl.DataError, match="Only funsor"):
         fit.decode("z_3")
+
+
+def ragged_frame():
+    frame = pd.DataFrame({"y": Y.ravel(), "x": X.ravel(), "id": np.repeat([0, 1, 2], [12, 4, 8])})
+    frame.loc[5, "y"] = np.nan
+    return frame.assign(symbol=RNG.integers(3, size=24))
+
+
+@pytest.mark.slow
+def test_the_enumerated_program_of_a_ragged_hmm_answers_as_its_model():
+    frame, channels = ragged_frame(), {"y": "normal", "symbol": "categorical"}
+    model = ppl.HMM(3, channels, transition="x", sequence="id")
+    fit = at_random(partial(model.enumerated_program, model.prepare(frame)))
+    known, real = model.with_params(frame, **fit.values), np.arange(12) < np.c_[[12, 4, 8]]
+    assert fit.log_likelihood == pytest.approx(known.score(frame))
+    np.testing.assert_array_equal(fit.decode("state").T[real], known.decode(frame))
+    np.testing.assert_allclose(
+        fit.probabilities().swapaxes(0, 1)[real], known.state_probabilities(frame)
+    )
+    assert fit.label_axes[0]["y_loc"] == (0,) and fit.n_observations == 24

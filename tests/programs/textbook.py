@@ -90,8 +90,26 @@ def hmm(y, k=2):
 
     first = sample("z_0", dist.Categorical(initial), infer={"enumerate": "parallel"})
     sample("y_0", dist.Normal(loc[first], scale[first]), obs=y[0])
-    _, states = scan(step, first, y[1:])
-    numpyro.deterministic("states", states)
+    scan(step, first, y[1:])
+
+
+def panel_hmm(y, k=2):
+    """The same for ``[step, sequence]`` data."""
+    initial, moves = simplexes("initial", k), simplexes("transition", k, k)
+    with plate("state", k):
+        loc = sample("loc", dist.Normal(0, 10))
+        scale = sample("scale", dist.LogNormal(0, 1))
+
+    def step(previous, y):
+        with plate("sequence", len(y)):
+            z = sample("z", dist.Categorical(moves[previous]), infer={"enumerate": "parallel"})
+            sample("y", dist.Normal(loc[z], scale[z]), obs=y)
+        return z, None
+
+    with plate("sequence", y.shape[1]):
+        first = sample("z_0", dist.Categorical(initial), infer={"enumerate": "parallel"})
+        sample("y_0", dist.Normal(loc[first], scale[first]), obs=y[0])
+    scan(step, first, y[1:])
 
 
 def covariate_hmm(y, x, lengths, k=2):
@@ -208,9 +226,26 @@ def hamilton(y):
     def step(carry, y):
         z = sample("z", dist.Categorical(moves[carry[0]]))
         sample("y", dist.Normal(mean[z] + phi * carry[1], 1), obs=y)
-        return (z, y - mean[z]), None
+        return (z, y - mean[z]), z
 
-    scan(step, (0, 0.0), y)
+    numpyro.deterministic("states", scan(step, (0, 0.0), y)[1])
+
+
+@config_enumerate
+def capture_recapture(history):
+    """NumPyro's example, for ``[animal, occasion]`` data. The mask is carried along."""
+    phi, rho = sample("phi", dist.Uniform(0, 1)), sample("rho", dist.Uniform(0, 1))
+
+    def step(carry, y):
+        was_seen, z = carry
+        with plate("animals", len(y), dim=-1), handlers.mask(mask=was_seen):
+            z = sample(
+                "z", dist.Bernoulli(dist.util.clamp_probs(was_seen * phi * z + 1 - was_seen))
+            )
+            sample("y", dist.Bernoulli(dist.util.clamp_probs(rho * z)), obs=y)
+        return (was_seen | y.astype(bool), z), None
+
+    scan(step, (history[:, 0].astype(bool), jnp.ones(len(history), int)), history.T[1:])
 
 
 @config_enumerate
