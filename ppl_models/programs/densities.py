@@ -38,6 +38,11 @@ class StagedDensity(Density):
         )
         return log_prior + log_likelihood + jacobian * log_jacobian, log_likelihood
 
+    def log_density(self, z: Array, data: StagedData) -> Array:
+        """Only the samplers call this. They are never tilted, and the compiler drops the zeros."""
+        zeros = {name: jnp.zeros(tilt.shape) for name, tilt in data.tilts.items()}
+        return self.terms(z, data._replace(tilts=zeros), 1)[0]
+
 
 def layout_of_vector(program: SurveyedProgram) -> Density:
     """A density that knows the sites' places in the vector, and computes nothing."""

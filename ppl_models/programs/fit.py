@@ -115,6 +115,12 @@ class ProgramFit(Fit[ProgramProblem | SavedProgram]):
         seeds = random_state(seed).integers(2**31, size=n)
         return np.array(bound.over(states.drawn, (repeated, seeds), name))
 
+    def plot_alignment(self, var_name: str | None = None, *, ax: Any = None) -> np.ndarray:
+        """One site's trace for each label of the first set, as sampled and after alignment."""
+        if not self.label_axes or not self._program.labels.axes:
+            raise DataError("No site of this program has an axis of labels that was aligned.")
+        return super().plot_alignment(var_name, ax=ax)
+
     @cached_property
     def log_likelihood(self) -> float:
         """The log-likelihood of the training data at `params`, discrete sites summed out."""

@@ -45,32 +45,33 @@ class _LabelSet:
     """One `Symmetry`. A site that is mirrored gets a last axis, with its value for each label."""
 
     def __init__(self, symmetry: Symmetry, angles: Sequence[str]) -> None:
-        self._symmetry, self._angles = symmetry, angles
+        self.symmetry, self._angles = symmetry, angles
 
     def _unfolded(self, draws: Values) -> Values:
         return {
             name: draws[name]
             if move.mirror is None
             else np.stack([draws[name], move.mirror - draws[name]], -1)
-            for name, move in self._symmetry.moves.items()
+            for name, move in self.symmetry.moves.items()
         }
 
     def _folded(self, draws: Values) -> Values:
-        moves = self._symmetry.moves
+        moves = self.symmetry.moves
         return {n: x if moves[n].mirror is None else x[..., 0] for n, x in draws.items()}
 
-    def _permutations(self, draws: Values) -> Permutations:
-        moves, classes = self._symmetry.moves, self._symmetry.classes
+    def permutations(self, draws: Values) -> Permutations:
+        moves, classes = self.symmetry.moves, self.symmetry.classes
         axes = {
             name: move.axes + (draws[name].ndim - 1,) * (move.mirror is not None)
             for name, move in moves.items()
+            if name in draws
         }
 
         def sort_keys(values: Values) -> Float[np.ndarray, "key label"]:
             keys = [
                 np.moveaxis(values[name], axes[name][0], -1).reshape(-1, len(classes))
                 / (np.ptp(values[name]) or 1)
-                for name in self._symmetry.ordering
+                for name in self.symmetry.ordering
             ]
             return np.vstack([*keys, np.zeros(len(classes))])
 
@@ -79,11 +80,11 @@ class _LabelSet:
     def canonical(self, values: Values) -> Values:
         draws = one_draw(values)
         point = {name: value[0] for name, value in self._unfolded(draws).items()}
-        ordered = self._folded(one_draw(self._permutations(draws).canonical(point)))
+        ordered = self._folded(one_draw(self.permutations(draws).canonical(point)))
         return values | {name: value[0] for name, value in ordered.items()}
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        labels, unfolded = self._permutations(draws), self._unfolded(draws)
+        labels, unfolded = self.permutations(draws), self._unfolded(draws)
         scaled, target = {}, {}
         for name, center in self._unfolded(one_draw(pivot)).items():
             both = np.concatenate([center, unfolded[name]])
@@ -116,6 +117,24 @@ class ProgramLabels(CircularSites):
     @functools.cached_property
     def _sets(self) -> list[_LabelSet]:
         return [_LabelSet(one, list(self.angles)) for one in self.symmetries if one.permutes]
+
+    # `plot_alignment` reads the next four, which are of the first set of labels that is aligned.
+
+    @property
+    def n_labels(self) -> int:
+        return len(self._sets[0].symmetry.classes)
+
+    @property
+    def names(self) -> tuple[int, ...]:
+        return tuple(range(self.n_labels))
+
+    @property
+    def axes(self) -> dict[str, tuple[int, ...]]:
+        moves = self._sets[0].symmetry.moves.items()
+        return {n: move.axes for n, move in moves if move.mirror is None and len(move.axes) < 3}
+
+    def permute(self, draws: Values, orders: Int[np.ndarray, "draw label"]) -> Values:
+        return self._sets[0].permutations(draws).permute(draws, orders)
 
     def _completed(self, values: Values) -> Values:
         return {name: x[0] for name, x in self._bound.completed(one_draw(values)).items()}

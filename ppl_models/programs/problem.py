@@ -27,6 +27,8 @@ from ppl_models.results.protocol import Reportable
 class ProgramProblem(Reportable):
     """A program with its arguments. It is traced here, to learn its sites and their shapes."""
 
+    label_noun = "label"
+
     def __init__(
         self,
         program: Callable[..., object],

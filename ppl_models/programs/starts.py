@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ppl_models.core.kmeans import k_means
 from ppl_models.execution.runtime import on_device
@@ -22,7 +23,8 @@ N_STARTS = 12
 # The log weight against each label but the one that a cell is given.
 _AGAINST = -20.0
 _ITERATIONS = 40
-_WINDOW = 9
+# Scores are averaged over this many steps to either side, since states persist.
+_REACH = 4
 
 
 def starting_vectors(
@@ -102,11 +104,12 @@ def _shares(
     rng: np.random.Generator,
 ) -> Int[np.ndarray, " present"]:
     """Labels by clusters, by level, by spread, or by chance, in turn."""
-    from scipy.ndimage import uniform_filter1d
 
     def smoothed(scores: np.ndarray) -> np.ndarray:
-        by_step = scores.reshape(facts.cells[0] if facts.has_steps else 1, -1)
-        return uniform_filter1d(by_step, _WINDOW, 0).ravel()
+        if not facts.has_steps:
+            return scores
+        by_step = np.pad(scores.reshape(facts.cells[0], -1), [(_REACH, _REACH), (0, 0)], "edge")
+        return sliding_window_view(by_step, 2 * _REACH + 1, 0).mean(-1).ravel()
 
     direction = rng.standard_normal(points.shape[1])
     match number % 6:

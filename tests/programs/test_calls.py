@@ -151,6 +151,7 @@ def test_a_saved_fit_has_its_draws_and_with_its_program_the_rest(method, tmp_pat
     assert bare.diagnose().codes == fit.diagnose().codes and "coin_mixture" in repr(bare)
     if method == "nuts":
         assert bare.summary().equals(fit.summary())
+        assert fit.plot_alignment()[0].get_ylabel() == "loc"
         assert bare.idata.posterior.equals(fit.idata.posterior)
     for call in (bare.decode, bare.loo, bare.posterior_predictive):
         with pytest.raises(ppl.DataError, match="program=your_program"):
