@@ -118,7 +118,7 @@ class CarriedChain:
             states.best_path(laid.chain)[0] if key is None else states.draw_path(laid.chain, key)
         )
         codes = laid.rows(found.cells).reshape(-1, *sizes_of(self.plates))
-        assignment = {}
+        assignment: Assignment = {}
         parts = jnp.unravel_index(codes, sizes_of(self.previous))
         for first, previous, current, part in zip(
             self.first, self.previous, self.current, parts, strict=True

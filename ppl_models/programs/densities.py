@@ -122,7 +122,9 @@ def terms(
 
     parts = program.read(_continuous(program), read, coordinates=layout_of_vector(program).split(z))
     values = {name: part[0] for name, part in parts.items()}
-    log_prior, log_jacobian = (sum(part[i].sum() for part in parts.values()) for i in (1, 2))
+    log_prior, log_jacobian = (
+        sum((part[i].sum() for part in parts.values()), jnp.zeros(())) for i in (1, 2)
+    )
     return log_prior, log_likelihood(program, values, tilts), log_jacobian
 
 

@@ -212,7 +212,8 @@ class _Enumeration(runs.Run):
         axes += last
         hidden = tuple(axis for axis in axes if isinstance(axis, Hidden))
         held = tuple(axis for axis in axes if isinstance(axis, Plate))
-        table = table.transpose([axes.index(axis) for axis in (*hidden, *held)])
+        ordered: list[Plate | Hidden] = [*hidden, *held]
+        table = table.transpose([axes.index(axis) for axis in ordered])
         every = tuple(sorted({*held, *plates.values()}))
         table = LogFactor(table, hidden, held).aligned(hidden, every)
         if meaning is Meaning.PRESENT:

@@ -56,7 +56,7 @@ class ProgramFit(Fit[ProgramProblem | SavedProgram]):
             raise DataError("This program has no discrete site, and no distribution with states.")
         if site is None and len(names) > 1:
             raise DataError(f"This program has several hidden sites. Name one of {listed(names)}.")
-        if site in bound.structure.hidden:
+        if site is not None and site in bound.structure.hidden:
             return bound, site
         require_known("hidden site", site or next(iter(names)), names)
         return bound, names[site or next(iter(names))]

@@ -52,8 +52,8 @@ def mixture_tables(family: Distribution, value: Numbers, kept: Numbers) -> Mixtu
     elif type(family) in (dist.MixtureSameFamily, dist.MixtureGeneral):
         if kept is not True:
             cells = jnp.reshape(kept, np.shape(kept) + (1,) * family.event_dim)
-            value = jnp.where(cells, value, family.support.feasible_like(value))  # type: ignore[union-attr]
-        weights = categorical_table(family.mixing_distribution)  # type: ignore[attr-defined]
+            value = jnp.where(cells, value, family.support.feasible_like(value))
+        weights = categorical_table(family.mixing_distribution)
         assert weights is not None
         tables = MixtureTables(weights, _component_densities(family, jnp.asarray(value)))
     else:

@@ -1,7 +1,7 @@
 """What a file keeps of a user's program: its arguments and its sizes, and none of its code."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -28,6 +28,19 @@ def needs_program() -> NoReturn:
         "A file holds no code, so this fit has only its draws and diagnostics. Load it with "
         "ppl.load(path, program=your_program)."
     )
+
+
+class _SavedLabels(CircularSites):
+    """Saved draws are aligned already, so only their angles are read."""
+
+    def canonical(self, values: Values) -> NoReturn:
+        needs_program()
+
+    def align(self, draws: Values, pivot: Values) -> NoReturn:
+        needs_program()
+
+    def distances(self, points: Sequence[Values], pivot: Values) -> NoReturn:
+        needs_program()
 
 
 @codec.storable("program")
@@ -110,9 +123,8 @@ class SavedProgram(Reportable):
 
     @cached_property
     def labels(self) -> CircularSites:
-        """Only the angles are read, since saved draws are aligned already."""
         shapes = {name: self.layout.shape(name) for name in self.angles}
-        return CircularSites(shapes)
+        return _SavedLabels(shapes)
 
     @cached_property
     def n_parameters(self) -> int:
@@ -161,4 +173,4 @@ def _is_storable(arguments: Arguments) -> bool:
         back = codec.decode(codec.encode(arguments, arrays), arrays)
     except (TypeError, ValueError, LookupError, AttributeError):
         return False
-    return jax.tree.structure(back) == jax.tree.structure(arguments)
+    return len({jax.tree.structure(back), jax.tree.structure(arguments)}) == 1

@@ -109,7 +109,7 @@ def dependencies[Key](
 ) -> dict[Key, frozenset[str]]:
     """For each array that ``function`` returns, the names of the inputs that it is made from."""
     jaxpr, arrays, shapes = _trace(function, inputs)
-    keys = sorted(shapes)  # type: ignore[type-var]
+    keys = sorted(shapes)
 
     def read_by(key: Key) -> frozenset[str]:
         _, used = dce_jaxpr(jaxpr, [other == key for other in keys])

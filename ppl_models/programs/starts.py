@@ -111,7 +111,7 @@ def _shares(
         by_step = np.pad(scores.reshape(facts.cells[0], -1), [(_REACH, _REACH), (0, 0)], "edge")
         return sliding_window_view(by_step, 2 * _REACH + 1, 0).mean(-1).ravel()
 
-    direction = rng.standard_normal(points.shape[1])
+    direction = rng.standard_normal((points.shape[1],))
     match number % 6:
         case 0 | 3:
             return k_means(points[present], facts.size, rng, 10 if number < 3 else 2)

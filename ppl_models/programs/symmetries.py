@@ -212,7 +212,7 @@ class SymmetrySearch:
     ) -> list[str]:
         """The sites that change these parts of the digest when they take their other value."""
         points = [values, *(values | {name: others[name]} for name in names)]
-        numbers = np.hstack(self._digests([(point, self._weights) for point in points])[parts])
+        numbers = np.hstack(list(self._digests([(one, self._weights) for one in points]))[parts])
         return list(itertools.compress(names, ~_alike(numbers[1:], numbers[0])))
 
     def given(self, labels: object) -> Symmetry:
@@ -273,7 +273,7 @@ def _read_labels(program: SurveyedProgram, labels: object) -> tuple[dict[str, Mo
     form = "labels must map sites to the axes that carry the label, as in {'transition': (0, 1)}."
     if not isinstance(labels, Mapping):
         raise DataError(form)
-    moves, sizes = {}, {}
+    moves, sizes = {}, dict[str, int]()
     for name, given in labels.items():
         require_known("site in labels:", name, program.reported)
         axes, shape = np.atleast_1d(given), program.sites[name].value.shape
