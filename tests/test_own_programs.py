@@ -132,8 +132,12 @@ def test_the_three_distributions_under_a_plate(scale):
             assert np.diff(drawn[name].values[:, :, 0]).all()
     for name, (family, value) in families(float(fit.idata.posterior["loc"][0, 0])).items():
         expected = scale * KEPT * family.log_prob(value)
-        np.testing.assert_allclose(fit.idata.log_likelihood[name][0, 0], expected, 1e-4, 1e-6)
-    assert fit.loo().n_data_points == 4
+        draw = {"loc": fit.sampled["loc"][0, :1]}
+        by_batch = next(fit.problem.checks("sequence").pointwise(draw))[name][0]
+        np.testing.assert_allclose(by_batch, expected, 1e-4, 1e-6)
+    assert fit.loo(unit="sequence").n_data_points == 4
+    # So few sequences are left out step by step, unless a scale ties their steps together.
+    assert fit.loo().n_data_points == (7 if scale == 1 else 4)
 
 
 def test_jax_remembers_an_arrays_precision_in_canonicalize_value():
