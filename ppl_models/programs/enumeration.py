@@ -21,7 +21,7 @@ from ppl_models.core.arrays import IMPOSSIBLE, Numbers, Tree
 from ppl_models.core.errors import DataError
 from ppl_models.core.numpyro_internals import ScanCall
 from ppl_models.core.parameters import Values
-from ppl_models.inference.target import Site, site_log_prob
+from ppl_models.inference.target import Site
 from ppl_models.programs import hidden_states, runs
 from ppl_models.programs.factors import (
     TIME,
@@ -131,9 +131,9 @@ class _Enumeration(runs.Run):
         if role is Role.DISCRETE:
             self._add_discrete(msg)
         elif role is Role.CONTINUOUS and self._program.follows(name, Role.DISCRETE):
-            self._add(name, Meaning.LATENT, site_log_prob(msg))
+            self._add(name, Meaning.LATENT, runs.log_prob(msg))
         elif msg["is_observed"] and not self._add_inner_states(msg):
-            self._add(name, Meaning.OBSERVED, site_log_prob(msg))
+            self._add(name, Meaning.OBSERVED, runs.log_prob(msg))
             self._add(name, Meaning.PRESENT, _present(msg))
 
     def _add_discrete(self, site: Site) -> None:

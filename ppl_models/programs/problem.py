@@ -99,6 +99,8 @@ class ProgramProblem(Reportable):
 
     def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
         z = starts.starting_vectors(self.bound, self.target, rng, count or starts.N_STARTS)
+        if count is None:
+            starts.require_possible(self.bound, self.target, z)
         values = self.target.constrain(z)
         return [{name: value[i] for name, value in values.items()} for i in range(len(z))]
 

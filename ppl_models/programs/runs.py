@@ -21,7 +21,7 @@ from ppl_models.core.arrays import Numbers, Tree
 from ppl_models.core.errors import DataError
 from ppl_models.core.numpyro_internals import ScanCall, mask_of, replace_scan
 from ppl_models.core.parameters import Values
-from ppl_models.inference.target import Site, constrained
+from ppl_models.inference.target import Site, constrained, site_log_prob
 from ppl_models.results.replicates import replicate
 
 # The event shape of `numpyro.factor`'s distribution, and of anything that wraps it.
@@ -42,6 +42,15 @@ def is_factor(site: Site) -> bool:
 def batch_shape(site: Site) -> tuple[int, ...]:
     family, shape = site["fn"], np.shape(site["value"])
     return np.broadcast_shapes(family.batch_shape, shape[: max(len(shape) - family.event_dim, 0)])
+
+
+def log_prob(site: Site) -> Array:
+    """A site's log density in each cell of its batch."""
+    try:
+        return site_log_prob(site)
+    except jax.errors.TracerArrayConversionError:
+        # NumPyro checks a NumPy value in NumPy, even against a traced bound such as a total count.
+        return site_log_prob(site | {"value": jnp.asarray(site["value"])})
 
 
 def unwrapped(family: Distribution) -> tuple[Distribution, Numbers]:

@@ -15,7 +15,7 @@ from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.angles import Wrapped
-from ppl_models.inference.target import Site, site_log_prob
+from ppl_models.inference.target import Site
 from ppl_models.programs import runs, staging
 from ppl_models.programs.runs import PlainRun
 
@@ -203,9 +203,9 @@ def _with_parents(program: SurveyedProgram) -> dict[str, SiteFacts]:
         if site["type"] == "deterministic":
             return {"density": site["value"]}
         if program.sites[site["name"]].role is not Role.CONTINUOUS:
-            return {"density": site_log_prob(site)}
+            return {"density": runs.log_prob(site)}
         transform = biject_to(site["fn"].support)
-        return {"density": site_log_prob(site), "support": transform.inv(site["value"])}
+        return {"density": runs.log_prob(site), "support": transform.inv(site["value"])}
 
     def run(values: Values) -> dict[tuple[str, str], Any]:
         kept = program.read(list(program.sites), parts, values=values)

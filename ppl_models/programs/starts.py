@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ppl_models.core.errors import DataError, listed
 from ppl_models.core.kmeans import k_means
 from ppl_models.execution.runtime import on_device
 from ppl_models.execution.workers import in_parallel
@@ -34,7 +35,7 @@ def starting_vectors(
     if any(facts.size > 1 for facts in bound.structure.hidden.values()):
         jobs = [(_tilts(bound, i, rng), rng.uniform(-0.3, 0.3, target.size)) for i in range(count)]
         ends = in_parallel(lambda job: _climbed(target, *job), jobs)
-        if possible := [z for z in ends if np.isfinite(target.evaluate(z, jacobian=True).value)]:
+        if possible := [z for z in ends if _is_possible(target, z)]:
             return np.array(possible)
     # The median of three draws is varied, yet rarely from a heavy tail.
     draws = bound.over(densities.prior_vector, rng.integers(2**31, size=3 * count))
@@ -42,6 +43,25 @@ def starting_vectors(
     # A vague prior's draws are far from any data, so every other start is near zero instead.
     z[1::2] = rng.uniform(-2, 2, z[1::2].shape)
     return z
+
+
+def _is_possible(target: Target, z: np.ndarray) -> bool:
+    return bool(np.isfinite(target.evaluate(z, jacobian=True).value))
+
+
+def require_possible(bound: BoundProgram, target: Target, starts: np.ndarray) -> None:
+    """Refuse a program whose density is zero at every start, and name the likely cause."""
+    if any(_is_possible(target, z) for z in starts):
+        return
+    data = bound.fixed(densities.observations)
+    holed = [name for name, (y, is_kept) in data.items() if (np.isnan(y) & is_kept).any()]
+    remedy = (
+        f"{listed(holed)} holds NaN: put it under handlers.mask, or give it an obs_mask."
+        if holed
+        else "Check that the data lies in its distributions' supports, and that no value of a "
+        "discrete site makes a rate or a scale exactly zero."
+    )
+    raise DataError(f"The log density or its gradient is not finite at any start. {remedy}")
 
 
 def _climbed(target: Target, tilts: Tilts, z: np.ndarray) -> np.ndarray:

@@ -159,15 +159,20 @@ class SymmetrySearch:
                 hidden, moves = candidates[0]
                 done |= hidden
                 symmetries += [self._checked(moves, size)] if moves else []
+            elif len(peers := self._peers(name)) >= _MOST_SITES:
+                done |= set(peers)
         return symmetries
+
+    def _peers(self, name: str) -> list[str]:
+        """The other hidden sites with as many values, which may share this one's labels."""
+        sizes = self._sizes
+        return [other for other in sizes if sizes[other] == sizes[name] and other != name]
 
     def _candidates(
         self, name: str, order: np.ndarray, with_priors: bool
     ) -> list[tuple[set[str], dict[str, Move]]]:
         """The hidden sites and the moves with which this exchange of ``name`` changes nothing."""
-        peers = [
-            other for other, size in self._sizes.items() if size == len(order) and other != name
-        ]
+        peers = self._peers(name)
         counts = range(len(peers) + 1) if len(peers) < _MOST_SITES else [len(peers)]
         candidates: list[tuple[set[str], dict[str, Move]]] = [
             ({name, *some}, {}) for count in counts for some in itertools.combinations(peers, count)

@@ -97,6 +97,30 @@ def test_wrong_labels_are_refused(labels, message):
         ppl.infer(book.coin_mixture, Y, labels=labels)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Out-of-support")
+def test_an_unmasked_nan_is_named():
+    with pytest.raises(ppl.DataError, match="'y' holds NaN: put it under handlers"):
+        ppl.infer(book.coin_mixture, np.r_[np.nan, Y[1:]], method="map")
+
+
+@pytest.mark.slow
+def test_a_discrete_site_need_not_be_a_label():
+    counts = np.random.default_rng(0).binomial(np.tile([[2], [7], [4], [5]], (10, 6)), 0.7)
+
+    @config_enumerate
+    def abundance():
+        share, seen = (numpyro.sample(name, dist.Beta(1, 1)) for name in ("share", "seen"))
+        with numpyro.plate("site", 40, dim=-2):
+            n = numpyro.sample("n", dist.Binomial(15, share))
+            with numpyro.plate("visit", 6):
+                numpyro.sample("counts", dist.Binomial(n, seen), obs=counts)
+
+    fit = ppl.infer(abundance, method="map")
+    assert fit.values["seen"] == pytest.approx(0.7, abs=0.08) and not fit.label_axes
+    assert (fit.decode("n") >= counts.max(1, keepdims=True)).all()
+
+
 def test_a_program_may_have_its_own_argument_called_labels():
     def program(labels):
         book.coin_mixture(labels)
