@@ -18,11 +18,11 @@ from jax.extend.linear_util import WrappedFun
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import PyTreeDef
 
-from ppl_models.core.arrays import Tree
+from ppl_models.core.arrays import Numbers, Tree
 from ppl_models.core.errors import DataError
 from ppl_models.execution.constants import own_constants
 from ppl_models.execution.mapping import chunks_over_draws, mean_over_draws, one_draw, over_draws
-from ppl_models.execution.runtime import TRACING, on_device, scope
+from ppl_models.execution.runtime import TRACING, scope
 
 # The compiler makes use of these numbers. Any other may come from the data, as a mean does.
 _PLAIN_NUMBERS = (0, 0.5, 1, 2, np.inf)
@@ -31,8 +31,8 @@ _PLAIN_NUMBERS = (0, 0.5, 1, 2, np.inf)
 class Constants(NamedTuple):
     """The arrays that a trace held, and its float64 scalars in one vector."""
 
-    arrays: list[jax.Array]
-    scalars: jax.Array
+    arrays: list[Numbers]
+    scalars: Numbers
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def stage(function: Callable[[Tree, Tree], Tree], inputs: Tree, shared: Tree) ->
     jaxpr, scalars = _with_scalars_as_arguments(jaxpr, len(arrays))
     digest = hashlib.sha256("\n".join(_spelled(jaxpr)).encode()).hexdigest()
     arrays = [np.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
-    constants = on_device(Constants(arrays, np.array(scalars, np.float64)))  # type: ignore[arg-type]
+    constants = Constants(arrays, np.array(scalars, np.float64))
     return Staged(Computation(digest, jax.tree.structure(shapes), jaxpr), shared, constants)
 
 
