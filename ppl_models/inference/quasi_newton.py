@@ -96,7 +96,10 @@ def climb(
         gaussian = gaussian_at(target, z, jacobian=jacobian)
     while True:
         place.put((gaussian, list(path), stalled))
-        promised = (gaussian.pull_back(path[-1].gradient) ** 2).sum() / 2
+        value, _, gradient = path[-1]
+        # Where a probability has run to 0, its slope and its curvature are both rounding error.
+        is_real = np.abs(gradient) * np.maximum(np.abs(gaussian.center), 1) > 1e-14 * abs(value)
+        promised = (gaussian.pull_back(gradient * is_real) ** 2).sum() / 2
         # A climb that rounding error stops is converged if little was left to gain.
         converged = gain > 0 and bool(promised < gain or (stalled and promised < 1e-3))
         if converged or len(path) > max_iter or (stalled and gain > 0):
