@@ -156,6 +156,12 @@ def test_other_data_of_the_same_shape_compiles_nothing(method, compilations):
 
 
 @pytest.mark.slow
+def test_map_converges_where_a_probability_runs_to_zero():
+    fit = ppl.infer(book.hmm, Y, method="map")
+    assert fit.converged and fit.values["transition"][0, 0] < 1e-9
+
+
+@pytest.mark.slow
 def test_numpyro_is_left_as_it_was():
     import funsor
 
