@@ -90,7 +90,7 @@ def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
     frame = gaussian_at(marginal, marginal.unconstrain(values), jacobian=False)
     for _ in range(_ALTERNATIONS):
         here = frame._replace(center=marginal.unconstrain(values))
-        end = quasi_newton.approach(marginal, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
+        end = quasi_newton.climb_in_frame(marginal, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
         mode = end.as_mode(marginal)
         if (better := marginal.improved(mode.values)) is None:
             break

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl_models.core.parameters import Values
+from ppl_models.execution.blas import one_blas_thread
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar
 from ppl_models.execution.workers import check_stop
@@ -63,9 +64,10 @@ def _lbfgs(
             bar.update()
 
     options = {"maxiter": max_iter, "maxcor": 30, "ftol": 0, "gtol": np.sqrt(gain / len(end))}
-    minimize(
-        loss, np.zeros(len(end)), jac=True, method="L-BFGS-B", callback=record, options=options
-    )
+    with one_blas_thread():
+        minimize(
+            loss, np.zeros(len(end)), jac=True, method="L-BFGS-B", callback=record, options=options
+        )
     if len(path) == length:
         path.append(path[-1])
     return end
@@ -94,7 +96,10 @@ def climb(
         gaussian = gaussian_at(target, z, jacobian=jacobian)
     while True:
         place.put((gaussian, list(path), stalled))
-        promised = (gaussian.pull_back(path[-1].gradient) ** 2).sum() / 2
+        value, _, gradient = path[-1]
+        # Where a probability has run to 0, its slope and its curvature are both rounding error.
+        is_real = np.abs(gradient) * np.maximum(np.abs(gaussian.center), 1) > 1e-14 * abs(value)
+        promised = (gaussian.pull_back(gradient * is_real) ** 2).sum() / 2
         # A climb that rounding error stops is converged if little was left to gain.
         converged = gain > 0 and bool(promised < gain or (stalled and promised < 1e-3))
         if converged or len(path) > max_iter or (stalled and gain > 0):
@@ -107,7 +112,7 @@ def climb(
         )
 
 
-def approach(
+def climb_in_frame(
     target: Objective, frame: Gaussian, *, gain: float, max_iter: int, bar: Bar | None
 ) -> Endpoint:
     """Climb from the centre of ``frame``, trusting its curvature and measuring none."""
@@ -116,12 +121,20 @@ def approach(
     return Endpoint(frame._replace(center=z), path, len(path) <= max_iter)
 
 
-def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
-    """Climb from a start that may be far from any mode, where curvature is no guide."""
-    z = target.unconstrain(start)
+def approach(
+    target: Objective, z: np.ndarray, max_iter: int, bar: Bar | None = None
+) -> tuple[np.ndarray, list[Point]]:
+    """Climb from where curvature is no guide. Returns the end and the path to it."""
     path = [target.evaluate(z, jacobian=True)]
+    if np.isfinite(path[0].value):
+        z = _lbfgs(target, Gaussian.unit(z), path, True, max_iter, 1e-6, bar)
+    return z, path
+
+
+def explore(target: Objective, start: Values, max_iter: int, bar: Bar | None) -> Mode:
+    """Climb from a start that may be far from any mode."""
+    z, path = approach(target, target.unconstrain(start), min(_RESTART, max_iter), bar)
     if not np.isfinite(path[0].value):
         return Endpoint(Gaussian.unit(z), path, False).as_mode(target)
-    z = _lbfgs(target, Gaussian.unit(z), path, True, min(_RESTART, max_iter), 1e-6, bar)
     end = climb(target, z, jacobian=True, gain=1e-6, max_iter=max_iter, bar=bar)
     return end._replace(path=path + end.path[1:]).as_mode(target)

@@ -1,8 +1,9 @@
 """What the engines do about angles, whose posterior repeats every turn along their coordinates."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -80,17 +81,11 @@ class _WindowedData(NamedTuple):
     window: Window
 
 
-@dataclass(frozen=True)
-class _OnWindowedData:
-    program: Program
-
-    def __call__(self, windowed: _WindowedData) -> object:
-        return self.program(windowed.data)
-
-
 class _WindowedDensity(Density):
+    """Its ``program`` is the whole density that it weights, which may be of any subclass."""
+
     def terms(self, z: Array, data: _WindowedData, jacobian: Numbers) -> tuple[Array, Array]:
-        log_density, log_likelihood = super().terms(z, data, jacobian)
+        log_density, log_likelihood = cast(Density, self.program).terms(z, data.data, jacobian)
         return log_density + data.window.log_weight(z), log_likelihood
 
 
@@ -103,7 +98,7 @@ def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
     positions = np.concatenate([places[name].flat[each.periodic] for name, each in angles.items()])
     return replace(
         target,
-        density=_WindowedDensity(_OnWindowedData(target.density.program), target.density.sites),
+        density=_WindowedDensity(cast(Program, target.density), target.density.sites),
         data=_WindowedData(target.data, Window(positions, center[positions])),
         divided=None,
     )
@@ -125,33 +120,12 @@ class Unrolled(Messenger):
             msg["fn"] = Wrapped(msg["fn"])
 
 
-@dataclass(frozen=True)
-class CircularSites:
-    """The symmetries of a user's program: those of ``labels``, and whole turns of its angles."""
+class CircularSites(Labels):
+    """The symmetries of a user's program, which include whole turns of its ``angles``."""
 
-    labels: Labels
-    angles: Mapping[str, Angles]
-
-    @classmethod
-    def of(cls, labels: Labels, sites: Mapping[str, Site]) -> "CircularSites":
-        """``sites`` are the latent ones in a trace of an `Unrolled` program."""
-        angles = {
-            name: Angles(np.ones(np.shape(site["value"]), bool), np.arange(np.size(site["value"])))
-            for name, site in sites.items()
-            if isinstance(site["fn"], Wrapped)
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """``shapes`` are those of the latent circular sites of an `Unrolled` program."""
+        self.angles = {
+            name: Angles(np.ones(shape, bool), np.arange(math.prod(shape)))
+            for name, shape in shapes.items()
         }
-        return cls(labels, angles)
-
-    def canonical(self, values: Values) -> Values:
-        return self.labels.canonical(values)
-
-    def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        return self.labels.align(draws, pivot)
-
-    def distances(self, points: Sequence[Values], pivot: Values) -> np.ndarray:
-        def on_circle(values: Values) -> Values:
-            return values | {
-                name: np.array([np.cos(values[name]), np.sin(values[name])]) for name in self.angles
-            }
-
-        return self.labels.distances([on_circle(point) for point in points], on_circle(pivot))
