@@ -18,7 +18,7 @@ DEEP = ppl.DeepGaussianMixture((3, 2), (2, 1))
 
 
 def rows():
-    return ppl.datasets.simulate_clusters(12, 4).data
+    return ppl.datasets.simulate_clusters(16, 4).data
 
 
 def assert_programs_agree(model, data):
@@ -63,7 +63,7 @@ def test_the_programs_agree_on_complete_rows(model, x64):
 def test_the_programs_agree_with_missing_cells_weights_and_labels(model, x64):
     y = oracle.with_gaps(rows())
     y.iloc[[1, 5]] = np.nan
-    roles = {"weights": np.linspace(2, 0, 12), "labels": [0, 2, 1, *[None] * 9]}
+    roles = {"weights": np.linspace(2, 0, 16), "labels": [0, 2, 1, *[None] * 13]}
     assert_programs_agree(model, model.prepare(y, **roles))
 
 
