@@ -32,6 +32,9 @@ def by_mean_or_spread(
     """
     if sd is None:
         return np.unique(mean, return_inverse=True)[1].astype(float)
+    ascending = np.argsort(mean)
+    if (np.diff(mean[ascending]) > _CLEAR_MEANS * sd.max()).all():
+        return np.argsort(ascending).astype(float)
     sd = np.maximum(sd, 1e-300)
     points = rounded(np.stack([(mean - np.median(mean)) / np.median(sd), np.log(sd)], 1))
     _, examples, kind = np.unique(points, axis=0, return_index=True, return_inverse=True)

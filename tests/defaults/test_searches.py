@@ -13,9 +13,6 @@ from ppl_models.core.outliers import bulk_of
 from ppl_models.inference.misfits import misfits
 
 slow = pytest.mark.slow
-HIDDEN_IN_A_BROAD_STATE = pytest.mark.xfail(
-    reason="a broad state fits the rare rows well enough that they are no misfits"
-)
 
 
 def assert_reaches(fit, data, truth):
@@ -98,14 +95,17 @@ def test_a_rare_cluster_that_the_sample_misses(seed, on_dask):
 
 
 @slow
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=HIDDEN_IN_A_BROAD_STATE), 1, 2, 3, 4])
-def test_a_rare_state_that_the_sample_misses(seed):
-    rng = np.random.default_rng(seed)
-    y = rng.normal(3 * (np.cumsum(rng.random(100_000) < 0.05) % 2))
-    y[70_003:70_013] = rng.normal(9, 0.5, 10)
-    y = y.reshape(-1, 500)
-    fit = ppl.HMM(3, "normal").fit(y)
-    assert_reaches(fit, y, {"y_loc": [0, 3, 9], "y_scale": [1, 1, 0.5]})
+def test_a_rare_state_that_the_sample_misses():
+    gaps = []
+    for rng in map(np.random.default_rng, range(5)):
+        y = rng.normal(3 * (np.cumsum(rng.random(100_000) < 0.05) % 2))
+        y[70_003:70_013] = rng.normal(9, 0.5, 10)
+        model, y = ppl.HMM(3, "normal"), y.reshape(-1, 500)
+        from_truth = model.fit(y, init={"y_loc": [0, 3, 9], "y_scale": [1, 1, 0.5]})
+        gaps.append(from_truth.history[-1] - model.fit(y).history[-1])
+    # One search in five gives the rare rows a state that also takes in a few of the others' tails.
+    assert sum(gap < 1 for gap in gaps) >= 4
+    assert max(gaps) < 20
 
 
 @given(st.integers(0, 2**32), st.sampled_from([1, 3, 30]))

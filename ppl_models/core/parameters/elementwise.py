@@ -179,6 +179,11 @@ class Elementwise(Parameter):
     def inward(self, value: np.ndarray) -> np.ndarray:
         if self.link == "identity":
             return value
-        return np.where(
-            self.at_boundary(value), self.from_grid(self.to_grid(value).clip(-20, 20)), value
+        inside = self.from_grid(self.to_grid(value).clip(-20, 20))
+        # A floor may itself be far smaller than that step from it.
+        inside = np.where(
+            self._at_floor(value) & (self.origin > 0) & (self.unit > 0),
+            np.minimum(inside, 1.01 * self.origin),
+            inside,
         )
+        return np.where(self.at_boundary(value), inside, value)

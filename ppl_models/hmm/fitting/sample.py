@@ -20,6 +20,8 @@ SAMPLE = 1500
 _WINDOW = 8
 # Outliers matter to a start once they multiply a column's sd by this.
 _INFLATED = 1.5
+# Values within so many of the whole column's sds hide nothing from a clustering.
+_NEAR = 3.0
 
 type Owners = Int[np.ndarray, " row"]
 
@@ -46,7 +48,8 @@ class RowSample:
         bound, rows = self._bound, self._chosen
         profiles, outlying = list(bound.encoding.profiles), np.zeros(len(rows), bool)
         for i, (channel, table) in enumerate(zip(bound.channels, bound.rows.tables, strict=True)):
-            if channel.family.is_symbolic or channel.family.is_circular:
+            # Symbols and angles have no reach, and so no outliers either.
+            if np.all(profiles[i].reach <= _NEAR * profiles[i].spread):
                 continue
             given = table.take(rows).given if table else {}
             bulk = bulk_of(channel.family.points(bound.rows.y[channel.span, rows].T, given))

@@ -80,7 +80,8 @@ def _may_end_in_a_state(bound: BoundSequences, last: np.ndarray) -> bool:
         return True
     for y in (y for c in bound.channels if not c.family.is_symbolic for y in bound.rows.y[c.span]):
         at_end, counts = np.unique(y[last & ~np.isnan(y)], return_counts=True)
-        if not np.isin(at_end[last.mean() ** counts < _CHANCE], y[~last]).all():
+        frequent = at_end[last.mean() ** counts < _CHANCE]
+        if len(frequent) and not np.isin(frequent, y[~last]).all():
             return True
     return False
 

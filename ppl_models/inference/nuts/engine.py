@@ -143,7 +143,8 @@ def fit_nuts(
         for _ in range(_MOST_REMEDIES if warmup is None and draws >= 500 else 0):
             divergent = np.mean([s.stat("diverging") for s in segments])
             enough = mixed.r_hat < R_HAT_LIMIT and mixed.ess >= ESS_PER_CHAIN * chains
-            can_shorten = 0 < divergent < _FEW_DIVERGENCES and target_accept is None
+            is_cheap = np.mean([s.stat("n_steps") for s in segments]) < 2**max_tree_depth / 8
+            can_shorten = 0 < divergent < _FEW_DIVERGENCES and is_cheap and target_accept is None
             if mixed.r_hat > 1.05 or (not can_shorten and (enough or divergent)):
                 break
             sampler.extend(draws)
