@@ -128,6 +128,12 @@ class BoundHMM(BoundSequences):
             return starts.regrouped(values, N_MOVES)
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
 
+    def starts_with_effects(self, rng: np.random.Generator) -> list[Values]:
+        starts = StateStarts(self, rng)
+        count = N_STARTS // 2 if self.model.n_states > 1 else 0
+        effects = starts.subject_levels() if count else {}
+        return [starts.start(i) | effects for i in range(count if effects else 0)]
+
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
         is_sampled = self.rows.n_rows > SAMPLE and self.model.n_states > 1
         return self.reseeded(values, rng).starts if is_sampled else []

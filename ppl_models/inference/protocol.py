@@ -166,6 +166,10 @@ class Problem:
         """Starts that might escape from this mode to a better one."""
         return []
 
+    def starts_with_effects(self, rng: np.random.Generator) -> list[Values]:
+        """Starts whose random effects already explain how the groups differ. EM holds them."""
+        return []
+
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Starts near this mode for rows that it fits badly, which `starts` may not have seen."""
         return []

@@ -143,7 +143,13 @@ def search(
             place = options.get("checkpoint", NOWHERE).within("effects", start)
             return Mode(*place.recall(lambda: tuple(climb_with_effects(problem, start, bar))))
 
-        ends = in_parallel(with_effects, [mode.values for mode in found.modes[:_FINALISTS]])
+        # Without effects, EM may spend the labels on how the groups differ.
+        controls, starts = options["controls"].typed(), problem.starts_with_effects(rng)
+        steps = _modes_from(
+            problem, problem.em_data, controls, MAX_ITER, NOWHERE, bar, starts, [], _ROUNDS
+        )
+        levelled = drive(steps, bar)[0][:1] if starts else []
+        ends = in_parallel(with_effects, [m.values for m in (*found.modes[:_FINALISTS], *levelled)])
         return Search(_aligned(problem, _distinct(problem, ends, 0), sort=True), found.climbs)
 
 

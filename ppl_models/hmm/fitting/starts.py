@@ -28,6 +28,28 @@ class StateStarts(RowSample):
         owner = self._split(np.zeros(len(self._chosen), int), index)
         return self._in_time_order(owner) if is_one_way and index % 2 else self._from_owners(owner)
 
+    def subject_levels(self) -> Values:
+        """The emissions' random intercepts and their sds, were every state's the subject's own."""
+        bound, values = self._bound, dict[str, np.ndarray]()
+        for channel, profile, y, table in self._channels(self._chosen):
+            if table is None or not channel.pooled or channel.family.is_circular:
+                continue
+            members = table.subject[:, None] == np.arange(len(bound.encoding.subjects))
+            own = channel.family.guess(y, 1.0 * members, table.given, profile, None)
+            for argument in channel.pooled:
+                predictor, link = (
+                    channel.predictors[argument],
+                    channel.family.arguments[argument].link,
+                )
+                assert link is not None
+                offsets = link(own[argument])
+                offsets = (offsets - offsets.mean(0))[:, None]
+                sd, z = (bound.parameters[name] for name in (predictor.sd, predictor.z))
+                least = 0.01 * sd.constrain(np.zeros(sd.size))
+                values[predictor.sd] = spread = sd.nearest(np.maximum(offsets.std(0), least))
+                values[predictor.z] = z.nearest(offsets / np.where(spread > 0, spread, 1))
+        return values
+
     def _slices(self, *, equal: bool) -> Owners:
         """Each sequence cut into one stretch of time for each state."""
         size = self._n_states
