@@ -19,7 +19,7 @@ _FULL = 700
 # The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
 _ACCEPT = (0.8, 0.9, 0.98)
 # The most further runs that are made for a near miss, and the share of divergences that is one.
-_MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.01
+_MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.1
 
 
 class _Sampler:
@@ -145,7 +145,10 @@ def fit_nuts(
             enough = mixed.r_hat < R_HAT_LIMIT and mixed.ess >= ESS_PER_CHAIN * chains
             is_cheap = np.mean([s.stat("n_steps") for s in segments]) < 2**max_tree_depth / 8
             can_shorten = 0 < divergent < _FEW_DIVERGENCES and is_cheap and target_accept is None
-            if mixed.r_hat > 1.05 or (not can_shorten and (enough or divergent)):
+            # A chain that sticks in a narrow region raises R-hat too, but less than a mode does.
+            if mixed.r_hat > (1.2 if can_shorten else 1.05):
+                break
+            if not can_shorten and (enough or divergent):
                 break
             sampler.extend(draws)
             if can_shorten:
