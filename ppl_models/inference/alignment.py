@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.parameters import Layout, Parameter, Simplex, Values, log_prior, nearest
 from ppl_models.core.parameters.priors import Prior
-from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.mapping import count_draws, over_draws
 from ppl_models.inference.ordering import rounded
 from ppl_models.inference.protocol import Outcome
 
@@ -150,7 +150,7 @@ class Permutations:
 
     def features(self, draws: Values) -> Float[np.ndarray, "draw label feature"]:
         """Scale-free numbers that describe each label, whatever the order of the others."""
-        parts = [np.zeros((len(next(iter(draws.values()))), self.n_labels, 1))]
+        parts = [np.zeros((count_draws(draws), self.n_labels, 1))]
         for name, packed in self._pack(draws).items():
             axes = self.axes[name]
             packed = np.moveaxis(packed, [axis + 1 for axis in axes], range(1, len(axes) + 1))

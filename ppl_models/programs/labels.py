@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import count_draws, one_draw
 from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.target import Target
 from ppl_models.inference.turns import CircularSites
@@ -146,7 +146,7 @@ class ProgramLabels(CircularSites):
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
         """The orders of several sets of labels are side by side, and numbered on."""
-        orders = np.zeros((len(next(iter(draws.values()))), 0), int)
+        orders = np.zeros((count_draws(draws), 0), int)
         for labels in self._sets:
             draws, own = labels.align(draws, pivot)
             orders = np.hstack([orders, own + orders.shape[1]])

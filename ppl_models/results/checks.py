@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import count_draws
 from ppl_models.inference.protocol import Problem
 
 # The unit of a series in which each row is scored given the earlier rows only.
@@ -72,7 +73,7 @@ class Checks[HeldOut: Problem](Protocol):
         They make up any difference between its likelihood and the whole data's likelihood divided
         by the units' `pointwise` terms.
         """
-        return np.zeros(len(next(iter(draws.values()))))
+        return np.zeros(count_draws(draws))
 
 
 def common_unit(units: Iterable[str]) -> str:

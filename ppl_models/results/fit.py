@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_models.core.errors import require_count, warn
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import pooled
+from ppl_models.execution.mapping import count_draws, pooled
 from ppl_models.execution.runtime import scope
 from ppl_models.inference import engines
 from ppl_models.inference.convergence import mixing
@@ -138,7 +138,7 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
             return pooled(Fit(problem, *outcome).sampled)
 
         ess = mixing(self.draws).mean_ess if self.method == "nuts" and self.draws else None
-        r_eff = 1.0 if ess is None else ess / len(next(iter(draws.values())))
+        r_eff = 1.0 if ess is None else ess / count_draws(draws)
         return cross_validate(checks, draws, r_eff, draws_without if refit else None, folds)
 
     def save(self, path: str | os.PathLike[str]) -> None:

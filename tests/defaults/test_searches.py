@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import ppl_models as ppl
 from ppl_models.core.outliers import bulk_of
 from ppl_models.inference.misfits import misfits
+from tests.benchmarks.trust.scoring import Problem
 
 slow = pytest.mark.slow
 
@@ -139,3 +140,10 @@ def test_random_intercepts_reach_one_optimum_on_any_seed(shared, patients, terms
         assert least < fit.log_likelihood == pytest.approx(fits[0].log_likelihood, abs=0.01)
         coef, sd, z = (fit.values[f"fev_loc_{part}"] for part in ("coef", "sd", "z"))
         assert (np.diff(coef[:, 0] + sd * z) > 0).all()
+
+
+@slow
+def test_subjects_levels_do_not_take_the_place_of_a_rare_state():
+    planted = Problem(27, 583).plant()[1]
+    assert planted.model.subject is not None
+    assert_reaches(planted.model.fit(planted.data), planted.data, planted.truth)

@@ -17,7 +17,7 @@ from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
-from ppl_models.execution.mapping import over_draws
+from ppl_models.execution.mapping import count_draws, over_draws
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import factors, simulation
 from ppl_models.hmm.data.bound import BoundSequences
@@ -202,7 +202,7 @@ def forecast(
     extended, index = _with_future(bound, horizon, future)
     together = min(count, hardware.power_below(_AT_A_TIME / width))
     groups = extended.split([*range(0, count, together), count]) if together < count else [extended]
-    seeds = rng.integers(2**31, size=(len(groups), len(next(iter(draws.values())))))
+    seeds = rng.integers(2**31, size=(len(groups), count_draws(draws)))
 
     def of(i: int) -> pd.DataFrame:
         cells = _future_cells(groups[i], horizon)
