@@ -53,6 +53,8 @@ _ROUNDS = (Round(9, 1 / 2), Round(27, 1 / 4), Round(81, 1 / 8))
 # Rescues begin close to a mode, and each iteration reads much data, so they are judged sooner.
 _SHORT_ROUNDS = (Round(5, 1), Round(12, 1 / 2), *_ROUNDS[1:])
 _FINALISTS = 3
+# The log density by which a mode from starts with random effects must beat the others.
+_CLEAR_GAIN = 1.0
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
 _HOPELESS = 25.0
@@ -150,6 +152,9 @@ def search(
         )
         levelled = drive(steps, bar)[0][:1] if starts else []
         ends = in_parallel(with_effects, [m.values for m in (*found.modes[:_FINALISTS], *levelled)])
+        # A near tie differs only in that some group's labels have changed places.
+        if levelled and ends[-1].objective < max(end.objective for end in ends[:-1]) + _CLEAR_GAIN:
+            ends.pop()
         return Search(_aligned(problem, _distinct(problem, ends, 0), sort=True), found.climbs)
 
 
