@@ -6,7 +6,8 @@ from ppl_models.execution import imports as _imports  # noqa: F401
 from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.model import HMM, HMMMixture
-from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
+from ppl_models.mixture.deep.model import DeepGaussianMixture
+from ppl_models.mixture.model import GaussianMixture
 from ppl_models.observations.emission import Emission
 from ppl_models.programs.calls import calibrate, infer, load
 from ppl_models.results.fit import Fit

@@ -8,7 +8,8 @@ from ppl_models.core.errors import require_count
 from ppl_models.datasets.simulated import Simulated
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture.deep.layers import layer_names
-from ppl_models.mixture.model import DeepGaussianMixture, GaussianMixture
+from ppl_models.mixture.deep.model import DeepGaussianMixture
+from ppl_models.mixture.model import GaussianMixture
 
 
 def _from_mixture(truth: Any, n_rows: int, rng: np.random.Generator) -> Simulated:

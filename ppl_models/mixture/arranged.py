@@ -19,6 +19,7 @@ from ppl_models.mixture.blocks import Placement
 from ppl_models.mixture.data import MixtureEncoding, MixtureTable, representative
 from ppl_models.mixture.deep.counting import n_determined
 from ppl_models.mixture.deep.layers import layers_of
+from ppl_models.mixture.deep.parameters import deep_layout, deep_parameters
 from ppl_models.mixture.gaussian.kernel import Blocks
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 from ppl_models.mixture.specification import MixtureSpecification
@@ -78,14 +79,14 @@ class ArrangedMixture(BoundModel):
     @cached_property
     def layout(self) -> Layout:
         if self._deep:
-            return parameters.deep_layout(self.encoding, self.model.sizes, self.model.depths)
+            return deep_layout(self.encoding, self.model.sizes, self.model.depths)
         return parameters.plain_layout(self.encoding, self.model.structure)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         choices = Choices(self.model.priors, self.model.fixed, self.layout)
         if self._deep:
-            return parameters.deep_parameters(choices, self.encoding, len(self.model.sizes))
+            return deep_parameters(choices, self.encoding, len(self.model.sizes))
         return parameters.plain_parameters(choices, self.encoding, self.model.structure)
 
     def coverage(self) -> Values:

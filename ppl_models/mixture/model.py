@@ -1,8 +1,7 @@
-"""The specifications of Gaussian mixtures and deep Gaussian mixtures."""
+"""The specification of a Gaussian mixture, and what it shares with the deep one."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from itertools import pairwise
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -19,21 +18,19 @@ from ppl_models.mixture.clusterings import CLUSTERINGS
 from ppl_models.mixture.data import MixtureEncoding, learn
 from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.mixture.distribution import require_few_paths
-from ppl_models.mixture.fit import DeepMixtureFit, MixtureFit
+from ppl_models.mixture.fit import MixtureFit
 from ppl_models.mixture.labels import CLUSTER_DIMS
 from ppl_models.mixture.prepared import MixtureData
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
 
 _STOCHASTIC_ITERATIONS = 100
-# Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
-_ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
-_WEIGHTS = "Dirichlet, worth one observation"
+WEAK_WEIGHTS = "Dirichlet, worth one observation"
 _LEARNT = "with a scale learnt from the components"
-_LOC = "Normal(column mean, 2.5 column sd)"
+WEAK_LOC = "Normal(column mean, 2.5 column sd)"
 
 
-class _Mixture[Result: MixtureFit](Model[Result]):
+class MixtureOfNormals[Result: MixtureFit](Model[Result]):
     """What the two kinds of mixture share. Each is a `MixtureSpecification`."""
 
     columns: Sequence[Hashable] | None
@@ -125,7 +122,7 @@ class _Mixture[Result: MixtureFit](Model[Result]):
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if isinstance(problem, Partitioned):
-            problem.sample = _Mixture.configure(self, problem.sample, method, options)
+            problem.sample = MixtureOfNormals.configure(self, problem.sample, method, options)
             return problem
         if isinstance(options.get("init"), str):
             require_known("kind of start", options["init"], CLUSTERINGS)
@@ -143,7 +140,7 @@ def _numbered(labels: tuple[Hashable, ...]) -> bool:
 
 @storable("gaussian_mixture")
 @dataclass(frozen=True, eq=False, repr=False)
-class GaussianMixture(_Mixture[MixtureFit]):
+class GaussianMixture(MixtureOfNormals[MixtureFit]):
     """A finite mixture of multivariate normals. Missing cells are integrated out exactly.
 
     Parameters
@@ -204,99 +201,5 @@ class GaussianMixture(_Mixture[MixtureFit]):
     def weak_priors(self) -> dict[str, str]:
         if self.structure in ("full", "tied"):
             loc = "MultivariateNormal(mean, 2.5^2 covariance) of the data"
-            return {"weights": _WEIGHTS, "loc": loc, "covariance": f"InverseWishart, {_LEARNT}"}
-        return {"weights": _WEIGHTS, "loc": _LOC, "covariance": f"InverseGamma, {_LEARNT}"}
-
-
-@storable("deep_gaussian_mixture")
-@dataclass(frozen=True, eq=False, repr=False)
-class DeepGaussianMixture(_Mixture[DeepMixtureFit]):
-    """Layers of mixtures of factor analysers, each modelling the factors of the one above.
-
-    Parameters
-    ----------
-    n_components, n_factors : int or tuple
-        Per layer, starting next to the data. The factors must decrease from layer to layer, and be
-        fewer than the columns. One layer is a mixture of factor analysers.
-    columns, order_by, priors, fixed
-        As for `GaussianMixture`. Layer 1 has ``weights_1``, ``loc_1``, ``loadings_1`` and the
-        variances ``noise_1``; and so on.
-
-    Examples
-    --------
-    >>> import ppl_models as ppl
-    >>> simulated = ppl.datasets.simulate_deep_clusters(600, seed=1)
-    >>> fit = ppl.DeepGaussianMixture((2, 2), (2, 1)).fit(simulated.data)
-    >>> fit.params["loadings_1"].dims
-    ('component_1', 'column', 'factor_1')
-    """
-
-    n_components: Any = (3, 2)
-    n_factors: Any = (4, 2)
-    _: KW_ONLY
-    columns: Sequence[Hashable] | None = None
-    order_by: OrderBy = None
-    priors: Any = "weak"
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-
-    fit_class = DeepMixtureFit
-    loc_name = "loc_1"
-    enumerated_program = staticmethod(programs.deep_enumerated_program)
-
-    @classmethod
-    def _converted(cls, given: Fields) -> Fields:
-        kept = super()._converted(given)
-        for name in sorted(given.keys() & {"n_components", "n_factors"}):
-            counts = list(given[name]) if np.ndim(given[name]) else [given[name]]
-            for count in counts:
-                require_count(name, count)
-            kept[name] = tuple(map(int, counts))
-        return kept
-
-    def __post_init__(self) -> None:
-        if not self.sizes or len(self.sizes) != len(self.n_factors):
-            raise DataError(
-                f"n_components and n_factors need one entry per layer, but are {self.sizes} and "
-                f"{self.n_factors}."
-            )
-        self._require_decreasing(self.n_factors)
-        self._check()
-
-    def _require_decreasing(self, widths: tuple[int, ...], context: str = "") -> None:
-        if any(above <= below for above, below in pairwise(widths)):
-            raise DataError(
-                "The factors must decrease strictly from layer to layer: columns > n_factors[0] > "
-                f"n_factors[1] > ... >= 1. Here n_factors is {self.n_factors}{context}."
-            )
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return self.n_components
-
-    @property
-    def depths(self) -> tuple[int, ...]:
-        return self.n_factors
-
-    @property
-    def structure(self) -> str:
-        return "deep"
-
-    def require_columns(self, columns: Sequence[Hashable]) -> None:
-        super().require_columns(columns)
-        n_columns = len(columns)
-        self._require_decreasing((n_columns, *self.depths), f", and there are {n_columns} columns")
-
-    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
-        if method in ("em", "map") and len(self.sizes) > 1:
-            options |= _ALONG_RIDGES | options
-        return super().configure(problem, method, options)
-
-    def weak_priors(self) -> dict[str, str]:
-        noise = "Gamma on the precision, worth one observation"
-        texts = (_WEIGHTS, _LOC, "Normal(0, column sd)", f"{noise} at the column's local sd")
-        described: dict[str, str] = {}
-        for number in range(1, len(self.sizes) + 1):
-            described |= zip(layer_names(number), texts, strict=True)
-            inner = f"{noise} of variance {parameters.INNER_NOISE:g}"
-            texts = (_WEIGHTS, "Normal(0, 1)", "Normal(0, 1)", inner)
-        return described
+            return {"weights": WEAK_WEIGHTS, "loc": loc, "covariance": f"InverseWishart, {_LEARNT}"}
+        return {"weights": WEAK_WEIGHTS, "loc": WEAK_LOC, "covariance": f"InverseGamma, {_LEARNT}"}

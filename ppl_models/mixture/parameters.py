@@ -1,6 +1,4 @@
-"""The parameters of each kind of mixture: their axes, and their weak priors scaled to the data."""
-
-from collections.abc import Hashable
+"""The parameters of a Gaussian mixture: their axes, and their weak priors scaled to the data."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,6 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.priors import Prior, location_width, normal
 from ppl_models.mixture.data import MixtureEncoding
-from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.observations.multivariate_normal.pooled import (
     CorrelatedMeans,
     PooledCovariances,
@@ -29,10 +26,8 @@ COVARIANCE_AXES = {
     "spherical": ("component",),
 }
 
-# Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
-INNER_LOC_SCALE, LOADING_SCALE = 1.0, 1.0
 # A prior whose scale is not learnt is worth one observation, with this share of the local variance.
-COVARIANCE_SHARE, NOISE_SHARE, INNER_NOISE = 0.5, 0.1, 0.2
+COVARIANCE_SHARE = 0.5
 PRIOR_COUNT = 1.0
 # The least share of the local variance: without the weak prior, and where sums lose their digits.
 FLOOR, _PRECISION = 1e-6, 1e-11
@@ -48,37 +43,24 @@ def plain_layout(encoding: MixtureEncoding, covariance: str) -> Layout:
     return Layout(dims, {"component": encoding.components, **columns})
 
 
-def deep_layout(
-    encoding: MixtureEncoding, n_components: tuple[int, ...], n_factors: tuple[int, ...]
-) -> Layout:
-    dims: dict[str, tuple[str, ...]] = {}
-    coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
-    above = "column"
-    for number, (count, depth) in enumerate(zip(n_components, n_factors, strict=True), 1):
-        component, factor = f"component_{number}", f"factor_{number}"
-        coords |= {component: tuple(range(count)), factor: tuple(range(depth))}
-        axes = ((component,), (component, above), (component, above, factor), (component, above))
-        dims |= zip(layer_names(number), axes, strict=True)
-        above = factor
-    return Layout(dims, coords | {"component_1": encoding.components})
-
-
-def _given(choices: Choices, name: str) -> tuple[str, Prior, np.ndarray]:
+def chosen(choices: Choices, name: str) -> tuple[str, Prior, np.ndarray]:
     return name, choices.prior(name), choices.fixed_entries(name)
 
 
-def _normal(choices: Choices, name: str, center: Numbers, sd: Numbers, scale: float) -> Elementwise:
-    name, prior, fixed = _given(choices, name)
+def normal_parameter(
+    choices: Choices, name: str, center: Numbers, sd: Numbers, scale: float
+) -> Elementwise:
+    name, prior, fixed = chosen(choices, name)
     center, sd = (np.full(fixed.shape, part, float) for part in (center, sd))
     weak = normal(center, scale * sd)
     return Elementwise.build(name, prior, fixed, weak, center=center, spread=sd)
 
 
-def _loc_scale(encoding: MixtureEncoding) -> float:
+def loc_width(encoding: MixtureEncoding) -> float:
     return float(location_width(encoding.sd, encoding.reach).max())
 
 
-def _floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
+def variance_floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
     """Each column's least variance."""
     if prior != "weak":
         return FLOOR * encoding.local**2 + 1e-14 * encoding.sd**2
@@ -96,21 +78,25 @@ def _learns_scale(encoding: MixtureEncoding, n_columns: int) -> bool:
 def plain_parameters(
     choices: Choices, encoding: MixtureEncoding, covariance: str
 ) -> dict[str, Parameter]:
-    loc = _normal(choices, "loc", encoding.center, encoding.sd, _loc_scale(encoding))
+    loc = normal_parameter(choices, "loc", encoding.center, encoding.sd, loc_width(encoding))
     own: Parameter
     if covariance in ("full", "tied"):
         loc, own = _with_matrices(choices, encoding, loc)
     else:
         own = _variances(choices, encoding, covariance == "spherical")
-    return {"weights": Simplex.build(*_given(choices, "weights")), "loc": loc, "covariance": own}
+    return {"weights": Simplex.build(*chosen(choices, "weights")), "loc": loc, "covariance": own}
 
 
 def _with_matrices(
     choices: Choices, encoding: MixtureEncoding, loc: Elementwise
 ) -> tuple[Elementwise, Covariances]:
     """The means, whose weak prior follows the data's correlations, and the covariance matrices."""
-    name, prior, fixed = _given(choices, "covariance")
-    sd, typical, floor = encoding.sd, COVARIANCE_SHARE * encoding.local**2, _floor(encoding, prior)
+    name, prior, fixed = chosen(choices, "covariance")
+    sd, typical, floor = (
+        encoding.sd,
+        COVARIANCE_SHARE * encoding.local**2,
+        variance_floor(encoding, prior),
+    )
     own = Covariances.build(
         name, prior, fixed, unit=sd, typical=typical, count=PRIOR_COUNT, floor=floor
     )
@@ -118,14 +104,14 @@ def _with_matrices(
         return loc, own
     total = TotalCovariance.of(encoding.correlation, sd, encoding.local)
     if choices.prior("loc") == "weak":
-        loc = CorrelatedMeans.about(loc, _loc_scale(encoding) ** 2 * total.matrix)
+        loc = CorrelatedMeans.about(loc, loc_width(encoding) ** 2 * total.matrix)
     return loc, PooledCovariances.about(own, total, floor) if prior == "weak" else own
 
 
 def _variances(choices: Choices, encoding: MixtureEncoding, is_spherical: bool) -> Elementwise:
-    name, prior, fixed = _given(choices, "covariance")
+    name, prior, fixed = chosen(choices, "covariance")
     unit, typical = encoding.sd**2, COVARIANCE_SHARE * encoding.local**2
-    floor = _floor(encoding, prior)
+    floor = variance_floor(encoding, prior)
     ridge = typical * (encoding.rounding is not None and encoding.rounding.is_constant)
     if is_spherical:
         unit, typical, floor, ridge = unit.mean(), typical.mean(), floor.mean(), ridge.min()
@@ -133,32 +119,6 @@ def _variances(choices: Choices, encoding: MixtureEncoding, is_spherical: bool) 
     if isinstance(own, WeakVariances) and _learns_scale(encoding, 1):
         return PooledVariances.about(own, ridge)
     return own
-
-
-def deep_parameters(
-    choices: Choices, encoding: MixtureEncoding, n_layers: int
-) -> dict[str, Parameter]:
-    parameters: dict[str, Parameter] = {}
-    center, sd, loc_scale = encoding.center, encoding.sd, _loc_scale(encoding)
-    typical, floor = NOISE_SHARE * encoding.local**2, _floor(encoding, choices.prior("noise_1"))
-    for number in range(1, n_layers + 1):
-        weights, loc, loadings, noise = layer_names(number)
-        parameters |= {
-            weights: Simplex.build(*_given(choices, weights)),
-            loc: _normal(choices, loc, center, sd, loc_scale),
-            loadings: _normal(choices, loadings, 0, sd[:, None], LOADING_SCALE),
-            noise: variances(
-                *_given(choices, noise),
-                unit=sd**2,
-                typical=typical,
-                count=PRIOR_COUNT,
-                floor=floor,
-            ),
-        }
-        center, sd, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
-        is_weak = choices.prior(layer_names(number + 1)[-1]) == "weak"
-        typical, floor = np.full(1, INNER_NOISE), np.full(1, 0 if is_weak else FLOOR)
-    return parameters
 
 
 def covariance_matrices(values: Values, covariance: str) -> Float[Array, "component column column"]:

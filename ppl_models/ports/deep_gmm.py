@@ -8,8 +8,8 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.mixture.deep.layers import layers_of
+from ppl_models.mixture.deep.model import DeepGaussianMixture
 from ppl_models.mixture.fit import DeepMixtureFit
-from ppl_models.mixture.model import DeepGaussianMixture
 
 _PARTITIONS = {"kmeans": "kmeans", "random": "random", "hclass": "ward", "mclust": "mixture"}
 _CRITERIA = ("aic", "bic", "clc", "icl_bic")

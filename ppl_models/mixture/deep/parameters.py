@@ -1,0 +1,67 @@
+"""The parameters of a deep mixture: their axes, and their weak priors scaled to the data."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ppl_models.core.parameters import Choices, Layout, Parameter, Simplex
+from ppl_models.mixture.data import MixtureEncoding
+from ppl_models.mixture.deep.layers import layer_names
+from ppl_models.mixture.parameters import (
+    FLOOR,
+    PRIOR_COUNT,
+    chosen,
+    loc_width,
+    normal_parameter,
+    variance_floor,
+)
+from ppl_models.observations.multivariate_normal.variances import variances
+
+# Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
+INNER_LOC_SCALE, LOADING_SCALE = 1.0, 1.0
+# The noise's prior is worth one observation, with this share of the local variance.
+NOISE_SHARE, INNER_NOISE = 0.1, 0.2
+
+
+def deep_layout(
+    encoding: MixtureEncoding, n_components: tuple[int, ...], n_factors: tuple[int, ...]
+) -> Layout:
+    dims: dict[str, tuple[str, ...]] = {}
+    coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
+    above = "column"
+    for number, (count, depth) in enumerate(zip(n_components, n_factors, strict=True), 1):
+        component, factor = f"component_{number}", f"factor_{number}"
+        coords |= {component: tuple(range(count)), factor: tuple(range(depth))}
+        axes = ((component,), (component, above), (component, above, factor), (component, above))
+        dims |= zip(layer_names(number), axes, strict=True)
+        above = factor
+    return Layout(dims, coords | {"component_1": encoding.components})
+
+
+def deep_parameters(
+    choices: Choices, encoding: MixtureEncoding, n_layers: int
+) -> dict[str, Parameter]:
+    parameters: dict[str, Parameter] = {}
+    center, sd, loc_scale = encoding.center, encoding.sd, loc_width(encoding)
+    typical, floor = (
+        NOISE_SHARE * encoding.local**2,
+        variance_floor(encoding, choices.prior("noise_1")),
+    )
+    for number in range(1, n_layers + 1):
+        weights, loc, loadings, noise = layer_names(number)
+        parameters |= {
+            weights: Simplex.build(*chosen(choices, weights)),
+            loc: normal_parameter(choices, loc, center, sd, loc_scale),
+            loadings: normal_parameter(choices, loadings, 0, sd[:, None], LOADING_SCALE),
+            noise: variances(
+                *chosen(choices, noise),
+                unit=sd**2,
+                typical=typical,
+                count=PRIOR_COUNT,
+                floor=floor,
+            ),
+        }
+        center, sd, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
+        is_weak = choices.prior(layer_names(number + 1)[-1]) == "weak"
+        typical, floor = np.full(1, INNER_NOISE), np.full(1, 0 if is_weak else FLOOR)
+    return parameters
