@@ -17,9 +17,10 @@ from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.fit import HMMFit, HMMMixtureFit
 from ppl_models.hmm.fitting.keys import bind_each
 from ppl_models.hmm.problem import BoundHMM
-from ppl_models.hmm.specification import Emissions, MarkovSpecification
+from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.ordering import require_order
+from ppl_models.observations.specification import Emissions
 from ppl_models.workflow.model import Model
 
 

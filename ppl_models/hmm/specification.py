@@ -8,12 +8,12 @@ from typing import cast
 from numpy.typing import ArrayLike
 
 from ppl_models.core.errors import DataError, listed, require_count, require_known
-from ppl_models.core.frozen import Fields, Frozen
+from ppl_models.core.frozen import Fields
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
 from ppl_models.inference.ordering import OrderBy
 from ppl_models.observations.channel import Channel
-from ppl_models.observations.emission import Emission, FamilyName
+from ppl_models.observations.specification import ChannelSpecification, Emissions
 from ppl_models.regression.predictor import Predictor
 from ppl_models.regression.probabilities import ConstantProbabilities, LabelProbabilities, Logit
 from ppl_models.regression.terms import Formula, parse
@@ -23,11 +23,9 @@ from ppl_models.tables.keys import Key, key_names
 MAX_STATES = 256
 GAPS = ("missing", "ignore")
 
-type Emissions = Mapping[Hashable, Emission | FamilyName] | Emission | FamilyName
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class MarkovSpecification(Frozen):
+class MarkovSpecification(ChannelSpecification):
     """The arguments of `HMM` and `HMMMixture`, which `HMM` describes."""
 
     states: int | Sequence[Hashable]
@@ -43,12 +41,13 @@ class MarkovSpecification(Frozen):
     priors: str | Mapping[str, Prior] = "weak"
     fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
 
+    label_dim = "state"
+
     @classmethod
     def _converted(cls, given: Fields) -> Fields:
-        kept, states, emissions = super()._converted(given), given["states"], given["emissions"]
+        kept, states = super()._converted(given), given["states"]
         if isinstance(states, Iterable) and not isinstance(states, str):
             kept["states"] = tuple(states)
-        kept["emissions"] = dict(emissions) if isinstance(emissions, Mapping) else {"y": emissions}
         if isinstance(sequence := given.get("sequence"), list | tuple):
             names = list(dict.fromkeys(sequence))
             kept["sequence"] = names if len(names) > 1 else [*names, None][0]
@@ -62,11 +61,8 @@ class MarkovSpecification(Frozen):
             raise DataError(
                 f"The names of the states must differ, but are {listed(self.state_labels)}."
             )
-        if not self.emissions:
-            raise DataError(
-                "emissions must map at least one column to a family, as in {'y': 'normal'}."
-            )
         self._check_roles()
+        self._check_emissions()
         self._check_formulas()
 
     def _check_roles(self) -> None:
@@ -84,13 +80,6 @@ class MarkovSpecification(Frozen):
             raise DataError("gaps='missing' needs order=, the column in which to look for holes.")
 
     def _check_formulas(self) -> None:
-        if len(set(self.observed_columns)) < len(self.observed_columns):
-            raise DataError(
-                "A column can be in one channel only, but these are "
-                f"{listed(self.observed_columns)}."
-            )
-        if len({formula.subject for formula in self.formulas.values()} - {None}) > 1:
-            raise DataError("All random intercepts must be for the same column.")
         pooled_vectors = (p for p in self.predictors if p.has_effects and len(p.dims) > 1)
         for stem in {p.stem for p in pooled_vectors} - {"transition"} | {"initial"}:
             if stem in self.formulas and self.formulas[stem].subject:
@@ -143,67 +132,18 @@ class MarkovSpecification(Frozen):
         return Transition(initial, probabilities("transition", MOVE_DIMS))
 
     @cached_property
-    def _emission_of(self) -> dict[Channel, Emission]:
-        assert isinstance(self.emissions, Mapping)
-        emissions, offset = dict[Channel, Emission](), 0
-        for key, given in self.emissions.items():
-            emission = given if isinstance(given, Emission) else Emission(given)
-            family, names = emission.resolved, key if isinstance(key, tuple) else (key,)
-            if family.is_vector != (len(names) > 1):
-                need = "a tuple of several columns" if family.is_vector else "one column"
-                raise DataError(f"{emission!r} needs {need}, not {key!r}.")
-            regressed = tuple(name for name in family.arguments if name in emission.settings)
-            pooled = tuple(name for name in regressed if parse(emission.settings[name]).subject)
-            channel = Channel(names, offset, emission.family, "state", regressed, pooled)
-            emissions[channel.apart_from(emissions)] = emission
-            offset += len(names)
-        return emissions
-
-    @cached_property
-    def channels(self) -> tuple[Channel, ...]:
-        return tuple(self._emission_of)
-
-    @cached_property
     def predictors(self) -> list[Predictor]:
         """One for each formula."""
         of_chain = (each.predictor for each in self.chain.estimated if each.predictor)
         return [*of_chain, *(each for c in self.channels for each in c.predictors.values())]
-
-    def given(self, channel: Channel) -> dict[str, int | str]:
-        """The number, or the column, behind each argument that is not estimated."""
-        given = {}
-        for name in channel.family.given:
-            source = self._emission_of[channel].settings.get(
-                name, self.fixed.get(channel.name(name))
-            )
-            if source is None and not channel.family.is_vector:
-                raise DataError(
-                    f"{channel.columns[0]!r} needs its {name}: ppl.Emission(family, {name}=a "
-                    "number or a column)."
-                )
-            if source is not None:
-                if not isinstance(source, str):
-                    require_count(name, source)
-                given[name] = source
-        return given
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
         """By stem: ``initial``, ``transition`` or ``<column>_<argument>``."""
         initial = None if self.initial == "stationary" else self.initial
         texts = {"initial": initial, "transition": self.transition}
-        texts |= {
-            c.name(name): emission.settings[name]
-            for c, emission in self._emission_of.items()
-            for name in c.regressed
-        }
-        return {stem: parse(text) for stem, text in texts.items() if text is not None}
-
-    @property
-    def subject(self) -> str | None:
-        return next(
-            (formula.subject for formula in self.formulas.values() if formula.subject), None
-        )
+        of_chain = {stem: parse(text) for stem, text in texts.items() if text is not None}
+        return of_chain | self.emission_formulas
 
     @property
     def longest_lag(self) -> int:
@@ -211,10 +151,6 @@ class MarkovSpecification(Frozen):
             (steps for formula in self.formulas.values() for _, steps in formula.lags.values()),
             default=0,
         )
-
-    @cached_property
-    def observed_columns(self) -> list[Hashable]:
-        return [name for channel in self.channels for name in channel.columns]
 
     @property
     def key_columns(self) -> list[Hashable]:
@@ -225,14 +161,7 @@ class MarkovSpecification(Frozen):
     def columns(self) -> list[Hashable]:
         """Every column that new data must have."""
         keys = (name for name in (*self.key_columns, self.order) if name is not None)
-        covariates = (name for formula in self.formulas.values() for name in formula.columns)
-        given = (
-            source
-            for c in self.channels
-            for source in self.given(c).values()
-            if isinstance(source, str)
-        )
-        return list(dict.fromkeys([*keys, *self.observed_columns, *covariates, *given]))
+        return list(dict.fromkeys([*keys, *self.modelled_columns]))
 
     @property
     def feeds_forward(self) -> bool:

@@ -18,6 +18,10 @@ def seen_together(seen: Bool[np.ndarray, "column row"]) -> Float[np.ndarray, "co
     return present @ present.T
 
 
+def gram(design: Float[np.ndarray, "row term"]) -> Float[np.ndarray, "term term"]:
+    return design.T @ design
+
+
 def independent_terms(gram: Float[np.ndarray, "term term"]) -> Bool[np.ndarray, " term"]:
     """The terms of a design that are not combinations of those before them."""
     left, kept = gram.astype(float), np.zeros(len(gram), bool)

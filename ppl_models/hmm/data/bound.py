@@ -25,9 +25,9 @@ from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
+from ppl_models.results import channels
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
-from ppl_models.results.suitability import of_discrete_columns
 
 MAX_CELLS = 500_000_000
 MAX_TRANSITION_CELLS = 100_000_000
@@ -215,24 +215,11 @@ class BoundSequences(BoundModel):
 
     @cached_property
     def fingerprint(self) -> str:
-        rows, parts, with_rows = self.rows, [], self.sequences.with_rows
-        for channel in sorted(self.channels, key=lambda channel: channel.name("")):
-            for y in map(with_rows, rows.y[channel.span]):
-                # Counts and symbols have probabilities, whatever their codes; the rest have
-                # densities.
-                parts += [
-                    channel.family.is_discrete,
-                    pd.factorize(y)[0] if channel.family.is_discrete else y,
-                ]
+        rows, with_rows = self.rows, self.sequences.with_rows
+        parts = channels.identifying(self.channels, [with_rows(y) for y in rows.y])
         beside = (with_rows(part) for part in (rows.known, rows.weights) if part is not None)
         return digest(*parts, *beside)
 
     def findings(self) -> list[Finding]:
         holes = [] if self.model.gaps else gaps.findings(self.encoding.clock, self.model.order)
-        suited = {
-            column: family
-            for channel, profile in zip(self.channels, self.encoding.profiles, strict=True)
-            if profile.rounding
-            for column, family in zip(channel.columns, profile.rounding.suited, strict=True)
-        }
-        return holes + of_discrete_columns(suited)
+        return holes + channels.findings(self.channels, self.encoding.profiles)

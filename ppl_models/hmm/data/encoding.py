@@ -12,14 +12,20 @@ import pandas as pd
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
-from ppl_models.core.parameters import Values
-from ppl_models.core.parameters.specification import prior_of
 from ppl_models.execution.parts import Parts
 from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.arguments import Profile
 from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.observations.reading import (
+    assumed_without_data,
+    least_sd,
+    observations,
+    partly_missing,
+    subjects_in,
+    symbols_of,
+)
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.terms import Formula
@@ -45,30 +51,7 @@ class SequenceEncoding:
 
 
 def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> SequenceEncoding:
-    if model.subject is not None:
-        raise DataError(
-            "Random intercepts belong to subjects. Pass their data first: with_params(data, ...)."
-        )
-    profiles = tuple(
-        c.family.profile(
-            Parts([(np.zeros((0, len(c.columns))), dict.fromkeys(c.family.given, np.zeros(0)))]),
-            symbols_of(c, None, tables),
-        )
-        for c in model.channels
-    )
-    return SequenceEncoding(
-        profiles,
-        {stem: Design.without_data(formula.plain) for stem, formula in model.formulas.items()},
-    )
-
-
-def symbols_of(
-    channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
-) -> tuple[Hashable, ...]:
-    table = tables.get(next(iter(channel.names.values())))
-    return channel.family.symbols(
-        channel.columns, None if frame is None else frame[channel.columns[0]], table
-    )
+    return SequenceEncoding(*assumed_without_data(model, tables))
 
 
 def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
@@ -79,36 +62,6 @@ def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
         else f"{source!r} is missing wherever it is needed"
     )
     return DataError(f"No row has a value for {name}: {cause}. Use a shorter lag, or more data.")
-
-
-def observations(
-    model: MarkovSpecification, frame: pd.DataFrame, channel: Channel, symbols: tuple[Hashable, ...]
-) -> tuple[np.ndarray, Values]:
-    """A channel's values in the frame's own order, and the arguments that the data gives."""
-    family, named, given = channel.family, [frame[name] for name in channel.columns], {}
-    for name, source in model.given(channel).items():
-        if isinstance(source, str):
-            given[name] = counts = columns.numbers(frame[source])
-            columns.refuse_rows(
-                frame[source],
-                ~((counts >= 0) & (counts % 1 == 0)),
-                "must hold a count, but does not",
-                "Correct it.",
-            )
-        else:
-            given[name] = np.full(len(frame), float(source))
-    y = family.read(named, given, symbols)
-    if family.is_vector and family.given:
-        totals = np.where(np.isnan(y[:, 0]), given.get("total_count", np.nan), y.sum(1))
-        wrong = totals != given.get("total_count", totals)
-        columns.refuse_rows(
-            named[0],
-            wrong & ~np.isnan(y[:, 0]),
-            "and its fellows do not sum to total_count",
-            "Correct the row.",
-        )
-        given["total_count"] = totals
-    return y, given
 
 
 class Reader:
@@ -274,8 +227,6 @@ class Reader:
             if (picks := self._feedback(formula, design)).any():
                 feedback[argument] = picks
         y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
-        missing = np.isnan(y)
-        partial = np.ones(()) if (missing.any(1) != missing.all(1)).any() else None
         subjects = sort(
             subject if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
         )
@@ -285,21 +236,9 @@ class Reader:
             designs,
             subjects,
             feedback,
-            partial,
-            self._least_sd(channel, profile, encoding),
+            partly_missing(y),
+            least_sd(self.model, channel, profile, encoding.given),
         )
-
-    def _least_sd(
-        self, channel: Channel, profile: Profile, encoding: SequenceEncoding
-    ) -> np.ndarray | None:
-        """What limits a rounded column's density, if all its parameters have their weak priors."""
-        rounding, model = profile.rounding, self.model
-        if rounding is None or channel.family.is_vector or not rounding.least_sd[0]:
-            return None
-        names = channel.names.values()
-        is_weak = all(prior_of(model.priors, name) == "weak" for name in names)
-        is_free = {*model.fixed, *encoding.given}.isdisjoint(names)
-        return np.asarray(rounding.least_sd[0]) if is_weak and is_free else None
 
     def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
         observed = self.model.observed_columns
@@ -330,11 +269,6 @@ class Reader:
             self.frame[name], weights < 0, "is negative", "Weights must be zero or more."
         )
         return self.sequences.sort(weights)
-
-
-def subjects_in(column: pd.Series) -> tuple[Hashable, ...]:
-    """The subjects that have rows, in order. Their spellings have already been checked."""
-    return tuple(sorted(map(labels.tidy, column.dropna().unique()), key=labels.sort_key))
 
 
 def with_subjects(encoding: SequenceEncoding, column: pd.Series) -> SequenceEncoding:

@@ -11,12 +11,13 @@ from ppl_models.core.arrays import bucket, static
 from ppl_models.core.parameters import Parameter
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm.data.panel import Panel
-from ppl_models.hmm.data.rows import Covariates, SortedRows, distinct_rows
+from ppl_models.hmm.data.rows import Covariates, SortedRows
 from ppl_models.hmm.kernel import Grid, Lanes
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import Transition
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.regression.predictor import DesignRows
+from ppl_models.tables.distinct import distinct_rows
 
 # How many rows to give a table that needs so many. The coarser it is, the more data shares a shape.
 type Room = Callable[[int], int]

@@ -7,12 +7,11 @@ import pandas as pd
 from ppl_models.hmm.data import gaps
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
-from ppl_models.tables import columns, suspects
+from ppl_models.observations.reading import refuse_suspects
+from ppl_models.tables import columns
 from ppl_models.tables.keys import with_unified_keys
 from ppl_models.tables.sequences import long_frame
 from ppl_models.tables.times import Clock
-
-_IF_LABELS = "If it holds labels, give it a 'categorical' emission."
 
 
 def read_frame(model: MarkovSpecification, data: Any, *, training: bool) -> pd.DataFrame:
@@ -25,15 +24,7 @@ def read_frame(model: MarkovSpecification, data: Any, *, training: bool) -> pd.D
     ]
     frame = columns.select(frame, [*model.columns, *optional])
     keys = [*model.key_columns, *{model.subject} - {None}]
-    measured = [name for c in model.channels if not c.family.is_symbolic for name in c.columns]
-    covariates = [
-        name
-        for formula in model.formulas.values()
-        for name in formula.columns
-        if name not in (*keys, model.order) and frame[name].dtype.kind in "iuf"
-    ]
-    for name in dict.fromkeys([*measured, *covariates]):
-        suspects.measurements(frame[name], _IF_LABELS, training=training)
+    refuse_suspects(model, frame, [*keys, model.order], training=training)
     return with_unified_keys(frame, keys)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.regression.predictor import DesignRows
+from ppl_models.tables.distinct import distinct_rows
 
 type Selection = np.ndarray | slice
 
@@ -18,20 +19,6 @@ type Selection = np.ndarray | slice
 def is_fused(channel: Channel) -> bool:
     """Whether the kernel evaluates a channel's density itself, and needs no table of its rows."""
     return channel.has_closed_form and not channel.family.is_vector
-
-
-def distinct_rows(
-    columns: Iterable[np.ndarray],
-) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " row"]]:
-    """One row of each kind, and each row's kind, for vectors and matrices side by side."""
-    matrix = np.column_stack(list(columns))
-    codes = np.zeros(len(matrix), np.int64)
-    for column in matrix.T:
-        column_codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        codes = pd.factorize(codes * len(distinct) + column_codes)[0]
-    examples = np.zeros(codes.max(initial=-1) + 1, np.intp)
-    examples[codes] = np.arange(len(codes))
-    return examples, codes.astype(np.int32)
 
 
 class Covariates(NamedTuple):

@@ -18,6 +18,7 @@ from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.inference.em.step import EMStep, Update
+from ppl_models.observations.m_step import from_statistics
 from ppl_models.regression.logit import rows_last
 from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 
@@ -139,14 +140,11 @@ def maximise(
         updated |= best if initial else improved(_with_stationary_start(moves.name), best)
     for i, channel in enumerate(data.channels):
         if channel.has_closed_form:
-            own, exact = channel.family.maximum(
-                channel.pick(values), counts[_CHANNELS + i], channel.pick(parameters), newton_steps
+            own = counts[_CHANNELS + i]
+            gain = functools.partial(
+                _of_channel(i, data).gain, values=values, counts=counts, data=data
             )
-            best = channel.named(own)
-            if exact:
-                updated |= {name: parameters[name].nearest(value) for name, value in best.items()}
-            else:
-                updated |= improved(_of_channel(i, data), best)
+            updated |= from_statistics(channel, values, own, gain, parameters, newton_steps)
     return Update(log_likelihood + log_prior(parameters, values), log_likelihood, updated)
 
 

@@ -10,30 +10,16 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations
-from ppl_models.inference.ordering import SortKeys, by_entries, by_mean_or_spread, parameter_of
-from ppl_models.observations.ordering import mean_and_spread, typical_design
+from ppl_models.inference.ordering import SortKeys
+from ppl_models.results import channels
 
 
 def sort_keys(bound: BoundSequences, values: Values) -> SortKeys:
     """What the model's ``order_by`` names, and then every emission's arguments to break ties."""
-    model, parameters = bound.model, bound.parameters
-    packed = {name: p.pack(values[name]) for name, p in parameters.items()}
-    ties = [key for c in model.channels for key in c.family.sort_keys(c.pick(packed))]
+    model = bound.model
     order_by = model.observed_columns[0] if model.order_by is None else model.order_by
-    for channel, table in zip(model.channels, bound.rows.tables, strict=True):
-        if order_by in channel.columns:
-            column = channel.columns.index(order_by)
-            mean, sd = mean_and_spread(channel, column, values, parameters, typical_design(table))
-            return np.array([by_mean_or_spread(mean, sd), *ties])
-        if order_by == next(iter(channel.names.values())):
-            return np.array([*channel.family.sort_keys(channel.pick(packed)), *ties])
-    name = parameter_of(order_by)
-    value = values[name]
-    for predictor in model.predictors:
-        if order_by == predictor.coef:
-            # The intercept then stands for typical covariates, and not for zeros.
-            value = predictor.standardised(values, parameters)
-    return np.array([*by_entries(order_by, bound.layout, STATE_DIMS, value), *ties])
+    tables = dict(zip(model.channels, bound.rows.tables, strict=True))
+    return channels.sort_keys(bound, STATE_DIMS, order_by, tables, model.predictors, values)
 
 
 @dataclass(frozen=True, eq=False)

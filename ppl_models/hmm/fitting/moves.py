@@ -3,15 +3,13 @@
 import itertools
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float, Int
 
-from ppl_models.core.kmeans import k_means
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
-from ppl_models.hmm.fitting.sample import Owners
 from ppl_models.hmm.fitting.starts import StateStarts
 from ppl_models.hmm.results import queries
+from ppl_models.observations.starts import Owners, rearranged_owners
 
 # States follow time if they explain this share of the variance of a row's place in its sequence.
 _TIME_SHARE = 0.15
@@ -26,30 +24,12 @@ class StateMoves(StateStarts):
 
         Either two states merge and a third splits, or whole symbols change state.
         """
-        bound, rng, n_states = self._bound, self._rng, self._n_states
-        owner = self.label_scores(values).argmax(1)
+        owner, samples = self.label_scores(values).argmax(1), self._channels(self._chosen)
 
-        def merge_and_split(kept: int, spare: int, split: int) -> Owners:
-            changed = np.where(owner == spare, kept, owner)
-            rows = np.flatnonzero(changed == split)
-            if len(rows) > 1:
-                points = self._points(int(rng.choice([0, 1, 2, 4])))[rows]
-                changed[rows[k_means(points, 2, rng, iterations=1) == 1]] = spare
-            return changed
+        def points() -> np.ndarray:
+            return self._points(int(self._rng.choice([0, 1, 2, 4])))
 
-        symbolic = (
-            bound.rows.y[c.offset, self._chosen] for c in bound.channels if c.family.is_symbolic
-        )
-        moves = [(y, move) for y in symbolic for move in _symbol_moves(y, owner, n_states)]
-        owners = []
-        for i in rng.permutation(len(moves))[: 3 * count]:
-            y, move = moves[i]
-            owners.append(np.select([y == symbol for symbol in move], list(move.values()), owner))
-        pairs = rng.permutation(list(itertools.permutations(range(n_states), 2)))
-        for kept, spare in itertools.islice(itertools.cycle(pairs), count):
-            owners.append(
-                merge_and_split(kept, spare, (spare + rng.integers(1, n_states)) % n_states)
-            )
+        owners = rearranged_owners(samples, owner, self._n_states, count, points, self._rng)
         starts = [self._from_owners(changed) for changed in owners]
         if not self._follows_time(owner):
             return starts
@@ -119,17 +99,3 @@ def _elapsed(owner: Owners, firsts: Int[np.ndarray, " sequence"]) -> Float[np.nd
     begins = np.union1d(firsts, np.flatnonzero(np.diff(owner)) + 1)
     lengths = np.diff(begins, append=len(owner))
     return (np.arange(len(owner)) - np.repeat(begins, lengths) + 0.5) / np.repeat(lengths, lengths)
-
-
-def _symbol_moves(
-    y: Float[np.ndarray, " row"], owner: Owners, n_states: int
-) -> list[dict[float, int]]:
-    """New states for the commonest symbols: one goes elsewhere, or two change places."""
-    common = pd.Series(y).value_counts().index[:8]
-    home = {symbol: int(np.bincount(owner[y == symbol]).argmax()) for symbol in common}
-    singles = [
-        {symbol: state} for symbol in common for state in range(n_states) if state != home[symbol]
-    ]
-    return singles + [
-        {a: home[b], b: home[a]} for a, b in itertools.combinations(common, 2) if home[a] != home[b]
-    ]

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from ppl_models.core.kmeans import k_means
 from ppl_models.core.outliers import cluster_apart
 from ppl_models.core.parameters import Values
-from ppl_models.hmm.fitting.sample import Owners, RowSample
+from ppl_models.hmm.fitting.sample import RowSample
+from ppl_models.observations.starts import Owners, subject_levels
 
 # Which start, for a chain without zeros, cuts the sequences into equal slices of time.
 _SLICED = 9
@@ -30,25 +31,8 @@ class StateStarts(RowSample):
 
     def subject_levels(self) -> Values:
         """The emissions' random intercepts and their sds, were every state's the subject's own."""
-        bound, values = self._bound, dict[str, np.ndarray]()
-        for channel, profile, y, table in self._channels(self._chosen):
-            if table is None or not channel.pooled or channel.family.is_circular:
-                continue
-            members = table.subject[:, None] == np.arange(len(bound.encoding.subjects))
-            own = channel.family.guess(y, 1.0 * members, table.given, profile, None)
-            for argument in channel.pooled:
-                predictor, link = (
-                    channel.predictors[argument],
-                    channel.family.arguments[argument].link,
-                )
-                assert link is not None
-                offsets = link(own[argument])
-                offsets = (offsets - offsets.mean(0))[:, None]
-                sd, z = (bound.parameters[name] for name in (predictor.sd, predictor.z))
-                least = 0.01 * sd.constrain(np.zeros(sd.size))
-                values[predictor.sd] = spread = sd.nearest(np.maximum(offsets.std(0), least))
-                values[predictor.z] = z.nearest(offsets / np.where(spread > 0, spread, 1))
-        return values
+        bound, samples = self._bound, self._channels(self._chosen)
+        return subject_levels(samples, len(bound.encoding.subjects), bound.parameters)
 
     def _slices(self, *, equal: bool) -> Owners:
         """Each sequence cut into one stretch of time for each state."""
