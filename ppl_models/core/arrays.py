@@ -44,6 +44,14 @@ def bucket(size: int, smallest: int = 16) -> int:
     return padded
 
 
+def padded(table: np.ndarray, at_least: int, fill: float = 0) -> np.ndarray:
+    """Tables take few sizes, so that few compile; large ones grow by a sixteenth at a time."""
+    needed = max(len(table), at_least)
+    step = bucket(needed, 4) if needed <= 256 else bucket(needed // 16, 64)
+    n_spare = -(-needed // step) * step - len(table)
+    return np.concatenate([table, np.full((n_spare, *table.shape[1:]), fill, table.dtype)])
+
+
 def safe_log(probabilities: jax.Array) -> jax.Array:
     """A logarithm whose value and gradient stay finite at zero."""
     zero = probabilities == 0

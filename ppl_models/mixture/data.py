@@ -276,6 +276,16 @@ def representative(table: MixtureTable, encoding: MixtureEncoding, most: int) ->
     for slope, j in zip(direction, encoding.order, strict=True):
         term = (table.values[j] - encoding.center[j]) * (slope / encoding.sd[j])
         key += np.where(term == term, term, slope / 3)
+    return table.take(evenly_spaced(key, table.counts, table.labels, most), weighted=False)
+
+
+def evenly_spaced(
+    key: Float[np.ndarray, " row"],
+    counts: Float[np.ndarray, " row"],
+    labels: Int[np.ndarray, " row"] | None,
+    most: int,
+) -> Int[np.ndarray, " taken"]:
+    """Return about ``most`` rows or fewer, at equal steps of weight in the order of ``key``."""
     order = np.argsort(key)
 
     def spaced(counts: np.ndarray, most: int) -> np.ndarray:
@@ -283,9 +293,9 @@ def representative(table: MixtureTable, encoding: MixtureEncoding, most: int) ->
         size = min(most, max(round(totals[-1]), np.count_nonzero(counts)))
         return order[np.searchsorted(totals, (np.arange(size) + 0.5) * totals[-1] / max(size, 1))]
 
-    rows = spaced(table.counts, most)
-    if table.labels is not None and len(rows) == most:
+    rows = spaced(counts, most)
+    if labels is not None and len(rows) == most:
         # However few, the labelled rows decide which component is which.
-        known = (table.counts * (table.labels == label) for label in range(table.labels.max() + 1))
+        known = (counts * (labels == label) for label in range(labels.max() + 1))
         rows = np.concatenate([rows, *(spaced(counts, 20) for counts in known)])
-    return table.take(rows, weighted=False)
+    return rows

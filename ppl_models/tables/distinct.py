@@ -7,15 +7,30 @@ import pandas as pd
 from jaxtyping import Int
 
 
+def _coded(vector: np.ndarray) -> tuple[Int[np.ndarray, " row"], int]:
+    """Numbers from 0 that are equal where the values are, and a bound on them."""
+    if vector.dtype == np.int32 and vector.min(initial=0) >= 0:
+        return vector, int(vector.max(initial=0)) + 1
+    codes, distinct = pd.factorize(vector, use_na_sentinel=False)
+    return codes, len(distinct)
+
+
 def distinct_rows(
     columns: Iterable[np.ndarray],
 ) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " row"]]:
     """One row of each kind, and each row's kind, for vectors and matrices side by side."""
-    matrix = np.column_stack(list(columns))
-    codes = np.zeros(len(matrix), np.int64)
-    for column in matrix.T:
-        column_codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        codes = pd.factorize(codes * len(distinct) + column_codes)[0]
+    vectors = [vector for part in columns for vector in (part.T if part.ndim > 1 else [part])]
+    n_rows = len(vectors[0])
+    codes, n_kinds = np.zeros(n_rows, np.int64), 1
+    for vector in vectors:
+        own, size = _coded(vector)
+        if size == n_rows and vector.dtype.kind == "f":
+            return np.arange(n_rows), np.arange(n_rows, dtype=np.int32)
+        # The columns are digits of one number, which is renumbered before it can overflow.
+        if n_kinds * size >= 2**63:
+            codes, n_kinds = pd.factorize(codes)[0], n_rows
+        codes, n_kinds = codes * size + own, n_kinds * size
+    codes = pd.factorize(codes)[0]
     examples = np.zeros(codes.max(initial=-1) + 1, np.intp)
     examples[codes] = np.arange(len(codes))
     return examples, codes.astype(np.int32)

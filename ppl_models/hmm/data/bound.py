@@ -18,13 +18,14 @@ from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import kernel, programs
 from ppl_models.hmm.data import gaps
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
-from ppl_models.hmm.data.prepared import PreparedSequences, Room, lay_out
+from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.data.reading import read_frame, with_steps
 from ppl_models.hmm.data.rows import SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
+from ppl_models.observations.distinct import Room
 from ppl_models.results import channels
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
