@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Values, collapsed
 from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
@@ -261,15 +261,12 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
     if len(left) < 2:
         return left
 
-    def is_sound(mode: Mode) -> bool:
-        return not any(p.collapsed(mode.values[name]) for name, p in problem.parameters.items())
-
     def has_hope(mode: Mode) -> bool:
         pace = 0 if mode.converged else mode.objective - mode.objectives[-4:][0]
         early = patience == _ROUNDS[0].n_iter and not mode.converged
         return early or mode.objective + 3 * patience * pace > left[0].objective - _HOPELESS
 
-    left = list(filter(is_sound, left)) or left
+    left = [mode for mode in left if not collapsed(problem.parameters, mode.values)] or left
     left, kept = [left[0], *filter(has_hope, left[1:])], []
     while left:
         best, *left = left

@@ -23,6 +23,7 @@ from ppl_models.mixture.deep.parameters import deep_layout, deep_parameters
 from ppl_models.mixture.gaussian.kernel import Blocks
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 from ppl_models.mixture.specification import MixtureSpecification
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
 from ppl_models.results.reach import seen_together
@@ -87,7 +88,7 @@ class ArrangedMixture(BoundModel):
         choices = Choices(self.model.priors, self.model.fixed, self.layout)
         if self._deep:
             return deep_parameters(choices, self.encoding, len(self.model.sizes))
-        return parameters.plain_parameters(choices, self.encoding, self.model.structure)
+        return parameters.plain_parameters(choices, self.encoding, self.model.constraint)
 
     def coverage(self) -> Values:
         table = self.training_data
@@ -104,7 +105,9 @@ class ArrangedMixture(BoundModel):
             if self.layout.dims[name][0] == "component":
                 mask[self.parameters["weights"].fixed == 0] = False
         masks["covariance"] &= coverage.get("pairs", 1) > 0
-        return masks
+        # Under a constraint the labels and the columns inform each other's entries.
+        is_constrained = isinstance(self.parameters["covariance"], StructuredCovariances)
+        return {"loc": masks["loc"]} if is_constrained else masks
 
     def n_determined(self, coverage: Values | None) -> int:
         if not self._deep:

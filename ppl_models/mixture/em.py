@@ -23,6 +23,7 @@ from ppl_models.mixture.gaussian import kernel
 from ppl_models.mixture.parameters import best_weights, elementwise
 from ppl_models.mixture.prepared import MixtureData
 from ppl_models.observations.multivariate_normal import WeightedMoments, m_step
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 
 
 def expect(
@@ -71,7 +72,7 @@ def _maximise_plain(
     elif data.structure == "diagonal":
         count = count[:, None]
     own = data.parameters["covariance"]
-    parameter = own if isinstance(own, Covariances) else elementwise(own)
+    parameter = own if isinstance(own, Covariances | StructuredCovariances) else elementwise(own)
     covariance = m_step.maximise_variance(
         count, scatter, values["covariance"], parameter, newton_steps
     )

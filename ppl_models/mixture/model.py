@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -21,6 +22,8 @@ from ppl_models.mixture.distribution import require_few_paths
 from ppl_models.mixture.fit import MixtureFit
 from ppl_models.mixture.labels import CLUSTER_DIMS
 from ppl_models.mixture.prepared import MixtureData
+from ppl_models.observations.multivariate_normal import structures
+from ppl_models.observations.multivariate_normal.structures import Structure
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
 
@@ -43,6 +46,10 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
     @property
     def structure(self) -> str:
         raise NotImplementedError
+
+    @property
+    def constraint(self) -> Structure:
+        return Structure.named("full")
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -108,7 +115,7 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
         """The parameters that differ between the first layer's components."""
         if self.structure == "deep":
             return layer_names(1)
-        return ["weights", "loc", *["covariance"] * (self.structure != "tied")]
+        return ["weights", "loc", *["covariance"] * (not self.constraint.is_tied)]
 
     @property
     def _on_dask(self) -> ModuleType:
@@ -146,9 +153,11 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
     Parameters
     ----------
     n_components : int
-    covariance : {"full", "tied", "diagonal", "spherical"}
+    covariance : {"full", "tied", "diagonal", "spherical"} or one of mclust's codes
         A matrix per component, one matrix for all, a variance per component and column, or one
-        variance per component. ``"diag"`` is also accepted.
+        variance per component. ``"diag"`` is also accepted. A code such as ``"VVE"`` says whether
+        the components' volumes, shapes and orientations are Equal, Varying or the Identity.
+        ``"E"`` and ``"V"`` are for one column.
     columns : list, optional
         The columns to model; by default all.
     order_by : optional
@@ -183,7 +192,7 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
     enumerated_program = staticmethod(programs.enumerated_program)
 
     def __post_init__(self) -> None:
-        require_known("covariance", self.structure, list(parameters.COVARIANCE_AXES))
+        Structure.named(self.covariance)
         self._check()
 
     @property
@@ -194,12 +203,23 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
     def depths(self) -> tuple[int, ...]:
         return (0,)
 
-    @property
+    @cached_property
+    def constraint(self) -> Structure:
+        return Structure.named(self.covariance)
+
+    @cached_property
     def structure(self) -> str:
-        return "diagonal" if self.covariance == "diag" else self.covariance
+        return parameters.form_of(self.constraint)
+
+    def require_columns(self, columns: Sequence[Hashable]) -> None:
+        super().require_columns(columns)
+        structures.require_columns(self.covariance, len(columns))
 
     def weak_priors(self) -> dict[str, str]:
-        if self.structure in ("full", "tied"):
+        loc, covariance = WEAK_LOC, f"InverseGamma, {_LEARNT}"
+        if not self.constraint.is_diagonal:
             loc = "MultivariateNormal(mean, 2.5^2 covariance) of the data"
-            return {"weights": WEAK_WEIGHTS, "loc": loc, "covariance": f"InverseWishart, {_LEARNT}"}
-        return {"weights": WEAK_WEIGHTS, "loc": WEAK_LOC, "covariance": f"InverseGamma, {_LEARNT}"}
+            covariance = f"InverseWishart, {_LEARNT}"
+        if self.constraint.code not in structures.NAMES.values():
+            covariance = "log-normal volumes and shapes about the data's"
+        return {"weights": WEAK_WEIGHTS, "loc": loc, "covariance": covariance}

@@ -7,17 +7,10 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.priors import Prior, location_width, normal
 from ppl_models.mixture.data import MixtureEncoding
-from ppl_models.observations.multivariate_normal.pooled import (
-    CorrelatedMeans,
-    PooledCovariances,
-    PooledVariances,
-    TotalCovariance,
-    can_learn_scale,
-)
-from ppl_models.observations.multivariate_normal.variances import WeakVariances, variances
+from ppl_models.observations.multivariate_normal.pooled import NormalPriors
+from ppl_models.observations.multivariate_normal.structures import NAMES, Structure
 
 COVARIANCE_AXES = {
     "full": ("component", "column", "other_column"),
@@ -69,56 +62,35 @@ def variance_floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
     return np.maximum(encoding.rounding.least_variance, _PRECISION * encoding.local**2)
 
 
-def _learns_scale(encoding: MixtureEncoding, n_columns: int) -> bool:
-    """Whether there are rows enough, for covariances among ``n_columns`` at a time."""
-    rounding, n_labels = encoding.rounding, len(encoding.components)
-    return rounding is not None and can_learn_scale(rounding.n_values.max(), n_columns, n_labels)
+def form_of(structure: Structure) -> str:
+    """The key in `COVARIANCE_AXES` of the form in which a mixture holds these covariances."""
+    named = {NAMES[form]: form for form in COVARIANCE_AXES}
+    return named.get(structure.code, "diagonal" if structure.is_diagonal else "full")
 
 
 def plain_parameters(
-    choices: Choices, encoding: MixtureEncoding, covariance: str
+    choices: Choices, encoding: MixtureEncoding, structure: Structure
 ) -> dict[str, Parameter]:
-    loc = normal_parameter(choices, "loc", encoding.center, encoding.sd, loc_width(encoding))
-    own: Parameter
-    if covariance in ("full", "tied"):
-        loc, own = _with_matrices(choices, encoding, loc)
-    else:
-        own = _variances(choices, encoding, covariance == "spherical")
-    return {"weights": Simplex.build(*chosen(choices, "weights")), "loc": loc, "covariance": own}
-
-
-def _with_matrices(
-    choices: Choices, encoding: MixtureEncoding, loc: Elementwise
-) -> tuple[Elementwise, Covariances]:
-    """The means, whose weak prior follows the data's correlations, and the covariance matrices."""
-    name, prior, fixed = chosen(choices, "covariance")
-    sd, typical, floor = (
+    normals = NormalPriors(
+        len(encoding.components),
         encoding.sd,
+        encoding.local,
+        encoding.correlation,
+        encoding.rounding,
         COVARIANCE_SHARE * encoding.local**2,
-        variance_floor(encoding, prior),
+        PRIOR_COUNT,
     )
-    own = Covariances.build(
-        name, prior, fixed, unit=sd, typical=typical, count=PRIOR_COUNT, floor=floor
-    )
-    if encoding.correlation is None or not _learns_scale(encoding, len(sd)):
-        return loc, own
-    total = TotalCovariance.of(encoding.correlation, sd, encoding.local)
-    if choices.prior("loc") == "weak":
-        loc = CorrelatedMeans.about(loc, loc_width(encoding) ** 2 * total.matrix)
-    return loc, PooledCovariances.about(own, total, floor) if prior == "weak" else own
-
-
-def _variances(choices: Choices, encoding: MixtureEncoding, is_spherical: bool) -> Elementwise:
-    name, prior, fixed = chosen(choices, "covariance")
-    unit, typical = encoding.sd**2, COVARIANCE_SHARE * encoding.local**2
-    floor = variance_floor(encoding, prior)
-    ridge = typical * (encoding.rounding is not None and encoding.rounding.is_constant)
-    if is_spherical:
-        unit, typical, floor, ridge = unit.mean(), typical.mean(), floor.mean(), ridge.min()
-    own = variances(name, prior, fixed, unit=unit, typical=typical, count=PRIOR_COUNT, floor=floor)
-    if isinstance(own, WeakVariances) and _learns_scale(encoding, 1):
-        return PooledVariances.about(own, ridge)
-    return own
+    width = loc_width(encoding)
+    loc = normal_parameter(choices, "loc", encoding.center, encoding.sd, width)
+    if not structure.is_diagonal:
+        loc = normals.means(loc, choices.prior("loc"), width)
+    given = *chosen(choices, "covariance"), variance_floor(encoding, choices.prior("covariance"))
+    own: Parameter
+    if structure.code not in NAMES.values():
+        own = normals.structured(*given, structure)
+    else:
+        own = normals.variances(*given) if structure.is_diagonal else normals.matrices(*given)
+    return {"weights": Simplex.build(*chosen(choices, "weights")), "loc": loc, "covariance": own}
 
 
 def covariance_matrices(values: Values, covariance: str) -> Float[Array, "component column column"]:

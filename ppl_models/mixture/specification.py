@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.inference.ordering import OrderBy
+from ppl_models.observations.multivariate_normal.structures import Structure
 
 
 class MixtureSpecification(Protocol):
@@ -14,7 +15,11 @@ class MixtureSpecification(Protocol):
 
     @property
     def structure(self) -> str:
-        """A kind of covariance, or ``"deep"``."""
+        """The form in which the covariances are held, as in `COVARIANCE_AXES`, or ``"deep"``."""
+
+    @property
+    def constraint(self) -> Structure:
+        """What the components' covariances have in common."""
 
     @property
     def sizes(self) -> tuple[int, ...]:

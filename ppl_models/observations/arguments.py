@@ -1,5 +1,6 @@
 """The kinds of argument that emission families have, each with its weak prior and its link."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -17,13 +18,8 @@ from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
 from ppl_models.core.parameters.angles import Angle
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.core.parameters.covariances import Covariances
-from ppl_models.observations.multivariate_normal.pooled import (
-    CorrelatedMeans,
-    PooledCovariances,
-    TotalCovariance,
-    can_learn_scale,
-)
+from ppl_models.observations.multivariate_normal.pooled import NormalPriors
+from ppl_models.observations.multivariate_normal.structures import Structure
 from ppl_models.observations.rounding import Rounding
 
 # A shape is limited only by floating point. A dispersion runs off towards a simpler family, and
@@ -127,17 +123,13 @@ def _location(
     plain = Elementwise.build(
         name, prior, fixed, weak, center=profile.center, spread=profile.spread
     )
-    total = _total_covariance(profile, len(fixed)) if prior == "weak" else None
-    return CorrelatedMeans.about(plain, width**2 * total.matrix) if total else plain
+    return _normal_priors(profile, len(fixed)).means(plain, prior, width)
 
 
-def _total_covariance(profile: Profile, n_labels: int) -> TotalCovariance | None:
-    """For a multivariate normal with rows enough to learn the scale of its covariances."""
-    if profile.correlation is None or profile.rounding is None:
-        return None
-    if not can_learn_scale(profile.rounding.n_values.max(), len(profile.spread), n_labels):
-        return None
-    return TotalCovariance.of(profile.correlation, profile.spread, profile.spread / n_labels)
+def _normal_priors(profile: Profile, n_labels: int) -> NormalPriors:
+    sd = np.broadcast_to(profile.spread, len(profile.symbols) or 1) * 1.0
+    local = sd / n_labels
+    return NormalPriors(n_labels, sd, local, profile.correlation, profile.rounding, local**2, 0.1)
 
 
 def _scale(
@@ -208,18 +200,26 @@ def _simplex(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: 
 
 
 def _covariance(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
+    name: str,
+    prior: priors.Prior,
+    fixed: np.ndarray,
+    profile: Profile,
+    _: Any,
+    structure: Structure | None = None,
 ) -> Parameter:
-    unit = np.broadcast_to(profile.spread, fixed.shape[-1:]) * 1.0
-    typical, floor = (unit / len(fixed)) ** 2, (1e-6 * unit) ** 2
-    plain = Covariances.build(
-        name, prior, fixed, unit=unit, typical=typical, count=0.1, floor=floor
-    )
-    total = _total_covariance(profile, len(fixed)) if prior == "weak" else None
-    if total is None or profile.rounding is None:
-        return plain
-    floor = np.maximum(profile.rounding.least_variance, (1e-10 * unit) ** 2)
-    return PooledCovariances.about(plain, total, floor)
+    normals = _normal_priors(profile, len(fixed))
+    floor = (1e-6 * normals.sd) ** 2
+    if prior == "weak" and profile.rounding is not None:
+        floor = np.maximum(profile.rounding.least_variance, (1e-10 * normals.sd) ** 2)
+    if structure is None:
+        return normals.matrices(name, prior, fixed, floor)
+    return normals.structured(name, prior, fixed, floor, structure)
+
+
+def structured_covariance(structure: Structure) -> Kind:
+    """The kind of covariance matrices that have one of mclust's structures."""
+    weak = f"log-normal volumes and shapes about the data's, given {structure.code}"
+    return COVARIANCE._replace(build=functools.partial(_covariance, structure=structure), weak=weak)
 
 
 def _same(value: Any) -> Any:

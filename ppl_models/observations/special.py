@@ -16,6 +16,7 @@ from ppl_models.core.parameters import Elementwise, Parameter, Values
 from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.observations import multivariate_normal
 from ppl_models.observations.family import Family
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.tables import columns
 
 
@@ -123,7 +124,8 @@ class MultivariateNormal(Family):
         newton_steps: Array,
     ) -> tuple[Values, bool]:
         loc, covariance = parameters["loc"], parameters["covariance_matrix"]
-        assert isinstance(loc, Elementwise) and isinstance(covariance, Covariances)
+        assert isinstance(loc, Elementwise)
+        assert isinstance(covariance, Covariances | StructuredCovariances)
         best = multivariate_normal.maximise(
             statistics, values["loc"], values["covariance_matrix"], loc, covariance, newton_steps
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl_models.core.errors import listed, percent
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Values, collapsed
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
@@ -54,12 +54,11 @@ def of_run(
             "one of them.",
             "Use method='nuts' to see each, or let priors= or fixed= choose between them.",
         )
-    collapsed = [name for name, p in problem.parameters.items() if p.collapsed(values[name])]
-    if collapsed:
+    if spikes := collapsed(problem.parameters, values):
         yield Finding(
             "collapsed",
             True,
-            f"{listed(collapsed)} has shrunk to its floor on tied values, so the likelihood is "
+            f"{listed(spikes)} has shrunk to its floor on tied values, so the likelihood is "
             "inflated.",
             "Fit a smaller model, or treat the repeated value as missing or as a category.",
         )

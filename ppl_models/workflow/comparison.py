@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
+from ppl_models.core.parameters import collapsed
 from ppl_models.inference.engines import require_method
 from ppl_models.results.checks import common_unit
 from ppl_models.results.display import table_html
@@ -80,15 +81,10 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
                 f"Some of these fits have no {criterion.upper()}. Compare them by 'bic'."
             )
         # A spike makes the likelihood as large as its floor allows, so such fits go last.
-        table = table.iloc[
-            np.lexsort((table[criterion], [_has_spike(fit) for fit in fits.values()]))
-        ]
+        spiked = [bool(collapsed(fit.problem.parameters, fit.values)) for fit in fits.values()]
+        table = table.iloc[np.lexsort((table[criterion], spiked))]
         table[f"{criterion}_diff"] = table[criterion] - table[criterion].iloc[0]
     return table.assign(trustworthy=trusted)
-
-
-def _has_spike(fit: Fit[Any]) -> bool:
-    return any(p.collapsed(fit.values[name]) for name, p in fit.problem.parameters.items())
 
 
 def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:

@@ -3,6 +3,7 @@
 from ppl_models.core.parameters.base import (
     Parameter,
     Values,
+    collapsed,
     log_prior,
     n_free,
     nearest,
@@ -19,6 +20,7 @@ __all__ = [
     "Parameter",
     "Simplex",
     "Values",
+    "collapsed",
     "log_prior",
     "n_free",
     "nearest",

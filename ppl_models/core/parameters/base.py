@@ -185,6 +185,11 @@ def nearest(parameters: Mapping[str, Parameter], values: Values) -> Values:
     return {name: p.nearest(values[name]) for name, p in parameters.items()}
 
 
+def collapsed(parameters: Mapping[str, Parameter], values: Values) -> list[str]:
+    """The names of the parameters whose estimates are spikes of the likelihood."""
+    return [name for name, p in parameters.items() if p.collapsed(values[name])]
+
+
 def n_free(parameters: Mapping[str, Parameter]) -> int:
     """The number of coordinates that an engine moves."""
     return sum(p.size for p in parameters.values())

@@ -27,7 +27,7 @@ from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
 
 # Coordinates reach this far below the floor, so that a matrix on it still has some.
-_SLACK = 0.999
+SLACK = 0.999
 
 
 def whitener(matrices: Float[Numbers, "*batch n n"]) -> tuple[Numbers, Float[Numbers, "*batch"]]:
@@ -117,7 +117,7 @@ class Covariances(Parameter):
         return namespace(value, self.fixed).where(self.varies, value, self.fixed)
 
     def _lowest(self) -> Numbers:
-        return 0 if self.floor is None else _SLACK * self.floor * self._identity
+        return 0 if self.floor is None else SLACK * self.floor * self._identity
 
     def _root(self, value: Numbers) -> Numbers:
         xp, scaled = namespace(value, self.fixed), value / (self.unit * self.unit[:, None])
@@ -234,6 +234,10 @@ class Covariances(Parameter):
         return priors.describe("InverseWishart", concentration=freedom, scale_diagonal=diagonal)
 
     def flaw(self, value: np.ndarray) -> str | None:
+        return self.flaw_of(value)
+
+    @staticmethod
+    def flaw_of(value: np.ndarray) -> str | None:
         diagonal = np.diagonal(value, 0, -2, -1)
         if (diagonal > 0).all():
             sds: Any = np.sqrt(diagonal)

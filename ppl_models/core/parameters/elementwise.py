@@ -15,8 +15,6 @@ from ppl_models.core.parameters.base import Numbers, Parameter
 
 # The closest that a value comes to a bound, as a share of the bound; and to zero, in units.
 _MARGIN, _LEAST = 1e-14, 1e-30
-# The most draws from a prior that are made in search of one in the parameter's range.
-_MOST_TRIES = 10_000
 
 
 @jax.tree_util.register_dataclass
@@ -125,11 +123,7 @@ class Elementwise(Parameter):
 
         # A prior may reach outside the range, as a Normal on a scale does.
         value = priors.draw_until(
-            lambda key: priors.draw(prior, key, self.shape),
-            is_outside,
-            key,
-            self.shape,
-            _MOST_TRIES,
+            lambda key: priors.draw(prior, key, self.shape), is_outside, key, self.shape
         )
         if self.link != "identity":
             # Draws keep off the bounds, and where their squares and reciprocals are finite.

@@ -17,6 +17,9 @@ from ppl_models.core.numpyro_internals import pytree_fields
 
 type Prior = Literal["weak", "flat"] | dist.Distribution
 
+# The most draws from a prior that are made in search of one in the parameter's range.
+_MOST_TRIES = 10_000
+
 
 class ShiftedGamma(dist.Distribution):
     """``floor`` plus a Gamma of shape 2.
@@ -153,7 +156,7 @@ def draw_until(
     is_outside: Callable[[jax.Array], jax.Array],
     key: jax.Array,
     shape: tuple[int, ...],
-    most_tries: int,
+    most_tries: int = _MOST_TRIES,
 ) -> jax.Array:
     """A draw whose entries are drawn again, up to ``most_tries`` times, while they are outside."""
 

@@ -16,10 +16,12 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from ppl_models.core.newton import Joined
-from ppl_models.core.parameters import Elementwise
+from ppl_models.core.parameters import Elementwise, Parameter
 from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.observations.multivariate_normal.moments import WeightedMoments
 from ppl_models.observations.multivariate_normal.pooled import CorrelatedMeans
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
+from ppl_models.observations.multivariate_normal.structured_step import maximise_structured
 from ppl_models.observations.multivariate_normal.variances import WeakVariances
 
 # These keep the coefficients of a label that has no rows where they are, and its variances finite.
@@ -31,13 +33,15 @@ def maximise(
     loc: Float[Array, "label column"],
     covariance: Float[Array, "label column column"],
     loc_parameter: Elementwise,
-    covariance_parameter: Covariances,
+    covariance_parameter: Covariances | StructuredCovariances,
     newton_steps: Array | int,
 ) -> tuple[Float[Array, "label column"], Float[Array, "label column column"]]:
     """Return a better ``loc`` and ``covariance``, from the `expected_moments` at these."""
     new_loc = maximise_means(moments, loc, covariance, loc_parameter, newton_steps)
     scatter = moments.minus((new_loc - loc)[..., None]).square
     best = maximise_variance(moments.count, scatter, covariance, covariance_parameter, newton_steps)
+    if isinstance(covariance_parameter, StructuredCovariances):
+        return new_loc, best
     # A label with neither rows nor a prior keeps its covariance, and so can win rows back.
     is_informed = (moments.count > _TINY) | (not covariance_parameter.is_flat)
     return new_loc, jnp.where(is_informed[:, None, None], best, covariance)
@@ -112,15 +116,17 @@ def maximise_variance(
     count: Array,
     scatter: Array,
     variance: Array,
-    parameter: Covariances | Elementwise,
+    parameter: Covariances | Elementwise | StructuredCovariances,
     newton_steps: Array | int,
 ) -> Array:
     """Return the best covariance matrices or variances, given sums of squares about the means."""
-    if parameter.prior is not None:
-        gain = _matrix_gain if isinstance(parameter, Covariances) else _diagonal_gain
-        return _by_newton(
-            functools.partial(gain, count, scatter), variance, parameter, newton_steps
-        )
+    free = parameter.free if isinstance(parameter, StructuredCovariances) else parameter
+    if free.prior is not None:
+        is_matrix = isinstance(free, Covariances) or variance.ndim == 3
+        gain = functools.partial(_matrix_gain if is_matrix else _diagonal_gain, count, scatter)
+        return _by_newton(gain, variance, parameter, newton_steps) if parameter.size else variance
+    if isinstance(parameter, StructuredCovariances):
+        return maximise_structured(count.ravel(), scatter, variance, parameter, newton_steps)
     if isinstance(parameter, Covariances):
         total = (count + parameter.count + _TINY)[..., None, None]
         scatter += parameter.prior_scatter(variance)
@@ -175,7 +181,7 @@ def _is_conjugate(coefficients: Elementwise) -> bool:
 def _by_newton(
     gain: Callable[[Array], Array],
     value: Array,
-    parameter: Covariances | Elementwise,
+    parameter: Parameter,
     steps: Array | int,
 ) -> Array:
     """Raise ``gain`` plus the log prior by Newton steps from ``value``."""

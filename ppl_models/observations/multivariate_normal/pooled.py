@@ -18,6 +18,7 @@ Variances are the same with one column at a time.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -32,7 +33,10 @@ from ppl_models.core.arrays import Numbers
 from ppl_models.core.parameters import Elementwise, Parameter, priors
 from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.core.parameters.sites import JointPrior
-from ppl_models.observations.multivariate_normal.variances import WeakVariances
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
+from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.variances import WeakVariances, variances
+from ppl_models.observations.rounding import Rounding
 
 _EXTRA_FREEDOM = 1
 # The most draws from a prior that are made in search of one above the floor.
@@ -249,3 +253,88 @@ class CorrelatedMeans(Elementwise):
 
     def describe(self) -> str:
         return f"{super().describe()}, correlated as the data is"
+
+
+@dataclass(frozen=True, eq=False)
+class NormalPriors:
+    """Builds the parameters of ``n_labels`` normals, with a learnt scale if there are rows enough.
+
+    ``local`` is each column's sd within a label, roughly. Where the scale is not learnt, the weak
+    prior is worth ``count`` observations with the ``typical`` variances. Data without ``rounding``
+    has no learnt scale, and data without a ``correlation`` has none for matrices.
+    """
+
+    n_labels: int
+    sd: Float[np.ndarray, " column"]
+    local: Float[np.ndarray, " column"]
+    correlation: Float[np.ndarray, "column column"] | None
+    rounding: Rounding | None
+    typical: Float[np.ndarray, " column"]
+    count: float
+
+    def _learns_scale(self, n_columns: int) -> bool:
+        """Whether there are rows enough, for covariances among ``n_columns`` at a time."""
+        rounding = self.rounding
+        return rounding is not None and can_learn_scale(
+            rounding.n_values.max(), n_columns, self.n_labels
+        )
+
+    @cached_property
+    def _total(self) -> TotalCovariance | None:
+        if self.correlation is None or not self._learns_scale(len(self.sd)):
+            return None
+        return TotalCovariance.of(self.correlation, self.sd, self.local)
+
+    def means(self, plain: Elementwise, prior: priors.Prior, width: float) -> Elementwise:
+        """Give a weak prior, which is ``width`` sds wide, the data's correlations."""
+        if prior != "weak" or self._total is None:
+            return plain
+        return CorrelatedMeans.about(plain, width**2 * self._total.matrix)
+
+    def matrices(
+        self, name: str, prior: priors.Prior, fixed: np.ndarray, floor: np.ndarray
+    ) -> Covariances:
+        """Covariance matrices without a structure."""
+        plain = Covariances.build(
+            name, prior, fixed, unit=self.sd, typical=self.typical, count=self.count, floor=floor
+        )
+        if prior != "weak" or self._total is None:
+            return plain
+        return PooledCovariances.about(plain, self._total, floor)
+
+    def variances(
+        self, name: str, prior: priors.Prior, fixed: np.ndarray, floor: np.ndarray
+    ) -> Elementwise:
+        """Variances ``[label, column]``, or ``[label]`` for one that all the columns share."""
+        unit, typical = self.sd**2, self.typical
+        ridge = typical * (self.rounding is not None and self.rounding.is_constant)
+        if fixed.ndim == 1:
+            unit, typical, floor, ridge = unit.mean(), typical.mean(), floor.mean(), ridge.min()
+        own = variances(
+            name, prior, fixed, unit=unit, typical=typical, count=self.count, floor=floor
+        )
+        if isinstance(own, WeakVariances) and self._learns_scale(1):
+            return PooledVariances.about(own, ridge)
+        return own
+
+    def structured(
+        self,
+        name: str,
+        prior: priors.Prior,
+        fixed: np.ndarray,
+        floor: np.ndarray,
+        structure: Structure,
+    ) -> StructuredCovariances:
+        """Matrices with a structure; or their diagonals, if ``fixed`` is ``[label, column]``."""
+        n_free, size, total = 1 if structure.is_tied else self.n_labels, len(self.sd), self.sd**2
+        if size == 1:
+            structure = Structure(structure.volume, "I", "I")
+        free: Covariances | Elementwise
+        if structure.is_diagonal:
+            free = self.variances(name, prior, np.full((n_free, size), np.nan), floor)
+        else:
+            free = self.matrices(name, prior, np.full((n_free, size, size), np.nan), floor)
+            total = np.diag(total) if self._total is None else self._total.matrix
+        return StructuredCovariances.build(
+            name, structure, fixed, free, total=total, floor=floor, is_weak=prior == "weak"
+        )

@@ -59,7 +59,7 @@ class WeakVariances(Elementwise):
         def draw(key: jax.Array) -> jax.Array:
             return self.scatter / 2 / jax.random.gamma(key, self.count / 2 + 1, self.shape)
 
-        drawn = priors.draw_until(draw, lambda value: value < self.origin, key, self.shape, 10_000)
+        drawn = priors.draw_until(draw, lambda value: value < self.origin, key, self.shape)
         return self.nearest(drawn)
 
     def describe(self) -> str:
