@@ -101,12 +101,20 @@ def maximise(
 
 
 class Joined(NamedTuple):
-    """Some parameters with the same blocks, side by side in one grid."""
+    """Some parameters side by side in one grid.
+
+    If their blocks differ, as when the labels share one of them, all coordinates form one block.
+    """
 
     parameters: Mapping[str, Parameter]
 
+    @property
+    def _n_blocks(self) -> int:
+        counts = {len(p.movable) for p in self.parameters.values()}
+        return counts.pop() if len(counts) == 1 else 1
+
     def _join(self, grids: list[Grid]) -> Grid:
-        return namespace(*grids).concatenate(grids, 1)
+        return namespace(*grids).concatenate([g.reshape(self._n_blocks, -1) for g in grids], 1)
 
     @property
     def free(self) -> Bool[Numbers, "block coordinate"]:
@@ -116,9 +124,9 @@ class Joined(NamedTuple):
         return self._join([p.to_grid(values[name]) for name, p in self.parameters.items()])
 
     def values(self, grid: Grid) -> Values:
-        edges = np.cumsum([p.movable.shape[1] for p in self.parameters.values()])[:-1]
+        edges = np.cumsum([p.movable.size // len(grid) for p in self.parameters.values()])[:-1]
         parts = zip(self.parameters.items(), namespace(grid).split(grid, edges, 1), strict=True)
-        return {name: p.from_grid(part) for (name, p), part in parts}
+        return {name: p.from_grid(part.reshape(p.movable.shape)) for (name, p), part in parts}
 
     def objective(self, gain: Callable[[Values], Array], prior_share: Numbers, grid: Grid) -> Array:
         values = self.values(grid)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -12,6 +13,7 @@ from jax import Array
 from ppl_models.core.arrays import safe_log
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Simplex, Values
+from ppl_models.core.parameters.shared import pooled, unshared
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.parts import Parts
 from ppl_models.observations.arguments import Profile
@@ -89,12 +91,20 @@ class Categorical(Family):
         probs = arguments["probs"]
         return (probs * (jnp.arange(probs.shape[-1]) <= y)).sum(-1, keepdims=True)
 
+    def statistics(
+        self, values: Values, y: Array, weights: Array, *, partly_missing: bool
+    ) -> Array:
+        """``[symbol, label]`` counts, and a last row for missing values."""
+        size = values["probs"].shape[1]
+        return jax.ops.segment_sum(weights, jnp.nan_to_num(y[:, 0], nan=size).astype(int), size + 1)
+
     def maximum(
         self,
         values: Values,
         statistics: Array,
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
-    ) -> tuple[Values, bool]:
-        """The statistics are ``[symbol, label]`` counts, and a last row for missing values."""
-        return {"probs": cast(Simplex, parameters["probs"]).mode(statistics[:-1].T)}, True
+    ) -> Values:
+        probs = parameters["probs"]
+        best = cast(Simplex, unshared(probs)).mode(pooled(probs, statistics[:-1].T))
+        return {"probs": jnp.broadcast_to(best, probs.shape)}

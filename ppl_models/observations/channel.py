@@ -11,19 +11,25 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpyro import handlers
 
+from ppl_models.core.arrays import Tree
+from ppl_models.core.errors import require_known
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Choices, Parameter, Values
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.parameters.shared import Shared, for_one_label
 from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
-from ppl_models.observations.emission import FamilyName, resolve
+from ppl_models.observations.categorical import Categorical
+from ppl_models.observations.emission import FamilyName, SharedName, resolve
 from ppl_models.observations.family import Family, Observations
+from ppl_models.observations.normal import LeastSquares, Normal
 from ppl_models.observations.rounding import Rounded, limited
 from ppl_models.regression.autoregression import LagSlopes
-from ppl_models.regression.coefficients import Coefficients
+from ppl_models.regression.coefficients import Coefficients, RegressionCoefficients
 from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
+from ppl_models.regression.shared import SharedTerms, columns_of
 from ppl_models.regression.slopes import Slopes
 from ppl_models.regression.terms import Formula
 
@@ -74,6 +80,8 @@ class Channel(NamedTuple):
         The arguments that have formulas, and those of them that have random intercepts too.
     padding
         Follows the columns in its parameters' names, where these would be another channel's.
+    shared
+        As in `Emission`.
     """
 
     columns: tuple[Hashable, ...]
@@ -83,6 +91,7 @@ class Channel(NamedTuple):
     regressed: tuple[str, ...] = ()
     pooled: tuple[str, ...] = ()
     padding: str = ""
+    shared: tuple[SharedName, ...] = ()
 
     @property
     def family(self) -> Family:
@@ -96,7 +105,13 @@ class Channel(NamedTuple):
     @property
     def has_closed_form(self) -> bool:
         """Whether its M-step needs only sufficient statistics."""
-        return self.family.has_closed_form and not self.regressed
+        is_least_squares = isinstance(self.family, Normal) and self.regressed == ("loc",)
+        return is_least_squares or (self.family.has_closed_form and not self.regressed)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it is a plain normal or categorical, which a kernel can evaluate itself."""
+        return isinstance(self.family, Normal | Categorical) and not self.regressed
 
     def name(self, suffix: str) -> str:
         return f"{'_'.join(map(str, self.columns))}{self.padding}_{suffix}"
@@ -175,28 +190,89 @@ class Channel(NamedTuple):
         formulas: Mapping[str, Formula],
     ) -> dict[str, Parameter]:
         """The parameters, with a user's priors and fixed entries, and weak priors for the rest."""
+        self._check_shared(designs)
         built: dict[str, Parameter] = {}
-        for argument, name in self.names.items():
-            kind, typical = self.family.arguments[argument], profile.typical.get(argument)
-            chosen = name, choices.prior(name), choices.fixed_entries(name)
-            if (predictor := self.predictors.get(argument)) is None or kind.link is None:
-                built[name] = kind.build(*chosen, profile, typical)
-                continue
-            design = designs[predictor.stem]
-            unit = profile.spread if kind.in_data_units else profile.log_sd / 2
-            if kind is kinds.SIMPLEX:
-                allowed = np.ones((choices.layout.shape(name)[0], len(profile.symbols)), bool)
-                built[name] = Coefficients.build(*chosen, design, allowed=allowed)
-            elif kind is kinds.ANGLE:
-                built[name] = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
-            else:
-                built[name] = slopes = Slopes.build(*chosen, design, kind.link(typical), unit)
-                # Only a location on the data's own scale follows a linear recursion.
-                if kind.in_data_units and profile.rounding and self.family.possible is None:
-                    lags = formulas[predictor.stem].lags
-                    built[name] = LagSlopes.of(slopes, design.terms, lags, self.columns)
-            built |= predictor.effect_parameters(choices, unit, np.True_)
+        for argument in self.family.arguments:
+            separate = self._separate(argument, choices, profile, designs, formulas)
+            built |= separate
+            predictor, terms = self.predictors.get(argument), self._shared_terms(argument)
+            is_whole = argument in self.shared
+            common = [name for name in separate if self.label_dim in choices.layout.dims[name]]
+            if predictor:
+                columns = designs[predictor.stem].terms
+                chosen = np.any(
+                    [
+                        np.full(len(columns), is_whole),
+                        *(columns_of(term, columns) for term in terms),
+                    ],
+                    0,
+                )
+                if chosen.any():
+                    coefficients = predictor.parameter(separate)
+                    built[predictor.coef] = SharedTerms.of(predictor.coef, coefficients, chosen)
+                has_effects = is_whole or any("|" in term for term in terms)
+                common = [name for name in common if name != predictor.coef and has_effects]
+            if common and (is_whole or predictor):
+                single = for_one_label(choices, common, self.label_dim)
+                one = self._separate(argument, single, profile, designs, formulas)
+                for name in common:
+                    axis = choices.layout.dims[name].index(self.label_dim)
+                    built[name] = Shared.of(one[name], axis, separate[name].shape[axis])
         return built
+
+    def _shared_terms(self, argument: str) -> list[str]:
+        """What `shared` may name in this argument's formula."""
+        pairs = (
+            each if isinstance(each, tuple) else (argument, each)
+            for each in self.shared
+            if each not in self.family.arguments
+        )
+        return [term for owner, term in pairs if owner == argument]
+
+    def _check_shared(self, designs: Mapping[str, Design]) -> None:
+        for each in self.shared:
+            if each in self.family.arguments:
+                continue
+            owners, term = (
+                (each[:1], each[1]) if isinstance(each, tuple) else (self.regressed, each)
+            )
+            columns = [column for name in owners for column in designs[self.name(name)].terms]
+            is_effect = "|" in term and any(name in self.pooled for name in owners)
+            if not (is_effect or columns_of(term, columns).any()):
+                known = dict.fromkeys(
+                    [*(() if isinstance(each, tuple) else self.family.arguments), *columns]
+                )
+                require_known("argument or term in shared=:", term, known)
+
+    def _separate(
+        self,
+        argument: str,
+        choices: Choices,
+        profile: Profile,
+        designs: Mapping[str, Design],
+        formulas: Mapping[str, Formula],
+    ) -> dict[str, Parameter]:
+        """The parameters of one argument, were nothing shared."""
+        name, kind = self.names[argument], self.family.arguments[argument]
+        typical = profile.typical.get(argument)
+        chosen = name, choices.prior(name), choices.fixed_entries(name)
+        if (predictor := self.predictors.get(argument)) is None or kind.link is None:
+            return {name: kind.build(*chosen, profile, typical)}
+        design = designs[predictor.stem]
+        unit = profile.spread if kind.in_data_units else profile.log_sd / 2
+        coefficients: RegressionCoefficients
+        if kind is kinds.SIMPLEX:
+            allowed = np.ones((choices.layout.shape(name)[0], len(profile.symbols)), bool)
+            coefficients = Coefficients.build(*chosen, design, allowed=allowed)
+        elif kind is kinds.ANGLE:
+            coefficients = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
+        else:
+            coefficients = Slopes.build(*chosen, design, kind.link(typical), unit)
+            # Only a location on the data's own scale follows a linear recursion.
+            if kind.in_data_units and profile.rounding and self.family.possible is None:
+                lags = formulas[predictor.stem].lags
+                coefficients = LagSlopes.of(coefficients, design.terms, lags, self.columns)
+        return {name: coefficients} | predictor.effect_parameters(choices, unit, np.True_)
 
     def start(
         self,
@@ -214,6 +290,8 @@ class Channel(NamedTuple):
         for argument, predictor in self.predictors.items():
             kind, coefficients = family.arguments[argument], predictor.parameter(parameters)
             assert rows is not None and kind.link is not None
+            if isinstance(coefficients, SharedTerms):
+                coefficients = coefficients.separate
             if isinstance(coefficients, AngleSlopes):
                 values[argument] = values[argument][:, None] * coefficients.is_baseline
             elif isinstance(coefficients, Slopes) and kind.in_data_units:
@@ -257,11 +335,37 @@ class Channel(NamedTuple):
         """Zero for a row in which the channel is missing."""
         arguments = self.arguments(values, parameters, rows)
         found = self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
-        return (
-            found
-            if rows.least_sd is None
-            else jnp.where(jnp.isnan(rows.y), 0, limited(found, rows.least_sd))
-        )
+        least_sd = self._least_sd(rows)
+        if least_sd is None:
+            return found
+        return jnp.where(jnp.isnan(rows.y), 0, limited(found, least_sd))
+
+    def _least_sd(self, rows: ChannelRows) -> Numbers | None:
+        """What limits the density. A constant scale of a normal has its floor for that."""
+        return None if self.has_closed_form else rows.least_sd
+
+    def statistics(
+        self,
+        values: Values,
+        parameters: Parameters,
+        rows: ChannelRows,
+        weights: Float[Array, "row label"],
+    ) -> Tree:
+        """If it `has_closed_form`: the E-step's sums, which add up over parts of the rows."""
+        if self.regressed:
+            residuals = rows.y - self.arguments(values, parameters, rows)["loc"]
+            return LeastSquares.of(rows.designs["loc"], residuals, weights)
+        is_partial = rows.partial is not None
+        return self.family.statistics(self.pick(values), rows.y, weights, partly_missing=is_partial)
+
+    def maximum(
+        self, values: Values, statistics: Tree, parameters: Parameters, newton_steps: Array
+    ) -> Values:
+        """The M-step from the `statistics` at ``values``."""
+        own, chosen = self.pick(values), self.pick(parameters)
+        if isinstance(statistics, LeastSquares):
+            return self.named(statistics.maximum(own, chosen, newton_steps))
+        return self.named(self.family.maximum(own, statistics, chosen, newton_steps))
 
     def observe(
         self, label: Array, values: Values, parameters: Parameters, rows: ChannelRows
@@ -269,8 +373,8 @@ class Channel(NamedTuple):
         """Observe the rows under a given or enumerated label, as a site named for the columns."""
         arguments = self.arguments_under(label, values, parameters, rows)
         distribution, value = self.family.given_missing(arguments, rows.y)
-        if rows.least_sd is not None:
-            distribution = Rounded(distribution, rows.least_sd)
+        if (least_sd := self._least_sd(rows)) is not None:
+            distribution = Rounded(distribution, least_sd)
         site = unused(self.name("")[:-1], {*parameters, *_OWN_SITES})
         # A vector family already gives a missing row probability 1.
         with handlers.mask(mask=self.family.is_vector or ~jnp.isnan(rows.y[..., 0])):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,15 @@ from ppl_models.observations.table import FAMILIES
 
 # How a user names a family: from the table, or by its NumPyro class.
 type FamilyName = str | type[dist.Distribution]
+# An argument, a term of any formula, or an argument and a term of its own formula.
+type SharedName = str | tuple[str, str]
 
 
 @dataclass(frozen=True)
 class _EmissionFields:
     family: FamilyName
     settings: dict[str, Any]
+    shared: tuple[SharedName, ...]
 
 
 @storable("emission")
@@ -37,6 +40,10 @@ class Emission(_EmissionFields):
     ----------
     family : str or a NumPyro distribution class
         A class needs scalar values and arguments; it needs no M-step.
+    shared : list, optional
+        Arguments, or terms of their formulas, that all labels have in common, as in ``["scale",
+        "lag(y)"]``. A pair such as ``("loc", "x")`` shares a term in one formula only. The
+        parameters keep their shapes, with equal entries under every label.
     **settings
         For an estimated argument, a formula. It predicts the argument itself, its logarithm if it
         is positive, or its logit if it is a probability. It may hold ``lag(column)`` and ``(1 |
@@ -55,9 +62,14 @@ class Emission(_EmissionFields):
     """
 
     def __init__(
-        self, family: FamilyName, settings: Mapping[str, Any] | None = None, **more: Any
+        self,
+        family: FamilyName,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        shared: str | Iterable[SharedName] = (),
+        **more: Any,
     ) -> None:
-        super().__init__(family, dict(settings or {}) | more)
+        super().__init__(family, dict(settings or {}) | more, _shared_names(shared))
         resolved = self.resolved
         for name in self.settings:
             require_known(
@@ -65,6 +77,13 @@ class Emission(_EmissionFields):
                 name,
                 [*resolved.given, *(name for name, k in resolved.arguments.items() if k.link)],
             )
+        # Only the data says which terms a formula has.
+        regressed = [name for name in resolved.arguments if name in self.settings]
+        for each in self.shared:
+            if isinstance(each, tuple):
+                require_known("argument with a formula in shared=:", each[0], regressed)
+            elif not regressed:
+                require_known("argument in shared=:", each, resolved.arguments)
 
     @property
     def resolved(self) -> Family:
@@ -74,8 +93,21 @@ class Emission(_EmissionFields):
         parts = [
             self.family.__name__ if isinstance(self.family, type) else repr(self.family),
             *(f"{name}={value!r}" for name, value in self.settings.items()),
+            *[f"shared={list(self.shared)!r}"] * bool(self.shared),
         ]
         return f"Emission({', '.join(parts)})"
+
+
+def _shared_names(shared: object) -> tuple[SharedName, ...]:
+    names = [shared] if isinstance(shared, str) or not isinstance(shared, Iterable) else shared
+    names = [tuple(name) if isinstance(name, list) else name for name in names]
+    for name in [] if shared is None else names:
+        is_pair = isinstance(name, tuple) and [type(part) for part in name] == [str, str]
+        if not (is_pair or isinstance(name, str)):
+            raise DataError(
+                f"shared= takes names of arguments or terms, as in ['scale', 'x'], not {name!r}."
+            )
+    return () if shared is None else tuple(dict.fromkeys(names))
 
 
 def resolve(family: FamilyName) -> Family:

@@ -256,7 +256,7 @@ class Family:
         *,
         partly_missing: bool,
     ) -> Any:
-        """For a vector family with a closed form: expected statistics that add up over rows."""
+        """For a family with a closed form: expected statistics that add up over rows."""
         raise NotImplementedError
 
     def maximum(
@@ -265,6 +265,6 @@ class Family:
         statistics: Any,
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
-    ) -> tuple[Values, bool]:
-        """For a family with a closed form: a step, and whether it is already the exact M-step."""
+    ) -> Values:
+        """For a family with a closed form: the M-step from its `statistics` at ``values``."""
         raise NotImplementedError

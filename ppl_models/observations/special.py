@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,17 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
+from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Elementwise, Parameter, Values
-from ppl_models.core.parameters.covariances import Covariances
+from ppl_models.core.parameters.covariances import Covariances, whitener
+from ppl_models.core.parameters.shared import pooled, unshared
 from ppl_models.observations import multivariate_normal
 from ppl_models.observations.family import Family
 from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
+from ppl_models.observations.multivariate_normal.m_step import maximise_variance
 from ppl_models.tables import columns
+
+Matrices = Covariances | StructuredCovariances
 
 
 class Gamma(Family):
@@ -80,10 +85,42 @@ class Multinomial(Family):
         return jax.random.multinomial(key, arguments["total_count"], arguments["probs"])
 
 
+def _maximise_jointly(
+    moments: multivariate_normal.WeightedMoments,
+    count: Float[Array, "*label"],
+    loc: Float[Array, "*label column"],
+    matrix: Float[Array, "*label column column"],
+    loc_parameter: Parameter,
+    matrix_parameter: Parameter,
+    newton_steps: Array,
+) -> tuple[Array, Array]:
+    """The means given the matrices and then the matrices, either of which may be shared."""
+    whiten = whitener(matrix)[0]
+    precision, weight, total = whiten.mT @ whiten, moments.gram, moments.cross
+
+    def gain(new: Values) -> Array:
+        shift = (new["loc"] - loc)[..., None]
+        return (shift * (precision @ (total - weight * shift / 2))).sum()
+
+    sums = (weight + 1e-10) * precision, precision @ total
+    shift = jnp.linalg.solve(*(pooled(loc_parameter, part) for part in sums))[..., 0]
+    joined = Joined({"loc": loc_parameter})
+    new_loc = joined.improve(gain, {"loc": loc}, newton_steps, {"loc": loc + shift})[0]["loc"]
+
+    scatter = moments.minus((new_loc - loc)[..., None]).square
+    one = unshared(matrix_parameter)
+    assert isinstance(one, Matrices)
+    count, scatter = pooled(matrix_parameter, count), pooled(matrix_parameter, scatter)
+    best = maximise_variance(count, scatter, matrix[: len(count)], one, newton_steps)
+    is_informed = (count > 1e-100) | (not one.is_flat)
+    return new_loc, jnp.where(is_informed[..., None, None], best, matrix)
+
+
 class MultivariateNormal(Family):
     """Missing cells are integrated out."""
 
     is_vector = has_closed_form = True
+    matrix: ClassVar[str] = "covariance_matrix"
 
     def given_missing(self, arguments: Values, y: Array) -> tuple[dist.Distribution, Array]:
         """A missing cell becomes an independent normal whose density at its value, 0, is 1."""
@@ -122,14 +159,16 @@ class MultivariateNormal(Family):
         statistics: Any,
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
-    ) -> tuple[Values, bool]:
-        loc, covariance = parameters["loc"], parameters["covariance_matrix"]
-        assert isinstance(loc, Elementwise)
-        assert isinstance(covariance, Covariances | StructuredCovariances)
-        best = multivariate_normal.maximise(
-            statistics, values["loc"], values["covariance_matrix"], loc, covariance, newton_steps
-        )
-        return dict(zip(self.arguments, best, strict=True)), True
+    ) -> Values:
+        loc, matrix = (parameters[name] for name in ("loc", self.matrix))
+        current = values["loc"], values[self.matrix]
+        if isinstance(loc, Elementwise) and isinstance(matrix, Matrices) and len(loc.shape) == 2:
+            best = multivariate_normal.maximise(statistics, *current, loc, matrix, newton_steps)
+        else:
+            best = _maximise_jointly(
+                statistics, statistics.count, *current, loc, matrix, newton_steps
+            )
+        return dict(zip(("loc", self.matrix), best, strict=True))
 
     def distribution(self, arguments: Values) -> Any:
         return self.make(arguments["loc"], arguments["covariance_matrix"], validate_args=False)

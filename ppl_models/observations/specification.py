@@ -55,7 +55,15 @@ class ChannelSpecification(Frozen):
                 raise DataError(f"{emission!r} needs {need}, not {key!r}.")
             regressed = tuple(name for name in family.arguments if name in emission.settings)
             pooled = tuple(name for name in regressed if parse(emission.settings[name]).subject)
-            channel = Channel(names, offset, emission.family, self.label_dim, regressed, pooled)
+            channel = Channel(
+                names,
+                offset,
+                emission.family,
+                self.label_dim,
+                regressed,
+                pooled,
+                shared=emission.shared,
+            )
             emissions[channel.apart_from(emissions)] = emission
             offset += len(names)
         return emissions

@@ -7,7 +7,9 @@ from jaxtyping import Bool, Float
 
 from ppl_models.core.parameters import Parameter, Simplex, Values
 from ppl_models.core.parameters.covariances import Covariances
+from ppl_models.core.parameters.shared import Shared
 from ppl_models.regression.coefficients import Coefficients
+from ppl_models.regression.shared import SharedTerms
 
 
 def seen_together(seen: Bool[np.ndarray, "column row"]) -> Float[np.ndarray, "column column"]:
@@ -33,6 +35,10 @@ def independent_terms(gram: Float[np.ndarray, "term term"]) -> Bool[np.ndarray, 
 
 
 def _n_free_among(parameter: Parameter, mask: np.ndarray) -> int:
+    if isinstance(parameter, Shared):
+        return _n_free_among(parameter.one, mask.any(parameter.axis, keepdims=True))
+    if isinstance(parameter, SharedTerms):
+        return _n_free_among(parameter.counted, np.where(parameter.is_shared, mask.any(0), mask))
     free = parameter.varies & mask
     if isinstance(parameter, Covariances):
         return int(np.tril(free).sum())

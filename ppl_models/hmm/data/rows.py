@@ -18,7 +18,7 @@ type Selection = np.ndarray | slice
 
 def is_fused(channel: Channel) -> bool:
     """Whether the kernel evaluates a channel's density itself, and needs no table of its rows."""
-    return channel.has_closed_form and not channel.family.is_vector
+    return channel.is_fused
 
 
 class Covariates(NamedTuple):

@@ -18,7 +18,6 @@ from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.inference.em.step import EMStep, Update
-from ppl_models.observations.m_step import from_statistics
 from ppl_models.regression.logit import rows_last
 from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 
@@ -115,9 +114,7 @@ def expect(values: Values, data: PreparedSequences) -> tuple[tuple[Array, Counts
     summed = {i: counts[i] for i in range(_CHANNELS + len(data.channels)) if i not in by_row}
     for i, (channel, table) in enumerate(zip(data.channels, data.tables, strict=True), _CHANNELS):
         if channel.has_closed_form and table is not None:
-            summed[i] = channel.family.statistics(
-                channel.pick(values), table.y, counts[i], partly_missing=table.partial is not None
-            )
+            summed[i] = channel.statistics(values, data.parameters, table, counts[i])
     return (lanes.sum(), summed), by_row
 
 
@@ -140,11 +137,7 @@ def maximise(
         updated |= best if initial else improved(_with_stationary_start(moves.name), best)
     for i, channel in enumerate(data.channels):
         if channel.has_closed_form:
-            own = counts[_CHANNELS + i]
-            gain = functools.partial(
-                _of_channel(i, data).gain, values=values, counts=counts, data=data
-            )
-            updated |= from_statistics(channel, values, own, gain, parameters, newton_steps)
+            updated |= channel.maximum(values, counts[_CHANNELS + i], parameters, newton_steps)
     return Update(log_likelihood + log_prior(parameters, values), log_likelihood, updated)
 
 
