@@ -18,8 +18,8 @@ from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.core.parameters.shared import pooled, unshared
 from ppl_models.observations import multivariate_normal
 from ppl_models.observations.family import Family
-from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.observations.multivariate_normal.m_step import maximise_variance
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.tables import columns
 
 Matrices = Covariances | StructuredCovariances
