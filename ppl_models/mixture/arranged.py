@@ -18,8 +18,7 @@ from ppl_models.mixture import blocks, parameters
 from ppl_models.mixture.blocks import Placement
 from ppl_models.mixture.data import MixtureEncoding, MixtureTable, representative
 from ppl_models.mixture.deep.counting import n_determined
-from ppl_models.mixture.deep.layers import layers_of
-from ppl_models.mixture.deep.parameters import deep_layout, deep_parameters
+from ppl_models.mixture.deep.parameters import DeepSpecification, deep_layout, deep_parameters
 from ppl_models.mixture.gaussian.kernel import Blocks
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 from ppl_models.mixture.specification import MixtureSpecification
@@ -79,15 +78,15 @@ class ArrangedMixture(BoundModel):
 
     @cached_property
     def layout(self) -> Layout:
-        if self._deep:
-            return deep_layout(self.encoding, self.model.sizes, self.model.depths)
+        if isinstance(self.model, DeepSpecification):
+            return deep_layout(self.encoding, self.model)
         return parameters.plain_layout(self.encoding, self.model.structure)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         choices = Choices(self.model.priors, self.model.fixed, self.layout)
-        if self._deep:
-            return deep_parameters(choices, self.encoding, len(self.model.sizes))
+        if isinstance(self.model, DeepSpecification):
+            return deep_parameters(choices, self.encoding, self.model)
         return parameters.plain_parameters(choices, self.encoding, self.model.constraint)
 
     def coverage(self) -> Values:
@@ -114,7 +113,7 @@ class ArrangedMixture(BoundModel):
             return super().n_determined(coverage)
         weights = sum(p.size for name, p in self.parameters.items() if name.startswith("weights"))
         fixed = {name: p.fixed for name, p in self.parameters.items()}
-        return weights + n_determined(layers_of(fixed, "deep"))
+        return weights + n_determined(fixed)
 
     @cached_property
     def _quadratic(self) -> bool:

@@ -19,31 +19,17 @@ from ppl_models.mixture.clusterings import (
     by_few_columns,
     by_k_means,
     cluster_means,
-    leading_axes,
     nearest_centre,
 )
 from ppl_models.mixture.data import MixtureEncoding, MixtureTable
 from ppl_models.mixture.deep.layers import Layer, layer_names, layers_of, paths_of
 from ppl_models.mixture.deep.registration import refine, register
+from ppl_models.mixture.deep.starts import factor_analyses, starts_together
 from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.observations.multivariate_normal.pooled import can_learn_scale
 
 _MOVES = 12
-
-
-def _factor_analysis(
-    residuals: Points, depth: int, variance: np.ndarray, rng: np.random.Generator
-) -> tuple[Points, np.ndarray, Points]:
-    """Loadings, noise and scores, from a few rounds of the likelihood's fixed-point equations."""
-    noise = variance / 2
-    for _ in range(3):
-        white = residuals / np.sqrt(noise)
-        sizes, axes = leading_axes(white, depth, rng)
-        sizes = np.maximum(sizes / (len(residuals) + 1), 1.1)
-        loadings = np.sqrt(noise)[:, None] * axes * np.sqrt(sizes - 1)
-        noise = np.maximum(variance - (loadings**2).sum(1), variance / 20)
-    return loadings, noise, white @ axes * (np.sqrt(sizes - 1) / sizes)
 
 
 class StartMaker:
@@ -140,6 +126,8 @@ class StartMaker:
         )
         values = {}
         for number, layer in enumerate([first, *rest], 1):
+            if len(self.parameters[f"loadings_{number}"].shape) == 2:
+                layer = layer._replace(loadings=layer.loadings[0])
             values |= zip(layer_names(number), layer, strict=True)
         return nearest(self.parameters, values)
 
@@ -179,23 +167,19 @@ class StartMaker:
         """
         count, depth = self.model.sizes[level], self.model.depths[level]
         weights, loc, residuals = self._summarise(points, codes, count, level == 0 and self.missing)
-        pooled = (residuals**2).mean(0) + (0.01 if level else self.least)
-        loadings, noise = np.zeros((*loc.shape, depth)), np.zeros(loc.shape)
-        scores = np.zeros((len(points), depth))
-        for i in range(count):
-            part = residuals[codes == i]
-            variance = ((part**2).sum(0) + pooled) / (len(part) + 1)
-            loadings[i], noise[i], scores[codes == i] = _factor_analysis(
-                part, depth, variance, self.rng
-            )
+        together = starts_together(self.parameters[f"loadings_{level + 1}"], self.rng)
+        least = 0.01 if level else self.least
+        loadings, noise, scores = factor_analyses(
+            residuals, codes, (count, depth), least, self.rng, together=together
+        )
         layer = Layer(weights, loc, loadings, noise)
         if level + 1 == len(self.model.sizes):
             return [layer]
         n_inner, inner = self.model.sizes[level + 1], np.zeros(len(points), int)
-        for i in range(count):
-            rows = codes == i
+        for rows in [codes >= 0] if together else [codes == i for i in range(count)]:
             inner[rows] = self._within(scores[rows], n_inner) if given is None else given[rows]
-        register(scores, loadings, codes, inner, n_inner, self.rng)
+        if not together:
+            register(scores, loadings, codes, inner, n_inner, self.rng)
         return [layer, *self._layers(scores, inner, level + 1)]
 
     def _within(self, scores: Points, count: int) -> Codes:

@@ -1,8 +1,9 @@
 """The only classes that a file may name: those marked `storable`, and NumPyro's own."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpyro.distributions as dist
@@ -12,7 +13,7 @@ from ppl_models.core.codec.tagged import Builders, Tagged
 from ppl_models.core.errors import DataError
 from ppl_models.core.numpyro_internals import mask_of
 
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, Callable[..., object]] = {}
 _TAGS: dict[type, str] = {}
 _NUMPYRO_CLASSES = {
     name: found
@@ -31,11 +32,16 @@ _CONSTRAINTS = {
 _DERIVED_MATRICES = ("covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix")
 
 
-def storable[Class: type](tag: str) -> Callable[[Class], Class]:
-    """Allow a class in saved fits. It must keep each constructor argument as an attribute."""
+def storable[Class: type](
+    tag: str, if_absent: Mapping[str, object] | None = None
+) -> Callable[[Class], Class]:
+    """Allow a class in saved fits. It must keep each constructor argument as an attribute.
+
+    ``if_absent`` gives what older files mean by lacking a field, where that is not its default.
+    """
 
     def register(cls: Class) -> Class:
-        _CLASSES[tag], _TAGS[cls] = cls, tag
+        _CLASSES[tag], _TAGS[cls] = functools.partial(cls, **if_absent or {}), tag
         return cls
 
     return register

@@ -10,42 +10,52 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl_models.mixture.deep.layers import Layer, paths_of
+from ppl_models.core.parameters import Values
+from ppl_models.mixture.deep.layers import Layer, for_each_component, layers_of, paths_of
+
+type Counts = tuple[int, ...]
 
 # Up to this many entries the whole map is differentiated.
 _DIRECT = 400
 
 
-def n_determined(fixed: Sequence[Layer]) -> int:
+def n_determined(values: Values) -> int:
     """Count the determined locations, loadings and noise, given their values, NaN where free."""
+    fixed = [
+        layer._replace(loadings=layer.loadings[:1]) if values[f"loadings_{i}"].ndim == 2 else layer
+        for i, layer in enumerate(layers_of(values, "deep"), 1)
+    ]
     if not all(np.isnan(part).all() for layer in fixed for part in layer[1:]):
         return _rank(_jacobian(fixed))
     sizes = tuple(len(layer.weights) for layer in fixed)
-    return _unrestricted(
-        sizes, (fixed[0].loc.shape[1], *(layer.loadings.shape[2] for layer in fixed))
-    )
+    widths = (fixed[0].loc.shape[1], *(layer.loadings.shape[2] for layer in fixed))
+    return _unrestricted(sizes, tuple(len(layer.loadings) for layer in fixed), widths)
 
 
 @functools.cache
-def _unrestricted(sizes: tuple[int, ...], widths: tuple[int, ...]) -> int:
+def _unrestricted(sizes: Counts, matrices: Counts, widths: Counts) -> int:
+    """``matrices`` counts each layer's matrices of loadings, and ``widths`` its rows' entries."""
     (count, *inner), (n_columns, depth, *_) = sizes, widths
+    if matrices[0] < count:
+        # With shared loadings, each further component adds its locations and its noise.
+        return _unrestricted((1, *inner), matrices, widths) + 2 * (count - 1) * n_columns
     if max(inner, default=1) == 1:
         analyser = n_columns * (depth + 1) - depth * (depth - 1) // 2
         return count * (n_columns + min(analyser, n_columns * (n_columns + 1) // 2))
     if sum(k * d * (r + 2) for k, d, r in zip(sizes, widths, widths[1:], strict=False)) <= _DIRECT:
-        return _rank(_jacobian(_all_free(sizes, widths)))
+        return _rank(_jacobian(_all_free(sizes, matrices, widths)))
     # Further first-layer components each add what one has when the inner layers are known, and
     # columns beyond those that pin its factors down add all their entries.
     few = min(n_columns, 2 * depth + 1)
-    jacobian = _jacobian(_all_free((1, *inner), (few, *widths[1:])))
+    jacobian = _jacobian(_all_free((1, *inner), (1, *matrices[1:]), (few, *widths[1:])))
     each = _rank(jacobian[: few * (depth + 2)])
     return _rank(jacobian) + (count - 1) * each + count * (n_columns - few) * (depth + 2)
 
 
-def _all_free(sizes: tuple[int, ...], widths: tuple[int, ...]) -> list[Layer]:
+def _all_free(sizes: Counts, matrices: Counts, widths: Counts) -> list[Layer]:
     return [
-        Layer(*(np.full(shape, np.nan) for shape in ((k,), (k, d), (k, d, r), (k, d))))
-        for k, d, r in zip(sizes, widths, widths[1:], strict=False)
+        Layer(*(np.full(shape, np.nan) for shape in ((k,), (k, d), (m, d, r), (k, d))))
+        for k, m, d, r in zip(sizes, matrices, widths, widths[1:], strict=False)
     ]
 
 
@@ -67,7 +77,7 @@ def _jacobian(fixed: Sequence[Layer]) -> np.ndarray:
     i, j = np.triu_indices(layers[0].loc.shape[1])
 
     def moments() -> np.ndarray:
-        paths = paths_of(layers)
+        paths = paths_of([for_each_component(*layer) for layer in layers])
         return np.append(paths.mean, paths.covariance[:, i, j])
 
     # Random sums of the moments keep the rank, and bound the size of the matrix.

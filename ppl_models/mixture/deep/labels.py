@@ -1,8 +1,8 @@
 """The changes of a mixture's parameters that leave its likelihood as it is, and how to undo them.
 
 Any layer's components may be permuted. The deepest factors may be rotated, separately in each
-component. Other factors must keep the next layer's noise diagonal, so they may only be permuted,
-negated, scaled and shifted, in all components alike.
+component with loadings of its own. Other factors must keep the next layer's noise diagonal, so they
+may only be permuted, negated, scaled and shifted, in all components alike.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,25 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Choices, Parameter, Values
 from ppl_models.execution.mapping import one_draw
-from ppl_models.mixture.deep.layers import layer_names, layers_of, paths_of
+from ppl_models.mixture.deep.layers import (
+    Layer,
+    for_each_component,
+    layer_names,
+    layers_of,
+    paths_of,
+)
+from ppl_models.mixture.deep.pooling import PooledLoadings
 from ppl_models.mixture.labels import Components
+
+
+def _matrices(loadings: np.ndarray) -> Float[np.ndarray, "draw matrix column factor"]:
+    """Draws of a layer's loadings, with one matrix if its components share them."""
+    return loadings.reshape(len(loadings), -1, *loadings.shape[-2:])
+
+
+def _layer_draws(draws: Values, number: int) -> Layer:
+    weights, loc, loadings, noise = (draws[name] for name in layer_names(number))
+    return for_each_component(weights, loc, _matrices(loadings), noise)
 
 
 def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -23,7 +40,7 @@ def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
     if f"loc_{number + 1}" not in draws:
         n_draws, *_, depth = draws[f"loadings_{number}"].shape
         return np.zeros((n_draws, depth)), np.tile(np.eye(depth), (n_draws, 1, 1))
-    weights, loc, loadings, noise = (draws[name] for name in layer_names(number + 1))
+    weights, loc, loadings, noise = _layer_draws(draws, number + 1)
     mean, covariance = factor_moments(draws, number + 1)
     centres = loc + (loadings @ mean[:, None, :, None])[..., 0]
     mean = np.einsum("dk,dkf->df", weights, centres)
@@ -41,7 +58,7 @@ def describe_layer(
     draws: Values, number: int, center: np.ndarray, unit: np.ndarray
 ) -> Float[np.ndarray, "draw label feature"]:
     """Return features of each component, its mean and sds first, that no factors affect."""
-    weights, loc, loadings, noise = (draws[name] for name in layer_names(number))
+    weights, loc, loadings, noise = _layer_draws(draws, number)
     mean, covariance = factor_moments(draws, number)
     loadings = loadings / unit[:, None]
     centres = (loc - center) / unit + (loadings @ mean[:, None, :, None])[..., 0]
@@ -81,13 +98,13 @@ def _change_factors(
     _, loc, loadings, _ = layer_names(number)
     _, inner_loc, inner_loadings, inner_noise = layer_names(number + 1)
     order, scale, shift = order[:, None], scale[:, None], shift[:, None]
-    slopes = np.take_along_axis(draws[loadings], order[:, None], -1) / scale[:, None]
-    rows = np.take_along_axis(draws[inner_loadings], order[..., None], 2)
+    slopes = np.take_along_axis(_matrices(draws[loadings]), order[:, None], -1) / scale[:, None]
+    rows = np.take_along_axis(_matrices(draws[inner_loadings]), order[..., None], 2)
     return draws | {
-        loadings: slopes,
+        loadings: slopes.reshape(draws[loadings].shape),
         loc: draws[loc] - (slopes * shift[:, None]).sum(-1),
         inner_loc: scale * np.take_along_axis(draws[inner_loc], order, 2) + shift,
-        inner_loadings: scale[..., None] * rows,
+        inner_loadings: (scale[..., None] * rows).reshape(draws[inner_loadings].shape),
         inner_noise: scale**2 * np.take_along_axis(draws[inner_noise], order, 2),
     }
 
@@ -110,11 +127,11 @@ class DeepLabels(Components):
     unit: Float[np.ndarray, " column"]
 
     def _loadings(self, draws: Values, number: int) -> np.ndarray:
-        return draws[f"loadings_{number}"] / (self.unit[:, None] if number == 1 else 1)
+        return _matrices(draws[f"loadings_{number}"]) / (self.unit[:, None] if number == 1 else 1)
 
     def _rotated(self, draws: Values, rotation: np.ndarray) -> Values:
         name = f"loadings_{len(self.layers)}"
-        return draws | {name: draws[name] @ rotation}
+        return draws | {name: (_matrices(draws[name]) @ rotation).reshape(draws[name].shape)}
 
     def canonical(self, values: Values) -> Values:
         """Order the components and orient the factors, keeping the scale that the prior chose."""
@@ -122,6 +139,9 @@ class DeepLabels(Components):
             draws = one_draw(components.canonical(values))
             loadings = self._loadings(draws, number)
             if self.rotatable[number - 1] and number == len(self.layers):
+                if isinstance(self.parameters[f"loadings_{number}"], PooledLoadings):
+                    # Their prior changes unless they all turn together.
+                    loadings = loadings.reshape(1, 1, -1, loadings.shape[-1])
                 axes = np.linalg.eigh(loadings.mT @ loadings)[1][..., ::-1]
                 draws = self._rotated(draws, axes * _signs(loadings @ axes)[..., None, :])
             elif self.rotatable[number - 1]:

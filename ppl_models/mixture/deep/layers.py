@@ -36,11 +36,17 @@ def layer_names(number: int) -> tuple[str, ...]:
     return tuple(f"{field}_{number}" for field in Layer._fields)
 
 
+def for_each_component(weights: Numbers, loc: Numbers, loadings: Numbers, noise: Numbers) -> Layer:
+    """Return a layer in which each component has its own copy of any shared loadings."""
+    loadings = namespace(loadings).broadcast_to(loadings, (*loc.shape, loadings.shape[-1]))
+    return Layer(weights, loc, loadings, noise)
+
+
 def layers_of(values: Values, structure: str, origin: Numbers = 0.0) -> list[Layer]:
     """Return named parameters as layers, with the means of the rows measured from ``origin``."""
     if structure == "deep":
         first, *rest = (
-            Layer(*(values[name] for name in layer_names(number + 1)))
+            for_each_component(*(values[name] for name in layer_names(number + 1)))
             for number in range(len(values) // len(Layer._fields))
         )
         return [first._replace(loc=first.loc - origin), *rest]

@@ -5,12 +5,15 @@ Each layer is a regression on its factors, whose moments follow from those of th
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
 from ppl_models.core.parameters import Elementwise, Parameter, Values
 from ppl_models.mixture.deep.layers import Layer, Level, layer_names, levels
+from ppl_models.mixture.deep.loadings import maximise_tied, turned_together
+from ppl_models.mixture.deep.pooling import PooledLoadings
 from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.parameters import best_weights, elementwise
 from ppl_models.observations.multivariate_normal import WeightedMoments, m_step
@@ -34,6 +37,10 @@ def maximise_layers(
         )
     for number in range(1, len(stack)):
         values |= _place_factors(number, values, parameters)
+    name = f"loadings_{len(stack)}"
+    deepest = parameters[name]
+    if isinstance(deepest, PooledLoadings) and deepest.size == deepest.fixed.size:
+        values[name] = turned_together(values[name], deepest)
     return values
 
 
@@ -69,7 +76,9 @@ def _maximise_layer(
     weights, loc, loadings, noise = layer_names(number)
     new_weights = best_weights(parameters[weights], moments.count)
     *own, own_noise = (elementwise(parameters[name]) for name in (loc, loadings, noise))
-    (new_loc, new_loadings), shift = m_step.maximise_coefficients(
+    is_tied = isinstance(own[1], PooledLoadings) or values[loadings].ndim == 2
+    maximise = maximise_tied if is_tied else m_step.maximise_coefficients
+    (new_loc, new_loadings), shift = maximise(
         moments, [values[loc], values[loadings]], values[noise], own, newton_steps
     )
     new_noise = m_step.maximise_variance(
@@ -95,18 +104,24 @@ def _place_factors(number: int, values: Values, parameters: Mapping[str, Paramet
     of_loc, of_loadings, of_inner_loc, of_inner_loadings = map(
         m_step.normal_prior, coefficients, (loc, loadings, inner_loc, inner_loadings)
     )
-    matrix = jnp.einsum("kj,kja,kjb->ab", of_loc.precision, loadings, loadings)
+    each = jnp.broadcast_to(loadings, (*loc.shape, loadings.shape[-1]))
+    matrix = jnp.einsum("kj,kja,kjb->ab", of_loc.precision, each, each)
     matrix += jnp.diag(of_inner_loc.precision.sum(0))
-    slope = of_inner_loc.gradient.sum(0) - (of_loc.gradient[..., None] * loadings).sum((0, 1))
+    slope = of_inner_loc.gradient.sum(0) - (of_loc.gradient[..., None] * each).sum((0, 1))
     shift = m_step.solve_free(matrix, slope, jnp.ones(len(slope), bool))
     inner_loc = inner_loc + shift
 
     # In t, the squared scale, the log prior is -(falling / t + rising t + power log t) / 2.
-    falling = (of_loadings.precision * loadings**2).sum((0, 1))
+    falling = jnp.einsum("...a->a", of_loadings.precision * loadings**2)
     falling += (noise.scatter / inner_noise).sum(0)
     rising = (of_inner_loc.precision * inner_loc**2).sum(0)
-    rising += (of_inner_loadings.precision * inner_loadings**2).sum((0, 2))
+    rising += jnp.einsum("...ab->a", of_inner_loadings.precision * inner_loadings**2)
     power = noise.count * len(inner_noise)
+    if isinstance(inner := own[3], PooledLoadings):
+        # Their likeness gains at least its slope in log t, less bend (t + 1 / t - 2) / 2.
+        power -= (jax.grad(inner.likeness)(inner_loadings) * inner_loadings).sum((0, 2))
+        bend = inner.n_differences / 4
+        falling, rising = falling + bend, rising + bend
     square = 2 * falling / (power + jnp.sqrt(power**2 + 4 * rising * falling))
     centred = jnp.array([jnp.all(prior.loc == 0) for prior in normals[1:]]).all()
     scale = jnp.sqrt(jnp.where(centred, square, 1))

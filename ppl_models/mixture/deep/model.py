@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.frozen import Fields
 from ppl_models.inference.ordering import OrderBy
 from ppl_models.mixture import programs
@@ -19,9 +19,10 @@ from ppl_models.mixture.model import WEAK_LOC, WEAK_WEIGHTS, MixtureOfNormals
 
 # Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
 _ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
+LOADINGS = ("free", "shared", "pooled")
 
 
-@storable("deep_gaussian_mixture")
+@storable("deep_gaussian_mixture", if_absent={"loadings": "free"})
 @dataclass(frozen=True, eq=False, repr=False)
 class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     """Layers of mixtures of factor analysers, each modelling the factors of the one above.
@@ -31,6 +32,10 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     n_components, n_factors : int or tuple
         Per layer, starting next to the data. The factors must decrease from layer to layer, and be
         fewer than the columns. One layer is a mixture of factor analysers.
+    loadings : {"pooled", "shared", "free"}, or a tuple with one for each layer
+        Whether the components' loadings are drawn towards their mean by an amount that is learnt,
+        are one matrix, or are unrelated. Pooling is the weak prior of the loadings, so a prior of
+        your own, or ``"flat"``, takes its place.
     columns, order_by, priors, fixed
         As for `GaussianMixture`. Layer 1 has ``weights_1``, ``loc_1``, ``loadings_1`` and the
         variances ``noise_1``; and so on.
@@ -47,6 +52,7 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     n_components: Any = (3, 2)
     n_factors: Any = (4, 2)
     _: KW_ONLY
+    loadings: str | Sequence[str] = "free"
     columns: Sequence[Hashable] | None = None
     order_by: OrderBy = None
     priors: Any = "weak"
@@ -64,6 +70,8 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
             for count in counts:
                 require_count(name, count)
             kept[name] = tuple(map(int, counts))
+        if isinstance(given.get("loadings"), list):
+            kept["loadings"] = tuple(given["loadings"])
         return kept
 
     def __post_init__(self) -> None:
@@ -71,6 +79,13 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
             raise DataError(
                 f"n_components and n_factors need one entry per layer, but are {self.sizes} and "
                 f"{self.n_factors}."
+            )
+        for kind in self.kinds_of_loadings:
+            require_known("kind of loadings", kind, LOADINGS)
+        if len(self.kinds_of_loadings) != len(self.sizes):
+            raise DataError(
+                f"loadings needs one word, or one for each of {len(self.sizes)} layers, but is "
+                f"{self.loadings}."
             )
         self._require_decreasing(self.n_factors)
         self._check()
@@ -94,6 +109,17 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     def structure(self) -> str:
         return "deep"
 
+    @property
+    def kinds_of_loadings(self) -> tuple[str, ...]:
+        if isinstance(self.loadings, tuple):
+            return self.loadings
+        return (str(self.loadings),) * len(self.sizes)
+
+    @property
+    def _cluster_parameters(self) -> Sequence[str]:
+        shared = ["loadings_1"] * (self.kinds_of_loadings[0] == "shared")
+        return [name for name in layer_names(1) if name not in shared]
+
     def require_columns(self, columns: Sequence[Hashable]) -> None:
         super().require_columns(columns)
         n_columns = len(columns)
@@ -113,8 +139,10 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
             f"{noise} at the column's local sd",
         )
         described: dict[str, str] = {}
-        for number in range(1, len(self.sizes) + 1):
+        for number, kind in enumerate(self.kinds_of_loadings, 1):
             described |= zip(layer_names(number), texts, strict=True)
+            if kind == "pooled" and self.sizes[number - 1] > 1:
+                described[f"loadings_{number}"] += " on their mean, with a learnt spread about it"
             inner = f"{noise} of variance {INNER_NOISE:g}"
             texts = (WEAK_WEIGHTS, "Normal(0, 1)", "Normal(0, 1)", inner)
         return described

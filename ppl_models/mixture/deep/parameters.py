@@ -1,12 +1,14 @@
 """The parameters of a deep mixture: their axes, and their weak priors scaled to the data."""
 
 from collections.abc import Hashable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from ppl_models.core.parameters import Choices, Layout, Parameter, Simplex
 from ppl_models.mixture.data import MixtureEncoding
 from ppl_models.mixture.deep.layers import layer_names
+from ppl_models.mixture.deep.pooling import PooledLoadings
 from ppl_models.mixture.parameters import (
     FLOOR,
     PRIOR_COUNT,
@@ -15,6 +17,7 @@ from ppl_models.mixture.parameters import (
     normal_parameter,
     variance_floor,
 )
+from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.observations.multivariate_normal.variances import variances
 
 # Prior sds, in sds of the column; the factors of an inner layer have an sd of about 1.
@@ -23,23 +26,32 @@ INNER_LOC_SCALE, LOADING_SCALE = 1.0, 1.0
 NOISE_SHARE, INNER_NOISE = 0.1, 0.2
 
 
-def deep_layout(
-    encoding: MixtureEncoding, n_components: tuple[int, ...], n_factors: tuple[int, ...]
-) -> Layout:
+@runtime_checkable
+class DeepSpecification(MixtureSpecification, Protocol):
+    """A `DeepGaussianMixture`."""
+
+    @property
+    def kinds_of_loadings(self) -> tuple[str, ...]:
+        """Whether each layer's loadings are ``"free"``, ``"shared"`` or ``"pooled"``."""
+
+
+def deep_layout(encoding: MixtureEncoding, model: DeepSpecification) -> Layout:
     dims: dict[str, tuple[str, ...]] = {}
     coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
     above = "column"
-    for number, (count, depth) in enumerate(zip(n_components, n_factors, strict=True), 1):
+    layers = zip(model.sizes, model.depths, model.kinds_of_loadings, strict=True)
+    for number, (count, depth, kind) in enumerate(layers, 1):
         component, factor = f"component_{number}", f"factor_{number}"
         coords |= {component: tuple(range(count)), factor: tuple(range(depth))}
-        axes = ((component,), (component, above), (component, above, factor), (component, above))
+        loadings = (above, factor) if kind == "shared" else (component, above, factor)
+        axes = ((component,), (component, above), loadings, (component, above))
         dims |= zip(layer_names(number), axes, strict=True)
         above = factor
     return Layout(dims, coords | {"component_1": encoding.components})
 
 
 def deep_parameters(
-    choices: Choices, encoding: MixtureEncoding, n_layers: int
+    choices: Choices, encoding: MixtureEncoding, model: DeepSpecification
 ) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
     center, sd, loc_scale = encoding.center, encoding.sd, loc_width(encoding)
@@ -47,12 +59,19 @@ def deep_parameters(
         NOISE_SHARE * encoding.local**2,
         variance_floor(encoding, choices.prior("noise_1")),
     )
-    for number in range(1, n_layers + 1):
+    local = encoding.local
+    n_rows = 1.0 if encoding.rounding is None else float(encoding.rounding.n_values.max())
+    for number, kind in enumerate(model.kinds_of_loadings, 1):
         weights, loc, loadings, noise = layer_names(number)
+        slopes = normal_parameter(choices, loadings, 0, sd[:, None], LOADING_SCALE)
+        if kind == "pooled" and choices.prior(loadings) == "weak":
+            slopes = PooledLoadings.about(
+                slopes, local, n_rows, is_deepest=number == len(model.sizes)
+            )
         parameters |= {
             weights: Simplex.build(*chosen(choices, weights)),
             loc: normal_parameter(choices, loc, center, sd, loc_scale),
-            loadings: normal_parameter(choices, loadings, 0, sd[:, None], LOADING_SCALE),
+            loadings: slopes,
             noise: variances(
                 *chosen(choices, noise),
                 unit=sd**2,
@@ -61,7 +80,7 @@ def deep_parameters(
                 floor=floor,
             ),
         }
-        center, sd, loc_scale = np.zeros(1), np.ones(1), INNER_LOC_SCALE
+        center, sd, local, loc_scale = np.zeros(1), np.ones(1), np.ones(1), INNER_LOC_SCALE
         is_weak = choices.prior(layer_names(number + 1)[-1]) == "weak"
         typical, floor = np.full(1, INNER_NOISE), np.full(1, 0 if is_weak else FLOOR)
     return parameters

@@ -131,6 +131,10 @@ def plot_loadings(
     unit = encoding.sd[:, None] if layer == 1 else 1
     loadings = fit.values[name] / unit
     ends = None if fit.draws is None else canvas.limits(fit._sample(None)[name] / unit, prob)
+    titles = [f"component {label}" for label in labels]
+    if loadings.ndim == 2:
+        titles, labels, loadings = ["all components"], labels[:1], loadings[None]
+        ends = None if ends is None else ends[:, None]
     rows = encoding.columns if layer == 1 else [f"factor {i}" for i in range(loadings.shape[1])]
     depth, per_row = loadings.shape[2], 5
     height = (
@@ -158,7 +162,7 @@ def plot_loadings(
             if ends is not None:
                 panel.hlines(y, *ends[:, k, :, j], color=colour, lw=1)
         panel.set(xlabel="loading" + ", in sds" * (layer == 1), xlim=(-reach, reach))
-        panel.set_title(canvas.text(f"component {labels[k]}", 20), fontsize="medium")
+        panel.set_title(canvas.text(titles[k], 20), fontsize="medium")
     marks = [
         Line2D([], [], ls="", marker=_MARKERS[j % 10], color="0.3", mfc="white" if j % 2 else "0.3")
         for j in range(depth)
