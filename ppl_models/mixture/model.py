@@ -23,7 +23,7 @@ from ppl_models.mixture.fit import MixtureFit
 from ppl_models.mixture.labels import CLUSTER_DIMS
 from ppl_models.mixture.prepared import MixtureData
 from ppl_models.observations.multivariate_normal import structures
-from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.workflow.model import Model
 
@@ -48,8 +48,8 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
         raise NotImplementedError
 
     @property
-    def constraint(self) -> Structure:
-        return Structure.named("full")
+    def constraint(self) -> CovarianceCode:
+        return CovarianceCode.named("full")
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -192,7 +192,7 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
     enumerated_program = staticmethod(programs.enumerated_program)
 
     def __post_init__(self) -> None:
-        Structure.named(self.covariance)
+        CovarianceCode.named(self.covariance)
         self._check()
 
     @property
@@ -204,8 +204,8 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
         return (0,)
 
     @cached_property
-    def constraint(self) -> Structure:
-        return Structure.named(self.covariance)
+    def constraint(self) -> CovarianceCode:
+        return CovarianceCode.named(self.covariance)
 
     @cached_property
     def structure(self) -> str:

@@ -10,7 +10,7 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import Prior, location_width, normal
 from ppl_models.mixture.data import MixtureEncoding
 from ppl_models.observations.multivariate_normal.pooled import NormalPriors
-from ppl_models.observations.multivariate_normal.structures import NAMES, Structure
+from ppl_models.observations.multivariate_normal.structures import NAMES, CovarianceCode
 
 COVARIANCE_AXES = {
     "full": ("component", "column", "other_column"),
@@ -62,14 +62,14 @@ def variance_floor(encoding: MixtureEncoding, prior: Prior) -> np.ndarray:
     return np.maximum(encoding.rounding.least_variance, _PRECISION * encoding.local**2)
 
 
-def form_of(structure: Structure) -> str:
+def form_of(structure: CovarianceCode) -> str:
     """The key in `COVARIANCE_AXES` of the form in which a mixture holds these covariances."""
     named = {NAMES[form]: form for form in COVARIANCE_AXES}
     return named.get(structure.code, "diagonal" if structure.is_diagonal else "full")
 
 
 def plain_parameters(
-    choices: Choices, encoding: MixtureEncoding, structure: Structure
+    choices: Choices, encoding: MixtureEncoding, structure: CovarianceCode
 ) -> dict[str, Parameter]:
     normals = NormalPriors(
         len(encoding.components),

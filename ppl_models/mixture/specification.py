@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.inference.ordering import OrderBy
-from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 
 
 class MixtureSpecification(Protocol):
@@ -18,7 +18,7 @@ class MixtureSpecification(Protocol):
         """The form in which the covariances are held, as in `COVARIANCE_AXES`, or ``"deep"``."""
 
     @property
-    def constraint(self) -> Structure:
+    def constraint(self) -> CovarianceCode:
         """What the components' covariances have in common."""
 
     @property

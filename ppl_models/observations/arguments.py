@@ -19,7 +19,7 @@ from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
 from ppl_models.core.parameters.angles import Angle
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.observations.multivariate_normal.pooled import NormalPriors
-from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.observations.rounding import Rounding
 
 # A shape is limited only by floating point. A dispersion runs off towards a simpler family, and
@@ -205,7 +205,7 @@ def _covariance(
     fixed: np.ndarray,
     profile: Profile,
     _: Any,
-    structure: Structure | None = None,
+    structure: CovarianceCode | None = None,
 ) -> Parameter:
     normals = _normal_priors(profile, len(fixed))
     floor = (1e-6 * normals.sd) ** 2
@@ -216,7 +216,7 @@ def _covariance(
     return normals.structured(name, prior, fixed, floor, structure)
 
 
-def structured_covariance(structure: Structure) -> Kind:
+def structured_covariance(structure: CovarianceCode) -> Kind:
     """The kind of covariance matrices that have one of mclust's structures."""
     weak = f"log-normal volumes and shapes about the data's, given {structure.code}"
     return COVARIANCE._replace(build=functools.partial(_covariance, structure=structure), weak=weak)

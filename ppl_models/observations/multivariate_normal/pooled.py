@@ -34,7 +34,7 @@ from ppl_models.core.parameters import Elementwise, Parameter, priors
 from ppl_models.core.parameters.covariances import Covariances, whitener
 from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
-from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.observations.multivariate_normal.variances import WeakVariances, variances
 from ppl_models.observations.rounding import Rounding
 
@@ -323,12 +323,12 @@ class NormalPriors:
         prior: priors.Prior,
         fixed: np.ndarray,
         floor: np.ndarray,
-        structure: Structure,
+        structure: CovarianceCode,
     ) -> StructuredCovariances:
         """Matrices with a structure; or their diagonals, if ``fixed`` is ``[label, column]``."""
         n_free, size, total = 1 if structure.is_tied else self.n_labels, len(self.sd), self.sd**2
         if size == 1:
-            structure = Structure(structure.volume, "I", "I")
+            structure = CovarianceCode(structure.volume, "I", "I")
         free: Covariances | Elementwise
         if structure.is_diagonal:
             free = self.variances(name, prior, np.full((n_free, size), np.nan), floor)

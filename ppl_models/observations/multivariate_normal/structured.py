@@ -32,7 +32,7 @@ from ppl_models.core.parameters.covariances import SLACK, Covariances
 from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.core.slice_sampling import slice_sample
 from ppl_models.observations.multivariate_normal import charts
-from ppl_models.observations.multivariate_normal.structures import Structure
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.observations.multivariate_normal.variances import WeakVariances
 
 # The weak prior's sd of a log volume, and of a log variance about that.
@@ -54,7 +54,7 @@ class Spectrum(NamedTuple):
     variances: Float[Numbers, "*batch #label column"]
 
 
-class _Coordinates(NamedTuple):
+class _Cells(NamedTuple):
     """Each has one row for all labels, one for each, or no entries."""
 
     volume: Float[Numbers, "*batch #label 1"]
@@ -62,8 +62,8 @@ class _Coordinates(NamedTuple):
     orientation: Float[Numbers, "*batch #label pair"]
 
 
-def _sizes(structure: Structure, n_labels: int, n_columns: int) -> list[tuple[int, int]]:
-    """The shape of each of the `_Coordinates`. Their entries are mclust's count of parameters."""
+def _sizes(structure: CovarianceCode, n_labels: int, n_columns: int) -> list[tuple[int, int]]:
+    """The shape of each of the `_Cells`. Their entries are mclust's count of parameters."""
     widths = 1, n_columns - 1, n_columns * (n_columns - 1) // 2
     return [
         (n_labels if letter == "V" else 1, width * (letter != "I"))
@@ -79,7 +79,7 @@ def along(axes: Numbers, matrices: Numbers) -> Numbers:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class StructuredCovariances(Parameter):
-    """Matrices ``[label, column, column]`` with a `Structure`, or the diagonals of diagonal ones.
+    """Matrices ``[label, column, column]`` with a structure, or the diagonals of diagonal ones.
 
     ``free`` is the same parameter without the structure, for its prior. It has one label if all are
     tied, and holds variances if the structure is diagonal. The columns of ``frame`` are the frame's
@@ -94,14 +94,14 @@ class StructuredCovariances(Parameter):
     inverse_frame: Float[np.ndarray, "column ..."]
     turn_unit: Float[np.ndarray, " pair"]
     shape_sd: Float[np.ndarray, ""]
-    structure: Structure = static()
+    structure: CovarianceCode = static()
     is_weak: bool = static()
 
     @classmethod
     def build(
         cls,
         name: str,
-        structure: Structure,
+        structure: CovarianceCode,
         fixed: np.ndarray,
         free: Covariances | Elementwise,
         *,
@@ -251,22 +251,22 @@ class StructuredCovariances(Parameter):
     def _mirror(self) -> np.ndarray:
         return mirror_for(np.ones(self.shape[1], bool))[0]
 
-    def _split(self, grid: Numbers) -> _Coordinates:
+    def _split(self, grid: Numbers) -> _Cells:
         parts, start = [], 0
         for rows, width in _sizes(self.structure, *self.shape[:2]):
             cells = grid[..., 0, start : start + rows * width]
             parts.append(cells.reshape(*grid.shape[:-2], rows, width))
             start += rows * width
-        return _Coordinates(*parts)
+        return _Cells(*parts)
 
-    def _turns(self, coordinates: _Coordinates) -> Numbers:
+    def _turns(self, coordinates: _Cells) -> Numbers:
         return charts.lower_triangle(coordinates.orientation * self.turn_unit, self.shape[1])
 
     @property
     def _rotates(self) -> bool:
         return not (self.structure.is_diagonal or self.structure.is_affine)
 
-    def _at(self, coordinates: _Coordinates) -> tuple[Numbers, Numbers]:
+    def _at(self, coordinates: _Cells) -> tuple[Numbers, Numbers]:
         """The matrices of volume 1 in the frame, and their volumes."""
         xp, size = namespace(*coordinates, self.fixed), self.shape[1]
         padding = xp.zeros((*coordinates.shape.shape[:-1], size - coordinates.shape.shape[-1]))

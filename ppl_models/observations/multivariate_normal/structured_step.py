@@ -67,7 +67,7 @@ def _either(condition: Array, first: Spectrum, second: Spectrum) -> Spectrum:
 
 
 def _cycle(
-    structure: structures.Structure, count: Array, scatter: Array, spectrum: Spectrum
+    structure: structures.CovarianceCode, count: Array, scatter: Array, spectrum: Spectrum
 ) -> Spectrum:
     axes, variances = spectrum
     volume = jnp.exp(jnp.log(variances).mean(1))

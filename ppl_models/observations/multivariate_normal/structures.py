@@ -32,7 +32,7 @@ type PerLabel = Float[Array, "label *batch"]
 type Flag = Bool[Numbers, "*batch"] | bool
 
 
-class Structure(NamedTuple):
+class CovarianceCode(NamedTuple):
     """The three letters of one of the `CODES`."""
 
     volume: str
@@ -40,7 +40,7 @@ class Structure(NamedTuple):
     orientation: str
 
     @classmethod
-    def named(cls, name: object) -> "Structure":
+    def named(cls, name: object) -> "CovarianceCode":
         """Read a user's ``covariance=``."""
         require_known("covariance", name, [*NAMES, *CODES, *ONE_COLUMN_CODES])
         return cls(*(NAMES | ONE_COLUMN_CODES).get(str(name), str(name)))
