@@ -83,7 +83,7 @@ class HMMFit(Fit[BoundHMM]):
         codes = (
             queries.viterbi(bound, sample)
             if method == "viterbi"
-            else queries.probabilities(bound, sample, smoothed=True).argmax(1)
+            else queries.probabilities(bound, sample, "smoothed").argmax(1)
         )
         return pd.Series(
             self._states().array.take(codes), bound.training_data.index, name="state", copy=False
@@ -96,7 +96,7 @@ class HMMFit(Fit[BoundHMM]):
         """Each row's state probabilities given its sequence; if ``"filtered"``, up to that row."""
         require_known("kind", kind, ("smoothed", "filtered"))
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
-        probabilities = queries.probabilities(bound, sample, smoothed=kind == "smoothed")
+        probabilities = queries.probabilities(bound, sample, kind)
         return pd.DataFrame(probabilities, bound.training_data.index, self._states(), copy=False)
 
     def sample_paths(self, data: Any = None, n: int = 100, *, seed: int | None = 0) -> pd.DataFrame:
@@ -307,9 +307,7 @@ class HMMMixtureFit(HMMFit):
         """Each sequence's probability of each cluster."""
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
         sequences = bound.sequences
-        first = queries.probabilities(bound, sample, smoothed=True)[
-            sequences.rows[sequences.starts]
-        ]
+        first = queries.probabilities(bound, sample, "smoothed")[sequences.rows[sequences.starts]]
         shares = first.reshape(len(first), self.model.n_clusters, -1).sum(-1)
         return pd.DataFrame(shares, sequences.ids.rename(self.model.sequence)).rename_axis(
             columns="cluster"

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from scipy import stats
 from scipy.special import logsumexp
 
 
@@ -72,3 +73,40 @@ def random_values(rng, n_states, spread=1.5):
         "y_loc": rng.normal(0, spread, n_states),
         "y_scale": rng.uniform(0.5, 2, n_states),
     }
+
+
+def stay_lengths(mean, concentration, longest):
+    """``[state, d - 1]``: log P(stay = d) and log P(stay >= d). Poisson without a concentration."""
+    mean, count = np.asarray(mean, float)[:, None], np.arange(longest + 20_000)
+    if concentration is None:
+        exactly = stats.poisson.logpmf(count, mean)
+    else:
+        size = np.asarray(concentration, float)[:, None]
+        exactly = stats.nbinom.logpmf(count, size, size / (size + mean))
+    at_least = np.logaddexp.accumulate(exactly[:, ::-1], 1)[:, ::-1]
+    return exactly[:, :longest], at_least[:, :longest]
+
+
+class StayPaths(Paths):
+    """All paths of a semi-Markov chain, whose last stay is censored."""
+
+    def __init__(self, log_initial, log_transition, log_emission, lengths):
+        n_steps, n_states = log_emission.shape
+        moves = np.broadcast_to(log_transition, (n_steps - 1, n_states, n_states))
+        super().__init__(log_initial, np.where(np.eye(n_states), 0, moves), log_emission)
+        for i, path in enumerate(self.paths):
+            *ended, last = [(state, len(list(run)) - 1) for state, run in itertools.groupby(path)]
+            self.scores[i] += sum(lengths[0][stay] for stay in ended) + lengths[1][last]
+        self.log_likelihood = logsumexp(self.scores)
+        self.viterbi = self.paths[self.scores.argmax()]
+
+
+def forward_over_stays(log_initial, log_transition, log_emission, lengths, total=logsumexp):
+    """The log-likelihood of one sequence, with every stay of every length added up."""
+    begun = np.zeros((0, len(log_initial)))
+    entering = log_initial
+    for row in log_emission:
+        begun = np.vstack([entering, begun]) + row
+        ending = total(begun + lengths[0].T[: len(begun)], axis=0)
+        entering = total(ending[:, None] + log_transition, axis=0)
+    return total(begun + lengths[1].T[: len(begun)])

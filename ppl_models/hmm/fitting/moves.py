@@ -58,7 +58,7 @@ class StateMoves(StateStarts):
     def _smoothed_owners(self, values: Values) -> Owners:
         """The likeliest state, given all the data, of every sorted row."""
         bound = self._bound
-        probabilities = queries.probabilities(bound, one_draw(values), smoothed=True)
+        probabilities = queries.probabilities(bound, one_draw(values), "smoothed")
         return bound.sequences.sort(probabilities).argmax(1)
 
     def _retimed(self, values: Values) -> list[Values]:

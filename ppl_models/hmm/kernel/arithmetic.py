@@ -11,7 +11,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.layouts import fold, once
@@ -47,12 +47,27 @@ def vector_times(vector: Vector, matrix: Matrix) -> Vector:
     )
 
 
+def largest(scores: Vector) -> Int[Array, " lane"]:
+    """The first state with the highest score."""
+    scores = once(scores)
+    states = jnp.arange(len(scores), dtype=jnp.int32)[:, None]
+    return -fold(
+        jnp.maximum,
+        jnp.where(scores == once(fold(jnp.maximum, scores)), -states, 1 - len(scores)),
+    )
+
+
 class Scaled:
     """Messages are proportional to probabilities, and are rescaled by the step that reads them."""
 
-    one = 1.0
+    zero, one = 0.0, 1.0
+    plus, times = staticmethod(jnp.add), staticmethod(jnp.multiply)
     from_log = staticmethod(jnp.exp)
     to_log = staticmethod(jnp.log)
+
+    @staticmethod
+    def to_finite_log(message: Array) -> Array:
+        return jnp.maximum(jnp.log(message), IMPOSSIBLE)
 
     @staticmethod
     def to_probability(message: Vector) -> Vector:
@@ -77,16 +92,23 @@ class Scaled:
 class Logarithmic:
     """Messages are log-probabilities."""
 
-    one = 0.0
+    zero, one = IMPOSSIBLE, 0.0
+    times = staticmethod(jnp.add)
     to_probability = staticmethod(jnp.exp)
 
     @staticmethod
     def from_log(log_probability: Array) -> Array:
         return jnp.maximum(log_probability, IMPOSSIBLE)
 
+    to_finite_log = from_log
+
     @staticmethod
     def to_log(message: Array) -> Array:
         return message
+
+    @staticmethod
+    def plus(a: Array, b: Array) -> Array:
+        return jnp.logaddexp(a, b)
 
     @staticmethod
     def total(parts: Array) -> Array:
@@ -113,6 +135,10 @@ class Logarithmic:
 
 class MaxSum(Logarithmic):
     """Messages are the log-probability of the best path into each state, less the best of all."""
+
+    @staticmethod
+    def plus(a: Array, b: Array) -> Array:
+        return jnp.maximum(a, b)
 
     @staticmethod
     def total(parts: Array) -> Array:

@@ -9,14 +9,18 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.hmm.kernel.arithmetic import Logarithmic
+from ppl_models.hmm.kernel.counts import gradient
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING
-from ppl_models.hmm.kernel.recursions import ChainFactors, expected_counts, forward
+from ppl_models.hmm.kernel.recursions import ChainFactors, forward
+from ppl_models.hmm.kernel.stays import filter_stays
 
 type TermValues = tuple[Any, ...]
 
 
 def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array, "*lane"]:
     """The log-likelihood, differentiable to any order in ``chain.values``.
+
+    With stays, only the first derivative can be taken in reverse mode.
 
     ``by_lane`` needs one sequence per lane and `DenseTerm` terms, whose gradients keep lanes apart.
     """
@@ -26,7 +30,10 @@ def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_likelihood(by_lane: bool, values: TermValues, chain: ChainFactors) -> Array:
     chain = chain.with_values(values)
-    lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
+    if chain.stays is None:
+        lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
+    else:
+        lanes = filter_stays(chain).evidence.sum(0)
     return lanes if by_lane else lanes.sum()
 
 
@@ -44,13 +51,15 @@ def _first_derivative(
 
 @jax.custom_jvp
 def _counts(values: TermValues, chain: ChainFactors) -> tuple[Float[Array, " lane"], TermValues]:
-    return expected_counts(chain.with_values(values))
+    return gradient(chain.with_values(values))
 
 
 @_counts.defjvp
 def _higher_derivatives(primals: tuple[TermValues, ChainFactors], tangents: Any) -> Any:
     """The sweeps stop on a condition, which reverse mode cannot follow; a plain scan it can."""
     values, chain = primals
+    if chain.stays is not None:
+        return jax.jvp(lambda values: gradient(chain.with_values(values)), (values,), tangents[:1])
 
     def counts(values: TermValues) -> tuple[Array, TermValues]:
         lanes, pull_back = jax.vjp(lambda values: _row_by_row(chain.with_values(values)), values)
@@ -69,8 +78,9 @@ def _row_by_row(chain: ChainFactors) -> Float[Array, " lane"]:
 
     def step(message: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         role, log_emission, log_transition = row
-        predicted = jax.nn.logsumexp(message[:, None] + log_transition, 0)
-        joint = jnp.where(role == CONTINUES, predicted, 0) + log_emission
+        arrivals = chain.memory.arrivals(message[:, None], log_transition[..., None])[..., 0]
+        predicted = jax.nn.logsumexp(arrivals, 0)
+        joint = jnp.where(role == CONTINUES, predicted, chain.memory.log_start) + log_emission
         evidence = jax.nn.logsumexp(joint)
         return jnp.where(role == PADDING, message, joint - evidence), evidence
 
@@ -80,4 +90,4 @@ def _row_by_row(chain: ChainFactors) -> Float[Array, " lane"]:
         jax.vmap(moves.at)(steps),
     )
     _, evidence = lax.scan(step, chain.zeros()[0, :, 0], tuple(map(stream, rows)))
-    return jax.vmap(chain.counted)(steps, evidence.reshape(n_lanes, n_steps).T).sum(0)
+    return chain.counted_cells(evidence.reshape(n_lanes, n_steps).T).sum(0)

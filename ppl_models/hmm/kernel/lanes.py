@@ -24,6 +24,8 @@ from ppl_models.execution import hardware
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
 _RUN_UP = 64
+# A semi-Markov chain advances by so many steps at a time.
+BLOCK = 16
 
 
 class Lanes(NamedTuple):
@@ -65,25 +67,32 @@ class Grid(NamedTuple):
 
 
 def plan(
-    lengths: NDArray[np.integer], *, forgets: bool = True, at_least: int = 0
+    lengths: NDArray[np.integer],
+    *,
+    forgets: bool = True,
+    has_stays: bool = False,
+    at_least: int = 0,
 ) -> tuple[Grid, Lanes]:
     """Choose the grid for sequences of these lengths, from a few shapes so that few compile.
 
     With ``forgets=False`` no sequence spans more than a few lanes, which bounds the sweeps for
-    chains whose structural zeros keep the past alive. Plans with the same ``at_least`` rows, and no
-    more, have the same shape.
+    chains whose structural zeros keep the past alive. One that ``has_stays`` forgets slowly, and
+    gets longer lanes of whole blocks. Plans with the same ``at_least`` rows, and no more, have the
+    same shape.
     """
     n_rows, longest = int(lengths.sum()), int(lengths.max())
     cells = bucket(max(n_rows, at_least), 1024)
     # A lane should be several run-ups long, once there are enough lanes to fill a vector.
     wanted = max(cells**0.5 / 2, cells / (4 * _RUN_UP))
-    n_lanes = min(hardware.power_below(wanted), hardware.sizes().lanes)
+    n_lanes = min(hardware.power_below(wanted / (2 if has_stays else 1)), hardware.sizes().lanes)
     if not forgets and not at_least and longest * n_lanes > 4 * n_rows:
         n_lanes = 16 if longest * 4 <= n_rows else 1
     capacity = cells // n_lanes
     n_steps = -(-n_rows // n_lanes)
     whole = -(-n_steps // longest) * longest
-    if whole <= min(capacity, n_steps + min(longest, _RUN_UP)):
+    if has_stays:
+        n_steps = -(-n_steps // BLOCK) * BLOCK
+    elif whole <= min(capacity, n_steps + min(longest, _RUN_UP)):
         n_steps = whole
     grid = Grid(n_rows, n_steps, n_lanes, capacity)
 
@@ -96,6 +105,12 @@ def plan(
     cut = (role[0] == CONTINUES).any()
     run_up = min(longest, max(_RUN_UP, n_steps // 8), n_steps) if cut else 0
     return grid, Lanes(role, np.asarray(n_steps), np.asarray(run_up))
+
+
+def shifted(cells: Shaped[Array, "step ... lane"], lanes: Lanes) -> Shaped[Array, "step ... lane"]:
+    """Each cell's value at the row before it."""
+    last = lax.dynamic_index_in_dim(cells, lanes.n_steps - 1, allow_negative_indices=False)
+    return jnp.concatenate([jnp.roll(last, 1, -1), cells[:-1]])
 
 
 def settle[Out](

@@ -14,6 +14,8 @@ from ppl_models.core.layouts import fold, once
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle
+from ppl_models.hmm.kernel.memory import Arrivals, Memory
+from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.hmm.kernel.terms import DenseTerm, LookupTerm, SharedTerm, Term, put_row, row
 
 
@@ -27,6 +29,9 @@ class ChainFactors:
     one of them holds the initial log-probabilities at each start. ``scalable`` says whether all
     transitions exceed `smallest_scalable`; with None both arithmetics are compiled and the values
     decide. ``weights``, equal within a sequence, say how many times each one counts.
+
+    With an ``order``, emissions may be given for each history of so many earlier states. With
+    ``stays`` the chain is semi-Markov, and ``transition`` says where it goes when a stay ends.
     """
 
     transition: SharedTerm | DenseTerm | LookupTerm
@@ -34,20 +39,34 @@ class ChainFactors:
     lanes: Lanes
     scalable: bool | None = static(default=None)
     weights: Float[Any, "step lane"] | None = None
+    order: int = static(default=0)
+    stays: StayLengths | None = None
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.transition.values.shape[-2], self.order)
 
     @property
     def values(self) -> tuple[Any, ...]:
-        """Everything that can be differentiated: the transition's values, then each emission's."""
-        return (self.transition.values, *(term.values for term in self.emissions))
+        """All that can be differentiated: the transition's values, each emission's, any stays'."""
+        of_terms = (self.transition.values, *(term.values for term in self.emissions))
+        return of_terms if self.stays is None else (*of_terms, self.stays)
 
     def with_values(self, values: tuple[Any, ...]) -> "ChainFactors":
-        terms = zip((self.transition, *self.emissions), values, strict=True)
+        terms = zip((self.transition, *self.emissions), values, strict=False)
         transition, *emissions = (replace(term, values=value) for term, value in terms)
-        return replace(self, transition=transition, emissions=tuple(emissions))  # type: ignore[arg-type]
+        stays = self.stays and values[-1]
+        return replace(self, transition=transition, emissions=tuple(emissions), stays=stays)  # type: ignore[arg-type]
 
     def log_emission(self, t: Array) -> Vector:
-        first, *others = (term.at(t) for term in self.emissions)
+        first, *others = (self.memory.spread(term.at(t)) for term in self.emissions)
         return once(jnp.maximum(sum(others, first), ar.IMPOSSIBLE))
+
+    def predict(self, arithmetic: Arithmetic, message: Vector, matrix: Matrix) -> Vector:
+        """The next row's message, before its emission."""
+        if arithmetic is Scaled:
+            return Scaled.predict(message, matrix)
+        return arithmetic.total(self.memory.arrivals(message, matrix))  # type: ignore[union-attr]
 
     def role(self, t: Array) -> Array:
         return row(jnp.asarray(self.lanes.role), t)
@@ -57,16 +76,22 @@ class ChainFactors:
         value = jnp.where(self.role(t) == PADDING, 0, value)
         return value if self.weights is None else value * row(self.weights, t)
 
+    def counted_cells(self, cells: Float[Array, "step ... lane"]) -> Float[Array, "step ... lane"]:
+        """`counted`, for every step."""
+        return jax.vmap(self.counted)(jnp.arange(len(cells)), cells)
+
     def moves(self, arithmetic: Arithmetic) -> SharedTerm | DenseTerm | LookupTerm:
         return replace(self.transition, values=arithmetic.from_log(self.transition.values))
 
     def zeros(self) -> Float[Array, "step state lane"]:
         n_steps, n_lanes = self.lanes.role.shape
-        values = self.transition.values
-        return jnp.zeros((n_steps, values.shape[-2], n_lanes), values.dtype)
+        return jnp.zeros((n_steps, self.memory.size, n_lanes), self.transition.values.dtype)
 
     def exactly[Out](self, run: Callable[[Arithmetic], Out]) -> Out:
         """Call ``run`` with the fastest arithmetic that is exact for this chain."""
+        if self.order:
+            # A history that underflows may yet be the one that later emissions ask for.
+            return run(Logarithmic)
         if self.scalable is not None:
             return run(Scaled if self.scalable else Logarithmic)
         values = self.transition.values
@@ -96,8 +121,8 @@ def forward(chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False
     def step(t: Array, message: Vector, out: Out) -> tuple[Vector, Out]:
         messages, total = out
         role = chain.role(t)
-        predicted = arithmetic.predict(message, moves.at(t))
-        predicted = jnp.where(role == CONTINUES, predicted, arithmetic.one)
+        predicted = chain.predict(arithmetic, message, moves.at(t))
+        predicted = jnp.where(role == CONTINUES, predicted, arithmetic.one + chain.memory.log_start)
         message, evidence = arithmetic.condition(predicted, chain.log_emission(t))
         evidence = chain.counted(t, evidence)
         total = put_row(total, t, evidence) if by_row else total + evidence
@@ -137,9 +162,9 @@ def backward(
             ratio = ratio if chain.weights is None else chain.counted(t, ratio)
             pairs = (before @ ratio.T)[..., None] if by_product else before[:, None] * ratio
         else:
-            pairs = once(_origins(before, matrix) * arriving)
-            previous = fold(jnp.add, pairs.swapaxes(0, 1))
-            pairs = chain.counted(t, pairs)
+            pairs = once(origins(chain.memory.arrivals(before, matrix)) * arriving)
+            previous = chain.memory.by_origin(pairs)
+            pairs = chain.counted(t, chain.memory.by_move(pairs))
         previous = jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before))
         return previous, (put_row(cells, t, smoothed), moves.tally(counts, t, pairs))
 
@@ -155,28 +180,7 @@ def backward(
     return smoothed, moves.finish(counts) * (moves.values if arithmetic is Scaled else 1)
 
 
-def _origins(log_before: Vector, log_matrix: Matrix) -> Float[Array, "state state lane"]:
-    """p(previous state i | next state j, rows so far)."""
-    joint = log_before[:, None] + log_matrix
+def origins(joint: Arrivals) -> Arrivals:
+    """p(origin | next state, rows so far), from the logarithms of their joint probabilities."""
     weight = once(jnp.exp(joint - once(fold(jnp.maximum, joint))))
     return weight * once(1 / fold(jnp.add, weight))
-
-
-def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
-    """The log-likelihood of each lane, and the gradient of their sum for ``chain.values``."""
-
-    def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
-        filtered = forward(chain, arithmetic)
-        return filtered.log_likelihood[0], *backward(chain, arithmetic, filtered)
-
-    log_likelihood, smoothed, counts = chain.exactly(run)
-
-    def tally(term: Term) -> Any:
-        def step(t: Array, total: Any) -> Any:
-            return term.tally(total, t, chain.counted(t, row(smoothed, t)))
-
-        return term.finish(
-            lax.fori_loop(0, chain.lanes.n_steps, step, term.empty(smoothed.shape[-1]))
-        )
-
-    return log_likelihood, (counts, *map(tally, chain.emissions))

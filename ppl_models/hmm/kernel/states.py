@@ -1,6 +1,7 @@
 """What the recursions say about the hidden states, cell by cell."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from ppl_models.core.layouts import fold, once
+from ppl_models.core.arrays import safe_log
 from ppl_models.hmm.kernel import arithmetic as ar
+from ppl_models.hmm.kernel import stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, settle
+from ppl_models.hmm.kernel.memory import Memory
 from ppl_models.hmm.kernel.recursions import ChainFactors, Filtered, backward, forward
 from ppl_models.hmm.kernel.terms import put_row, row
 
@@ -27,19 +30,40 @@ class Beliefs(NamedTuple):
 
 
 def evidence(chain: ChainFactors) -> Float[Array, "step lane"]:
+    if chain.stays is not None:
+        return stays.filter_stays(chain).evidence
     return chain.exactly(lambda arithmetic: forward(chain, arithmetic, by_row=True).log_likelihood)
 
 
-def probabilities(chain: ChainFactors, *, smoothed: bool) -> Beliefs:
-    """p(state | all rows), or p(state | rows so far)."""
+def probabilities(chain: ChainFactors, kind: str) -> Beliefs:
+    """Each state's probability: ``"predicted"``, ``"filtered"`` or ``"smoothed"``."""
+    cells, log_likelihood = _of_histories(chain, kind)
+    return Beliefs(chain.memory.gathered(cells, chain.memory.n_states), log_likelihood)
+
+
+def given_earlier_rows(chain: ChainFactors) -> Cells:
+    """log p(history | the rows before). The first emission must be the initial probabilities."""
+    return safe_log(_of_histories(chain, "predicted").cells)
+
+
+def _of_histories(chain: ChainFactors, kind: str) -> Beliefs:
+    steps = jnp.arange(len(chain.lanes.role))
+    if chain.stays is not None:
+        passed = stays.filter_stays(chain)
+        if kind == "smoothed":
+            return Beliefs(stays.smooth(chain, passed), passed.evidence)
+        starts = jax.vmap(chain.emissions[0].at)(steps)
+        logs = passed.filtered if kind == "filtered" else passed.predicted + starts
+        return Beliefs(jnp.exp(logs), passed.evidence)
 
     def run(arithmetic: Arithmetic) -> Beliefs:
         filtered = forward(chain, arithmetic, by_row=True)
-        cells = (
-            backward(chain, arithmetic, filtered)[0]
-            if smoothed
-            else jax.vmap(arithmetic.to_probability)(filtered.messages)
-        )
+        if kind == "smoothed":
+            cells = backward(chain, arithmetic, filtered)[0]
+        elif kind == "filtered":
+            cells = jax.vmap(arithmetic.to_probability)(filtered.messages)
+        else:
+            cells = jnp.exp(jax.vmap(functools.partial(_past, chain, arithmetic, filtered))(steps))
         return Beliefs(cells, filtered.log_likelihood)
 
     return chain.exactly(run)
@@ -47,31 +71,27 @@ def probabilities(chain: ChainFactors, *, smoothed: bool) -> Beliefs:
 
 def best_path(chain: ChainFactors) -> tuple[Beliefs, Cells]:
     """Viterbi's path, and its trellis relative to the running sum of the evidence."""
+    if chain.stays is not None:
+        passed = stays.forward(chain, MaxSum)
+        return Beliefs(stays.trace_back(chain, passed, None), passed.evidence), passed.filtered
     filtered = forward(chain, MaxSum, by_row=True)
-    return Beliefs(
-        _trace_back(chain, MaxSum, filtered, None), filtered.log_likelihood
-    ), filtered.messages
+    path = _trace_back(chain, MaxSum, filtered, None)
+    return Beliefs(path, filtered.log_likelihood), filtered.messages
 
 
 def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
     """A path from the posterior: filter forwards, sample backwards."""
     noise = jax.random.gumbel(key, chain.zeros().shape, chain.zeros().dtype)
+    if chain.stays is not None:
+        uniform = jax.random.uniform(jax.random.fold_in(key, 1), noise[:, 0].shape, noise.dtype)
+        passed = stays.filter_stays(chain)
+        return Beliefs(stays.trace_back(chain, passed, (noise, uniform)), passed.evidence)
 
     def run(arithmetic: Arithmetic) -> Beliefs:
         filtered = forward(chain, arithmetic, by_row=True)
         return Beliefs(_trace_back(chain, arithmetic, filtered, noise), filtered.log_likelihood)
 
     return chain.exactly(run)
-
-
-def _largest(scores: Vector) -> Int[Array, " lane"]:
-    """The first state with the highest score."""
-    scores = once(scores)
-    states = jnp.arange(len(scores), dtype=jnp.int32)[:, None]
-    return -fold(
-        jnp.maximum,
-        jnp.where(scores == once(fold(jnp.maximum, scores)), -states, 1 - len(scores)),
-    )
 
 
 def _slice(matrix: ar.Matrix, state: Int[Array, " lane"]) -> Vector:
@@ -91,23 +111,25 @@ def _trace_back(
             return 0.0
         return jnp.where(t < 0, jnp.roll(row(noise, last), 1, -1), row(noise, jnp.maximum(t, 0)))
 
-    def step(t: Array, state: Array, path: Path) -> tuple[Array, Path]:
-        arriving = jnp.where(
-            chain.role(t) == CONTINUES, _slice(moves.at(t).swapaxes(0, 1), state), 0
-        )
-        return _largest(arithmetic.to_log(filtered.before(t)) + arriving + jitter(t - 1)), put_row(
-            path, t, state
-        )
+    def step(t: Array, history: Array, path: Path) -> tuple[Array, Path]:
+        before = arithmetic.to_log(filtered.before(t)) + jitter(t - 1)
+        earlier = _step_back(chain.memory, history, chain.role(t) == CONTINUES, before, moves.at(t))
+        return earlier, put_row(path, t, history)
 
-    ends = _largest(arithmetic.to_log(filtered.last(chain.lanes)) + jitter(last))
-    return settle(
-        step,
-        chain.lanes,
-        ends,
-        jnp.zeros(chain.lanes.role.shape, jnp.int32),
-        jnp.equal,
-        reverse=True,
-    )[1]
+    ends = ar.largest(arithmetic.to_log(filtered.last(chain.lanes)) + jitter(last))
+    path = jnp.zeros(chain.lanes.role.shape, jnp.int32)
+    return settle(step, chain.lanes, ends, path, jnp.equal, reverse=True)[1] // chain.memory.n_pasts
+
+
+def _step_back(
+    memory: Memory, history: Array, continues: Array, scores: Vector, log_matrix: ar.Matrix
+) -> Int[Array, " lane"]:
+    """The history at the row before with the highest score, the move from it included."""
+    before, moves = memory.origins_of(history, scores, log_matrix)
+    if not memory.order:
+        return ar.largest(before + jnp.where(continues, moves, 0))
+    origin = memory.origin(ar.largest(before + moves), history)
+    return jnp.where(continues, origin, ar.largest(scores))
 
 
 def pick(chances: Vector, uniform: Float[Array, " lane"]) -> Int[Array, " lane"]:
@@ -118,6 +140,9 @@ def pick(chances: Vector, uniform: Float[Array, " lane"]) -> Int[Array, " lane"]
 
 def prior_path(chain: ChainFactors, key: Array) -> Path:
     """A path from the chain alone. Its only emission must be the initial probabilities."""
+    if chain.stays is not None:
+        return draw_path(chain, key).cells
+    chain = replace(chain, order=0)
     moves = chain.moves(Scaled)
     uniform = jax.random.uniform(key, chain.lanes.role.shape, moves.values.dtype)
 
@@ -132,25 +157,18 @@ def prior_path(chain: ChainFactors, key: Array) -> Path:
     return settle(step, chain.lanes, path[0], path, jnp.equal)[1]
 
 
-def given_earlier_rows(chain: ChainFactors) -> Cells:
-    """log p(state | the rows before). The first emission must be the initial probabilities."""
-
-    def run(arithmetic: Arithmetic) -> Cells:
-        past = functools.partial(_past, chain, arithmetic, forward(chain, arithmetic))
-        return jax.vmap(past)(jnp.arange(len(chain.lanes.role)))
-
-    return chain.exactly(run)
-
-
 def _past(chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, t: Array) -> Vector:
-    predicted = arithmetic.predict(filtered.before(t), chain.moves(arithmetic).at(t))
-    return jnp.where(
-        chain.role(t) == CONTINUES, arithmetic.to_log(predicted), chain.emissions[0].at(t)
-    )
+    predicted = chain.predict(arithmetic, filtered.before(t), chain.moves(arithmetic).at(t))
+    start = chain.memory.spread(chain.emissions[0].at(t)) + chain.memory.log_start
+    return jnp.where(chain.role(t) == CONTINUES, arithmetic.to_log(predicted), start)
 
 
 def given_other_rows(chain: ChainFactors) -> Cells:
-    """log p(state | every other row). The first emission must be the initial probabilities."""
+    """log p(state | every other row), for a Markov chain with no memory.
+
+    The first emission must be the initial probabilities.
+    """
+    assert chain.stays is None and not chain.order
 
     def run(arithmetic: Arithmetic) -> Cells:
         moves, filtered = chain.moves(arithmetic), forward(chain, arithmetic)

@@ -143,7 +143,7 @@ def _one_draw(
 ) -> Any:
     """State probabilities, exact means where they exist, and simulated observations."""
     values, key = draw[0], random_key(draw[1])
-    beliefs = states.probabilities(queries.unweighted(values, data), smoothed=False)
+    beliefs = states.probabilities(queries.unweighted(values, data), "filtered")
     filtered = beliefs.cells[future.step, :, future.lane]
     codes = jax.tree.map(lambda cells: cells[future.step[1:], future.lane[1:]], data.codes)
     matrices = jnp.exp(factors.log_transition(values, data))
@@ -214,7 +214,7 @@ def forecast(
             _one_draw, (draws, seeds[i]), groups[i].prepared, cells, static=each
         )
         if not np.isfinite(evidence).all():
-            queries.probabilities(bound, draws, smoothed=False)
+            queries.probabilities(bound, draws, "filtered")
         return _tabulated(bound, prob, *found)
 
     result = pd.concat(in_parallel(of, range(len(groups)))).iloc[: len(index)].set_axis(index)

@@ -65,15 +65,15 @@ def _own(seeds: np.ndarray, number: int) -> np.ndarray:
     return seeds + 2**31 * number
 
 
-def _probabilities(values: Values, smoothed: bool, data: PreparedSequences) -> states.Beliefs:
-    return states.probabilities(unweighted(values, data), smoothed=smoothed)
+def _probabilities(values: Values, kind: str, data: PreparedSequences) -> states.Beliefs:
+    return states.probabilities(unweighted(values, data), kind)
 
 
 def probabilities(
-    bound: BoundSequences, draws: Values, *, smoothed: bool
+    bound: BoundSequences, draws: Values, kind: str
 ) -> Float[np.ndarray, "row state"]:
     def of(part: BoundSequences, _: int) -> np.ndarray:
-        beliefs = mean_over_draws(_probabilities, draws, part.prepared, static=(smoothed,))
+        beliefs = mean_over_draws(_probabilities, draws, part.prepared, static=(kind,))
         require_possible(part, beliefs.evidence)
         return by_row(part, beliefs.cells)
 
@@ -179,7 +179,7 @@ def simulate(
 def overlap(bound: BoundSequences, values: Values) -> Float[np.ndarray, "state state"]:
     """The sums over the observed rows of the products of two states' probabilities."""
     counted = bound.observed * (1 if bound.rows.weights is None else bound.rows.weights)
-    smoothed = probabilities(bound, one_draw(values), smoothed=True)
+    smoothed = probabilities(bound, one_draw(values), "smoothed")
     return smoothed.T * bound.sequences.unsort(counted) @ smoothed
 
 
@@ -195,14 +195,7 @@ def m_step_converges(bound: BoundSequences, values: Values, newton_steps: int) -
 
 
 def _entropy(values: Values, data: PreparedSequences) -> Array:
-    chain = factors.chain_of(values, data)
-    lanes, counts = kernel.expected_counts(chain)
-    expected = jax.tree.map(
-        lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),
-        counts,
-        chain.values,
-    )
-    return lanes.sum() - sum(jax.tree.leaves(expected))
+    return kernel.entropy(factors.chain_of(values, data))
 
 
 def entropy(bound: BoundSequences, values: Values) -> float:

@@ -60,7 +60,7 @@ def plot_states(
     timed = x.dtype.kind in "iufM"
     x = x.to_numpy() if timed else np.arange(len(y))
     ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(symbols_at(fit, position))))
-    shares = queries.probabilities(bound, sample, smoothed=True).T
+    shares = queries.probabilities(bound, sample, "smoothed").T
     codes = queries.viterbi(bound, sample)
     bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
     ax.stackplot(x, shares, colors=colours, **bands)

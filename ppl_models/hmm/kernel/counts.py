@@ -1,0 +1,66 @@
+"""The E-step: how often each factor of a chain is expected to apply."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from ppl_models.core.arrays import IMPOSSIBLE
+from ppl_models.hmm.kernel import stay_lengths, stays
+from ppl_models.hmm.kernel.arithmetic import Arithmetic
+from ppl_models.hmm.kernel.recursions import ChainFactors, backward, forward
+from ppl_models.hmm.kernel.terms import Term, row
+
+
+def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
+    """The log-likelihood of each lane, and the counts of each of ``chain.values``.
+
+    A term's counts are the gradient of the log-likelihood. Those of stays are `StayCounts`.
+    """
+
+    def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
+        filtered = forward(chain, arithmetic)
+        return filtered.log_likelihood[0], *backward(chain, arithmetic, filtered)
+
+    if chain.stays is None:
+        (log_likelihood, smoothed, moves), of_stays = chain.exactly(run), []
+    else:
+        filtered = stays.filter_stays(chain)
+        smoothed, moves, *of_stays = stays.smooth_and_count(chain, filtered)
+        log_likelihood = filtered.evidence.sum(0)
+
+    def tally(term: Term) -> Any:
+        def step(t: Array, total: Any) -> Any:
+            weight = chain.memory.gathered(row(smoothed, t), len(term.at(t)))
+            return term.tally(total, t, chain.counted(t, weight))
+
+        return term.finish(
+            lax.fori_loop(0, chain.lanes.n_steps, step, term.empty(smoothed.shape[-1]))
+        )
+
+    return log_likelihood, (moves, *map(tally, chain.emissions), *of_stays)
+
+
+def gradient(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:
+    """The log-likelihood of each lane, and the gradient of their sum for ``chain.values``."""
+    lanes, counts = expected_counts(chain)
+    if chain.stays is None:
+        return lanes, counts
+    slopes = jax.grad(stay_lengths.expected_log_likelihood)(chain.stays, counts[-1])
+    return lanes, (*counts[:-1], slopes)
+
+
+def entropy(chain: ChainFactors) -> Array:
+    """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
+    (lanes, counts), n_terms = expected_counts(chain), 1 + len(chain.emissions)
+    expected = jax.tree.map(
+        lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),
+        counts[:n_terms],
+        chain.values[:n_terms],
+    )
+    total = sum(jax.tree.leaves(expected))
+    if chain.stays is not None:
+        total += stay_lengths.expected_log_likelihood(chain.stays, counts[-1])
+    return lanes.sum() - total

@@ -1,0 +1,128 @@
+"""The distribution of a stay's length: 1 plus a Poisson or negative binomial count.
+
+Its probabilities are worked out one length at a time, and only up to the longest stay that matters,
+which is not known until the recursions run.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+# For a length d: log P(stay = d), and log P(stay >= d) less that.
+EXACTLY, OR_MORE = 0, 1
+
+# Below this, a tail's probability is not found as 1 less the rest, which would lose its digits.
+_SMALL_TAIL = 1e-3
+_FRACTION_TERMS = 100
+
+
+class StayLengths(NamedTuple):
+    """The count's ``mean``, and its ``dispersion``, which is 0 for a Poisson count.
+
+    Its variance is ``mean * (1 + mean * dispersion)``.
+    """
+
+    mean: Float[Array, " state"]
+    dispersion: Float[Array, " state"]
+
+    @property
+    def _growth(self) -> tuple[Array, Array]:
+        """``P(d + 1) / P(d) = (first + (d - 1) * further) / d``."""
+        excess = self.mean * self.dispersion
+        return jnp.maximum(self.mean / (1 + excess), 1e-300), excess / (1 + excess)
+
+    def log_ratio(self, length: Array) -> Float[Array, "... state"]:
+        """log P(length + 1) - log P(length)."""
+        first, further = self._growth
+        return jnp.log((first + (length - 1) * further) / length)
+
+    @property
+    def log_shortest(self) -> Float[Array, " state"]:
+        """log P(stay = 1)."""
+        excess = self.mean * self.dispersion
+        is_small = excess < 1e-8
+        safe = jnp.where(is_small, 1, excess)
+        return -self.mean * jnp.where(is_small, 1 - excess / 2, jnp.log1p(safe) / safe)
+
+    def _log_or_more(self, length: Array, log_exactly: Array, log_shorter: Array) -> Array:
+        """The `OR_MORE` of one length. A small tail is the incomplete beta's continued fraction."""
+        (first, further), count = self._growth, length - 1.0
+
+        def outward(i: Array, fraction: Array) -> Array:
+            m = _FRACTION_TERMS - 1 - i
+            base = count + 2 * m
+            even = (m + 1) * (first - (m + 1) * further) / ((base + 1) * (base + 2))
+            odd = (count + m) * (first + (count + m) * further) / (base * (base + 1))
+            return 1 - odd / (1 + even / fraction)
+
+        fraction = lax.fori_loop(0, _FRACTION_TERMS, outward, jnp.ones_like(first))
+        tail = -jnp.expm1(log_shorter)
+        converges = length > self.mean * (1 + self.dispersion)
+        return jnp.where(
+            converges & (tail < _SMALL_TAIL), -jnp.log(fraction), jnp.log(tail) - log_exactly
+        )
+
+    def _each[Out](
+        self, longest: Array, visit: Callable[[Array, int, Array, Out], Out], out: Out
+    ) -> Out:
+        """Call ``visit(length, kind, value, out)`` for both kinds, and every length from 1."""
+
+        def lengthen(length: Array, state: tuple[Array, Array, Out]) -> tuple[Array, Array, Out]:
+            exactly, shorter, out = state
+            out = visit(length, EXACTLY, exactly, out)
+            return exactly + self.log_ratio(length), jnp.logaddexp(shorter, exactly), out
+
+        def shorten(i: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
+            or_more = jnp.logaddexp(0, self.log_ratio(longest - i) + state[0])
+            return or_more, visit(longest - i, OR_MORE, or_more, state[1])
+
+        start = self.log_shortest, jnp.full_like(self.mean, -1e300), out
+        exactly, shorter, out = lax.fori_loop(1, longest + 1, lengthen, start)
+        beyond = self._log_or_more(longest + 1, exactly, shorter)
+        return lax.fori_loop(0, longest, shorten, (beyond, out))[1]
+
+    def table(self, longest: Array | int, size: int) -> Float[Array, "length 2 state"]:
+        """`EXACTLY` and `OR_MORE` for lengths up to ``longest``, in a table of ``size`` rows."""
+        empty = jnp.zeros((size, 2, len(self.mean)), self.mean.dtype)
+        return self._each(
+            jnp.asarray(longest), lambda d, kind, value, table: table.at[d, kind].set(value), empty
+        )
+
+
+class StayCounts(NamedTuple):
+    """By length up to ``longest``: the expected number of stays, and of those that are censored."""
+
+    counts: Float[Array, "length 2 state"]
+    longest: Int[Array, ""]
+
+
+def _by_state(lengths: StayLengths, stays: StayCounts) -> Float[Array, " state"]:
+    def add(length: Array, kind: int, value: Array, total: Array) -> Array:
+        return total + stays.counts[length, kind] * value
+
+    return lengths._each(stays.longest, add, jnp.zeros_like(lengths.mean))
+
+
+@jax.custom_jvp
+def expected_log_likelihood(lengths: StayLengths, stays: StayCounts) -> Array:
+    """The log-likelihood of so many stays."""
+    return _by_state(lengths, stays).sum()
+
+
+@expected_log_likelihood.defjvp
+def _in_forward_mode(
+    primals: tuple[StayLengths, StayCounts], tangents: tuple[StayLengths, StayCounts]
+) -> tuple[Array, Array]:
+    """Reverse mode cannot follow a loop whose length is data. A state has only two parameters."""
+    lengths, stays = primals
+
+    def shifted(shift: Float[Array, " 2"]) -> tuple[Array, Array]:
+        moved = StayLengths(lengths.mean + shift[0], lengths.dispersion + shift[1])
+        return (by_state := _by_state(moved, stays)), by_state
+
+    slopes, by_state = jax.jacfwd(shifted, has_aux=True)(jnp.zeros(2, lengths.mean.dtype))
+    return by_state.sum(), (slopes * jnp.stack(tangents[0], -1)).sum()
