@@ -17,6 +17,7 @@ from ppl_models.results.fit import Fit
 from ppl_models.results.plots import plot_selection
 from ppl_models.results.protocol import Reportable
 from ppl_models.tables import containers
+from ppl_models.workflow.curves import is_grid, plot_curves
 from ppl_models.workflow.model import Model
 
 CRITERIA = ("aic", "bic", "icl", "elpd")
@@ -107,7 +108,13 @@ class Selection(NamedTuple):
     fits: dict[Hashable, Any]
 
     def plot(self, *, ax: Any = None) -> Any:
-        """Each model's distance from the best, with a standard error for ELPD. Returns the axes."""
+        """Each model's distance from the best, with a standard error for ELPD. Returns the axes.
+
+        Mixtures of several structures and sizes get a curve for each structure instead.
+        """
+        places = [self.fits[name].model.kind_and_size for name in self.table.index]
+        if is_grid(places):
+            return plot_curves(self.table, places, ax)
         return plot_selection(self.table, ax)
 
     def __repr__(self) -> str:
@@ -168,16 +175,20 @@ def select(
         require_known("criterion", criterion, CRITERIA)
     defaults: dict[str, Any] = {"method": "em", "seed": 0, "progress": None}
     settings = {name: dict(defaults, **options) for name in models}
-    problems = {
-        name: models[name].problem(data, own["method"], own) for name, own in settings.items()
-    }
+    problems, problem = {}, None
+    for name, own in settings.items():
+        problems[name] = problem = models[name].problem(data, own["method"], own, problem)
     _require_same_data(problems)
+    fits: dict[Hashable, Any] = {}
     with warnings.catch_warnings():
         # `compare` warns once, with the names.
         warnings.simplefilter("ignore", FitWarning)
+        for family in dict.fromkeys(map(type, models.values())):
+            kin = {name: problems[name] for name, model in models.items() if type(model) is family}
+            fits |= family.fit_together(kin, criterion, settings[next(iter(kin))])
         fits = {
-            name: models[name].fit_bound(problem, **settings[name])
-            for name, problem in problems.items()
+            name: fits.get(name) or model.fit_bound(problems[name], **settings[name])
+            for name, model in models.items()
         }
     table = compare(fits, criterion)
     return Selection(fits[table.index[0]], table, fits)

@@ -77,6 +77,22 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         """The model with its data validated, and its weak priors scaled to that data."""
         raise NotImplementedError
 
+    def rebind(self, other: Any) -> Any:
+        """This model on the data of another's problem, or None if it must read the data itself."""
+        return None
+
+    @classmethod
+    def fit_together(
+        cls, problems: Mapping[Hashable, Any], criterion: str | None, options: Mapping[str, Any]
+    ) -> dict[Hashable, Any]:
+        """Fits of those of `select`'s ``problems`` that the family can search for in one go."""
+        return {}
+
+    @property
+    def kind_and_size(self) -> tuple[str, int] | None:
+        """Its curve and its number of labels, in a plot of models of several kinds and sizes."""
+        return None
+
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         """The problem to run, after taking the family's own keywords out of ``options``."""
         return problem
@@ -195,11 +211,14 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         return self.fit_bound(problem, method, seed, progress, **options)
 
     @scope()
-    def problem(self, data: Any, method: str, options: dict[str, Any]) -> Any:
-        """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``."""
+    def problem(self, data: Any, method: str, options: dict[str, Any], like: Any = None) -> Any:
+        """`bind` for data in memory or on Dask, taking the `inputs` out of ``options``.
+
+        ``like`` is another model's problem for the same data and inputs, if there is one.
+        """
         inputs = self._take_inputs(options)
         if not is_dask(data):
-            return self.bind(data, **inputs)
+            return self.rebind(like) or self.bind(data, **inputs)
         if method in engines.ENGINES and method not in self.dask_methods:
             raise DataError(
                 f"method={method!r} cannot run on a Dask DataFrame. Use method='em', and then for "

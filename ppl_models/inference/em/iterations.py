@@ -5,7 +5,7 @@ point extrapolated from them, which is kept only if it scores at least as well.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_models.core.arrays import Numbers, ProgramData
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Values
 from ppl_models.inference.em.step import EMStep, Update
 
 CHUNK = 128
@@ -34,6 +34,14 @@ class Controls(NamedTuple):
         """With one type for each number, so that no other spelling compiles again."""
         kinds = np.float64, np.bool_, np.int64, np.float64
         return Controls(*(kind(value) for kind, value in zip(kinds, self, strict=True)))
+
+
+class Packing(Protocol):
+    """What extrapolation needs of a `Parameter`."""
+
+    def pack(self, value: Numbers) -> Numbers: ...
+
+    def unpack(self, packed: Numbers) -> Numbers: ...
 
 
 class State(NamedTuple):
@@ -76,9 +84,15 @@ def init(values: Values) -> State:
 
 
 def advance(
-    state: State, update: Update, parameters: Mapping[str, Parameter], controls: Controls
+    state: State, update: Update, parameters: Mapping[str, Packing], controls: Controls
 ) -> State:
-    """Take in the score and the update of ``state.upcoming``, and choose the next point."""
+    """Take in the score and the update of ``state.upcoming``, and choose the next point.
+
+    Several climbs advance at once if every array has one more, last, axis for them.
+    """
+
+    def entries(value: Array) -> tuple[int, ...]:
+        return tuple(range(value.ndim - update.objective.ndim))
 
     def choose(condition: Array, a: Values, b: Values) -> Values:
         return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
@@ -99,7 +113,9 @@ def advance(
     )
     step = jax.tree.map(jnp.subtract, x1, x0)
     bend = jax.tree.map(lambda a, b, c: a - 2 * b + c, x0, x1, x2)
-    lengths = [sum(jnp.sum(part**2) for part in tree.values()) for tree in (step, bend)]
+    lengths = [
+        sum(jnp.sum(part**2, entries(part)) for part in tree.values()) for tree in (step, bend)
+    ]
     # For a linear rate of convergence r, this ratio is 1 / (1 - r).
     ratio = jnp.clip(jnp.sqrt(lengths[0] / (lengths[1] + 1e-300)), 1, 1e4)
     stretch = jnp.where(controls.accelerate, jnp.minimum(ratio, state.stretch_limit), 1)
@@ -113,11 +129,8 @@ def advance(
     settled = (shrinking | (gain <= rounding)) & (
         objective - state.last_cycle <= jnp.maximum(10 * controls.tol * size, rounding)
     )
-    change = jnp.max(
-        jnp.stack(
-            [jnp.abs(state.upcoming[name] - value).max() for name, value in state.best.items()]
-        )
-    )
+    changes = (jnp.abs(state.upcoming[name] - value) for name, value in state.best.items())
+    change = jnp.stack([each.max(entries(each)) for each in changes]).max(0)
     still = accepted & jnp.isfinite(state.objective) & (change < controls.param_tol)
     limit = jnp.where(
         accepted,
