@@ -84,7 +84,7 @@ def plan(
     cells = bucket(max(n_rows, at_least), 1024)
     # A lane should be several run-ups long, once there are enough lanes to fill a vector.
     wanted = max(cells**0.5 / 2, cells / (4 * _RUN_UP))
-    n_lanes = min(hardware.power_below(wanted / (2 if has_stays else 1)), hardware.sizes().lanes)
+    n_lanes = min(hardware.power_below(wanted / (4 if has_stays else 1)), hardware.sizes().lanes)
     if not forgets and not at_least and longest * n_lanes > 4 * n_rows:
         n_lanes = 16 if longest * 4 <= n_rows else 1
     capacity = cells // n_lanes

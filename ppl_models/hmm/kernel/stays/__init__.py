@@ -12,8 +12,9 @@ out once it is below rounding error beside the younger stays of its state: they 
 observations from then on, so it can never matter again.
 """
 
-from ppl_models.hmm.kernel.stays.backward import smooth, smooth_and_count
+from ppl_models.hmm.kernel.stays.backward import smooth
 from ppl_models.hmm.kernel.stays.forward import FilteredStays, filter_stays, forward
 from ppl_models.hmm.kernel.stays.paths import trace_back
+from ppl_models.hmm.kernel.stays.tallies import smooth_and_count
 
 __all__ = ["FilteredStays", "filter_stays", "forward", "smooth", "smooth_and_count", "trace_back"]

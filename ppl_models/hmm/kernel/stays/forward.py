@@ -1,7 +1,7 @@
 """Filter a semi-Markov chain."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,6 +16,7 @@ from ppl_models.hmm.kernel.stays.history import (
     Chances,
     History,
     Laps,
+    Pending,
     Window,
     chances_of,
     table_size,
@@ -58,12 +59,15 @@ class FilteredStays(NamedTuple):
 
 
 class _Sweep(NamedTuple):
-    """``message`` is the latest row's filtered probabilities, and their chances to end or go on."""
+    """``message`` is the latest row's filtered probabilities, and their chances to end or go on.
+
+    ``cells`` are the first six fields of `FilteredStays`.
+    """
 
     laps: Laps
     message: Float[Array, "3 state lane"]
     history: History
-    cells: Float[Array, "step 6 state lane"]
+    cells: tuple[Array, ...]
     window: Window
     widest: Window
     is_scalable: Bool[Array, ""]
@@ -75,8 +79,8 @@ def _advance(chain: ChainFactors, chances: Chances, sweep: _Sweep) -> _Sweep:
     logs = MaxSum if arithmetic is MaxSum else Logarithmic
     moves, first = chain.moves(Logarithmic), sweep.laps.first_step(lanes)
 
-    def step(state: tuple[Array, History], t: Array) -> tuple[tuple[Array, History], Array]:
-        (before, ending, going_on), history = state
+    def step(state: tuple[Array, Pending], i: Array) -> tuple[tuple[Array, Pending], Any]:
+        ((before, ending, going_on), pending), t = state, first + i
         entering = once(logs.predict(before + ending, moves.at(t)))
         predicted = once(logs.plus(entering, before + going_on))
         continues = chain.role(t) == CONTINUES
@@ -85,26 +89,26 @@ def _advance(chain: ChainFactors, chances: Chances, sweep: _Sweep) -> _Sweep:
         carried = jnp.where(is_reached, before - predicted, IMPOSSIBLE)
         predicted = jnp.where(continues, predicted, 0)
         filtered, evidence = logs.condition(predicted, chain.log_emission(t))
-        history = history.written(t, carried, entered)
-        message = jnp.concatenate([filtered[None], history.log_sums(t, chances, window)])
-        stored = predicted, filtered, message[1], entered, carried, evidence
-        return (message, history), jnp.maximum(jnp.stack(jnp.broadcast_arrays(*stored)), IMPOSSIBLE)
+        factors = once((arithmetic.from_log(carried), arithmetic.from_log(entered)[None]))
+        pending = pending.after(i, *factors, chances, arithmetic)
+        message = jnp.concatenate([filtered[None], pending.log_sums(i, arithmetic)])
+        stored = predicted, filtered, message[1], entered, carried, evidence[None]
+        return (message, pending), (tuple(map(Logarithmic.from_log, stored)), factors)
 
     message = jnp.where(
         sweep.laps.begins_again(lanes), jnp.roll(sweep.message, 1, -1), sweep.message
     )
-    (message, history), new = lax.scan(step, (message, sweep.history), first + jnp.arange(BLOCK))
-    old, cells = once((lax.dynamic_slice_in_dim(sweep.cells, first, BLOCK), sweep.cells))
-    needed = history.needed(first + BLOCK - 1, chances, window, message[1:])
-    window = jnp.minimum(needed + 1, table_size(lanes) // BLOCK - 3)
+    pending, needed = sweep.history.before(first // BLOCK, chances, window)
+    (message, _), (new, factors) = lax.scan(step, (message, pending), jnp.arange(BLOCK))
+    laps, cells = sweep.laps.storing(new, sweep.cells, first, lanes)
     return _Sweep(
-        sweep.laps.after(old, new, 1 + jnp.abs(new), lanes),
+        laps,
         message,
-        history,
-        lax.dynamic_update_slice_in_dim(cells, new, first, 0),
-        window,
+        sweep.history.with_block(first // BLOCK, *factors),
+        cells,
+        jnp.minimum(needed, table_size(lanes) // BLOCK - 3),
         jnp.maximum(sweep.widest, window),
-        sweep.is_scalable & _scalable(chances, sweep.window, arithmetic),
+        sweep.is_scalable & _scalable(chances, window, arithmetic),
     )
 
 
@@ -138,13 +142,13 @@ def forward(chain: ChainFactors, arithmetic: Arithmetic) -> FilteredStays:
         Laps.start(),
         jnp.stack([zeros[0], zeros[0], zeros[0] + IMPOSSIBLE]),
         History.empty(zeros[0], lanes, arithmetic, reverse=False),
-        jnp.zeros((len(zeros), 6, *zeros.shape[1:]), zeros.dtype),
+        (*[zeros] * 5, zeros[:, :1]),
         window,
         window,
         jnp.asarray(True),
     )
     end = lax.while_loop(goes_on, while_lengths_last, start)
-    *cells, evidence = jnp.unstack(end.cells, axis=1)
+    *cells, evidence = end.cells
     evidence = chain.counted_cells(evidence[:, 0])
     evidence = jnp.where(evidence < IMPOSSIBLE * 1e-10, -jnp.inf, evidence)
     return FilteredStays(*cells, evidence, end.widest, end.is_scalable)  # type: ignore[call-arg]

@@ -1,5 +1,6 @@
 """Sums over the stays that a row may belong to, read from the rows already passed."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ppl_models.core.layouts import once
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Vector
 from ppl_models.hmm.kernel.lanes import BLOCK, Lanes
 from ppl_models.hmm.kernel.stay_lengths import EXACTLY, OR_MORE, StayLengths
+from ppl_models.hmm.kernel.terms import row
 
 # By state, how many blocks of steps a sum reaches over, the present one included.
 type Window = Int[Array, " state"]
@@ -45,17 +47,53 @@ def chances_of(
     return lax.fori_loop(1, longest + 1, fill, jnp.full_like(table, arithmetic.zero))
 
 
+def lengths_between(back: Array | int) -> Int[Array, "last first"]:
+    """The length of a stay, by the place of its last and first rows in blocks ``back`` apart."""
+    return BLOCK * back + jnp.arange(1, BLOCK + 1)[:, None] - jnp.arange(BLOCK)
+
+
+def carried_to_the_end(
+    arithmetic: Arithmetic,
+    carried: Float[Array, "block *cell"],
+    sources: Float[Array, "block *source_and_cell"],
+) -> tuple[Float[Array, "*cell"], Float[Array, "block *source_and_cell"]]:
+    """The product of a block's factors, and each step's source times those of the later steps."""
+
+    def step(product: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        return arithmetic.times(product, own[0]), arithmetic.times(product, own[1])
+
+    start = jnp.full_like(carried[0], arithmetic.one)
+    return lax.scan(step, start, (carried, sources), reverse=True)
+
+
+class Pending(NamedTuple):
+    """For each step of a block, its sums over the steps that have been taken so far."""
+
+    sums: Float[Array, "block 2 state lane"]
+
+    def after(
+        self, i: Array, carried: Vector, sources: Array, chances: Chances, ar: Arithmetic
+    ) -> "Pending":
+        """Carry the sums over step ``i``, and add what it begins."""
+        own = lax.dynamic_slice_in_dim(chances, BLOCK + 1 - i, BLOCK, allow_negative_indices=False)
+        return Pending(ar.plus(ar.times(self.sums, carried), ar.times(own[..., None], sources)))
+
+    def log_sums(self, i: Array, ar: Arithmetic) -> Sums:
+        return ar.to_finite_log(row(self.sums, i))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class History:
-    """What each step wrote: the factor that carries sums over it, then one or two sources.
+    """The blocks of steps already taken, as `carried_to_the_end` gives them.
 
-    Steps count in the direction of travel. A sum that reaches back past a lane's first step goes
+    Blocks count in the direction of travel. A sum that reaches back past a lane's first step goes
     on in the neighbouring lane, so the lanes lie beside as many empty ones, and are read shifted.
     """
 
-    cells: Float[Array, "step entry state 2*lane"]
-    n_steps: Int[Array, ""]
+    carried: Float[Array, "blocks state 2*lane"]
+    sources: Float[Array, "blocks block source state 2*lane"]
+    n_blocks: Int[Array, ""]
     arithmetic: Arithmetic = static()
     reverse: bool = static()
 
@@ -63,66 +101,55 @@ class History:
     def empty(
         cls, like: Vector, lanes: Lanes, arithmetic: Arithmetic, *, reverse: bool
     ) -> "History":
-        shape = (len(lanes.role), 2 + reverse, len(like), 2 * like.shape[1])
-        cells = jnp.full(shape, arithmetic.zero, like.dtype)
-        return cls(cells, jnp.asarray(lanes.n_steps), arithmetic, reverse)
+        """Going backwards there are two sources: stays that end, and those that are censored."""
+        n_blocks, cell = len(lanes.role) // BLOCK, (len(like), 2 * like.shape[1])
+        carried, sources = (
+            jnp.full((n_blocks, *lead, *cell), arithmetic.zero, like.dtype)
+            for lead in ((), (BLOCK, 1 + reverse))
+        )
+        return cls(carried, sources, jnp.asarray(lanes.n_steps) // BLOCK, arithmetic, reverse)
 
     @property
     def _n_lanes(self) -> int:
-        return self.cells.shape[-1] // 2
+        return self.carried.shape[-1] // 2
 
-    def written(self, t: Array, *logarithms: Vector) -> "History":
-        entries = self.arithmetic.from_log(jnp.stack(logarithms))[None]
-        corner = t, 0, 0, 0 if self.reverse else self._n_lanes
-        cells = lax.dynamic_update_slice(self.cells, entries, corner, allow_negative_indices=False)
-        return replace(self, cells=cells)
+    def with_block(self, block: Array, carried: Array, sources: Array) -> "History":
+        def written(cells: Array, new: Array) -> Array:
+            corner = block, *[0] * (new.ndim - 1), 0 if self.reverse else self._n_lanes
+            return lax.dynamic_update_slice(cells, new[None], corner, allow_negative_indices=False)
 
-    def _block(self, t: Array, back: Array) -> Float[Array, "block entry state lane"]:
-        """The block of steps that lies ``back`` blocks before the one that holds ``t``."""
-        laps, first = jnp.divmod((t // BLOCK - back) * BLOCK, self.n_steps)
-        corner = once((first, 0, 0, -laps if self.reverse else self._n_lanes + laps))
-        shape = (BLOCK, *self.cells.shape[1:3], self._n_lanes)
-        return lax.dynamic_slice(self.cells, corner, shape, allow_negative_indices=False)
-
-    def _through(self, sums: Sums, t: Array, back: Array, chances: Chances, window: Window) -> Sums:
-        """Horner's rule over one block: carry the sums over each step, and add its own term."""
-        ar, block = self.arithmetic, self._block(t, back)
-        youngest = t % BLOCK + 2 + (back - 1) * BLOCK
-        own = lax.dynamic_slice_in_dim(chances, BLOCK + youngest, BLOCK)[::-1]
-        own = once(jnp.where(back < window, own, ar.zero))
-        for i in range(BLOCK):
-            onward = ar.plus(ar.times(sums, block[i, 0]), ar.times(block[i, 1:], own[i, ..., None]))
-            sums = jnp.where(youngest + BLOCK - 1 - i >= 1, onward, sums)
-        return sums
-
-    def _filled(self, value: float) -> Sums:
-        return jnp.full((2, self.cells.shape[2], self._n_lanes), value, self.cells.dtype)
-
-    def log_sums(self, t: Array, chances: Chances, window: Window) -> Sums:
-        """Over the steps up to ``t``: their sources, carried to ``t``, times their ``chances``."""
-        widest = window.max()
-        sums = lax.fori_loop(
-            0,
-            widest,
-            lambda i, sums: self._through(sums, t, widest - 1 - i, chances, window),
-            self._filled(self.arithmetic.zero),
+        carried, sources = carried_to_the_end(self.arithmetic, carried, sources)
+        return replace(
+            self, carried=written(self.carried, carried), sources=written(self.sources, sources)
         )
-        return self.arithmetic.to_finite_log(sums)
 
-    def needed(self, t: Array, chances: Chances, window: Window, log_sums: Sums) -> Window:
-        """At a block's last step, how many blocks still hold a stay that is not negligible."""
-        ar, nothing = self.arithmetic, self._filled(self.arithmetic.zero)
+    def _read(self, cells: Array, block: Array) -> Array:
+        laps, block = jnp.divmod(block, self.n_blocks)
+        corner = block, *[0] * (cells.ndim - 2), -laps if self.reverse else self._n_lanes + laps
+        shape = (1, *cells.shape[1:-1], self._n_lanes)
+        return once(lax.dynamic_slice(cells, corner, shape, allow_negative_indices=False)[0])
 
-        def look(back: Array, state: tuple[Vector, Window]) -> tuple[Vector, Window]:
-            carried, needed = state
-            own = ar.times(self._through(nothing, t, back, chances, window), carried)
-            matters = (ar.to_finite_log(own) > log_sums + jnp.log(NEGLIGIBLE)).any((0, 2))
-            for factor in self._block(t, back)[:, 0]:
-                carried = ar.times(carried, factor)
-            return carried, jnp.where(matters & (back < window), back + 1, needed)
+    def before(self, block: Array, chances: Chances, window: Window) -> tuple[Pending, Window]:
+        """What the earlier blocks add to this one's sums, and the window that the next needs."""
+        ar, negligible = self.arithmetic, self.arithmetic.from_log(jnp.log(NEGLIGIBLE))
 
-        start = self._filled(ar.one)[0], jnp.ones_like(window)
-        return lax.fori_loop(0, window.max(), look, start)[1]
+        def add(back: Array, state: tuple[Array, Vector, Window]) -> tuple[Array, Vector, Window]:
+            sums, between, needed = state
+            between = jnp.where((back < window)[:, None], between, ar.zero)
+            table = once(chances[BLOCK + lengths_between(back).T])[..., None]
+            terms = map(ar.times, table, self._read(self.sources, block - back))
+            own = once(ar.times(functools.reduce(ar.plus, terms), between))
+            matters = own[-1] > jnp.maximum(ar.times(sums[-1], negligible), ar.zero / 2)
+            return (
+                ar.plus(sums, own),
+                ar.times(between, self._read(self.carried, block - back)),
+                jnp.where(matters.any((0, 2)), back + 2, needed),
+            )
+
+        shape, dtype = (len(window), self._n_lanes), self.carried.dtype
+        start = jnp.full((BLOCK, 2, *shape), ar.zero, dtype), jnp.full(shape, ar.one, dtype)
+        sums, _, needed = lax.fori_loop(1, window.max(), add, (*start, jnp.full_like(window, 2)))
+        return Pending(sums), needed
 
 
 class Laps(NamedTuple):
@@ -145,9 +172,18 @@ class Laps(NamedTuple):
     def begins_again(self, lanes: Lanes) -> Bool[Array, ""]:
         return (self.done > 0) & (self.first_step(lanes) == 0)
 
-    def after(self, old: Array, new: Array, scale: Array | float, lanes: Lanes) -> "Laps":
-        """One block later, whose values have gone from ``old`` to ``new``."""
-        differs = (jnp.abs(new - old) > TOLERANCE * scale) | (jnp.isnan(new) != jnp.isnan(old))
+    def storing[Cells: tuple](
+        self, new: Cells, cells: Cells, first: Array, lanes: Lanes
+    ) -> tuple["Laps", Cells]:
+        """One block later, whose ``new`` values go into the ``cells`` from step ``first``."""
+        old = [lax.dynamic_slice_in_dim(part, first, BLOCK) for part in cells]
+        laps, cells = once((self._after(jnp.hstack(old), jnp.hstack(new), lanes), cells))
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return laps, jax.tree.map(put, cells, new)
+
+    def _after(self, old: Array, new: Array, lanes: Lanes) -> "Laps":
+        differs = jnp.abs(new - old) > TOLERANCE * (1 + jnp.abs(new))
+        differs |= jnp.isnan(new) != jnp.isnan(old)
         is_same = (self.done * BLOCK >= lanes.n_steps) & ~differs.any()
         return Laps(self.done + 1, jnp.where(is_same, self.unchanged + 1, 0))
 
