@@ -98,16 +98,18 @@ def gaussian_at(target: Objective, z: np.ndarray, *, jacobian: float) -> Gaussia
         return Gaussian(z, target.scales(z), np.zeros((0, len(z))))
     if len(z) > DENSE_LIMIT:
         return Gaussian.unit(z)
-    matrix = information(target, z, jacobian=jacobian)
+    return gaussian_of(information(target, z, jacobian=jacobian), z, target.widest)
+
+
+def gaussian_of(matrix: Float[np.ndarray, "size size"], z: np.ndarray, widest: float) -> Gaussian:
+    """The Gaussian centred at ``z`` with this `information`. ``widest`` is as in `Target`."""
     diagonal = np.abs(np.diag(matrix))
-    scale = 1 / np.sqrt(np.where(diagonal > 0, np.maximum(diagonal, target.widest**-2.0), 1))
+    scale = 1 / np.sqrt(np.where(diagonal > 0, np.maximum(diagonal, widest**-2.0), 1))
     sizes, axes = np.linalg.eigh(matrix * scale * scale[:, None])
     directions = scale[:, None] * axes
     reach = np.linalg.norm(directions, axis=0)
-    flat = (sizes < 1e-9) | (
-        sizes * target.widest**2 < reach**2 if np.isfinite(target.widest) else False
-    )
-    modest = np.maximum(np.abs(sizes), (reach / 3) ** 2 if np.isfinite(target.widest) else 1e-2)
+    flat = (sizes < 1e-9) | (sizes * widest**2 < reach**2 if np.isfinite(widest) else False)
+    modest = np.maximum(np.abs(sizes), (reach / 3) ** 2 if np.isfinite(widest) else 1e-2)
     # The symmetric root keeps each whitened coordinate close to one parameter.
     factor = directions / np.sqrt(np.where(flat, modest, sizes)) @ axes.T
     return Gaussian(z, factor, (directions / reach).T[flat])

@@ -1,4 +1,4 @@
-"""Carry a search on to the modes of a model with random effects.
+"""Carry a search on to the modes of a model with random effects or smooths.
 
 EM holds the effects still, so its modes are those of a model without them. From there the shared
 parameters climb with the effects integrated out. A group's own effects can have several modes, as
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.execution.progress import Bar
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import quasi_newton
@@ -17,6 +18,8 @@ from ppl_models.inference.curvature import gaussian_at
 from ppl_models.inference.em import CHUNK, Controls
 from ppl_models.inference.marginal import Marginal
 from ppl_models.inference.protocol import Mode, Problem
+from ppl_models.inference.reduction import reduced, smooths_of
+from ppl_models.inference.target import Objective
 
 type Effects = Float[np.ndarray, "group effect"]
 
@@ -44,7 +47,7 @@ class _EffectSearch(Marginal):
     def _heights(self, shared: np.ndarray, effects: np.ndarray) -> Float[np.ndarray, "draw group"]:
         """Each group's log density at some draws of the effects."""
         z = np.zeros((len(effects), self._joint.size))
-        z[:, self._shared], z[:, self._local] = shared, effects
+        z[:, self.shared], z[:, self._local] = shared, effects
         log_likelihoods = self._problem.group_log_likelihoods(self._joint.constrain(z))
         return log_likelihoods - (effects**2).sum(-1) / 2
 
@@ -84,15 +87,34 @@ def _settled(problem: Problem, values: Values, bar: Bar) -> Values:
 
 
 def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
-    """The integrated density's mode above ``values``, with each group's effects at their best."""
-    marginal, values = _EffectSearch(problem), _settled(problem, values, bar)
+    """The integrated density's mode above ``values``, with each group's effects at their best.
 
-    frame = gaussian_at(marginal, marginal.unconstrain(values), jacobian=False)
+    The sds of any smooths stay as they are.
+    """
+    marginal, values = _EffectSearch(problem), _settled(problem, values, bar)
+    smooths = smooths_of(problem, marginal)
+    target: Objective = smooths.held(smooths.coordinates(values)) if smooths else marginal
+
+    frame = gaussian_at(target, target.unconstrain(values), jacobian=False)
     for _ in range(_ALTERNATIONS):
-        here = frame._replace(center=marginal.unconstrain(values))
-        end = quasi_newton.climb_in_frame(marginal, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
-        mode = end.as_mode(marginal)
+        here = frame._replace(center=target.unconstrain(values))
+        end = quasi_newton.climb_in_frame(target, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
+        mode = end.as_mode(target)
         if (better := marginal.improved(mode.values)) is None:
             break
         values = better
     return mode
+
+
+def _with_smoothness(problem: Problem, values: Values, bar: Bar) -> Mode:
+    near = reduced(problem, values, jacobian=False, gain=_GAIN, bar=bar)
+    point = near.target.evaluate(near.target.unconstrain(near.values), jacobian=False)
+    return near.scored(Mode(near.values, *np.array([point[:2]]).T, True))
+
+
+def climb_with_random_terms(problem: Problem, values: Values, bar: Bar) -> Mode:
+    """From one of EM's modes to that with subjects' effects and smooths integrated out."""
+    if problem.effect_positions is None:
+        return _with_smoothness(problem, values, bar)
+    mode = climb_with_effects(problem, values, bar)
+    return _with_smoothness(problem, mode.values, bar) if smoothnesses(problem.parameters) else mode

@@ -17,11 +17,11 @@ from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.batch import run_together
-from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.nuts import fit_nuts
 from ppl_models.inference.options import keywords, require_keyword, require_types
 from ppl_models.inference.point import em_steps, fit_em, fit_map
 from ppl_models.inference.protocol import Engine, Outcome, Problem
+from ppl_models.inference.reduction import effective_count, has_random_terms
 from ppl_models.inference.search import Steps
 from ppl_models.inference.svi import fit_svi
 
@@ -131,7 +131,11 @@ def run(
         engine = (problem.engines or ENGINES)[method]
         with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
             options = _saving_to(checkpoint, options)
-            return _seeded(engine(problem, random_state(seed), progress, **options), seed)
+            outcome = _seeded(engine(problem, random_state(seed), progress, **options), seed)
+        if problem.engines is not None:
+            return outcome
+        count = effective_count(problem, outcome.values)
+        return outcome._replace(report=replace(outcome.report, smooth_parameters=count))
 
 
 def run_each[Key](
@@ -167,7 +171,7 @@ def run_each[Key](
             key: (problem, _saving_to(checkpoint, own, i))
             for i, (key, (problem, own)) in enumerate(jobs.items())
         }
-        if method == "em" and first.engines is None and not marginal_of(first):
+        if method == "em" and first.engines is None and not has_random_terms(first):
             with progress_bar(progress, "Finding modes") as bar:
                 return run_together({key: steps(*job) for key, job in jobs.items()}, bar)
         with progress_bar(progress, "Fitting", len(jobs)) as bar:

@@ -13,9 +13,10 @@ from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.em import Controls
-from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import GaussianMode, Modes, Problem
+from ppl_models.inference.reduction import reduced
 from ppl_models.inference.search import like, search
+from ppl_models.inference.target import Target
 
 CHAINS, DRAWS = 4, 1000
 # A mode with at least this share of the best one's mass is comparable to it.
@@ -25,19 +26,22 @@ _MOST_MODES = 6
 
 def mode_near(problem: Problem, values: Values) -> GaussianMode:
     """Climb from ``values`` to the nearest mode, and return the Laplace approximation there."""
-    marginal = marginal_of(problem)
-    target = marginal or problem.target
     inward = {name: p.inward(values[name]) for name, p in problem.parameters.items()}
-    end = quasi_newton.climb(
-        target, target.unconstrain(values | inward), jacobian=True, gain=0.05, max_iter=500
-    )
+    near = reduced(problem, values | inward, jacobian=True, gain=0.01)
+    start = near.target.unconstrain(near.values)
+    end = quasi_newton.climb(near.target, start, jacobian=True, gain=0.05, max_iter=500)
     gaussian, point = end.gaussian, end.path[-1]
     if end.converged and gaussian.usable:
         # What is left is too little to change the curvature, so one Newton step finishes the climb.
         gaussian = gaussian._replace(center=gaussian.position(gaussian.pull_back(point.gradient)))
-    return GaussianMode(
-        marginal.joined(gaussian) if marginal else gaussian, point.value + gaussian.log_volume
-    )
+    log_mass = point.value + near.log_volume(gaussian)
+    return GaussianMode(near.joined(gaussian), log_mass, near.decoupling)
+
+
+def sampled_target(problem: Problem, mode: GaussianMode) -> Target:
+    """The density that a sampler explores from this mode."""
+    target = turns.windowed(problem, mode.gaussian.center)
+    return target if mode.coordinates is None else mode.coordinates.applied_to(target)
 
 
 def find_modes(

@@ -54,7 +54,7 @@ class Marginal:
 
     def __init__(self, joint: Target, local: Int[np.ndarray, "group effect"]) -> None:
         self._joint, self._local, self.widest = joint, local, joint.widest
-        self._shared = np.setdiff1d(np.arange(joint.size), local)
+        self.shared = np.setdiff1d(np.arange(joint.size), local)
         self._roots = np.tile(np.eye(local.shape[1]), (len(local), 1, 1))
         self._begin_at(np.zeros(local.shape))
 
@@ -66,7 +66,7 @@ class Marginal:
     def unconstrain(self, values: Values) -> Float[np.ndarray, " shared"]:
         z = self._joint.unconstrain(values)
         self._begin_at(z[self._local])
-        return z[self._shared]
+        return z[self.shared]
 
     def constrain(self, shared: Float[np.ndarray, " shared"]) -> Values:
         return self._joint.constrain(self._solve(shared, False).z)
@@ -93,7 +93,7 @@ class Marginal:
     def _newton(self, shared: np.ndarray, start: np.ndarray, jacobian: float, tol: float) -> _Inner:
         """Newton's method, measuring the curvature again only when the old one converges slowly."""
         z = np.zeros(self._joint.size)
-        z[self._shared], z[self._local] = shared, start
+        z[self.shared], z[self._local] = shared, start
         point, roots, before = self._at(z, 0, jacobian), self._roots, np.inf
         for _ in range(_NEWTON_STEPS):
             whitened = np.einsum("gij,gi->gj", roots, point.gradient[self._local])
@@ -151,14 +151,14 @@ class Marginal:
         # The mode moves with the shared parameters, and the volume with it.
         ahead, behind = pair(step * (roots @ roots.mT @ volume[self._local][..., None])[..., 0])
         gradient = point.gradient + volume + (ahead - behind) / (2 * step)
-        return Point(value, self._integrated(inner), gradient[self._shared])
+        return Point(value, self._integrated(inner), gradient[self.shared])
 
     def joined(self, shared: Gaussian) -> Gaussian:
         """The Gaussian over everything: ``shared``, and the effects about their moving modes."""
         z, _, roots = self._solve(shared.center, True)
         size, local = len(z), self._local
-        columns = np.zeros((size, len(self._shared)))
-        columns[self._shared] = shared.factor
+        columns = np.zeros((size, len(self.shared)))
+        columns[self.shared] = shared.factor
         for column in columns.T:
             up, down = (
                 self._joint.evaluate(z + sign * 0.01 * column, jacobian=True).gradient[local]
@@ -166,13 +166,13 @@ class Marginal:
             )
             column[local] = (roots @ roots.mT @ (up - down)[..., None])[..., 0] / 0.02
         flat = np.zeros((len(shared.flat), size))
-        flat[:, self._shared] = shared.flat
+        flat[:, self.shared] = shared.flat
         if size > DENSE_LIMIT:
             variances = (columns**2).sum(1)
             variances[local] += (roots**2).sum(-1)
             return Gaussian(z, np.sqrt(variances), flat)
         factor = np.zeros((size, size))
-        factor[:, self._shared], factor[local[:, :, None], local[:, None]] = columns, roots
+        factor[:, self.shared], factor[local[:, :, None], local[:, None]] = columns, roots
         return Gaussian(z, factor, flat)
 
 

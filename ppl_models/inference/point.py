@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.em import Controls
-from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Mode, Outcome, Problem, Report
+from ppl_models.inference.reduction import has_random_terms, reduced
 from ppl_models.inference.search import (
     MAX_ITER,
     SAME,
@@ -27,6 +28,8 @@ from ppl_models.inference.target import ProgramData
 
 # EM hands a basin to the quasi-Newton climb at this tolerance.
 _BASIN_TOL = 1e-6
+# The smooths' sds come from differences of gradients, which cannot resolve a smaller gain.
+_SMOOTHNESS_GAIN = 1e-6
 
 
 def em_steps(
@@ -70,9 +73,8 @@ def fit_em(
         raise DataError(
             "EM needs one of the library's models. Use method='map' for your own program."
         )
-    if marginal_of(problem):
-        # EM finds the basins without the random effects, and has no step for the integrated
-        # density.
+    if has_random_terms(problem):
+        # EM finds the basins with the sds held, and has no step for the integrated density.
         names = options.keys() & {"n_starts", "max_iter", "tol", "init", "checkpoint"}
         shared = {name: options[name] for name in names}
         outcome = fit_map(problem, rng, progress, **shared)
@@ -94,7 +96,6 @@ def fit_map(
 ) -> Outcome:
     """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
     check_limits(max_iter, tol)
-    target = marginal_of(problem) or problem.target
     if init is None or (n_starts or 1) > 1:
         found = search(
             problem,
@@ -111,27 +112,8 @@ def fit_map(
     else:
         found, starts = Search([], []), [problem.read_values(init, rng)]
 
-    modes: list[Mode] = []
     with progress_bar(progress, "MAP") as bar:
-        for start in starts:
-            z = target.unconstrain(start)
-            value = target.evaluate(z, jacobian=False).value
-            if not np.isfinite(value):
-                raise DataError(
-                    "The data is impossible at the starting values. Check init= and fixed=."
-                )
-            gain = tol * max(1, abs(value))
-            modes.append(
-                quasi_newton.climb(
-                    target,
-                    z,
-                    jacobian=False,
-                    gain=gain,
-                    max_iter=max_iter,
-                    bar=bar,
-                    checkpoint=checkpoint,
-                ).as_mode(target)
-            )
+        modes = [_finished(problem, start, tol, max_iter, bar, checkpoint) for start in starts]
     modes.sort(key=lambda mode: -mode.objective)
     modes = [
         mode
@@ -142,6 +124,27 @@ def fit_map(
     if init is None:
         modes[0] = modes[0]._replace(values=problem.labels.canonical(modes[0].values))
     return _outcome(problem, "map", Search(modes, found.climbs), max_iter, tol)
+
+
+def _finished(
+    problem: Problem, start: Values, tol: float, max_iter: int, bar: Bar, checkpoint: Checkpoint
+) -> Mode:
+    """The mode above ``start``."""
+    value = problem.target.evaluate(problem.target.unconstrain(start), jacobian=False).value
+    if not np.isfinite(value):
+        raise DataError("The data is impossible at the starting values. Check init= and fixed=.")
+    gain = tol * max(1, abs(value))
+    near = reduced(problem, start, jacobian=False, gain=max(gain, _SMOOTHNESS_GAIN), bar=bar)
+    end = quasi_newton.climb(
+        near.target,
+        near.target.unconstrain(near.values),
+        jacobian=False,
+        gain=gain,
+        max_iter=max_iter,
+        bar=bar,
+        checkpoint=checkpoint,
+    )
+    return near.scored(end.as_mode(near.target))
 
 
 def check_limits(max_iter: int, tol: float | None) -> None:

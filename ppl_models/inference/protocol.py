@@ -41,11 +41,29 @@ class Mode(NamedTuple):
         return float(self.objectives[-1])
 
 
+class Coordinates(Protocol):
+    """Other coordinates for a problem's vector, in which its posterior is easier to sample."""
+
+    def applied_to(self, target: Target) -> Target:
+        """The same density over these coordinates."""
+
+    def positions(self, z: np.ndarray) -> np.ndarray:
+        """The problem's own coordinates at each of some ``[draw, size]`` points."""
+
+
 class GaussianMode(NamedTuple):
-    """The Laplace approximation at one mode, and the log of the posterior mass that it implies."""
+    """The Laplace approximation at one mode, and the log of the posterior mass that it implies.
+
+    It is in the ``coordinates``, if there are any, which agree with the problem's at its centre.
+    """
 
     gaussian: Gaussian
     log_mass: float
+    coordinates: Coordinates | None = None
+
+    def own(self, z: np.ndarray) -> np.ndarray:
+        """``[draw, size]`` points in the problem's own coordinates."""
+        return z if self.coordinates is None else self.coordinates.positions(z)
 
 
 class Modes(NamedTuple):
@@ -71,6 +89,7 @@ class Report:
     ``orders[chain, draw]`` says where each of a draw's labels was before.
     For SVI, ``efficiency`` is the effective share of the guide's draws after importance weighting,
     and ``narrowness`` the smallest ratio of the guide's sds to those that the curvature implies.
+    ``smooth_parameters`` is the effective number of parameters in any smooths.
     """
 
     method: str
@@ -88,6 +107,7 @@ class Report:
     efficiency: float = 1.0
     narrowness: float = 1.0
     orders: np.ndarray | None = None
+    smooth_parameters: float | None = None
 
 
 class Outcome(NamedTuple):

@@ -113,11 +113,17 @@ def climb(
 
 
 def climb_in_frame(
-    target: Objective, frame: Gaussian, *, gain: float, max_iter: int, bar: Bar | None
+    target: Objective,
+    frame: Gaussian,
+    *,
+    gain: float,
+    max_iter: int,
+    bar: Bar | None,
+    jacobian: bool = False,
 ) -> Endpoint:
     """Climb from the centre of ``frame``, trusting its curvature and measuring none."""
-    path = [target.evaluate(frame.center, jacobian=False)]
-    z = _lbfgs(target, frame, path, False, max_iter, gain, bar)
+    path = [target.evaluate(frame.center, jacobian=jacobian)]
+    z = _lbfgs(target, frame, path, jacobian, max_iter, gain, bar)
     return Endpoint(frame._replace(center=z), path, len(path) <= max_iter)
 
 

@@ -20,8 +20,9 @@ from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
 from ppl_models.inference.climb import Climb
-from ppl_models.inference.effects import climb_with_effects
+from ppl_models.inference.effects import climb_with_random_terms
 from ppl_models.inference.protocol import Mode, Problem
+from ppl_models.inference.reduction import has_random_terms
 
 TOL = 1e-10
 MAX_ITER = 3000
@@ -133,29 +134,62 @@ def starting_values(
 
 
 def search(
-    problem: Problem, rng: np.random.Generator, *, progress: bool | None, **options: Any
+    problem: Problem,
+    rng: np.random.Generator,
+    *,
+    progress: bool | None,
+    n_starts: int | None,
+    init: Any,
+    controls: em.Controls,
+    max_iter: int = MAX_ITER,
+    checkpoint: Checkpoint = NOWHERE,
 ) -> Search:
-    """Find the distinct modes of one problem. ``options`` are those of `search_steps`."""
+    """Find the distinct modes of one problem."""
     with progress_bar(progress, "Finding modes") as bar:
-        found = drive(search_steps(problem, problem.em_data, rng, bar, **options), bar)
-        if problem.effect_positions is None or options["init"] is not None:
-            return found
-
-        def with_effects(start: Values) -> Mode:
-            place = options.get("checkpoint", NOWHERE).within("effects", start)
-            return Mode(*place.recall(lambda: tuple(climb_with_effects(problem, start, bar))))
-
-        # Without effects, EM may spend the labels on how the groups differ.
-        controls, starts = options["controls"].typed(), problem.starts_with_effects(rng)
-        steps = _modes_from(
-            problem, problem.em_data, controls, MAX_ITER, NOWHERE, bar, starts, [], _ROUNDS
+        data = problem.em_data
+        steps = search_steps(
+            problem,
+            data,
+            rng,
+            bar,
+            n_starts=n_starts,
+            init=init,
+            controls=controls,
+            max_iter=max_iter,
+            checkpoint=checkpoint,
         )
-        levelled = drive(steps, bar)[0][:1] if starts else []
-        ends = in_parallel(with_effects, [m.values for m in (*found.modes[:_FINALISTS], *levelled)])
-        # A near tie differs only in that some group's labels have changed places.
-        if levelled and ends[-1].objective < max(end.objective for end in ends[:-1]) + _CLEAR_GAIN:
-            ends.pop()
-        return Search(_aligned(problem, _distinct(problem, ends, 0), sort=True), found.climbs)
+        found = drive(steps, bar)
+        if init is not None or not has_random_terms(problem):
+            return found
+        # Without effects, EM may spend the labels on how the groups differ.
+        starts = problem.starts_with_effects(rng)[:n_starts]
+        again = _modes_from(
+            problem, data, controls.typed(), max_iter, checkpoint, bar, starts, [], _ROUNDS
+        )
+        levelled = drive(again, bar)[0][:1] if starts else []
+        modes = _with_random_terms(problem, found.modes[:_FINALISTS], levelled, checkpoint, bar)
+        return Search(modes, found.climbs)
+
+
+def _with_random_terms(
+    problem: Problem, modes: list[Mode], levelled: list[Mode], checkpoint: Checkpoint, bar: Bar
+) -> list[Mode]:
+    """The distinct modes with the random terms integrated out, from those of EM, which held them.
+
+    ``levelled`` has at most one mode, found with each group's effects held at its own level.
+    """
+
+    def carried_on(mode: Mode) -> Mode:
+        place = checkpoint.within("effects", mode.values)
+        return Mode(
+            *place.recall(lambda: tuple(climb_with_random_terms(problem, mode.values, bar)))
+        )
+
+    ends = in_parallel(carried_on, [*modes, *levelled])
+    # A near tie differs only in that some group's labels have changed places.
+    if levelled and ends[-1].objective < max(end.objective for end in ends[:-1]) + _CLEAR_GAIN:
+        ends.pop()
+    return _aligned(problem, _distinct(problem, ends, 0), sort=True)
 
 
 def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values]:

@@ -70,6 +70,20 @@ class Density(NamedTuple):
         return self.terms(z, data, 1)[0]
 
 
+class WithChange(NamedTuple):
+    """The data of a `Density` that wraps another: that one's ``data``, and what it changes."""
+
+    data: ProgramData
+    change: Tree
+
+
+def in_place_of(data: ProgramData, batch: ProgramData) -> ProgramData:
+    """A minibatch with the same changes about it as ``data`` has."""
+    return (
+        data._replace(data=in_place_of(data.data, batch)) if isinstance(data, WithChange) else batch
+    )
+
+
 def constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
     """A latent site's value at the coordinates ``x``, and the log Jacobian of that map."""
     if isinstance(prior, ScaleFree):

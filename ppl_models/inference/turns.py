@@ -17,7 +17,7 @@ from ppl_models.core.circular import TURN, Angles
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.angles import Wrapped, is_circular
 from ppl_models.inference.protocol import Labels, Problem
-from ppl_models.inference.target import Density, Program, ProgramData, Site, Target
+from ppl_models.inference.target import Density, Program, Site, Target, WithChange
 
 # The sd of a window's Gaussian, in radians. A whole turn away it has fallen by a factor of 1e5.
 _WIDTH = 1.3
@@ -76,17 +76,12 @@ class Window(NamedTuple):
         return (-((offset / _WIDTH) ** 2) / 2 - total).sum()
 
 
-class _WindowedData(NamedTuple):
-    data: ProgramData
-    window: Window
-
-
 class _WindowedDensity(Density):
     """Its ``program`` is the whole density that it weights, which may be of any subclass."""
 
-    def terms(self, z: Array, data: _WindowedData, jacobian: Numbers) -> tuple[Array, Array]:
+    def terms(self, z: Array, data: WithChange, jacobian: Numbers) -> tuple[Array, Array]:
         log_density, log_likelihood = cast(Density, self.program).terms(z, data.data, jacobian)
-        return log_density + data.window.log_weight(z), log_likelihood
+        return log_density + data.change.log_weight(z), log_likelihood
 
 
 def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
@@ -99,14 +94,9 @@ def windowed(problem: Problem, center: Float[np.ndarray, " size"]) -> Target:
     return replace(
         target,
         density=_WindowedDensity(cast(Program, target.density), target.density.sites),
-        data=_WindowedData(target.data, Window(positions, center[positions])),
+        data=WithChange(target.data, Window(positions, center[positions])),
         divided=None,
     )
-
-
-def as_data_of(target: Target, batch: ProgramData) -> ProgramData:
-    """A minibatch in the form that a target from `windowed` reads."""
-    return target.data._replace(data=batch) if isinstance(target.data, _WindowedData) else batch
 
 
 class Unrolled(Messenger):

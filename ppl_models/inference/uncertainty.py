@@ -16,8 +16,8 @@ from ppl_models.core.parameters import Values
 from ppl_models.inference import quasi_newton, skew, turns
 from ppl_models.inference.curvature import DENSE_LIMIT
 from ppl_models.inference.laplace import CHAINS, DRAWS, Approximation
-from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Problem
+from ppl_models.inference.reduction import Reduced, reduced
 from ppl_models.inference.target import Objective, Point
 
 # The step of the delta method, in standard errors.
@@ -65,14 +65,14 @@ def _normal_scores(rng: np.random.Generator, size: int) -> Float[np.ndarray, "dr
 class Uncertainty:
     """The shape of the objective about an estimate. Directions without curvature do not vary.
 
-    ``target`` is the objective over the ``shared`` coordinates, which are all but random effects.
+    ``target`` is the objective over the ``shared`` coordinates: all but subjects' effects and the
+    sds of smooths.
     The Gaussian is ``center + scores @ axes`` over every coordinate, and ``flat`` is orthonormal.
     """
 
     problem: Problem
     estimate: Values
-    target: Objective
-    shared: Bool[np.ndarray, " size"]
+    near: Reduced
     center: Float[np.ndarray, " size"]
     axes: Float[np.ndarray, "score size"]
     flat: Float[np.ndarray, "direction size"]
@@ -84,20 +84,25 @@ class Uncertainty:
                 f"Laplace intervals are limited to {DENSE_LIMIT} parameters, and this model has "
                 f"{size}. Use method='svi' or 'nuts'; .params still holds the estimate."
             )
-        marginal, shared = marginal_of(problem), np.ones(size, bool)
-        target = marginal or problem.target
         inward = {name: p.inward(estimate[name]) for name, p in problem.parameters.items()}
+        near = reduced(problem, estimate | inward, jacobian=False, gain=None)
         # Unless the estimate is at a boundary, this climb ends where it begins.
-        start = target.unconstrain(estimate | inward)
-        gaussian = quasi_newton.climb(
-            _Restrained(target), start, jacobian=False, gain=1e-5, max_iter=200
-        ).gaussian
-        if marginal:
-            gaussian, shared[problem.effect_positions] = marginal.joined(gaussian), False
-        axes, flat = gaussian.factor.T, np.linalg.qr(gaussian.flat.T).Q.T
-        return cls(
-            problem, estimate, target, shared, gaussian.center, axes - axes @ flat.T @ flat, flat
+        start = near.target.unconstrain(near.values)
+        gaussian = near.joined(
+            quasi_newton.climb(
+                _Restrained(near.target), start, jacobian=False, gain=1e-5, max_iter=200
+            ).gaussian
         )
+        axes, flat = gaussian.factor.T, np.linalg.qr(gaussian.flat.T).Q.T
+        return cls(problem, estimate, near, gaussian.center, axes - axes @ flat.T @ flat, flat)
+
+    @property
+    def target(self) -> Objective:
+        return self.near.target
+
+    @cached_property
+    def shared(self) -> Bool[np.ndarray, " size"]:
+        return np.isin(np.arange(len(self.center)), self.near.free)
 
     @cached_property
     def _chart(self) -> skew.Chart:
@@ -172,7 +177,8 @@ class Uncertainty:
         return errors
 
     def approximation(self, rng: np.random.Generator) -> Approximation:
-        draws = self._values(self._positions(_normal_scores(rng, len(self.center))))
+        z = self._positions(_normal_scores(rng, len(self.center)))
+        draws = self._values(self.near.spread_out(z, rng))
         reach = self.target.widest**0.5 if np.isfinite(self.target.widest) else 1
         probes = self.problem.target.constrain(
             self.center + np.vstack([0 * self.center, reach * self.flat])

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from ppl_models.core.arrays import random_key
 from ppl_models.core.codec import arguments
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters import Parameter, Values, nearest
+from ppl_models.core.parameters import Parameter, Values, drawn_in_turn, nearest
 from ppl_models.execution.checkpoints import signature
 from ppl_models.inference.misfits import Reseeded
 from ppl_models.inference.target import Program, Target
@@ -100,10 +100,10 @@ class BoundModel(Divisible, Countable):
     def draw_prior(seed: Array, parameters: Mapping[str, Parameter]) -> Values:
         """Draw every parameter from its prior. A family whose priors are dependent overrides it."""
         keys = jax.random.split(random_key(seed), len(parameters))
-        return {
-            name: p.sample(key) if p.size else p.fixed
-            for (name, p), key in zip(parameters.items(), keys, strict=True)
-        }
+        key_of = dict(zip(parameters, keys, strict=True))
+        return drawn_in_turn(
+            parameters, lambda name, p: p.sample(key_of[name]) if p.size else p.fixed
+        )
 
     def complete_known(self, given: Mapping[str, Any]) -> Values:
         """Turn the arguments of ``with_params`` into a value for every parameter."""

@@ -2,7 +2,10 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from ppl_models.core.parameters import Values, n_free
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.results.protocol import ModelProblem
 from ppl_models.results.reach import n_unreached
 
@@ -38,11 +41,15 @@ class Countable(ModelProblem):
         return {}
 
     def n_determined(self, coverage: Values | None) -> int:
-        """Count the free parameters, less random effects and those that the data does not reach."""
+        """Count the free parameters that the data reaches, less random effects and smooths."""
         reached = {} if coverage is None else self.reached(coverage)
-        effects = {name: p for name, p in self.parameters.items() if name in self.effect_names}
-        reached = {name: mask for name, mask in reached.items() if name not in effects}
-        return n_free(self.parameters) - n_free(effects) - n_unreached(self.parameters, reached)
+        left_out = dict.fromkeys(self.effect_names, np.True_)
+        for name, p in smoothnesses(self.parameters).items():
+            left_out |= {name: np.True_, p.coef: p.entries}
+        whole = {name: self.parameters[name] for name, mask in left_out.items() if mask.all()}
+        reached |= {name: reached.get(name, True) & ~mask for name, mask in left_out.items()}
+        reached = {name: mask for name, mask in reached.items() if name not in whole}
+        return n_free(self.parameters) - n_free(whole) - n_unreached(self.parameters, reached)
 
     @cached_property
     def n_parameters(self) -> int:

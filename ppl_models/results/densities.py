@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Parameter, Values, conditioned
 from ppl_models.execution.mapping import over_draws
 from ppl_models.inference.target import Program, ProgramData, site_log_prob
 
@@ -22,7 +22,8 @@ def _log_likelihood(values: Values, program: Program, data: ProgramData) -> Arra
 
 def log_priors_at(values: Values, parameters: Mapping[str, Parameter]) -> Values:
     """The log prior density of each parameter that is not wholly fixed."""
-    return {name: p.full_log_prior(values[name]) + 0.0 for name, p in parameters.items() if p.size}
+    each = conditioned(parameters, values).items()
+    return {name: p.full_log_prior(values[name]) + 0.0 for name, p in each if p.size}
 
 
 def log_likelihoods(program: Program, data: ProgramData, draws: Values) -> np.ndarray:

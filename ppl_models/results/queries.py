@@ -9,12 +9,14 @@ import numpy as np
 
 from ppl_models.core.errors import DataError, require_probability
 from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.execution.mapping import one_draw, pooled
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.execution.runtime import scope
 from ppl_models.inference import laplace
 from ppl_models.inference.marginal import marginal_of
 from ppl_models.inference.protocol import Report
+from ppl_models.inference.reduction import effective_count
 from ppl_models.inference.uncertainty import Uncertainty
 from ppl_models.results import intervals, lazy
 from ppl_models.results.bound import BoundModel
@@ -91,10 +93,21 @@ class FitQueries[Bound: Reportable]:
             return marginal.log_likelihood(marginal.unconstrain(self.values))
         return float(self.problem.log_likelihoods(one_draw(self.values))[0])
 
-    @property
-    def n_parameters(self) -> int:
-        """The number of free parameters that the data bears on."""
-        return self.problem.n_parameters
+    @cached_property
+    def n_parameters(self) -> float:
+        """The number of free parameters that the data bears on.
+
+        It is a whole number but for smooths, which count for their effective degrees of freedom.
+        """
+        problem, count = self.problem, self.report and self.report.smooth_parameters
+        if not (smooths := smoothnesses(problem.parameters).values()):
+            return problem.n_parameters
+        if count is None and problem.has_rows and problem.engines is None:
+            with scope():
+                count = effective_count(problem, self.values)
+        return problem.n_parameters + (
+            sum(len(p.positions) for p in smooths) if count is None else count
+        )
 
     @property
     def n_observations(self) -> int:

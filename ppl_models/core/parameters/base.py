@@ -1,6 +1,6 @@
 """What all parameters share: a prior, fixed entries, and scale-free coordinates."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -52,6 +52,15 @@ class Parameter:
     def distribution(self) -> Distribution | None:
         """A proper prior as a NumPyro distribution of the value's shape, if there is one for it."""
         return None
+
+    @property
+    def governs(self) -> str | None:
+        """The name of another parameter whose prior depends on this one's value."""
+        return None
+
+    def condition(self, value: Numbers, governed: "Parameter") -> "Parameter":
+        """The parameter that this one `governs`, with its prior given this ``value``."""
+        raise NotImplementedError
 
     def describe(self) -> str:
         """The prior, in a few words."""
@@ -175,9 +184,28 @@ def reflect(rows: Numbers, mirror: Numbers) -> Numbers:
     return rows - mirror * (rows * mirror).sum(-1, keepdims=True)
 
 
+def conditioned(parameters: Mapping[str, Parameter], values: Values) -> dict[str, Parameter]:
+    """The parameters, with each prior given the ``values`` of those on which it depends."""
+    return dict(parameters) | {
+        p.governs: p.condition(values[name], parameters[p.governs])
+        for name, p in parameters.items()
+        if p.governs and p.governs in parameters
+    }
+
+
+def drawn_in_turn(
+    parameters: Mapping[str, Parameter], draw: Callable[[str, Parameter], Numbers]
+) -> Values:
+    """``draw(name, parameter)`` for each, those that govern others first."""
+    first = {name: draw(name, p) for name, p in parameters.items() if p.governs}
+    rest = conditioned(parameters, first).items()
+    return {name: first[name] if name in first else draw(name, p) for name, p in rest}
+
+
 def log_prior(parameters: Mapping[str, Parameter], values: Values) -> Numbers:
     """The sum of the parameters' log priors."""
-    return sum(p.log_prior(values[name]) for name, p in parameters.items() if p.size)
+    each = conditioned(parameters, values).items()
+    return sum(p.log_prior(values[name]) for name, p in each if p.size)
 
 
 def nearest(parameters: Mapping[str, Parameter], values: Values) -> Values:

@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from ppl_models.core.parameters.base import Numbers, Parameter, Values
+from ppl_models.core.parameters.base import Numbers, Parameter, Values, drawn_in_turn
 
 
 def sample_sites(parameters: Mapping[str, Parameter]) -> Values:
@@ -19,12 +19,13 @@ def sample_sites(parameters: Mapping[str, Parameter]) -> Values:
 
     A parameter that is wholly fixed is a deterministic site.
     """
-    return {
-        name: numpyro.sample(name, ScaleFree(parameter))
-        if parameter.size
-        else numpyro.deterministic(name, jnp.asarray(parameter.fixed))
-        for name, parameter in parameters.items()
-    }
+
+    def site(name: str, parameter: Parameter) -> Numbers:
+        if parameter.size:
+            return numpyro.sample(name, ScaleFree(parameter))
+        return numpyro.deterministic(name, jnp.asarray(parameter.fixed))
+
+    return drawn_in_turn(parameters, site)
 
 
 def _draws(parameter: Parameter, key: Array | None, sample_shape: tuple[int, ...]) -> Array:

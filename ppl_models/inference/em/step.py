@@ -9,7 +9,7 @@ from jax import Array
 
 from ppl_models.core import newton
 from ppl_models.core.arrays import Numbers, ProgramData, Tree
-from ppl_models.core.parameters import Parameter, Values
+from ppl_models.core.parameters import Parameter, Values, conditioned
 from ppl_models.execution import stacks
 from ppl_models.execution.parts import Parts, added
 from ppl_models.execution.runtime import compiled
@@ -34,8 +34,9 @@ class Regression(Protocol):
         """The expected log-likelihood, were some of the E-step's ``values`` changed."""
 
 
-def _joined(regression: Regression, data: ProgramData) -> newton.Joined:
-    return newton.Joined({name: data.parameters[name] for name in regression.names})
+def _joined(regression: Regression, data: ProgramData, values: Values) -> newton.Joined:
+    parameters = conditioned(data.parameters, values)
+    return newton.Joined({name: parameters[name] for name in regression.names})
 
 
 class EMStep(NamedTuple):
@@ -55,7 +56,7 @@ class EMStep(NamedTuple):
     ) -> list[tuple[Values, Array]]:
         """Each regression's new values, and for each of its blocks whether they are the best."""
         return [
-            _joined(regression, data).improve(
+            _joined(regression, data, values).improve(
                 functools.partial(regression.gain, values=values, counts=counts, data=data),
                 values,
                 newton_steps,
@@ -90,7 +91,7 @@ class Divided(NamedTuple):
         terms, counts = self.parts.step(_expected, step, values)
         changed: Values = {}
         for regression in regressions:
-            joined = _joined(regression, self.head)
+            joined = _joined(regression, self.head, values)
 
             def total(in_full: bool, grid: np.ndarray) -> Tree:
                 task = regression, in_full
@@ -129,7 +130,7 @@ def _measure(
     regression, in_full = task
 
     def measure(data: ProgramData, counts: Tree) -> tuple[Tree, None]:
-        joined = _joined(regression, data)
+        joined = _joined(regression, data, values)
         gain = functools.partial(regression.gain, values=values, counts=counts, data=data)
         objective = functools.partial(joined.objective, gain, share)
         return newton.derivatives(objective, joined.free, grid) if in_full else objective(

@@ -4,6 +4,7 @@ import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
@@ -90,12 +91,13 @@ def fit_nuts(
             f"{MAX_TREE_DEPTH}."
         )
     stand_in = turns.windowed(problem, np.zeros(problem.target.size))
-    compiling = in_background(lambda: precompile(stand_in))
+    # The coordinates of smooths are not known until a mode is.
+    compiling = in_background(lambda: smoothnesses(problem.parameters) or precompile(stand_in))
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress, checkpoint)
     homes = _homes([mode.log_mass for mode in modes], chains)
     started = [
-        Chain(turns.windowed(problem, frame.center), frame, rng, max_tree_depth, checkpoint)
-        for frame in (modes[home].gaussian for home in homes)
+        Chain(laplace.sampled_target(problem, mode), mode.gaussian, rng, max_tree_depth, checkpoint)
+        for mode in (modes[home] for home in homes)
     ]
     results_of([compiling])
 
@@ -103,9 +105,8 @@ def fit_nuts(
         segments = sampler.run(draws, None)
         if earlier:
             segments = [_thinned(*pair) for pair in zip(earlier, segments, strict=True)]
-        z = np.stack(
-            [chain.frame.position(s.w) for chain, s in zip(started, segments, strict=True)]
-        )
+        runs = zip(homes, started, segments, strict=True)
+        z = np.stack([modes[home].own(chain.frame.position(s.w)) for home, chain, s in runs])
         return segments, *laplace.aligned_draws(problem, z, pivot)
 
     first = _BRIEF if warmup is None else warmup if warmup < 2 * _BRIEF else _BRIEF

@@ -17,10 +17,10 @@ from ppl_models.execution.mapping import over_draws
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import Pacer
-from ppl_models.inference import laplace, pareto, turns
+from ppl_models.inference import laplace, pareto
 from ppl_models.inference.protocol import Outcome, Problem, Report
 from ppl_models.inference.svi.guides import Guide, Weights, start_guide
-from ppl_models.inference.target import Density, ProgramData, Target
+from ppl_models.inference.target import Density, ProgramData, Target, in_place_of
 
 if TYPE_CHECKING:
     import optax
@@ -134,7 +134,7 @@ def _batches(
     problem: Problem, target: Target, size: int, center: np.ndarray, rng: np.random.Generator
 ) -> ProgramData | Batches:
     require_count("batch_size", size)
-    batches = [turns.as_data_of(target, batch) for batch in problem.batches(size, rng)]
+    batches = [in_place_of(target.data, batch) for batch in problem.batches(size, rng)]
     if len(batches) == 1:
         return target.data
     gradients = np.stack(
@@ -217,7 +217,7 @@ def fit_svi(
         require_count(name, value, least)
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress)
     gaussian = modes[0].gaussian
-    target = turns.windowed(problem, gaussian.center)
+    target = laplace.sampled_target(problem, modes[0])
     kind, frame, weights = start_guide(guide, rank, gaussian, rng)
     data = (
         target.data
@@ -244,8 +244,9 @@ def fit_svi(
     # Equal weights have no tail to fit: the guide is exact.
     exact = np.ptp(log_weights) < 1e-4
     k_hat = 0.0 if exact else float(pareto.smooth(log_weights[None])[1][0])
-    z = frame.position(weights, deviations).reshape(laplace.CHAINS, draws, -1)
-    values, orders = laplace.aligned_draws(problem, z, pivot)
+    z = frame.position(weights, deviations)
+    by_chain = modes[0].own(z).reshape(laplace.CHAINS, draws, -1)
+    values, orders = laplace.aligned_draws(problem, by_chain, pivot)
     importance = np.exp(log_weights - log_weights.max())
     frame_volume = gaussian.log_volume if frame.unit is None else np.log(frame.unit).sum()
     report = Report(
@@ -260,7 +261,7 @@ def fit_svi(
         orders=orders,
         pareto_k=k_hat,
         efficiency=float(importance.sum() ** 2 / (importance**2).sum() / len(importance)),
-        narrowness=float(np.min(z.std((0, 1)) / np.linalg.norm(gaussian.factor, axis=1)))
+        narrowness=float(np.min(z.std(0) / np.linalg.norm(gaussian.factor, axis=1)))
         if gaussian.usable and kind != "full_rank"
         else 1.0,
     )

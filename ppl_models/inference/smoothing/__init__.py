@@ -1,0 +1,1 @@
+"""Learn how smooth a model's smooths are, and free their coefficients from it for the samplers."""
