@@ -7,6 +7,7 @@ from ppl_models import datasets, distributions, ports
 from ppl_models.core.errors import DataError, FitWarning
 from ppl_models.hmm.model import HMM, HMMMixture
 from ppl_models.mixture.deep.model import DeepGaussianMixture
+from ppl_models.mixture.general.model import Mixture
 from ppl_models.mixture.model import GaussianMixture
 from ppl_models.observations.emission import Emission
 from ppl_models.programs.calls import calibrate, infer, load
@@ -26,6 +27,7 @@ __all__ = [
     "FitWarning",
     "GaussianMixture",
     "HMMMixture",
+    "Mixture",
     "SupervisedLDA",
     "calibrate",
     "compare",

@@ -213,7 +213,7 @@ class ArrangedMixture(BoundModel):
     def findings(self) -> list[Finding]:
         rounding = self.encoding.rounding
         suited = dict(zip(self.encoding.columns, rounding.suited, strict=True)) if rounding else {}
-        return of_discrete_columns(suited, ", in a ppl.HMM with each row as its own sequence")
+        return of_discrete_columns(suited, ", in a ppl.Mixture")
 
     @property
     def total_weight(self) -> float:

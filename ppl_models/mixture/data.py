@@ -150,7 +150,7 @@ def _numbers(
     return values
 
 
-def _weights(column: pd.Series) -> Float[np.ndarray, " row"]:
+def row_weights(column: pd.Series) -> Float[np.ndarray, " row"]:
     weights = np.array(columns.numbers(column))
     columns.refuse_rows(
         column, ~(weights >= 0), "is negative or missing", "Use 0 to leave a row out."
@@ -218,7 +218,7 @@ def table_of(
 ) -> MixtureTable:
     values = _numbers(frame, names, training=training)
     if weights is not None:
-        weights = _weights(columns.per_row(frame, weights, "weights"))
+        weights = row_weights(columns.per_row(frame, weights, "weights"))
     if labels is not None:
         labels = codes_of(columns.per_row(frame, labels, "labels"), components)
     return MixtureTable.within(values, frame.index, weights, labels)

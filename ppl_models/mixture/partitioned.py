@@ -1,7 +1,7 @@
 """Bind a mixture to a Dask DataFrame, learning its columns over all the partitions."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import dask.dataframe as dd
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError
+from ppl_models.execution.parts import Parts
 from ppl_models.mixture.bound import SEARCH_ROWS, BoundMixture
 from ppl_models.mixture.data import (
     MixtureEncoding,
@@ -30,12 +31,24 @@ def _name_of(data: Any) -> Hashable:
     return data.name if isinstance(data, dd.Series) and data.name is not None else 0
 
 
-def partitions(
-    model: MixtureSpecification, data: Any, fitted: BoundMixture | None, **roles: Hashable
-) -> Partitions:
+def require_names(roles: Mapping[str, Hashable]) -> None:
+    """Refuse weights or labels that are not given as a column."""
     for role, given in roles.items():
         if not columns.is_name(given):
             raise DataError(f"With a Dask DataFrame, {role} must name one of its columns.")
+
+
+def components_in(frames: Parts, labels: Hashable, count: int) -> tuple[Hashable, ...]:
+    """The components' names, from any column of known ``labels``."""
+    if labels is None:
+        return tuple(range(count))
+    return components_of(joined(frames.map(columns.distinct, labels, count + 2))[labels], count)
+
+
+def partitions(
+    model: MixtureSpecification, data: Any, fitted: BoundMixture | None, **roles: Hashable
+) -> Partitions:
+    require_names(roles)
     names = fitted.encoding.columns if fitted else model.columns
     frame = as_dask_frame(data, names[0] if names else _name_of(data))
     # As in memory, columns without names go by position.
@@ -70,11 +83,7 @@ def bind(
     frames, n_rows = kept_frames(source)
     names = tuple(model.columns or frames.map(measured, list(roles.values()))[0])
     model.require_columns(names)
-    count = model.sizes[0]
-    components: tuple[Hashable, ...] = tuple(range(count))
-    if "labels" in roles:
-        shown = joined(frames.map(columns.distinct, roles["labels"], count + 2))
-        components = components_of(shown[roles["labels"]], count)
+    components = components_in(frames, roles.get("labels"), model.sizes[0])
     parts = frames.derive(_columns, names, roles.get("weights"))
     encoding = encoding_of(parts, model.structure, names, "frame", components)
     template = BoundMixture(model, encoding, None)

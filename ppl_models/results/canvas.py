@@ -55,20 +55,31 @@ def panels(
 
     ``margin`` is the further width that a new figure needs for its labels.
     """
-    import matplotlib.pyplot as plt
-
     n_rows = math.ceil(count / per_row)
     n_columns = math.ceil(count / n_rows)
+    return _grid(ax, count, (n_columns * width + margin, n_rows * height), n_columns, [1] * n_rows)
+
+
+def stacked(ax: Any, width: float, heights: Sequence[float]) -> np.ndarray:
+    """`panels` of these heights, one above another."""
+    return _grid(ax, len(heights), (width, sum(heights) + 0.3), 1, heights)
+
+
+def _grid(
+    ax: Any, count: int, size: tuple[float, float], n_columns: int, heights: Sequence[float]
+) -> np.ndarray:
+    import matplotlib.pyplot as plt
+
+    shape = len(heights), n_columns
     if ax is None:
-        size = n_columns * width + margin, n_rows * height
         figure = plt.figure(figsize=size, layout="constrained", gid=_OURS)
-        grid = figure.add_gridspec(n_rows, n_columns)
+        grid = figure.add_gridspec(*shape, height_ratios=heights)
     elif np.size(ax) == count:
         return np.ravel(ax)
     elif np.ndim(ax):
         raise DataError(f"This plot has {count} panels, so ax must be one Axes or {count} of them.")
     else:
-        figure, grid = ax.figure, ax.get_subplotspec().subgridspec(n_rows, n_columns)
+        figure, grid = ax.figure, ax.get_subplotspec().subgridspec(*shape, height_ratios=heights)
         ax.remove()
     made = np.array([figure.add_subplot(grid[i]) for i in range(count)])
     for panel in made:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters import Layout, Values
@@ -17,6 +17,7 @@ from ppl_models.inference.ordering import (
 )
 from ppl_models.observations.arguments import Profile
 from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.observations.family import Family
 from ppl_models.observations.ordering import mean_and_spread, typical_design
 from ppl_models.regression.predictor import Predictor
 from ppl_models.results.findings import Finding
@@ -109,6 +110,26 @@ def identifying(
             # Counts and symbols have probabilities, whatever their codes; the rest have densities.
             parts += [is_discrete, pd.factorize(column)[0] if is_discrete else column]
     return parts
+
+
+def as_checked(family: Family, profile: Profile, y: np.ndarray, *, is_complete: bool) -> np.ndarray:
+    """A column's values as predictive checks show them.
+
+    Symbols appear as their codes, which ArviZ can plot; whole numbers where none is missing.
+    Angles are on the turn that the data uses.
+    """
+    if family.is_circular:
+        return family.write(y, profile)
+    return y.astype(np.int32) if family.is_discrete and is_complete else y
+
+
+def effect_positions(
+    problem: Reportable, names: Sequence[str], n_subjects: int
+) -> Int[np.ndarray, "subject effect"] | None:
+    """Where the unconstrained vector has the random effects with these ``names``."""
+    positions = problem.target.density.split(np.arange(problem.target.size)) if names else {}
+    parts = [positions[name].reshape(n_subjects, -1) for name in names if name in positions]
+    return np.hstack(parts) if parts else None
 
 
 def findings(channels: Iterable[Channel], profiles: Iterable[Profile]) -> list[Finding]:

@@ -19,7 +19,18 @@ def planes():
     return truth.simulate(3000)
 
 
+def classes():
+    """Items and a measurement whose classes a covariate predicts, with a few missing cells."""
+    simulated = ppl.datasets.simulate_classes(3000, 3, 2, seed=3)
+    data = simulated.data
+    data["score"] = 3.0 * simulated.states + np.random.default_rng(3).standard_normal(len(data))
+    return data.assign(q1=data["q1"].where(data.index % 10 > 0))
+
+
+EMISSIONS = dict.fromkeys(["q1", "q2", "q3"], "categorical") | {"score": "normal"}
+
 CASES = [
+    Case("latent_classes", ppl.Mixture(2, EMISSIONS, membership="age"), classes),
     Case("mixture", ppl.GaussianMixture(2), clusters),
     # One layer, since with more the data leaves ridges on which no two engines need agree.
     Case("factor_mixture", ppl.DeepGaussianMixture(2, 1), planes),

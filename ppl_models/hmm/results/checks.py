@@ -17,6 +17,7 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.results import endings
+from ppl_models.results.channels import as_checked
 from ppl_models.results.checks import STEP_AHEAD, Checks, Variable, row_labels
 
 
@@ -78,15 +79,10 @@ class _RowReplicates(Checks[BoundSequences]):
         }
 
     def _as_reported(self, column: int, y: np.ndarray) -> np.ndarray:
-        """Symbols appear as their codes, which ArviZ can plot; whole numbers where none is
-        missing. Angles are on the turn that the data uses.
-        """
         pairs = zip(self.bound.channels, self.bound.encoding.profiles, strict=True)
         family, profile = next((c.family, own) for c, own in pairs if column < c.span.stop)
-        if family.is_circular:
-            return family.write(y, profile)
-        is_whole = family.is_discrete and not np.isnan(self._columns[column]).any()
-        return y.astype(np.int32) if is_whole else y
+        is_complete = not np.isnan(self._columns[column]).any()
+        return as_checked(family, profile, y, is_complete=is_complete)
 
     def _free_running(
         self, draws: Values, seeds: np.ndarray

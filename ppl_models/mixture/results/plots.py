@@ -10,6 +10,7 @@ from ppl_models.core.errors import DataError, require_count, require_known, requ
 from ppl_models.execution.mapping import each_draw
 from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.results import queries
+from ppl_models.mixture.results.components import ComponentPredictions
 from ppl_models.mixture.results.predictions import MixturePredictions
 from ppl_models.results import canvas
 
@@ -99,7 +100,7 @@ def plot_clusters(
 
 
 def plot_uncertainty(
-    fit: MixturePredictions, data: Any = None, n: int = 20, *, layer: int = 1, ax: Any = None
+    fit: ComponentPredictions[Any], data: Any = None, n: int = 20, *, layer: int = 1, ax: Any = None
 ) -> Any:
     """The ``n`` rows whose component is most in doubt, each with its components' probabilities."""
     require_count("n", n)

@@ -1,39 +1,30 @@
 """What users ask of a fitted mixture."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
 
-from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.errors import require_count, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
-from ppl_models.core.parameters import Layout
+from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import count_draws, each_draw, take_draws
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture.bound import BoundMixture
 from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.results import queries
+from ppl_models.mixture.results.components import ComponentPredictions
 from ppl_models.results import lazy
-from ppl_models.results.fit import Fit
 from ppl_models.tables import containers
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _MOST_PATH_ENTRIES = 200_000_000
-
-
-def _no_shares(fit: "MixturePredictions", _: object, options: dict[str, Any]) -> pd.DataFrame:
-    return pd.DataFrame(columns=fit._components(options["layer"]), dtype=float)
-
-
-def _no_components(fit: "MixturePredictions", _: object, options: dict[str, Any]) -> pd.Series:
-    return pd.Series(fit._components(options["layer"])[:0], name="component")
 
 
 def _nothing_imputed(
@@ -45,13 +36,8 @@ def _nothing_imputed(
     )
 
 
-class MixturePredictions(Fit[BoundMixture]):
+class MixturePredictions(ComponentPredictions[BoundMixture]):
     """The queries of `MixtureFit`, on which its plots are built."""
-
-    @property
-    def clc(self) -> float:
-        """The classification likelihood criterion: -2 log-likelihood + 2 entropy."""
-        return 2 * self.problem.entropy(self.values) - 2 * self.log_likelihood
 
     def _runs(self, data: Any) -> list[Any]:
         frame, most = self.bound.encoding.named(data), self.bound.part_rows
@@ -60,62 +46,13 @@ class MixturePredictions(Fit[BoundMixture]):
         edges = np.linspace(0, len(frame), -(-len(frame) // most) + 1).astype(int)
         return [frame.iloc[a:b] for a, b in itertools.pairwise(edges)]
 
-    def _components(self, layer: int) -> pd.Index:
-        sizes = self.model.sizes
-        require_count("layer", layer)
-        if layer > len(sizes):
-            raise DataError(f"There is no layer {layer}: they are numbered from 1 to {len(sizes)}.")
-        names = self.bound.encoding.components if layer == 1 else range(sizes[layer - 1])
-        return pd.Index(list(names), name="component", tupleize_cols=False)
+    def _probabilities(self, data: Any, draws: Values, layer: int) -> tuple[np.ndarray, pd.Index]:
+        bound = self._on(data)
+        return queries.probabilities(bound, draws, layer), bound.training_data.index
 
-    @lazy.per_row(_no_shares)
-    def predict_proba(
-        self, data: Any = None, *, layer: int = 1, draws: int | None = None
-    ) -> pd.DataFrame:
-        """The probability of each of a layer's components, for each row.
-
-        Examples
-        --------
-        >>> import ppl_models as ppl
-        >>> model = ppl.GaussianMixture(2, "spherical")
-        >>> known = model.with_params(weights=[0.3, 0.7], loc=[[0], [4]], covariance=[1, 1])
-        >>> known.predict_proba([0.0, 2.0, float("nan")]).round(2).to_numpy().tolist()
-        [[1.0, 0.0], [0.3, 0.7], [0.3, 0.7]]
-        """
-        components, bound = self._components(layer), self._on(data)
-        probabilities = queries.probabilities(bound, self._sample(draws), layer)
-        return pd.DataFrame(probabilities, bound.training_data.index, components, copy=False)
-
-    @lazy.per_row(_no_components)
-    def predict(self, data: Any = None, *, layer: int = 1, draws: int | None = None) -> pd.Series:
-        """Each row's most probable component.
-
-        Examples
-        --------
-        >>> import ppl_models as ppl
-        >>> ppl.GaussianMixture(2).fit([5.1, 0.2, 4.8, -0.1, 5.0, 0.0]).predict().tolist()
-        [1, 0, 1, 0, 1, 0]
-        """
-        components, bound = self._components(layer), self._on(data)
-        codes = queries.probabilities(bound, self._sample(draws), layer).argmax(1)
-        return pd.Series(components[codes], bound.training_data.index, name="component")
-
-    @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
-    def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
-        """The log density of each row's observed cells; on a posterior, the predictive one.
-
-        Examples
-        --------
-        >>> import ppl_models as ppl
-        >>> known = ppl.GaussianMixture(1).with_params(loc=[[0]], covariance=[[[1]]])
-        >>> known.score_samples([0.0, 2.0]).round(3).tolist()
-        [-0.919, -2.919]
-        """
-        bound, total, count = self._on(data), -np.inf, 0
-        for chunk in queries.log_densities(bound, self._sample(draws)):
-            total = np.logaddexp(total, logsumexp(chunk, 0) if len(chunk) > 1 else chunk[0])
-            count += len(chunk)
-        return pd.Series(total - np.log(count), bound.training_data.index, name="log_density")
+    def _log_densities(self, data: Any, draws: Values) -> tuple[Iterator[np.ndarray], pd.Index]:
+        bound = self._on(data)
+        return queries.log_densities(bound, draws), bound.training_data.index
 
     def _like(self, data: Any, rows: np.ndarray, index: pd.Index) -> Any:
         """``rows`` in the form of ``data``, whose other columns stay as they are."""

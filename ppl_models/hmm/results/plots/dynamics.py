@@ -10,7 +10,7 @@ from ppl_models.core.errors import DataError, require_known
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results.dynamics import CovariateRows, stationary
 from ppl_models.regression.formulas import variables
-from ppl_models.results import canvas
+from ppl_models.results import canvas, curves
 from ppl_models.results.fit import Fit
 
 _DRAWS = 400
@@ -18,29 +18,15 @@ _DRAWS = 400
 
 def _typical(fit: Fit[BoundSequences], given: Mapping[str, Any] | None) -> dict[str, Any]:
     """The ``given`` covariates, and the rest at their training median or commonest level."""
-    design, row = fit.bound.encoding.designs.get("transition"), dict(given or {})
+    design = fit.bound.encoding.designs.get("transition")
     names = variables(design.formula) if design else ()
-    for name in row:
-        require_known("covariate", name, [*names, *{fit.model.subject} - {None}])
-    for name in (name for name in names if name not in row):
-        column = fit.bound.training_data[name].dropna()
-        numeric = design and name not in design.levels
-        row[name] = column.sort_values().iloc[len(column) // 2] if numeric else column.mode()[0]
-    return row
+    return curves.typical_row(names, lambda: fit.bound.training_data, given, fit.model.subject)
 
 
 def _matrices(fit: Fit[BoundSequences], rows: pd.DataFrame) -> tuple[Any, Any]:
     """``[draw, row, from, to]`` for the estimate, and for its interval if it has one."""
     setting, draws = CovariateRows(fit.bound, rows), fit._uncertain(_DRAWS)
     return setting.matrices(fit._sample(_DRAWS)), draws and setting.matrices(draws)
-
-
-def _held(row: Mapping[str, Any]) -> str:
-    parts = (
-        f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"
-        for name, value in row.items()
-    )
-    return f"at {', '.join(parts)}" if row else ""
 
 
 def plot_transitions(
@@ -117,7 +103,7 @@ def plot_transitions(
     reach = np.abs(places.imag).max() + radius + 0.1
     ax.set(xlim=(-1.1 - radius, 1.1 + radius), ylim=(-reach, reach), aspect="equal")
     ax.set_axis_off()
-    ax.set_title(canvas.text(_held(row), 60), loc="left", fontsize="medium")
+    ax.set_title(canvas.text(curves.held(row), 60), loc="left", fontsize="medium")
     shown = [] if few else [widest, widest / 4]
     widths = [Line2D([], [], color="0.4", lw=0.3 + 4 * chance / widest) for chance in shown]
     names = [*labels, *(f"move of {chance:.2g}" for chance in shown)]
@@ -147,24 +133,14 @@ def plot_effects(
     """
     require_known("kind", kind, ("transition", "stationary"))
     design, labels = fit.bound.encoding.designs.get("transition"), fit.model.state_labels
-    if design is None or not (names := variables(design.formula)):
+    if design is None or not variables(design.formula):
         raise DataError("The transitions have no covariates. See plot_transitions().")
-    require_known("covariate", covariate := covariate or names[0], names)
-    discrete = covariate in design.levels
-    if values is None and discrete:
-        values = design.levels[covariate]
-    elif values is None:
-        sequences = fit.bound.sequences
-        values = np.unique(
-            fit.bound.training_data[covariate].to_numpy()[sequences.leaving].astype(float)
-        )
-        discrete = len(values) == 2 or f"C({covariate})" in design.coded_levels
-        values = (
-            values if discrete or design.coded_levels else np.linspace(values[0], values[-1], 60)
-        )
-    row = _typical(fit, {**(at or {}), covariate: None})
-    own, draws = _matrices(fit, pd.DataFrame(row | {covariate: list(values)}))
-    del row[covariate]
+
+    def leaving() -> pd.DataFrame:
+        return fit.bound.training_data.iloc[fit.bound.sequences.leaving]
+
+    along = curves.along(design, leaving, covariate, values, at, fit.model.subject)
+    own, draws = _matrices(fit, along.rows)
     if kind == "stationary":
         own, draws = (
             m if m is None else stationary(m, fit.model.n_clusters)[:, :, None]
@@ -173,41 +149,7 @@ def plot_effects(
     centre = own.mean(0)
     ends = None if draws is None else fit._limits(draws, prob, centre)
     titles = ["in the long run"] if kind == "stationary" else [f"from {label}" for label in labels]
-    ticks = (
-        [f"{v:g}" if isinstance(v, float) else canvas.text(v) for v in values] if discrete else []
-    )
-    upright = sum(map(len, ticks)) > 24
-    height = (
-        2.6
-        + canvas.inches(titles) / len(titles)
-        + upright * min(max(map(len, ticks), default=0), 26) / 13
-    )
-    axes = canvas.panels(
-        ax,
-        len(titles),
-        3 if len(titles) > 1 else 5.5,
-        height,
-        margin=2,
-    )
-    for i, (panel, title) in enumerate(zip(axes, titles, strict=True)):
-        for j, colour in enumerate(canvas.colours(len(labels))):
-            x = (
-                np.arange(len(values)) + 0.6 * ((j + 0.5) / len(labels) - 0.5)
-                if discrete
-                else values
-            )
-            panel.plot(x, centre[:, i, j], "o" if discrete else "-", color=colour, ms=4)
-            if ends is not None:
-                draw, style = (
-                    (panel.vlines, {})
-                    if discrete
-                    else (panel.fill_between, {"alpha": 0.2, "lw": 0})
-                )
-                draw(x, *ends[:, :, i, j], color=colour, **style)
-        if discrete:
-            panel.set_xticks(range(len(values)), ticks, rotation=90 * upright)
-        panel.set(xlabel=canvas.text(covariate), ylim=(-0.02, 1.02))
-        panel.set_title(canvas.text(title), fontsize="medium")
+    axes = curves.draw(along, centre, ends, titles, ax)
     axes[0].set_ylabel("share of time" if kind == "stationary" else "probability of the next state")
-    canvas.key(axes, labels, title=_held(row) or "state")
+    canvas.key(axes, labels, title=curves.held(along.held) or "state")
     return axes if len(axes) > 1 else axes[0]
