@@ -23,9 +23,10 @@ def log_transition(values: Values, data: PreparedSequences) -> Float[Array, "dis
     return data.transition.log_matrices(values, data.parameters, data.moves and data.moves.distinct)
 
 
-def log_known(n_states: int) -> Float[Array, "code state"]:
-    """A known state rules the others out; the last code rules out none."""
-    return jnp.where(jnp.eye(n_states + 1, n_states, dtype=bool).at[-1].set(True), 0, IMPOSSIBLE)
+def log_known(data: PreparedSequences) -> Float[Array, "code state"]:
+    """What each code of ``data.known`` rules out: all but one state, none, or all but a set."""
+    assert data.known_table is not None
+    return jnp.where(data.known_table, 0.0, IMPOSSIBLE)
 
 
 def _quadratic(constant: Array, slope: Array, curvature: Array, origin: Array, y: Array) -> Array:
@@ -67,7 +68,7 @@ def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) 
     if observed:
         emissions += [emission_term(i, values, anchor, data) for i in range(len(data.channels))]
         if data.known is not None:
-            emissions.append(LookupTerm(log_known(moves.shape[-1]).astype(moves.dtype), data.known))
+            emissions.append(LookupTerm(log_known(data).astype(moves.dtype), data.known))
     return ChainFactors(transition, tuple(emissions), data.lanes, data.scalable, data.weights)
 
 
@@ -75,7 +76,7 @@ def log_emissions(chain: ChainFactors) -> Float[Array, "step state lane"]:
     """Everything observed at each cell, without the initial probabilities."""
 
     def at(t: Array) -> Float[Array, "state lane"]:
-        first, *others = (term.at(t) for term in chain.emissions[1:])
-        return sum(others, first)
+        start, *others = (term.at(t) for term in chain.emissions)
+        return sum(others[1:], others[0]) if others else jnp.zeros_like(start)
 
     return jax.vmap(at)(jnp.arange(len(chain.lanes.role)))

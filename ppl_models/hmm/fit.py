@@ -1,20 +1,28 @@
 """What users ask of a fitted hidden Markov model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import require_count, require_known, require_probability, require_room
+from ppl_models.core.errors import (
+    DataError,
+    require_count,
+    require_known,
+    require_probability,
+    require_room,
+)
 from ppl_models.core.limits import MAX_SIMULATED
-from ppl_models.core.names import unused
+from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, one_draw, take_draws
 from ppl_models.hmm.problem import BoundHMM
-from ppl_models.hmm.results import forecasts, plots, queries, subjects
+from ppl_models.hmm.results import forecasts, plots, queries, subjects, tabulation
 from ppl_models.hmm.results.checks import sequence_log_likelihoods
-from ppl_models.hmm.results.dynamics import CovariateRows, dwell_times, stationary
+from ppl_models.hmm.results.dynamics import CovariateRows
+from ppl_models.hmm.results.occupancy import Course, read_spans
 from ppl_models.hmm.results.residuals import pseudo_residuals
 from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
@@ -24,7 +32,7 @@ from ppl_models.results.fit import Fit
 if TYPE_CHECKING:
     import xarray as xr
 
-_INTERVAL_DRAWS = 1000
+_INTERVAL_DRAWS, _CHUNK = 1000, 64
 
 
 def _no_sequences(fit: Any) -> pd.Index:
@@ -163,6 +171,7 @@ class HMMFit(Fit[BoundHMM]):
         data: Any = None,
         horizon: int = 1,
         *,
+        time: Any = None,
         future: Any = None,
         prob: float = 0.89,
         seed: int | None = 0,
@@ -174,6 +183,9 @@ class HMMFit(Fit[BoundHMM]):
         upper limit, or its symbols' probabilities. ``future`` holds the covariates of those steps,
         for each sequence or for all; one that is constant within sequences may be left out.
 
+        In continuous time a step is one unit of time. For any other span past each sequence's last
+        row, or a list of them, give ``time``; or give ``future`` a column of the times themselves.
+
         Examples
         --------
         >>> import ppl_models as ppl
@@ -184,26 +196,121 @@ class HMMFit(Fit[BoundHMM]):
         require_count("horizon", horizon)
         require_probability("prob", prob)
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
-        return forecasts.forecast(bound, sample, horizon, future, prob, random_state(seed))
+        ahead = forecasts.steps_ahead(bound, horizon, time)
+        return forecasts.forecast(bound, sample, ahead, future, prob, random_state(seed))
 
-    def transition_matrix(self, newdata: Any = None, *, draws: int | None = None) -> "xr.DataArray":
+    def transition_matrix(
+        self,
+        newdata: Any = None,
+        *,
+        time: Any = None,
+        prob: float | None = None,
+        draws: int | None = None,
+    ) -> "xr.DataArray | xr.Dataset":
         """Transition probabilities ``(row, from_state, to_state)`` at each row's covariates.
 
-        Without covariates, ``newdata`` may be left out to get the one matrix.
-        """
-        import xarray as xr
+        Parameters
+        ----------
+        newdata : optional
+            Without covariates, it may be left out to get the one matrix.
+        time : number, duration or list of them, optional
+            The span that the probabilities are over: by default one step, or one unit of continuous
+            time. A list adds the dimension ``time``.
+        prob : float, optional
+            Return a Dataset of the ``estimate``, and the ``lower`` and ``upper`` limits of an
+            interval that holds this probability.
 
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> model = ppl.HMM(["alive", "dead"], {}, known="state", time="years")
+        >>> known = model.with_params(initial=[1, 0], rate=[[0, 0.1], [0, 0]])
+        >>> known.transition_matrix(time=10).values.round(3).tolist()
+        [[0.368, 0.632], [0.0, 1.0]]
+        """
         setting = CovariateRows(self.bound, newdata)
-        coords = {"row": setting.covariates.index.to_flat_index().rename("row")} | dict.fromkeys(
-            ("from_state", "to_state"), self._states(None)
+        spans = read_spans(self.bound, 1 if time is None else time)
+        if time is None and prob is None and not setting.is_continuous:
+            table = {"estimate": setting.matrices(self._sample(draws), averaged=True)[0][:, None]}
+        else:
+            table = self._estimated(Course(setting, spans).matrices, prob, draws)
+        return tabulation.by_move(setting, spans, table, "transition" if prob is None else None)
+
+    def rates(
+        self, newdata: Any = None, *, prob: float | None = None, draws: int | None = None
+    ) -> "xr.DataArray | xr.Dataset":
+        """In continuous time, the rates at each row's covariates, as `transition_matrix` has them.
+
+        The diagonal holds minus the rate of leaving each state, so this is the generator.
+        """
+        setting = CovariateRows(self.bound, newdata)
+        if not setting.is_continuous:
+            raise DataError("Only a model with time= has rates. See transition_matrix().")
+        table = self._estimated(lambda some: setting.generators(some)[:, :, None], prob, draws)
+        return tabulation.by_move(setting, np.ones(()), table, "rate" if prob is None else None)
+
+    def _estimated(
+        self, quantity: Callable[[Values], np.ndarray], prob: float | None, draws: int | None
+    ) -> dict[str, np.ndarray]:
+        """A quantity's estimate, and with ``prob`` any interval that it has."""
+        if prob is not None:
+            return self._with_interval(quantity, prob, draws or _INTERVAL_DRAWS)
+        sample = self._sample(draws)
+        count = count_draws(sample)
+        chunks = (take_draws(sample, slice(i, i + _CHUNK)) for i in range(0, count, _CHUNK))
+        return {"estimate": sum(quantity(chunk).sum(0) for chunk in chunks) / np.float64(count)}
+
+    def occupancy(
+        self, time: Any, newdata: Any = None, *, start: Hashable = None, prob: float = 0.89
+    ) -> pd.DataFrame:
+        """The probability of being in each state after a ``time``, or after each of a list.
+
+        The chain begins in the state ``start``, or by default as the model's sequences do, and its
+        covariates are held at each row of ``newdata``. Without ``time=`` in the model, time counts
+        steps. For a sequence's own future, see `forecast`.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> model = ppl.HMM(["alive", "dead"], {}, known="state", time="years")
+        >>> known = model.with_params(initial=[1, 0], rate=[[0, 0.1], [0, 0]])
+        >>> known.occupancy([5, 10])["estimate"].round(3).tolist()
+        [0.607, 0.393, 0.368, 0.632]
+        """
+        return self._over_time(Course.matrices, read_spans(self.bound, time), newdata, start, prob)
+
+    def total_time(
+        self, time: Any = np.inf, newdata: Any = None, *, start: Hashable = None, prob: float = 0.89
+    ) -> pd.DataFrame:
+        """The expected time in each state, over all its visits, in the same form as `occupancy`.
+
+        By default that is for ever, so the states of the living add up to the life expectancy.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> model = ppl.HMM(["alive", "dead"], {}, known="state", time="years")
+        >>> known = model.with_params(initial=[1, 0], rate=[[0, 0.1], [0, 0]])
+        >>> known.total_time(10)["estimate"].round(2).tolist()
+        [6.32, 3.68]
+        """
+        spans = read_spans(self.bound, time, endless=True)
+        return self._over_time(Course.total_times, spans, newdata, start, prob)
+
+    def _over_time(
+        self,
+        quantity: Callable[[Course, Values], np.ndarray],
+        spans: np.ndarray,
+        newdata: Any,
+        start: Hashable,
+        prob: float,
+    ) -> pd.DataFrame:
+        setting = CovariateRows(self.bound, newdata, with_initial=start is None)
+        course = Course(setting, spans)
+        table = self._estimated(
+            lambda draws: course.from_start(quantity(course, draws), draws, start), prob, None
         )
-        result = xr.DataArray(
-            setting.matrices(self._sample(draws), averaged=True)[0],
-            coords,
-            list(coords),
-            name="transition",
-        )
-        return result.isel(row=0, drop=True) if newdata is None else result
+        return tabulation.by_state(setting, spans, table)
 
     def stationary(self, newdata: Any = None, *, prob: float = 0.89) -> pd.DataFrame:
         """The long-run share of each state, were the covariates held at each row of ``newdata``.
@@ -214,32 +321,21 @@ class HMMFit(Fit[BoundHMM]):
         >>> ppl.datasets.simulate_casino().truth.stationary()["estimate"].round(3).tolist()
         [0.667, 0.333]
         """
-        return self._long_run(
-            lambda matrices: stationary(matrices, self.model.n_clusters), newdata, prob
-        )
+        return self._long_run(CovariateRows.long_run_shares, newdata, prob)
 
     def dwell_times(self, newdata: Any = None, *, prob: float = 0.89) -> pd.DataFrame:
-        """The mean length of a visit to each state, in the same form as `stationary`."""
-        return self._long_run(dwell_times, newdata, prob)
+        """The mean length of a visit to each state, in the same form as `stationary`.
+
+        It is in steps, or in continuous time in the unit of the times: the mean sojourn time.
+        """
+        return self._long_run(CovariateRows.mean_stays, newdata, prob)
 
     def _long_run(
-        self, quantity: Callable[[np.ndarray], np.ndarray], newdata: Any, prob: float
+        self, quantity: Callable[[CovariateRows, Values], np.ndarray], newdata: Any, prob: float
     ) -> pd.DataFrame:
         setting = CovariateRows(self.bound, newdata)
-        table = self._with_interval(
-            lambda draws: quantity(setting.matrices(draws)), prob, _INTERVAL_DRAWS
-        )
-        rows = setting.covariates.iloc[
-            np.repeat(np.arange(len(setting.covariates)), self.model.n_states)
-        ]
-        # A covariate gives way to a result of the same name.
-        taken = [*table, *rows.columns]
-        result = rows.rename(columns={name: unused(name, taken) for name in table})
-        result = result.assign(**{name: values.ravel() for name, values in table.items()})
-        result.index = pd.MultiIndex.from_product(
-            [setting.covariates.index.to_flat_index(), self._states()], names=["row", "state"]
-        )
-        return result.droplevel("row") if newdata is None else result
+        table = self._with_interval(partial(quantity, setting), prob, _INTERVAL_DRAWS)
+        return tabulation.by_state(setting, np.ones(()), table)
 
     def random_effects(self) -> "xr.Dataset":
         """Each subject's random intercepts, on the scale of the linear predictors."""
@@ -264,7 +360,9 @@ class HMMFit(Fit[BoundHMM]):
         """New observations, from `params` or from one random draw of a posterior.
 
         Where a symbol or a state ends the sequences, as a death does, nothing follows it. Sequences
-        that have observations end as those do, and others stop wherever the event falls.
+        that have observations end as those do, and others stop wherever the event falls. With
+        ``exact`` states, those others are visited at the times of their rows, and each entry adds
+        a row at its very time.
 
         Parameters
         ----------

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
-from ppl_models.core.parameters import Layout
 from ppl_models.hmm import programs
 from ppl_models.hmm.data.panel import panel_of
 from ppl_models.hmm.data.prepared import PreparedSequences
@@ -73,7 +72,7 @@ class HMM(MarkovModel[HMMFit]):
     emissions : dict
         Maps each observed column, or tuple of columns, to a family's name, a NumPyro distribution
         class or an `Emission`. These channels are independent given the state. A family alone means
-        one column called ``"y"``.
+        one column called ``"y"``. With ``{}`` the states themselves are observed, in ``known``.
     initial, transition : str, optional
         Formulas such as ``"age + C(group)"``. The covariates of row ``t`` drive the step from ``t``
         to ``t + 1``; those of the initial state must be constant within a sequence. ``transition``
@@ -81,11 +80,21 @@ class HMM(MarkovModel[HMMFit]):
     sequence, order : column name, optional
         What tells sequences apart, which may be a list of columns, and what sorts the rows of each.
         Without them the rows are one sequence, in the order given.
+    time : column name, optional
+        In place of ``order``: each row's time, as a number, a date or a duration. The state then
+        moves in continuous time, at the rates ``rate``, or ``rate_coef`` on the log scale with a
+        ``transition`` formula. Zeros in ``fixed["rate"]`` rule moves out.
+    time_unit : str, optional
+        The unit of the rates if ``time`` holds dates or durations: ``"seconds"``, ``"minutes"``,
+        ``"hours"``, ``"days"`` (the default), ``"weeks"``, ``"months"`` or ``"years"``.
+    exact : state or list of states, optional
+        With ``time``, the states whose every entry has a row at its very time, as a death has.
     gaps : {"missing", "ignore"}, optional
         What holes in a regular ``order`` mean. ``"missing"`` takes unobserved steps through them,
         and ``"ignore"`` takes successive rows as one step apart. Without it, holes earn a warning.
     known : column name, optional
-        Each row's state where it is known, and a missing value elsewhere.
+        Each row's state where it is known, and a missing value elsewhere. A cell that holds
+        several states, as a list or as text such as ``"mild|severe"``, is censored to them.
     weights : column name, optional
         How many times each sequence counts.
     order_by : optional
@@ -163,12 +172,11 @@ class HMMMixture(MarkovModel[HMMMixtureFit], _InClusters):
 
     @property
     def state_labels(self) -> tuple[Hashable, ...]:
-        own = super().state_labels
+        own = self.own_state_labels
         return tuple(f"{cluster}:{state}" for cluster in range(self.clusters) for state in own)
 
     @cached_property
     def all_fixed(self) -> Mapping[str, ArrayLike]:
-        layout = Layout({"transition": ("state", "state")}, {"state": self.state_labels})
         cluster = np.arange(self.n_states) // self._n_own_states
-        transition = layout.array("transition", self.fixed.get("transition", np.nan))
-        return {**self.fixed, "transition": np.where(cluster[:, None] == cluster, transition, 0)}
+        within = np.where(cluster[:, None] == cluster, self._moves_in(self.fixed), 0)
+        return {**self.fixed, self._moves_name: within}

@@ -3,10 +3,13 @@
 from collections.abc import Hashable
 from functools import cached_property
 
+from numpy.typing import ArrayLike
+
 from ppl_models.core.parameters import Choices, Layout, Parameter
+from ppl_models.hmm.continuous.entries import kept_to_markers
 from ppl_models.hmm.data.encoding import SequenceEncoding
 from ppl_models.hmm.specification import MarkovSpecification
-from ppl_models.hmm.transitions import STATE_DIMS
+from ppl_models.hmm.transitions import STATE_DIMS, Transition
 
 
 class Parameterisation:
@@ -38,11 +41,28 @@ class Parameterisation:
         return Layout(dims, coords)
 
     @cached_property
+    def chain(self) -> Transition:
+        """The model's chain, with its weak priors and starts scaled to the data's gaps."""
+        chain, timescale = self.model.chain, self.encoding.timescale
+        return chain.scaled_to(timescale.typical_gap) if timescale else chain
+
+    @property
+    def _fixed(self) -> dict[str, ArrayLike]:
+        """What the model fixes, and the zeros that keep an exact state's symbols to it alone."""
+        fixed, markers = dict(self.model.all_fixed), self.encoding.markers
+        for position in {channel for channel, *_ in markers}:
+            if (name := self.model.channels[position].name("probs")) in self.layout.dims:
+                own = [marker[1:] for marker in markers if marker[0] == position]
+                given = self.layout.array(name, fixed.get(name, float("nan")))
+                fixed[name] = kept_to_markers(given, own)
+        return fixed
+
+    @cached_property
     def parameters(self) -> dict[str, Parameter]:
         model, encoding, like = self.model, self.encoding, self._like
-        choices = Choices(model.priors, model.all_fixed, self.layout)
+        choices = Choices(model.priors, self._fixed, self.layout)
         built = dict(like.parameters) if like else {}
-        for probabilities in () if like else model.chain.estimated:
+        for probabilities in () if like else self.chain.estimated:
             built |= probabilities.parameters(choices, encoding.designs)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             if not (like and channel.family.is_symbolic):

@@ -1,8 +1,9 @@
 """A hidden Markov model bound to data, as the problem that the engines and `Fit` are given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,8 +12,10 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_known
 from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
+from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import kernel
+from ppl_models.hmm.continuous.rates import generator_of
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import reach
@@ -21,7 +24,7 @@ from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
 from ppl_models.hmm.fitting.misfits import StateMisfits
 from ppl_models.hmm.fitting.moves import StateMoves
 from ppl_models.hmm.fitting.sample import SAMPLE
-from ppl_models.hmm.fitting.starts import StateStarts
+from ppl_models.hmm.fitting.starts import StateStarts, starts_from_known
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
@@ -34,6 +37,8 @@ from ppl_models.results.checks import Checks
 from ppl_models.tables.labels import codes_of
 
 N_STARTS, N_MOVES = 24, 12
+# Where the states are seen, the likelihood seldom has a second mode.
+N_OBSERVED_STARTS = 4
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
 FEWEST_SEQUENCES = 10
 # Where it saves more than a second compilation costs, the default search runs on so many rows.
@@ -106,7 +111,9 @@ class BoundHMM(BoundSequences):
     def labels(self) -> Permutations:
         priors, keys = self.model.priors, partial(sort_keys, self)
         labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, keys)
-        return within_clusters(replace(labels, pinned=self.encoding.pinned), self.model)
+        pinned = tuple(sorted({*self.encoding.pinned, *self.model.exact_states}))
+        labels = replace(labels, pinned=pinned, sets=self.encoding.censored)
+        return within_clusters(labels, self.model)
 
     @property
     def _has_pilot(self) -> bool:
@@ -116,12 +123,15 @@ class BoundHMM(BoundSequences):
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._has_pilot:
             return starts_from_sample(self.sample(PILOT), rng)
+        if not self.channels:
+            usual = N_OBSERVED_STARTS if self.model.n_clusters == 1 else N_STARTS
+            return starts_from_known(self, rng, count or usual)
         count = count or (1 if self.model.n_states == 1 else N_STARTS)
         return map(StateStarts(self, rng).start, range(count))
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
-        if self._has_pilot or self.model.n_states == 1:
+        if self._has_pilot or self.model.n_states == 1 or not self.channels:
             return []
         starts = StateMoves(self, rng)
         if self.model.n_clusters > 1:
@@ -129,6 +139,8 @@ class BoundHMM(BoundSequences):
         return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
 
     def starts_with_effects(self, rng: np.random.Generator) -> list[Values]:
+        if not self.channels:
+            return []
         starts = StateStarts(self, rng)
         count = N_STARTS // 2 if self.model.n_states > 1 else 0
         effects = starts.subject_levels() if count else {}
@@ -136,10 +148,23 @@ class BoundHMM(BoundSequences):
 
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
         is_sampled = self.rows.n_rows > SAMPLE and self.model.n_states > 1
-        return self.reseeded(values, rng).starts if is_sampled else []
+        rates = self.model.chain.rates
+        revived = rates.revived(values, self.parameters) if rates else []
+        return revived + (self.reseeded(values, rng).starts if is_sampled else [])
 
     def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
+        if not self.channels:
+            return Reseeded(0.0, [])
         return reseeded(StateMisfits(self, rng), values, rng)
+
+    def refuse_impossible(self, start: Values) -> None:
+        queries.probabilities(self, one_draw(start), "filtered")
+
+    def complete_known(self, given: Mapping[str, Any]) -> Values:
+        values, rates = super().complete_known(given), self.model.chain.rates
+        if rates and not rates.predictor:
+            values[rates.name] = generator_of(values[rates.name])
+        return values
 
     def checks(self, unit: str | None = None) -> Checks[BoundSequences]:
         unit = unit or ("sequence" if len(self.rows.lengths) >= FEWEST_SEQUENCES else "step")

@@ -4,7 +4,8 @@
     state[t + 1]        ~ Categorical(transition(x[t])[state[t]])
     y[t, channel]       ~ family[channel](arguments(x[t])[state[t]])
 
-With covariates, ``initial`` and each row of ``transition`` are softmax functions of them.
+With covariates, ``initial`` and each row of ``transition`` are softmax functions of them. In
+continuous time, ``transition`` is the exponential of the rates times the gap to the next row.
 """
 
 import math
@@ -49,6 +50,9 @@ def enumerated_program(data: PreparedSequences) -> None:
         matrices = chain.log_matrices(values, parameters, step.covariates)
         logits = jnp.where(step.is_first, initial, matrices[jnp.arange(len(matrices)), previous])
         with numpyro.plate("sequence", panel.n_sequences):
+            if chain.has_exact:
+                # The density of an exact entry, or the chance that none came, whatever the state.
+                numpyro.factor("entry", _not_tiny(jax.nn.logsumexp(logits, -1)))
             return numpyro.sample("state", _categorical(logits), infer={"enumerate": "parallel"})
 
     def emission(i: int, state: Array, step: Steps) -> None:
@@ -56,9 +60,13 @@ def enumerated_program(data: PreparedSequences) -> None:
             data.channels[i].observe(state, values, parameters, step.channels[i])
 
     def known(state: Array, step: Steps) -> None:
-        certain = _categorical(factors.log_known(initial.shape[-1])[state])
-        with numpyro.plate("sequence", panel.n_sequences), handlers.mask(mask=step.known >= 0):
-            numpyro.sample("known", certain, obs=jnp.maximum(step.known, 0))
+        table, n_states = factors.log_known(data), initial.shape[-1]
+        with numpyro.plate("sequence", panel.n_sequences):
+            with handlers.mask(mask=step.known < n_states):
+                numpyro.sample("known", _categorical(table[state]), obs=step.known % n_states)
+            if len(table) > n_states + 1:
+                with handlers.mask(mask=step.known > n_states):
+                    numpyro.factor("censored", _not_tiny(table[step.known, state]))
 
     emissions: list[Callable[[Array, Steps], None]] = [
         partial(emission, i) for i in range(len(data.channels))
@@ -67,10 +75,13 @@ def enumerated_program(data: PreparedSequences) -> None:
     markov_scan("state", transition, emissions, jnp.zeros(panel.n_sequences, int), panel.steps)
 
 
-def _categorical(log_probabilities: Array) -> dist.Distribution:
+def _not_tiny(log_probabilities: Array) -> Array:
     """Zeros become about 1e-102, since enumeration's gradient is NaN at an exact zero."""
-    least = smallest_scalable(log_probabilities.dtype)
-    return dist.Categorical(logits=jnp.maximum(log_probabilities, least))
+    return jnp.maximum(log_probabilities, smallest_scalable(log_probabilities.dtype))
+
+
+def _categorical(log_probabilities: Array) -> dist.Distribution:
+    return dist.Categorical(logits=_not_tiny(log_probabilities))
 
 
 def _panel_of(data: PreparedSequences) -> Panel:

@@ -1,5 +1,6 @@
 """Draw observations given states, feeding them back where a channel depends on its own past."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -39,7 +40,7 @@ def draw(
                 channel.arguments_under(state, values, data.parameters, rows), channel_key
             ).T
         )
-    return jnp.concatenate(drawn)
+    return jnp.concatenate(drawn) if drawn else jnp.zeros((0, len(state)))
 
 
 def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None:
@@ -70,9 +71,12 @@ def emit(
 def simulate(
     values: Values, data: PreparedSequences, key: Array
 ) -> tuple[Array, Float[Array, "column step lane"]]:
-    """A path and its observations, for the sequences and covariates of ``data``."""
-    path_key, key = jax.random.split(key)
-    path = states.prior_path(factors.chain_of(values, data, observed=False), path_key)
+    """A path and its observations, given the covariates and any exact entries of ``data``."""
+    (path_key, key), chain = jax.random.split(key), factors.chain_of(values, data, observed=False)
+    if data.transition.has_exact:
+        path = states.draw_path(replace(chain, weights=None), path_key).cells
+    else:
+        path = states.prior_path(chain, path_key)
     return path, along(path, values, data, key)
 
 

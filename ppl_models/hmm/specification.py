@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from ppl_models.core.errors import DataError, listed, require_count, require_known
+from ppl_models.core.errors import DataError, listed, require_count, require_known, require_room
 from ppl_models.core.frozen import Fields
+from ppl_models.core.parameters import Layout
 from ppl_models.core.parameters.priors import Prior
+from ppl_models.hmm.continuous import rates
+from ppl_models.hmm.continuous.timescale import UNITS
+from ppl_models.hmm.data.known import named
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
 from ppl_models.inference.ordering import OrderBy
 from ppl_models.observations.channel import Channel
@@ -34,6 +39,9 @@ class MarkovSpecification(ChannelSpecification):
     transition: str | None = None
     sequence: Key = None
     order: Hashable = None
+    time: Hashable = None
+    time_unit: str | None = None
+    exact: Hashable | Sequence[Hashable] = None
     gaps: str | None = None
     known: Hashable = None
     weights: Hashable = None
@@ -51,6 +59,8 @@ class MarkovSpecification(ChannelSpecification):
         if isinstance(sequence := given.get("sequence"), list | tuple):
             names = list(dict.fromkeys(sequence))
             kept["sequence"] = names if len(names) > 1 else [*names, None][0]
+        if isinstance(exact := given.get("exact"), Iterable) and not isinstance(exact, str | tuple):
+            kept["exact"] = tuple(exact)
         return kept
 
     def __post_init__(self) -> None:
@@ -62,11 +72,19 @@ class MarkovSpecification(ChannelSpecification):
                 f"The names of the states must differ, but are {listed(self.state_labels)}."
             )
         self._check_roles()
-        self._check_emissions()
+        self._check_time()
+        if self.emissions:
+            self._check_emissions()
+        elif self.known is None:
+            raise DataError(
+                "emissions must map at least one column to a family, as in {'y': 'normal'}. If the "
+                "states themselves are observed, name their column in known=."
+            )
         self._check_formulas()
 
     def _check_roles(self) -> None:
         roles = [("order", self.order), ("known", self.known), ("weights", self.weights)]
+        roles.append(("time", self.time))
         for role, name in [*roles, *(("sequence", name) for name in self.key_columns)]:
             if name is not None and not columns.is_name(name):
                 several = ", or a list of names" * (role == "sequence")
@@ -79,16 +97,35 @@ class MarkovSpecification(ChannelSpecification):
         if self.gaps == "missing" and self.order is None:
             raise DataError("gaps='missing' needs order=, the column in which to look for holes.")
 
+    def _check_time(self) -> None:
+        if self.time is None:
+            needing = {"exact=": self.exact, "time_unit=": self.time_unit}
+            for name in (name for name, value in needing.items() if value is not None):
+                raise DataError(f"{name} needs time=, the column of each row's time.")
+            return
+        for name, value in {"order=": self.order, "gaps=": self.gaps}.items():
+            if value is not None:
+                raise DataError(f"time= sorts the rows and measures their gaps. Leave {name} out.")
+        if self.time_unit is not None:
+            require_known("time_unit", self.time_unit, UNITS)
+        require_room(
+            "With time=, the number of states", self.n_states, rates.MAX_STATES, "Use fewer."
+        )
+        if not isinstance(self.fixed, Mapping):
+            raise DataError(
+                "fixed must map parameter names to values, with NaN for the free entries."
+            )
+
     def _check_formulas(self) -> None:
         pooled_vectors = (p for p in self.predictors if p.has_effects and len(p.dims) > 1)
-        for stem in {p.stem for p in pooled_vectors} - {"transition"} | {"initial"}:
+        for stem in {p.stem for p in pooled_vectors} - {self._moves_name} | {"initial"}:
             if stem in self.formulas and self.formulas[stem].subject:
                 raise DataError(
                     f"{stem!r} takes no random intercept; transitions and single numbers do."
                 )
         symbolic = [c.columns[0] for c in self.channels if c.family.is_symbolic]
         for stem, formula in self.formulas.items():
-            if formula.lags and stem in ("initial", "transition"):
+            if formula.lags and stem in ("initial", self._moves_name):
                 raise DataError(
                     "lag() is for emissions. A row's own covariates already drive the next step."
                 )
@@ -104,7 +141,7 @@ class MarkovSpecification(ChannelSpecification):
         return len(self.states) if isinstance(self.states, tuple) else cast(int, self.states)
 
     @property
-    def parts(self) -> tuple[LabelProbabilities | Channel, ...]:
+    def parts(self) -> tuple[LabelProbabilities | rates.Rates | Channel, ...]:
         """All that has parameters: the first state, the moves and each channel."""
         return (*self.chain.estimated, *self.channels)
 
@@ -113,8 +150,36 @@ class MarkovSpecification(ChannelSpecification):
         return self.n_clusters * self._n_own_states
 
     @property
-    def state_labels(self) -> tuple[Hashable, ...]:
+    def own_state_labels(self) -> tuple[Hashable, ...]:
+        """The names of the states of one cluster."""
         return self.states if isinstance(self.states, tuple) else tuple(range(self._n_own_states))
+
+    @property
+    def state_labels(self) -> tuple[Hashable, ...]:
+        return self.own_state_labels
+
+    @cached_property
+    def exact_states(self) -> tuple[int, ...]:
+        """The positions of the states whose entries are seen exactly."""
+        if self.exact is None:
+            return ()
+        labels, chosen = self.state_labels, np.zeros(self.n_states, bool)
+        is_several = isinstance(self.exact, tuple) and self.exact not in labels
+        for name in cast(tuple[Hashable, ...], self.exact) if is_several else (self.exact,):
+            if isinstance(name, bool) or not (own := named(name, labels, self.n_clusters)).any():
+                raise DataError(f"exact= takes states, out of {listed(labels)}, and not {name!r}.")
+            chosen |= own
+        return tuple(np.flatnonzero(chosen).tolist())
+
+    @property
+    def _moves_name(self) -> str:
+        return "transition" if self.time is None else "rate"
+
+    def _moves_in(self, fixed: Mapping[str, ArrayLike]) -> np.ndarray:
+        """The transition probabilities or the rates among ``fixed``, with NaN for the free ones."""
+        name = self._moves_name
+        layout = Layout({name: MOVE_DIMS}, dict.fromkeys(MOVE_DIMS, self.state_labels))
+        return layout.array(name, fixed.get(name, np.nan))
 
     @property
     def all_fixed(self) -> Mapping[str, ArrayLike]:
@@ -129,7 +194,15 @@ class MarkovSpecification(ChannelSpecification):
             return Logit(name, dims, has_effects=self.formulas[name].subject is not None)
 
         initial = None if self.initial == "stationary" else probabilities("initial", INITIAL_DIMS)
-        return Transition(initial, probabilities("transition", MOVE_DIMS))
+        if self.time is None:
+            return Transition(initial, probabilities("transition", MOVE_DIMS))
+        return Transition(initial, self._rates())
+
+    def _rates(self) -> rates.Rates:
+        name, formula = self._moves_name, self.formulas.get(self._moves_name)
+        moves = rates.allowed_moves(name, self._moves_in(self.all_fixed), has_formula=bool(formula))
+        predictor = formula and Predictor(name, MOVE_DIMS, 1, formula.subject is not None)
+        return rates.Rates(name, MOVE_DIMS, self.n_states, moves, self.exact_states, predictor)
 
     @cached_property
     def predictors(self) -> list[Predictor]:
@@ -139,9 +212,9 @@ class MarkovSpecification(ChannelSpecification):
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
-        """By stem: ``initial``, ``transition`` or ``<column>_<argument>``."""
+        """By stem: ``initial``, ``transition`` or ``rate``, and ``<column>_<argument>``."""
         initial = None if self.initial == "stationary" else self.initial
-        texts = {"initial": initial, "transition": self.transition}
+        texts = {"initial": initial, self._moves_name: self.transition}
         of_chain = {stem: parse(text) for stem, text in texts.items() if text is not None}
         return of_chain | self.emission_formulas
 
@@ -157,20 +230,33 @@ class MarkovSpecification(ChannelSpecification):
         """The columns that tell sequences apart."""
         return key_names(self.sequence)
 
+    @property
+    def sorted_by(self) -> Hashable:
+        """The column that puts a sequence's rows in order, if there is one."""
+        return self.order if self.time is None else self.time
+
+    @property
+    def response_columns(self) -> list[Hashable]:
+        """What the model explains: the observed columns or, if there are none, the states."""
+        return self.observed_columns or [self.known]
+
     @cached_property
     def columns(self) -> list[Hashable]:
         """Every column that new data must have."""
-        keys = (name for name in (*self.key_columns, self.order) if name is not None)
-        return list(dict.fromkeys([*keys, *self.modelled_columns]))
+        keys = (name for name in (*self.key_columns, self.sorted_by) if name is not None)
+        return list(dict.fromkeys([*keys, *self.response_columns, *self.modelled_columns]))
 
     @property
     def feeds_forward(self) -> bool:
-        """Whether later rows read a row's observed values, as lags or to drive the transition."""
+        """Whether later rows read a row's observed values, as lags or to drive the transition.
+
+        An exact entry counts too, as it decides when its own row comes and whether another does.
+        """
         formulas = self.formulas
         read_later = {source for each in formulas.values() for source, _ in each.lags.values()}
-        if "transition" in formulas:
-            read_later.update(formulas["transition"].columns)
-        return not read_later.isdisjoint(self.observed_columns)
+        if self._moves_name in formulas:
+            read_later.update(formulas[self._moves_name].columns)
+        return bool(self.exact_states) or not read_later.isdisjoint(self.response_columns)
 
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""

@@ -1,7 +1,7 @@
 """How the hidden state begins and moves."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +11,16 @@ from jaxtyping import Bool, Float
 from ppl_models.core.arrays import namespace, safe_log
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.hmm.continuous.rates import Rates
+from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import LabelProbabilities
 
 INITIAL_DIMS, MOVE_DIMS = ("state",), ("from_state", "to_state")
 STATE_DIMS = (*INITIAL_DIMS, *MOVE_DIMS)
+
+# What a step's matrix depends on: covariates, or in continuous time a span.
+type MoveRows = DesignRows | Spans
 
 
 def stationary(
@@ -30,6 +35,12 @@ def stationary(
     return xp.maximum(xp.linalg.solve(system, xp.ones_like(system[..., :1]))[..., 0], 0)
 
 
+def uniformised(generator: Float[Numbers, "... state state"]) -> Float[Numbers, "... state state"]:
+    """A transition matrix with the same stationary distributions as ``generator``."""
+    xp, fastest = namespace(generator), -generator.min((-2, -1), keepdims=True)
+    return np.eye(generator.shape[-1]) + generator / xp.where(fastest > 0, 2 * fastest, 1)
+
+
 @dataclass(frozen=True)
 class Transition:
     """The distribution of the first state, and of each state given the one before.
@@ -39,22 +50,44 @@ class Transition:
     """
 
     initial: LabelProbabilities | None
-    moves: LabelProbabilities
+    moves: LabelProbabilities | Rates
 
     @property
-    def estimated(self) -> tuple[LabelProbabilities, ...]:
+    def rates(self) -> Rates | None:
+        """The `moves`, if time is continuous."""
+        return self.moves if isinstance(self.moves, Rates) else None
+
+    @property
+    def has_exact(self) -> bool:
+        """Whether entries are seen exactly. A step's matrix then depends on what its row shows."""
+        return bool(self.rates and self.rates.exact)
+
+    def scaled_to(self, typical_gap: float) -> "Transition":
+        """With the weak priors and the starts of any rates suited to rows so far apart."""
+        rates = self.rates
+        return replace(self, moves=replace(rates, typical_gap=typical_gap)) if rates else self
+
+    @property
+    def estimated(self) -> tuple[LabelProbabilities | Rates, ...]:
         """Those of the two that have parameters."""
         return (self.moves,) if self.initial is None else (self.initial, self.moves)
 
     def log_matrices(
-        self, values: Values, parameters: Mapping[str, Parameter], rows: DesignRows | None
+        self, values: Values, parameters: Mapping[str, Parameter], rows: MoveRows | None
     ) -> Float[Array, "#row state state"]:
         """The log transition matrix at each of the ``rows``, or the one that serves all."""
+        if isinstance(self.moves, Rates):
+            assert isinstance(rows, Spans)
+            return self.moves.log_probabilities(values, parameters, rows)
+        assert not isinstance(rows, Spans)
         return self.moves.log_probabilities(values, parameters, rows)
 
     def log_initial(
         self, values: Values, parameters: Mapping[str, Parameter], rows: DesignRows | None
     ) -> Float[Array, "#row state"]:
+        if self.initial is None and self.rates:
+            generators = self.rates.generators(values, parameters, rows)
+            return safe_log(stationary(uniformised(generators)))
         if self.initial is None:
             return safe_log(stationary(jnp.exp(self.log_matrices(values, parameters, rows))))
         return self.initial.log_probabilities(values, parameters, rows)

@@ -32,7 +32,8 @@ class Permutations:
 
     ``sort_keys`` gives ``[key, label]`` numbers by which to order the labels, the first key
     deciding. ``custom`` names the parameters whose priors may tell labels apart, and ``names``
-    are the labels as users see them. The data itself names the ``pinned`` ones.
+    are the labels as users see them. The data itself names the ``pinned`` ones, and some
+    ``sets``, within which labels must stay.
     """
 
     parameters: Mapping[str, Parameter]
@@ -42,6 +43,7 @@ class Permutations:
     custom: tuple[str, ...] = ()
     names: tuple[Hashable, ...] = ()
     pinned: tuple[int, ...] = ()
+    sets: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def along(
@@ -89,6 +91,8 @@ class Permutations:
             if not self.parameters[name].varies.all()
         }
         kept = (orders[:, self.pinned] == self.pinned).all(1)
+        for members in self.sets:
+            kept &= np.isin(orders[:, members], members).all(1)
         for i in range(0, len(orders) if fixed else 0, 64):
             for name, moved in permuted(fixed, orders[i : i + 64]).items():
                 same = self.parameters[name].same(moved, fixed[name], 1e-12)
@@ -122,7 +126,7 @@ class Permutations:
     @functools.cached_property
     def classes(self) -> Int[np.ndarray, " label"]:
         """For each label, the lowest one with which it can be exchanged."""
-        if not (self.custom or self.pinned) and all(
+        if not (self.custom or self.pinned or self.sets) and all(
             self.parameters[name].varies.all() for name in self.axes
         ):
             return np.zeros(self.n_labels, int)

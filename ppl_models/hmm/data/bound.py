@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from ppl_models.core.arrays import bucket
 from ppl_models.core.errors import require_room, warn
@@ -16,10 +16,11 @@ from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.execution import hardware
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import kernel, programs
+from ppl_models.hmm.continuous import entries
 from ppl_models.hmm.data import gaps
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
-from ppl_models.hmm.data.reading import read_frame, with_steps
+from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
 from ppl_models.hmm.data.rows import SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.parameterisation import Parameterisation
@@ -53,8 +54,8 @@ class BoundSequences(BoundModel):
         if data is None:
             return cls(model, without_data(model, tables), None)
         source = read_frame(model, data, training=True)
-        sequences = Sequences.of(source, model.sequence, model.order)
-        clock = gaps.clock_of(sequences, model.gaps)
+        sequences = sequences_of(model, source)
+        clock = gaps.clock_of(sequences, model.gaps) if model.time is None else None
         sequences = with_steps(model, source, sequences, clock)
         bound = cls(model, Reader(model, source, sequences).learn(tables, clock), source)
         bound.sequences = sequences
@@ -62,7 +63,7 @@ class BoundSequences(BoundModel):
 
     def on(self, data: Any) -> Self:
         bound = self.on_partition(data)
-        if self.model.gaps is None:
+        if self.model.gaps is None and self.model.time is None:
             found = gaps.findings(gaps.clock_of(bound.sequences, None), self.model.order)
             if found and found[0].serious:
                 warn(str(found[0]))
@@ -91,6 +92,8 @@ class BoundSequences(BoundModel):
         """The same model and data, with the observations at some sorted positions missing."""
         other = self.on_rows(self.training_data, self.sequences)
         other.rows = self.rows.hiding(hidden, self.model.n_states)
+        if (rates := self.model.chain.rates) and rates.exact:
+            other.rows = entries.with_watching(other.rows, rates)
         return other
 
     @property
@@ -116,8 +119,7 @@ class BoundSequences(BoundModel):
     @cached_property
     def sequences(self) -> Sequences:
         model, frame = self.model, self.training_data
-        sequences = Sequences.of(frame, model.sequence, model.order)
-        return with_steps(model, frame, sequences, self.encoding.clock)
+        return with_steps(model, frame, sequences_of(model, frame), self.encoding.clock)
 
     @property
     def reader(self) -> Reader:
@@ -129,13 +131,23 @@ class BoundSequences(BoundModel):
         require_room("Steps x states", len(self.sequences.rows) * n_states, MAX_CELLS, _SMALLER)
         rows = self.reader.read(self.encoding)
         size = rows.moves.n_distinct * n_states**2 if rows.moves else 0
-        require_room("Distinct covariate rows x states^2", size, MAX_TRANSITION_CELLS, _SMALLER)
+        kinds = "gaps and covariate rows" if self.model.chain.rates else "covariate rows"
+        require_room(f"Distinct {kinds} x states^2", size, MAX_TRANSITION_CELLS, _SMALLER)
         return rows
 
     @cached_property
     def observed(self) -> Bool[np.ndarray, " position"]:
-        """Which sorted positions have a value in any channel."""
-        return ~np.isnan(self.rows.y).all(0)
+        """Which sorted positions have a value in any channel or, without channels, a state."""
+        if self.channels or self.rows.known is None:
+            return ~np.isnan(self.rows.y).all(0)
+        return self.rows.known != self.model.n_states
+
+    @property
+    def responses(self) -> Float[np.ndarray, "column position"]:
+        """The model's ``response_columns``. A state is its position, and is missing if censored."""
+        if self.channels or (known := self.rows.known) is None:
+            return self.rows.y
+        return np.where(known < self.model.n_states, known, np.nan)[None]
 
     @cached_property
     def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
@@ -159,6 +171,8 @@ class BoundSequences(BoundModel):
         """About how many numbers a pass stores: its messages, and more for each table's rows."""
         rows, n_states = self.rows, self.model.n_states
         distinct = rows.moves.n_distinct * n_states if rows.moves else 0
+        # A matrix exponential keeps many matrices for its gradient.
+        distinct *= 8 if self.model.chain.rates else 1
         distinct += sum(
             rows.n_rows
             for channel in self.channels

@@ -13,6 +13,11 @@ import pandas as pd
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, plain
 from ppl_models.execution.parts import Parts
+from ppl_models.hmm.continuous import entries
+from ppl_models.hmm.continuous.rates import Rates
+from ppl_models.hmm.continuous.spans import Spans
+from ppl_models.hmm.continuous.timescale import Timescale
+from ppl_models.hmm.data.known import KnownStates
 from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
@@ -30,7 +35,7 @@ from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.terms import Formula
 from ppl_models.tables import columns, labels
-from ppl_models.tables.times import Clock
+from ppl_models.tables.times import Clock, Intervals
 
 
 @storable("hmm_encoding")
@@ -39,7 +44,8 @@ class SequenceEncoding:
     """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones.
 
     ``clock`` is the usual step of the ``order`` column, and ``given`` names the parameters that
-    were fixed or known.
+    were fixed or known. ``censored`` are the sets of states among the known ones. ``timescale``
+    and ``markers`` are for continuous time.
     """
 
     profiles: tuple[Profile, ...]
@@ -48,10 +54,19 @@ class SequenceEncoding:
     pinned: tuple[int, ...] = ()
     clock: Clock | None = None
     given: tuple[str, ...] = ()
+    censored: tuple[tuple[int, ...], ...] = ()
+    timescale: Timescale | None = None
+    markers: tuple[entries.Marker, ...] = ()
 
 
 def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> SequenceEncoding:
-    return SequenceEncoding(*assumed_without_data(model, tables))
+    profiles, designs = assumed_without_data(model, tables)
+    return SequenceEncoding(
+        profiles,
+        designs,
+        timescale=None if model.time is None else Timescale(model.time_unit),
+        markers=entries.markers_of(model, profiles, tables),
+    )
 
 
 def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
@@ -88,8 +103,19 @@ class Reader:
                 raise no_rows_with_lags(formula, int(self.sequences.lengths.max()))
             designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
         subjects = () if model.subject is None else subjects_in(frame[model.subject])
+        timescale = None
+        if model.time is not None:
+            timescale = Timescale.learn(Parts([self.sequences.intervals()]), model.time_unit)
         return SequenceEncoding(
-            tuple(profiles), designs, subjects, self.pinned(), clock, tuple(tables)
+            tuple(profiles),
+            designs,
+            subjects,
+            self.known.pinned if self.known else (),
+            clock,
+            tuple(tables),
+            self.known.sets if self.known else (),
+            timescale,
+            entries.markers_of(model, profiles, tables),
         )
 
     def by_step(self, positions: np.ndarray | slice = slice(None)) -> pd.DataFrame:
@@ -100,10 +126,6 @@ class Reader:
             for name in {*model.observed_columns, model.known}.intersection(frame.columns):
                 frame[name] = frame[name].where(sequences.has_row[positions]).array
         return frame
-
-    def pinned(self) -> tuple[int, ...]:
-        """The states that occur among the known ones."""
-        return () if (known := self.known) is None else tuple(np.unique(known[known >= 0]).tolist())
 
     def read(self, encoding: SequenceEncoding) -> SortedRows:
         model, sequences, designs = self.model, self.sequences, encoding.designs
@@ -123,30 +145,62 @@ class Reader:
             return Covariates.of(DesignRows(terms, subject[rows]))
 
         initial = moves = None
-        if "transition" in designs:
-            moves = covariates("transition", sequences.leaving)
+        if (name := model.chain.moves.name) in designs:
+            moves = covariates(name, sequences.leaving)
         # A stationary start is that of the first row's transitions.
-        if (stem := "initial" if model.chain.initial else "transition") in designs:
+        if (stem := "initial" if model.chain.initial else name) in designs:
             self._check_initial()
             initial = covariates(stem, sequences.rows[sequences.starts])
-        known = (
-            None
-            if self.known is None
-            else sequences.sort_observed(
-                np.where(self.known < 0, model.n_states, self.known), model.n_states
-            )
+        known = self.known and self.known._replace(
+            codes=sequences.sort_observed(self.known.codes, model.n_states)
         )
         parts = [sequences.sort_observed(y).T for y, _ in observed]
+        parts = parts or [np.zeros((0, len(sequences.rows)))]
         y = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return SortedRows(
+        if rates := model.chain.rates:
+            moves = self._spans(encoding, moves)
+            known = self._with_entries(known, encoding, y, rates) if rates.exact else known
+        rows = SortedRows(
             sequences.lengths,
             y,
             tuple(table for _, table in observed),
             initial,
             moves,
-            known,
+            known and known.codes,
             self._weights(),
+            known and known.censored,
         )
+        return entries.with_watching(rows, rates) if rates and rates.exact else rows
+
+    def _spans(
+        self, encoding: SequenceEncoding, covariates: Covariates[DesignRows] | None
+    ) -> Covariates[Spans]:
+        """From each row to the next of its sequence, with the ``covariates`` of the first."""
+        sequences, column, timescale = (
+            self.sequences,
+            self.frame[self.model.time],
+            encoding.timescale,
+        )
+        assert timescale is not None
+        after = sequences.rows[sequences.continues]
+        lengths = timescale.gaps(Intervals(timescale.read(column), sequences.leaving, after))
+        goes_back = np.zeros(len(column), bool)
+        goes_back[after] = lengths < 0
+        columns.refuse_rows(column, goes_back, "goes back in time", "Correct it.")
+        rows, never = covariates and covariates.distinct.take(covariates.codes), lengths < 0
+        return entries.distinct_spans(Spans(lengths, rows, never, never), by_watching=False)
+
+    def _with_entries(
+        self, known: KnownStates | None, encoding: SequenceEncoding, y: np.ndarray, rates: Rates
+    ) -> KnownStates:
+        """The known states, with what the observations show of the exact ones."""
+        model, index = self.model, self.frame.index
+        known = known or KnownStates.nothing(y.shape[1], model.n_states)
+        known = entries.with_markers(known, model, encoding.markers, y, rates) if len(y) else known
+        entries.refuse_rows_after_death(
+            known, ~np.isnan(y).all(0), rates, self.sequences, index, model.state_labels
+        )
+        return known
 
     def _check_initial(self) -> None:
         formula = self.model.formulas.get("initial")
@@ -193,7 +247,7 @@ class Reader:
     def rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
         """The rows on which a formula is evaluated."""
         sequences = self.sequences
-        if stem == "transition":
+        if stem == self.model.chain.moves.name:
             return self.frame.iloc[sequences.leaving]
         if stem == "initial":
             self._check_initial()
@@ -254,10 +308,14 @@ class Reader:
         return picks
 
     @cached_property
-    def known(self) -> np.ndarray | None:
-        if not columns.has(self.frame, self.model.known):
+    def known(self) -> KnownStates | None:
+        """In the frame's own order."""
+        model = self.model
+        if not columns.has(self.frame, model.known):
             return None
-        return labels.codes_of(self.frame[self.model.known], self.model.state_labels)
+        # In a mixture, a bare number could as well be a cluster's.
+        n_clusters = model.n_clusters if isinstance(model.states, tuple) else 1
+        return KnownStates.read(self.frame[model.known], model.state_labels, n_clusters)
 
     def _weights(self) -> np.ndarray | None:
         name = self.model.weights

@@ -14,9 +14,7 @@ from ppl_models.tables.times import TOLERANCE, Clock
 
 MAX_UNOBSERVED = 20_000_000
 
-_IRREGULAR = (
-    "Irregular times call for a continuous-time model (time=), which this version does not have."
-)
+_IRREGULAR = "For irregular times, name the column in time= instead of order=."
 
 
 def clock_of(sequences: Sequences, gaps: str | None) -> Clock | None:

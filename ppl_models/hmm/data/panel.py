@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.rows import SortedRows
+from ppl_models.hmm.transitions import MoveRows
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.regression.predictor import DesignRows
 
@@ -19,11 +21,11 @@ class Steps(NamedTuple):
     """Arrays with the axes ``[step, sequence, ...]``; inside the program's loop, one step of them.
 
     ``covariates`` drive the move into a step. After a sequence's end everything is missing, and
-    ``known`` is -1 wherever the state is not known.
+    ``known`` has the codes of `KnownStates`.
     """
 
     is_first: Bool[np.ndarray, " step"]
-    covariates: DesignRows | None
+    covariates: MoveRows | None
     channels: tuple[ChannelRows, ...]
     known: Int[np.ndarray, "step sequence"]
 
@@ -36,7 +38,7 @@ class Panel(NamedTuple):
 
     @property
     def n_sequences(self) -> int:
-        return self.steps.channels[0].y.shape[1]
+        return self.steps.known.shape[1]
 
 
 def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Panel | None:
@@ -64,10 +66,16 @@ def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Pa
                 lambda part: np.resize(part, (1, *part.shape[1:])), moves.distinct
             )
         )
+    arriving = moves and moves.distinct.take(rows.arriving(moves)[row])
+    if isinstance(arriving, Spans):
+        is_span = ~ended & (step > 0)
+        arriving = arriving._replace(
+            is_watched=arriving.is_watched & is_span, ends_in_exact=arriving.ends_in_exact & is_span
+        )
     steps = Steps(
         step[:, 0] == 0,
-        moves and moves.distinct.take(rows.arriving(moves)[row]),
+        arriving,
         tuple(map(by_step, channels, rows.tables)),
-        np.where(ended | (known[row] == n_states), -1, known[row]),
+        np.where(ended, n_states, known[row]),
     )
     return Panel(rows.initial and rows.initial.distinct.take(rows.initial.codes[sequence]), steps)

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import padded, static
 from ppl_models.core.parameters import Parameter
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.panel import Panel
 from ppl_models.hmm.data.rows import Covariates, SortedRows
 from ppl_models.hmm.kernel import Grid, Lanes
 from ppl_models.hmm.specification import MarkovSpecification
-from ppl_models.hmm.transitions import Transition
+from ppl_models.hmm.transitions import MoveRows, Transition
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.distinct import Room, distinct_table
 from ppl_models.regression.predictor import DesignRows
@@ -31,6 +32,8 @@ class PreparedSequences:
         For each channel that is not fused, its distinct rows, and each cell's place among them.
     starts
         Each cell's row of ``initial_design``, and one past the last if it starts no sequence.
+    known, known_table
+        The codes and the table of `KnownStates`.
     weight
         Scales the likelihood of a minibatch.
     scalable
@@ -46,7 +49,7 @@ class PreparedSequences:
     codes: tuple[Int[Numbers, "step lane"], ...]
     starts: Int[Numbers, "step lane"]
     initial_design: DesignRows | None
-    moves: Covariates | None
+    moves: Covariates[MoveRows] | None
     known: Int[Numbers, "step lane"] | None
     weights: Float[Numbers, "step lane"] | None
     weight: Float[np.ndarray, ""]
@@ -54,6 +57,7 @@ class PreparedSequences:
     channels: tuple[Channel, ...] = static()
     scalable: bool | None = static(default=None)
     panel: Panel | None = None
+    known_table: Bool[Numbers, "code state"] | None = None
 
 
 def _compact(
@@ -75,8 +79,13 @@ def lay_out(
     """``rows`` on the planned grid, in shapes that all of ``like`` share."""
     (grid, lanes), peers = plan, like or [rows]
 
-    def padded_design(own: Covariates, others: list[Covariates | None]) -> DesignRows:
+    def padded_design[Rows: MoveRows](
+        own: Covariates[Rows], others: list[Covariates[Rows] | None]
+    ) -> Rows:
         size = room(max(1, *(other.n_distinct for other in others if other)))
+        if isinstance(own.distinct, Spans) and own.n_distinct:
+            # A span of no length has zeros in its matrix, which would call for slower arithmetic.
+            return own.distinct.take(padded(np.arange(own.n_distinct), size))
         return jax.tree.map(lambda part: padded(part, size), own.distinct)
 
     initial_design = rows.initial and padded_design(rows.initial, [peer.initial for peer in peers])
@@ -92,6 +101,7 @@ def lay_out(
         (None, None) if table is None else _compact(table, grid, most_rows, room)
         for table in rows.tables
     ]
+    may_scale = model.chain.moves.possible(parameters).all() and not model.chain.has_exact
     return PreparedSequences(
         parameters,
         lanes,
@@ -106,5 +116,6 @@ def lay_out(
         weight=np.ones(()),
         transition=model.chain,
         channels=model.channels,
-        scalable=None if model.chain.moves.possible(parameters).all() else False,
+        scalable=None if may_scale else False,
+        known_table=rows.known_states and rows.known_states.table,
     )

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from ppl_models.hmm.data.known import KnownStates
+from ppl_models.hmm.transitions import MoveRows
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables.distinct import distinct_rows
@@ -21,25 +23,31 @@ def is_fused(channel: Channel) -> bool:
     return channel.is_fused
 
 
-class Covariates(NamedTuple):
-    """The distinct rows of a design, and which one applies where.
+def from_here_on(flags: Bool[np.ndarray, " row"], lengths: np.ndarray) -> Bool[np.ndarray, " row"]:
+    """Whether each sorted row, or a later one of its sequence, has the flag."""
+    total = np.cumsum(flags)
+    return np.repeat(total[np.cumsum(lengths) - 1], lengths) > total - flags
+
+
+class Covariates[Rows: MoveRows](NamedTuple):
+    """The distinct rows of a design, or the distinct spans, and which one applies where.
 
     Probabilities are then computed once per distinct row, however many rows share it.
     """
 
-    distinct: DesignRows
+    distinct: Rows
     codes: Int[np.ndarray, "..."]
 
     @classmethod
-    def of(cls, rows: DesignRows) -> "Covariates":
+    def of(cls, rows: Rows) -> "Covariates[Rows]":
         examples, codes = distinct_rows(jax.tree.leaves(rows))
         return cls(rows.take(examples), codes)
 
     @property
     def n_distinct(self) -> int:
-        return len(self.distinct.terms)
+        return len(self.distinct[0])
 
-    def take(self, chosen: Selection) -> "Covariates":
+    def take(self, chosen: Selection) -> "Covariates[Rows]":
         codes, used = pd.factorize(self.codes[chosen])
         return Covariates(self.distinct.take(used), codes.astype(np.int32))
 
@@ -48,17 +56,24 @@ class SortedRows(NamedTuple):
     """Sequences end to end.
 
     ``initial`` has a code for each sequence, and ``moves`` one for each step after a first.
-    ``tables`` has an entry for each channel, which is None if it `is_fused`. ``known`` is the
-    number of states where the state is unknown.
+    ``tables`` has an entry for each channel, which is None if it `is_fused`. ``known`` and
+    ``censored`` make up the `known_states`.
     """
 
     lengths: Int[np.ndarray, " sequence"]
     y: Float[np.ndarray, "column row"]
     tables: tuple[ChannelRows | None, ...]
-    initial: Covariates | None = None
-    moves: Covariates | None = None
+    initial: Covariates[DesignRows] | None = None
+    moves: Covariates[MoveRows] | None = None
     known: Int[np.ndarray, " row"] | None = None
     weights: Float[np.ndarray, " row"] | None = None
+    censored: Bool[np.ndarray, "set state"] | None = None
+
+    @property
+    def known_states(self) -> KnownStates | None:
+        if self.known is None or self.censored is None:
+            return None
+        return KnownStates(self.known, self.censored)
 
     @property
     def n_rows(self) -> int:
@@ -91,6 +106,7 @@ class SortedRows(NamedTuple):
             self.initial and self.initial.take(sequences),
             self.moves and self.moves.take(moves),
             *(None if part is None else part[rows] for part in (self.known, self.weights)),
+            censored=self.censored,
         )
 
     def hiding(self, hidden: Bool[np.ndarray, " row"], n_states: int) -> "SortedRows":

@@ -40,8 +40,13 @@ class Sequences:
         sequence: Key,
         order: Hashable,
         within: NDArray[np.intp] | None = None,
+        *,
+        ties: bool = False,
     ) -> "Sequences":
-        """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers."""
+        """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers.
+
+        With ``ties``, a sequence may have several rows at one time, which keep their order.
+        """
         keys, times = frame, None if order is None else times_of(frame[order])
         if sequence is None and frame.index.names == LEVELS:
             keys, sequence = frame.index.to_frame(), SEQUENCE_LEVEL
@@ -59,7 +64,7 @@ class Sequences:
         repeated[rows[1:]] = (np.diff(codes[rows]) == 0) & (np.diff(times.values[rows]) == 0)
         where = f" within sequence {plain(ids[codes[repeated.argmax()]])!r}" * (len(ids) > 1)
         remedy = "Remove the duplicate row, or name all that tells sequences apart in sequence=."
-        columns.refuse_rows(frame[order], repeated, f"repeats a value{where}", remedy)
+        columns.refuse_rows(frame[order], repeated & (not ties), f"repeats a value{where}", remedy)
         return cls(rows, np.bincount(codes), ids, times)
 
     @classmethod
@@ -124,6 +129,12 @@ class Sequences:
         values, starts = self.times.values, self.starts
         spans = values[self.rows[starts + self.lengths - 1]] - values[self.rows[starts]]
         return values.dtype.kind != "f" and bool((spans == self.lengths - 1).all())
+
+    def with_last_in_ties(self, is_last: NDArray[np.bool_]) -> "Sequences":
+        """The same sequences, with these of the frame's rows after any others at their time."""
+        assert self.times is not None
+        order = np.lexsort((is_last[self.rows], self.times.values[self.rows], self.owner))
+        return replace(self, rows=self.rows[order])
 
     def stretched(self, n_steps: NDArray[np.intp]) -> "Sequences":
         """The same sequences, were each of their `intervals` so many steps long."""

@@ -16,9 +16,12 @@ from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Values, log_prior
 from ppl_models.execution.parts import added
 from ppl_models.hmm import factors, kernel
+from ppl_models.hmm.continuous.rates import Rates
+from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.regression.logit import rows_last
+from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 
 # The positions of the kernel's factors. Each channel's follows.
@@ -74,7 +77,7 @@ class LogitFactor(NamedTuple):
     ) -> Array:
         (position,) = self.positions
         rows = data.moves.distinct if data.moves and position == _MOVES else data.initial_design
-        assert rows is not None
+        assert isinstance(rows, DesignRows)
         return self.logit.expected_log_likelihood(
             values | changed, data.parameters, rows, counts[position]
         )
@@ -82,6 +85,31 @@ class LogitFactor(NamedTuple):
     def kept(self, counts: Array) -> Array:
         # The last row of the initial table is for the cells that start no sequence.
         return rows_last(counts if self.positions == (_MOVES,) else counts[:-1])
+
+
+class RateFactor(NamedTuple):
+    """The moves in continuous time. ``positions`` include the start if it is stationary."""
+
+    rates: Rates
+    positions: tuple[int, ...]
+
+    @property
+    def names(self) -> tuple[str]:
+        return (self.rates.estimated,)
+
+    def gain(
+        self, changed: Values, values: Values, counts: Counts, data: PreparedSequences
+    ) -> Array:
+        assert data.moves and isinstance(data.moves.distinct, Spans)
+        gain = self.rates.expected_log_likelihood(
+            values | changed, data.parameters, data.moves.distinct, rows_last(counts[_MOVES])
+        )
+        if _STARTS in self.positions:
+            gain += Factors(self.names, (_STARTS,)).gain(changed, values, counts, data)
+        return gain
+
+    def kept(self, counts: Array) -> Array:
+        return counts
 
 
 def _with_stationary_start(name: str) -> Factors:
@@ -93,15 +121,17 @@ def _of_channel(i: int, data: PreparedSequences) -> Factors:
     return Factors(tuple(data.channels[i].names.values()), (_CHANNELS + i,))
 
 
-def regressions(data: PreparedSequences) -> list[Factors | LogitFactor]:
+def regressions(data: PreparedSequences) -> list[Factors | LogitFactor | RateFactor]:
     """The factors whose M-step reads the rows again, those of the chain first."""
     initial, moves = data.transition.initial, data.transition.moves
-    found: list[Factors | LogitFactor] = []
+    found: list[Factors | LogitFactor | RateFactor] = []
     if isinstance(initial, Logit):
         found.append(LogitFactor(initial, (_STARTS,)))
     if isinstance(moves, Logit):
         alone = LogitFactor(moves, (_MOVES,))
         found.append(alone if initial else _with_stationary_start(moves.predictor.coef))
+    if isinstance(moves, Rates) and moves.moves:
+        found.append(RateFactor(moves, (_MOVES,) if initial else (_MOVES, _STARTS)))
     return found + [
         _of_channel(i, data) for i, c in enumerate(data.channels) if not c.has_closed_form
     ]

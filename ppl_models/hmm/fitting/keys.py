@@ -26,6 +26,7 @@ def bind_each(model: MarkovSpecification, data: Any, by: Any) -> dict[Hashable, 
     """
     if (
         model.formulas
+        or model.time is not None
         or model.known is not None
         or model.weights is not None
         or not all(map(is_fused, model.channels))

@@ -17,6 +17,8 @@ from ppl_models.results import channels
 def sort_keys(bound: BoundSequences, values: Values) -> SortKeys:
     """What the model's ``order_by`` names, and then every emission's arguments to break ties."""
     model = bound.model
+    if not model.channels:
+        return np.arange(model.n_states, dtype=float)[None]
     order_by = model.observed_columns[0] if model.order_by is None else model.order_by
     tables = dict(zip(model.channels, bound.rows.tables, strict=True))
     return channels.sort_keys(bound, STATE_DIMS, order_by, tables, model.predictors, values)
@@ -47,6 +49,6 @@ class _Clustered(Permutations):
 
 def within_clusters(labels: Permutations, model: MarkovSpecification) -> Permutations:
     """Where nothing else tells states apart, also let the model's clusters be exchanged."""
-    if model.n_clusters == 1 or labels.custom or labels.pinned or model.fixed:
+    if model.n_clusters == 1 or labels.custom or labels.pinned or labels.sets or model.fixed:
         return labels
     return _Clustered(**arguments(labels), n_clusters=model.n_clusters)

@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.mapping import one_draw, over_draws
+from ppl_models.hmm.continuous.rates import Rates, generator_of
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.fitting.sample import RowSample, cell_log_densities
 from ppl_models.inference.misfits import Rows
@@ -44,10 +45,12 @@ class StateMisfits(RowSample):
 
     def made_rare(self, values: Values, label: int, share: float) -> Values:
         """The other states seldom move to this one."""
-        moves, states = self._bound.model.chain.moves, np.arange(self._n_states)
+        moves, states = self._bound.parameterisation.chain.moves, np.arange(self._n_states)
         odds = np.where((states == label) & (states[:, None] != label), share, 1)
         if moves.predictor:
-            shifts = moves.start(odds, self._bound.encoding.designs)
-            return {name: values[name] + shift for name, shift in shifts.items()}
+            rare, even = (moves.start(x, self._bound.encoding.designs) for x in (odds, odds**0))
+            return {name: values[name] + rare[name] - even[name] for name in rare}
         matrix = values[moves.name] * odds
+        if isinstance(moves, Rates):
+            return {moves.name: generator_of(matrix)}
         return {moves.name: matrix / matrix.sum(1, keepdims=True)}

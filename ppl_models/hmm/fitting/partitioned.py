@@ -7,9 +7,10 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.execution.parts import Parts
+from ppl_models.hmm.continuous.entries import markers_of
+from ppl_models.hmm.continuous.timescale import Timescale
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding
-from ppl_models.hmm.data.reading import read_frame, with_steps
-from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
 from ppl_models.hmm.problem import PILOT, BoundHMM
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.partitioned import design_of, profiles_of
@@ -20,23 +21,22 @@ from ppl_models.tables.times import Clock, Intervals
 
 
 def partitions(model: MarkovSpecification, data: Any, fitted: Any) -> Partitions:
-    frame = as_dask_frame(data, model.observed_columns[0])
+    frame = as_dask_frame(data, model.response_columns[0])
     roles = (name for name in (model.known, model.weights) if name is not None)
     optional = [name for name in roles if not fitted or name in (*frame.columns, frame.index.name)]
     # A new subject's effects are estimated from all of that subject's sequences.
     keys = [model.subject] if model.key_columns and model.subject else model.key_columns
-    return Partitions(frame, [*model.columns, *optional], keys)
+    return Partitions(frame, list(dict.fromkeys([*model.columns, *optional])), keys)
 
 
 def _reader(frame: pd.DataFrame, model: MarkovSpecification, clock: Clock | None) -> Reader:
     frame = read_frame(model, frame, training=True)
-    sequences = Sequences.of(frame, model.sequence, model.order)
-    return Reader(model, frame, with_steps(model, frame, sequences, clock))
+    return Reader(model, frame, with_steps(model, frame, sequences_of(model, frame), clock))
 
 
 def _intervals(frame: pd.DataFrame, model: MarkovSpecification) -> Intervals:
     frame = read_frame(model, frame, training=True)
-    return Sequences.of(frame, model.sequence, model.order).intervals()
+    return sequences_of(model, frame).intervals()
 
 
 def _formula_rows(reader: Reader, stem: str) -> pd.DataFrame:
@@ -51,9 +51,13 @@ def _design(readers: Parts, stem: str, model: MarkovSpecification, n_rows: int) 
     return design_of(model.formulas[stem].plain, rows, n_rows, PILOT)
 
 
-def _sample(reader: Reader, share: float) -> tuple[pd.DataFrame, tuple[int, ...]]:
+def _sample(
+    reader: Reader, share: float
+) -> tuple[pd.DataFrame, tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    """Some of a partition's rows, and the states and the sets of them that it knows."""
     positions = reader.sequences.sample(int(share * len(reader.frame)) + 1)
-    return reader.by_step(positions), reader.pinned()
+    known = reader.known
+    return reader.by_step(positions), known.pinned if known else (), known.sets if known else ()
 
 
 def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
@@ -64,13 +68,24 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
         )
     frames, n_rows = kept_frames(source)
     profiles = profiles_of(model, frames, functools.partial(read_frame, model, training=True))
-    clock = None
+    clock = timescale = None
+    if model.time is not None:
+        timescale = Timescale.learn(frames.derive(_intervals, model), model.time_unit)
     if model.order is not None and model.gaps != "ignore":
         clock = Clock.learn(frames.derive(_intervals, model))
     readers = frames.derive(_reader, model, clock)
     designs = {stem: _design(readers, stem, model, n_rows) for stem in model.formulas}
-    samples, pinned = zip(*readers.map(_sample, PILOT / n_rows), strict=True)
-    encoding = SequenceEncoding(profiles, designs, (), tuple(sorted(set().union(*pinned))), clock)
+    samples, pinned, sets = zip(*readers.map(_sample, PILOT / n_rows), strict=True)
+    encoding = SequenceEncoding(
+        profiles,
+        designs,
+        (),
+        tuple(sorted(set().union(*pinned))),
+        clock,
+        censored=tuple(sorted(set().union(*sets))),
+        timescale=timescale,
+        markers=markers_of(model, profiles, model.fixed),
+    )
     template = BoundHMM(model, encoding, None)
     return Partitioned.of(
         template,

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ppl_models.core.parameters import Values
+from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.data.rows import Covariates
+from ppl_models.hmm.data.rows import Covariates, from_here_on
 from ppl_models.results import channels
 from ppl_models.results.reach import gram, independent_terms
 
@@ -17,21 +18,20 @@ def coverage(bound: BoundSequences) -> Values:
     model, encoding, rows = bound.model, bound.encoding, bound.rows
     counts = np.ones(rows.y.shape[1], bool) if rows.weights is None else rows.weights > 0
     seen = ~np.isnan(rows.y) & counts
-    informs = seen.any(0) | (counts & (rows.known is not None and rows.known < model.n_states))
+    informs = seen.any(0) | (counts & (rows.known is not None and rows.known != model.n_states))
     # A step matters only if something is observed at it, or later in its sequence.
-    ends, total = np.cumsum(rows.lengths), np.cumsum(informs)
-    matters = np.repeat(total[ends - 1], rows.lengths) > total - informs
-    firsts = rows.firsts
+    matters, firsts = from_here_on(informs, rows.lengths), rows.firsts
 
     def chain(covariates: Covariates | None, chosen: np.ndarray) -> np.ndarray:
-        if covariates is None:
+        design = covariates and covariates.distinct
+        design = design.covariates if isinstance(design, Spans) else design
+        if covariates is None or design is None:
             return np.array([[float(chosen.any())]])
-        used = np.unique(covariates.codes[chosen])
-        return gram(covariates.distinct.terms[used])
+        return gram(design.terms[np.unique(covariates.codes[chosen])])
 
     found = {
         "initial": chain(rows.initial, matters[firsts]),
-        "transition": chain(rows.moves, np.delete(matters, firsts)),
+        model.chain.moves.name: chain(rows.moves, np.delete(matters, firsts)),
     }
     for channel, profile, table in zip(model.channels, encoding.profiles, rows.tables, strict=True):
         found |= channels.coverage(channel, profile, rows.y[channel.span], counts, table)
@@ -41,7 +41,7 @@ def coverage(bound: BoundSequences) -> Values:
 def reached(bound: BoundSequences, coverage: Values) -> Values:
     """For each parameter, a mask that has as many entries as the data can determine."""
     model, layout = bound.model, bound.layout
-    moves = bool(coverage["transition"].any())
+    moves = bool(coverage[model.chain.moves.name].any())
     visited = model.chain.reachable(bound.parameters, by_moving=moves)
     along = {"state": visited, "from_state": visited & moves}
     for predictor in model.predictors:
@@ -49,6 +49,6 @@ def reached(bound: BoundSequences, coverage: Values) -> Values:
     if model.chain.initial is None and not moves:
         # Only the stationary distribution is seen, which is worth one row of transitions.
         along["from_state"] = np.arange(model.n_states) == 0
-        along["transition_term"] = independent_terms(coverage["initial"])
+        along[f"{model.chain.moves.name}_term"] = independent_terms(coverage["initial"])
 
     return channels.reached(layout, model.channels, coverage, along)

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.hmm import factors
+from ppl_models.hmm.continuous.rates import closure
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.observations.starts import (
@@ -77,8 +78,8 @@ class RowSample:
         """Emissions fitted to their rows. By default moves are random, and first states equal."""
         bound, rng, n_states = self._bound, self._rng, self._n_states
         if bound.rows.known is not None:
-            owner = agreeing(owner, bound.rows.known[self._chosen], n_states)
-        chain, designs = bound.model.chain, bound.encoding.designs
+            owner = agreeing(owner, bound.rows.known[self._chosen].clip(max=n_states), n_states)
+        chain, designs = bound.parameterisation.chain, bound.encoding.designs
         samples, owned = self._channels(self._chosen), np.eye(n_states)[owner]
         values = fitted_to_owners(samples, owned, self._outlying, bound.parameters, designs, rng)
         if transition is None:
@@ -118,9 +119,7 @@ def _timeline(bound: BoundSequences) -> Int[np.ndarray, " state"] | None:
     reaches = bound.model.chain.moves.possible(bound.parameters)
     if reaches.all() or bound.model.n_clusters > 1:
         return None
-    reaches = reaches | np.eye(len(reaches), dtype=bool)
-    for _ in range(len(reaches).bit_length()):
-        reaches = reaches @ reaches
+    reaches = closure(reaches)
     return None if reaches.all() else np.argsort(reaches.sum(0), kind="stable")
 
 

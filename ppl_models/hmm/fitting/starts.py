@@ -1,6 +1,7 @@
 """Starting values: different ways of sharing a sample of the rows among the states."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float
@@ -8,8 +9,9 @@ from jaxtyping import Float
 from ppl_models.core.kmeans import k_means
 from ppl_models.core.outliers import cluster_apart
 from ppl_models.core.parameters import Values
+from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.fitting.sample import RowSample
-from ppl_models.observations.starts import Owners, subject_levels
+from ppl_models.observations.starts import Owners, completed, subject_levels
 
 # Which start, for a chain without zeros, cuts the sequences into equal slices of time.
 _SLICED = 9
@@ -68,6 +70,33 @@ class StateStarts(RowSample):
             if index % 3
             else np.hstack(views) @ self._rng.standard_normal((2 * here.shape[-1], 2))
         )
+
+
+def starts_from_known(
+    bound: BoundSequences, rng: np.random.Generator, count: int
+) -> Iterator[Values]:
+    """For a model without emissions: the shares of the moves seen, and then values near those."""
+    chain, designs, known = (
+        bound.parameterisation.chain,
+        bound.encoding.designs,
+        bound.rows.known_states,
+    )
+    assert known is not None
+    shares = known.table / known.table.sum(1, keepdims=True).clip(1)
+    before, after = (
+        np.delete(np.roll(known.codes, 1), bound.rows.firsts),
+        np.delete(known.codes, bound.rows.firsts),
+    )
+    pairs = np.bincount(before * len(shares) + after, minlength=len(shares) ** 2)
+    moves = shares.T @ pairs.reshape(len(shares), -1) @ shares + 0.5
+    firsts = shares[known.codes[bound.rows.firsts]].sum(0) + 0.5
+    for index in range(count):
+        # A mixture's clusters would stay alike for ever, were they to start so.
+        blur = float(index > 0 or bound.model.n_clusters > 1)
+        own = moves * rng.lognormal(0, blur, moves.shape)
+        values = chain.moves.start(own / own.sum(1, keepdims=True), designs)
+        values |= chain.initial.start(firsts / firsts.sum(), designs) if chain.initial else {}
+        yield completed(bound.parameters, values)
 
 
 def _k_means(rng: np.random.Generator, iterations: int, points: np.ndarray, count: int) -> Owners:

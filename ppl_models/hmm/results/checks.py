@@ -41,7 +41,7 @@ def _redrawn(
     values, (path_key, emission_key) = draw[0], jax.random.split(random_key(draw[1]))
     beliefs = states.given_earlier_rows if ahead else states.given_other_rows
     path = jax.random.categorical(path_key, beliefs(factors.chain_of(values, data)), axis=1)
-    return simulation.emit(values, data, path, emission_key)
+    return simulation.emit(values, data, path, emission_key) if data.channels else 1.0 * path[None]
 
 
 class _RowReplicates(Checks[BoundSequences]):
@@ -64,11 +64,11 @@ class _RowReplicates(Checks[BoundSequences]):
 
     @cached_property
     def _columns(self) -> list[Float[np.ndarray, " row"]]:
-        return [self.bound.sequences.unsort(y) for y in self.bound.rows.y]
+        return [self.bound.sequences.unsort(y) for y in self.bound.responses]
 
     @cached_property
     def _names(self) -> list[str]:
-        return list(distinct_names(self.bound.model.observed_columns).values())
+        return list(distinct_names(self.bound.model.response_columns).values())
 
     @cached_property
     def rows(self) -> dict[str, Variable]:
@@ -79,6 +79,8 @@ class _RowReplicates(Checks[BoundSequences]):
         }
 
     def _as_reported(self, column: int, y: np.ndarray) -> np.ndarray:
+        if not self.bound.channels:
+            return y if np.isnan(self._columns[column]).any() else y.astype(np.int32)
         pairs = zip(self.bound.channels, self.bound.encoding.profiles, strict=True)
         family, profile = next((c.family, own) for c, own in pairs if column < c.span.stop)
         is_complete = not np.isnan(self._columns[column]).any()
@@ -88,7 +90,7 @@ class _RowReplicates(Checks[BoundSequences]):
         self, draws: Values, seeds: np.ndarray
     ) -> Float[np.ndarray, "row draw column"]:
         return np.where(
-            np.isnan(self.bound.rows.y.T[:, None]),
+            np.isnan(self.bound.responses.T[:, None]),
             np.nan,
             endings.replicate(self.bound, draws, seeds)[1],
         )
@@ -100,7 +102,7 @@ class _RowReplicates(Checks[BoundSequences]):
 
 class SequenceChecks(_RowReplicates):
     """Whole sequences, each described by the first channel: its mean, which for angles is the
-    circular mean, or for symbols its number of changes.
+    circular mean, or for symbols and observed states its number of changes.
     """
 
     unit = "sequence"
@@ -110,22 +112,27 @@ class SequenceChecks(_RowReplicates):
         return np.logical_or.reduceat(self._informative, self.bound.sequences.starts)
 
     @property
+    def _is_symbolic(self) -> bool:
+        return not self.bound.channels or self.bound.channels[0].family.is_symbolic
+
+    @property
     def _name(self) -> str:
-        first = self.bound.channels[0]
-        return f"{first.columns[0]}_{'changes' if first.family.is_symbolic else 'mean'}"
+        return (
+            f"{self.bound.model.response_columns[0]}_{'changes' if self._is_symbolic else 'mean'}"
+        )
 
     def _describe(self, y: Float[np.ndarray, "*draw row"]) -> Float[np.ndarray, "*draw sequence"]:
-        sequences, family = self.bound.sequences, self.bound.channels[0].family
+        sequences = self.bound.sequences
 
         def total(part: np.ndarray) -> np.ndarray:
             return np.add.reduceat(np.nan_to_num(part), sequences.starts, -1, float)[
                 ..., self._kept
             ]
 
-        if family.is_symbolic:
+        if self._is_symbolic:
             changed = (np.abs(np.diff(y, prepend=np.nan)) > 0) & sequences.continues
             return total(changed).astype(np.int32)
-        if family.is_circular:
+        if self.bound.channels[0].family.is_circular:
             return self._as_reported(0, np.arctan2(total(np.sin(y)), total(np.cos(y))))
         return total(y) / np.maximum(total(~np.isnan(y)), 1)
 
@@ -134,7 +141,7 @@ class SequenceChecks(_RowReplicates):
         return {
             self._name: Variable(
                 {"sequence": row_labels(self.bound.sequences.ids)[self._kept]},
-                self._describe(self.bound.rows.y[0]),
+                self._describe(self.bound.responses[0]),
             )
         }
 
@@ -201,7 +208,7 @@ class StepChecks(_RowReplicates):
             static=(self._ahead,),
             then=lambda cells: self._sorted(cells[:, 0])[:, self._positions],
         )
-        missing = np.isnan(self.bound.rows.y[0, self._positions])
+        missing = np.isnan(self.bound.responses[0, self._positions])
         return {self._names[0]: self._as_reported(0, np.where(missing, np.nan, y))}
 
     def without(self, units: np.ndarray) -> BoundSequences:

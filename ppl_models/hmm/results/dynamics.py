@@ -14,6 +14,7 @@ from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.mapping import mean_over_draws, over_draws
 from ppl_models.hmm import transitions
+from ppl_models.hmm.continuous.rates import Rates, generator_of
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.regression.formulas import variables
 from ppl_models.regression.predictor import DesignRows
@@ -31,32 +32,55 @@ def _matrices(
     return jnp.exp(chain.log_matrices(values, parameters, rows))
 
 
-class CovariateRows:
-    """Rows of covariates at which to look at the chain. An unknown subject is a typical one."""
+def _generators(
+    values: Values, rates: Rates, parameters: Mapping[str, Parameter], rows: DesignRows
+) -> Float[Array, "row state state"]:
+    return rates.generators(values, parameters, rows)
 
-    def __init__(self, bound: BoundSequences, newdata: Any) -> None:
-        self._bound, design = bound, bound.encoding.designs.get("transition")
+
+def _initial(
+    values: Values,
+    chain: transitions.Transition,
+    parameters: Mapping[str, Parameter],
+    rows: DesignRows | None,
+) -> Float[Array, "#row state"]:
+    return jnp.exp(chain.log_initial(values, parameters, rows))
+
+
+class CovariateRows:
+    """Rows of covariates at which to look at the chain. An unknown subject is a typical one.
+
+    ``with_initial``, the rows also hold the covariates of the first state.
+    """
+
+    def __init__(self, bound: BoundSequences, newdata: Any, *, with_initial: bool = False) -> None:
+        chain, designs = bound.model.chain, bound.encoding.designs
+        self.bound, design = bound, designs.get(chain.moves.name)
+        self.n_states, self.is_continuous = bound.model.n_states, chain.rates is not None
+        self.has_newdata = newdata is not None
         self._rows: DesignRows | None = None
-        needed = () if design is None else variables(design.formula)
+        needed = covariates_of(bound, with_initial=with_initial)
         if newdata is None and needed:
             raise DataError(
-                f"The transitions depend on {listed(needed)}: pass a DataFrame with the values to "
-                "use."
+                f"The answer depends on {listed(needed)}: pass a DataFrame with the values to use."
             )
         if isinstance(newdata, dict) and not any(map(np.ndim, newdata.values())):
             newdata = pd.DataFrame(newdata, [0])
         frame = pd.DataFrame(index=[0]) if newdata is None else containers.read(newdata)[0]
         self.covariates = columns.select(frame, needed)
         if design is not None:
-            subjects, subject = bound.encoding.subjects, bound.model.formulas["transition"].subject
+            subjects, subject = (
+                bound.encoding.subjects,
+                bound.model.formulas[chain.moves.name].subject,
+            )
             codes = np.full(len(frame), -1)
             if columns.has(frame, subject):
                 codes = labels.positions_in(subjects, columns.select(frame, [subject])[subject])
             self._rows = DesignRows(design.matrix(self.covariates), codes % (len(subjects) + 1))
 
     def matrices(self, draws: Values, *, averaged: bool = False) -> Matrices:
-        """The transition matrix at each row: under each draw, or ``averaged`` over them."""
-        bound, chain = self._bound, self._bound.model.chain
+        """In discrete time, the matrix at each row: under each draw, or ``averaged`` over them."""
+        bound, chain = self.bound, self.bound.model.chain
         if self._rows is None:
             matrices = draws[chain.moves.name]
             matrices = matrices.mean(0, keepdims=True) if averaged else matrices
@@ -65,6 +89,46 @@ class CovariateRows:
         if averaged:
             return mean_over_draws(*arguments, static=(chain,))[None]
         return over_draws(*arguments, static=(chain,))
+
+    def generators(self, draws: Values) -> Matrices:
+        """In continuous time, the rates at each row, with a diagonal that makes rows sum to 0."""
+        bound, rates = self.bound, self.bound.model.chain.moves
+        if self._rows is None:
+            return np.repeat(generator_of(draws[rates.name])[:, None], len(self.covariates), 1)
+        return over_draws(_generators, draws, bound.parameters, self._rows, static=(rates,))
+
+    def initial(self, draws: Values) -> Float[np.ndarray, "draw #row state"]:
+        """The probabilities of the first state. It needs ``with_initial``."""
+        bound, chain = self.bound, self.bound.model.chain
+        design = bound.encoding.designs.get("initial")
+        if chain.initial and design is None:
+            return draws[chain.initial.name][:, None]
+        rows = DesignRows(design.matrix(self.covariates)) if design else self._rows
+        return over_draws(_initial, draws, bound.parameters, rows, static=(chain,))
+
+    def long_run_shares(self, draws: Values) -> Float[np.ndarray, "draw row state"]:
+        """The `stationary` share of time in each state."""
+        if self.is_continuous:
+            return stationary(
+                transitions.uniformised(self.generators(draws)), self.bound.model.n_clusters
+            )
+        return stationary(self.matrices(draws), self.bound.model.n_clusters)
+
+    def mean_stays(self, draws: Values) -> Float[np.ndarray, "draw row state"]:
+        return dwell_times(self.generators(draws) if self.is_continuous else self.matrices(draws))
+
+
+def covariates_of(bound: BoundSequences, *, with_initial: bool = False) -> tuple[str, ...]:
+    """The columns on which the moves depend, and ``with_initial`` the first state."""
+    stems, designs = (
+        (bound.model.chain.moves.name, *["initial"] * with_initial),
+        bound.encoding.designs,
+    )
+    return tuple(
+        dict.fromkeys(
+            name for stem in stems if stem in designs for name in variables(designs[stem].formula)
+        )
+    )
 
 
 def stationary(matrices: Matrices, n_clusters: int) -> Float[np.ndarray, "draw row state"]:
@@ -81,6 +145,6 @@ def stationary(matrices: Matrices, n_clusters: int) -> Float[np.ndarray, "draw r
 
 
 def dwell_times(matrices: Matrices) -> Float[np.ndarray, "draw row state"]:
-    """The mean number of steps in a visit, which is geometric; infinite for an absorbing state."""
+    """The mean length of a visit, from probabilities or rates; infinite for an absorbing state."""
     with np.errstate(divide="ignore"):
         return 1 / (matrices * (1 - np.eye(matrices.shape[-1]))).sum(-1)

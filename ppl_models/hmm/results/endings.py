@@ -144,6 +144,9 @@ def ending_alike(bound: BoundSequences, draws: Values, seeds: np.ndarray) -> Sim
 
     Rows that follow an event, as padding does, are missing.
     """
+    if bound.model.chain.has_exact:
+        # The spans themselves say how each sequence ends.
+        return queries.simulate(bound, draws, seeds) if bound.observed.any() else None
     endings, in_ending_state = _find(bound, draws, seeds)
     if not endings:
         return None
@@ -160,10 +163,11 @@ def ending_alike(bound: BoundSequences, draws: Values, seeds: np.ndarray) -> Sim
         symbols[i], ended = (ending, events(ends, ~np.isnan(y))), ended | ends
     given = draws, seeds, endings.states, events(in_ending_state, last)
     paths, cells = over_draws(_simulate_given, given, bound.prepared, symbols)
-    y = grid.to_rows(np.moveaxis(cells, 2, 0))
+    paths = grid.to_rows(paths.swapaxes(0, 1))
+    y = queries.as_responses(paths, grid.to_rows(np.moveaxis(cells, 2, 0)))
     has_ended = np.logical_or.reduceat(ended, bound.sequences.starts, 1)[:, owner]
     is_after = (has_ended & ~(last | before)).T
-    return grid.to_rows(paths.swapaxes(0, 1)), np.where(is_after[..., None], np.nan, y)
+    return paths, np.where(is_after[..., None], np.nan, y)
 
 
 def replicate(bound: BoundSequences, draws: Values, seeds: np.ndarray) -> Simulated:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core import circular
 from ppl_models.core.arrays import random_key
-from ppl_models.core.errors import DataError, listed, plain
+from ppl_models.core.errors import DataError, listed, plain, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
@@ -25,6 +25,7 @@ from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.results import queries
+from ppl_models.hmm.results.occupancy import read_spans
 from ppl_models.tables import columns
 from ppl_models.tables.keys import key_text, with_unified_keys
 from ppl_models.tables.sequences import SEQUENCE_LEVEL, long_frame
@@ -45,18 +46,36 @@ class Future(NamedTuple):
     recent: Float[Any, "lag column sequence"]
 
 
+def steps_ahead(bound: BoundSequences, horizon: int, time: Any) -> Float[np.ndarray, " ahead"]:
+    """How far past a sequence's last row each row of its forecast is."""
+    if time is None:
+        require_room("The horizon", horizon, MAX_SIMULATED // PATHS, "Forecast in parts.")
+        return np.arange(1, horizon + 1)
+    if bound.model.time is None or horizon != 1:
+        raise DataError("time= takes the place of horizon, in a model of continuous time.")
+    spans = np.atleast_1d(read_spans(bound, time))
+    if (np.diff(spans) < 0).any():
+        raise DataError(f"The times of a forecast must be in ascending order, but are {time!r}.")
+    return spans
+
+
 def _future_covariates(
     bound: BoundSequences, future: pd.DataFrame, wanted: list[Hashable], horizon: int
 ) -> pd.DataFrame:
     """Those of the ``wanted`` columns that ``future`` has, with a row per sequence and step."""
     model, ids = bound.model, bound.sequences.ids
     keys = [name for name in model.key_columns if columns.has(future, name)]
-    order = [name for name in (model.order,) if columns.has(future, name)]
+    order = [name for name in (model.sorted_by,) if columns.has(future, name)]
     supplied = [name for name in wanted if columns.has(future, name)]
     # Once any key is given all are needed, and `select` names the one that is not.
     keys = keys and model.key_columns
     future = with_unified_keys(columns.select(future, [*keys, *order, *supplied]), keys)
-    own = Sequences.of(future, model.sequence if keys else None, model.order if order else None)
+    own = Sequences.of(
+        future,
+        model.sequence if keys else None,
+        model.sorted_by if order else None,
+        ties=model.time is not None,
+    )
     places = {key_text(key): i for i, key in enumerate(own.ids)}
     chosen = [places.get(key_text(key), -1) for key in ids] if keys or len(places) > 1 else [0]
     if (own.lengths != horizon).any() or sorted(chosen) != list(range(len(places))):
@@ -68,20 +87,27 @@ def _future_covariates(
 
 
 def _with_future(
-    bound: BoundSequences, horizon: int, future: Any
+    bound: BoundSequences, spans: Float[np.ndarray, " ahead"], future: Any
 ) -> tuple[BoundSequences, pd.Index]:
-    """The data with ``horizon`` unobserved rows after each sequence, and labels for those rows."""
-    model, sequences = bound.model, bound.sequences
+    """The data with unobserved rows these ``spans`` after each sequence, and labels for them."""
+    model, sequences, horizon = bound.model, bound.sequences, len(spans)
+    timescale, spans = bound.encoding.timescale, np.tile(spans, len(sequences.ids))
     past = bound.reader.by_step().reset_index(drop=True)
     lasts = sequences.starts + sequences.lengths - 1
     ahead = past.iloc[np.repeat(lasts, horizon)].reset_index(drop=True)
     ahead[[name for name in (*model.observed_columns, model.known) if name in ahead]] = np.nan
-    keys = {*model.key_columns, model.order, model.subject, *model.observed_columns}
+    keys = {*model.key_columns, model.sorted_by, model.subject, *model.response_columns}
     needed = [name for name in model.columns if name not in keys]
     if future is not None:
-        supplied = _future_covariates(bound, long_frame(future, needed), needed, horizon)
+        wanted = needed if timescale is None else [*needed, model.time]
+        supplied = _future_covariates(bound, long_frame(future, needed), wanted, horizon)
+        if timescale and model.time in supplied:
+            spans = timescale.between(ahead[model.time], supplied.pop(model.time))
         ahead[supplied.columns] = supplied.reset_index(drop=True)
         needed = [name for name in needed if name not in supplied]
+    if timescale:
+        ahead[model.time] = timescale.later(ahead[model.time], spans)
+        past[model.time] = timescale.later(past[model.time], np.zeros(len(past)))
     # A covariate that never changed within a sequence is carried on.
     changing = [
         name for name in needed if (past[name].groupby(sequences.owner).nunique() > 1).any()
@@ -91,7 +117,7 @@ def _with_future(
         or any(
             name in formula.columns
             for stem, formula in model.formulas.items()
-            if stem != "transition"
+            if stem != model.chain.moves.name
             for name in changing
         )
     ):
@@ -108,7 +134,7 @@ def _with_future(
     ids = ids.set_names([None] * ids.nlevels)
     levels = map(ids.get_level_values, range(ids.nlevels))
     index = pd.MultiIndex.from_arrays(
-        [*levels, np.arange(len(ids)) % horizon + 1],
+        [*levels, spans],
         names=[*names, unused("ahead", names)],
     )
     return bound.on_rows(frame, extended), index
@@ -187,19 +213,20 @@ def _one_draw(
 def forecast(
     bound: BoundSequences,
     draws: Values,
-    horizon: int,
+    spans: Float[np.ndarray, " ahead"],
     future: Any,
     prob: float,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
-    count, width = len(bound.sequences.ids), horizon * len(bound.model.observed_columns)
+    horizon, count = len(spans), len(bound.sequences.ids)
+    width = horizon * len(bound.model.response_columns)
     if count * width * PATHS > MAX_SIMULATED:
         raise DataError(
             f"Steps ahead x sequences x columns is {count * width:,}, and the limit is "
             f"{MAX_SIMULATED // PATHS:,}. Forecast in parts."
         )
-    n_paths = MOST_PATHS if count * width <= 100 else PATHS
-    extended, index = _with_future(bound, horizon, future)
+    n_paths = (MOST_PATHS if count * width <= 100 else PATHS) if bound.channels else 1
+    extended, index = _with_future(bound, spans, future)
     together = min(count, hardware.power_below(_AT_A_TIME / width))
     groups = extended.split([*range(0, count, together), count]) if together < count else [extended]
     seeds = rng.integers(2**31, size=(len(groups), count_draws(draws)))
@@ -245,7 +272,7 @@ def _tabulated(
     def by_sequence(array: Float[np.ndarray, "ahead sequence entry"]) -> np.ndarray:
         return array.swapaxes(0, 1).reshape(-1, array.shape[-1]).T
 
-    paths = paths.reshape(-1, *paths.shape[2:]).swapaxes(-1, -2)
+    paths = np.concatenate(paths).swapaxes(-1, -2)
     table: dict[Hashable, np.ndarray] = {}
 
     def add(stem: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:

@@ -26,7 +26,6 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.fitting.em import em_step
 from ppl_models.hmm.kernel import ChainFactors, DenseTerm, states
-from ppl_models.hmm.results.dynamics import CovariateRows
 
 
 def unweighted(values: Values, data: PreparedSequences) -> ChainFactors:
@@ -135,10 +134,9 @@ def trellis(
     scores = np.where(scores < IMPOSSIBLE / 2, -np.inf, scores)
     if len(scores) == 1:
         return scores, np.arange(scores.shape[1])[None]
-    leaving = bound.training_data.iloc[bound.sequences.leaving]
-    moves = CovariateRows(bound, leaving).matrices(one_draw(values))[0]
-    with np.errstate(divide="ignore"):
-        origins = (scores[:-1, :, None] + np.log(moves)).argmax(1)
+    log_moves = over_draws(factors.log_transition, one_draw(values), bound.prepared)[0]
+    log_moves = log_moves[bound.rows.moves.codes] if bound.rows.moves else log_moves
+    origins = (scores[:-1, :, None] + log_moves).argmax(1)
     return scores, np.vstack([np.arange(scores.shape[1]), origins])
 
 
@@ -173,7 +171,27 @@ def simulate(
         paths, y = over_draws(_simulate, (draws, _own(seeds, number)), part.prepared)
         return part.grid.to_rows(paths.swapaxes(0, 1)), part.grid.to_rows(np.moveaxis(y, 2, 0))
 
-    return concatenated(bound.by_part(of))
+    paths, y = concatenated(bound.by_part(of))
+    return paths, as_responses(paths, y)
+
+
+def _along(draw: tuple[Values, Array], path: Array, data: PreparedSequences) -> Array:
+    return simulation.along(path, draw[0], data, random_key(draw[1]))
+
+
+def observations_along(
+    bound: BoundSequences, draw: Values, path: Int[np.ndarray, " row"], seeds: np.ndarray
+) -> Float[np.ndarray, "row column"]:
+    """Observations for a given path under one draw, in sorted order."""
+    cells = over_draws(_along, (draw, seeds), bound.grid.to_cells(path, 0), bound.prepared)[0]
+    return bound.grid.to_rows(cells.swapaxes(0, 1))
+
+
+def as_responses(
+    paths: Int[np.ndarray, "row draw"], y: Float[np.ndarray, "row draw column"]
+) -> Float[np.ndarray, "row draw column"]:
+    """Simulated ``response_columns``: the observations or, if there are none, the states."""
+    return y if y.shape[-1] else paths[..., None].astype(float)
 
 
 def overlap(bound: BoundSequences, values: Values) -> Float[np.ndarray, "state state"]:

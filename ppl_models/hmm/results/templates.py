@@ -11,7 +11,7 @@ from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import endings, queries, subjects
+from ppl_models.hmm.results import endings, histories, queries, subjects
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.tables import columns
 from ppl_models.tables.containers import to_pandas
@@ -23,20 +23,46 @@ def _blank(model: MarkovSpecification, n_sequences: int, length: int) -> pd.Data
     require_count("length", length)
     size = int(n_sequences) * int(length) * len(model.columns)
     require_room("Sequences x length x columns", size, MAX_SIMULATED, "Simulate in parts.")
-    blank = np.full((n_sequences, length, len(model.observed_columns)), np.nan)
+    blank = np.full((n_sequences, length, len(model.response_columns)), np.nan)
     frame = long_frame(
         blank
         if model.sequence is None and n_sequences > 1
         else blank.reshape(n_sequences * length, -1),
-        model.observed_columns,
+        model.response_columns,
     )
     for name, values in (
-        (model.order, np.arange(len(frame)) % length),
+        (model.sorted_by, np.arange(len(frame)) % length),
         *((name, np.arange(len(frame)) // length) for name in reversed(model.key_columns)),
     ):
         if name is not None:
             frame.insert(0, name, values)
     return frame
+
+
+def _unknown(model: MarkovSpecification, frame: pd.DataFrame) -> pd.DataFrame:
+    """``frame`` without its known states, which would contradict a new path."""
+    unknown = frame.drop(columns=[model.known], errors="ignore")
+    if not model.channels:
+        unknown[model.known] = np.nan
+    return unknown
+
+
+def _write_known(
+    model: MarkovSpecification, frame: pd.DataFrame, hidden: pd.Series, path: np.ndarray
+) -> None:
+    """States are known where the frame's were, and wherever the model sees them."""
+    rates, has_column = model.chain.rates, model.known in frame
+    is_known = frame[model.known].notna().to_numpy() if has_column else np.zeros(len(frame), bool)
+    if not model.channels and not is_known.any():
+        is_known = ~is_known
+    if rates and rates.exact:
+        is_known = is_known | rates.is_exact[path]
+        # Nothing is measured at a death.
+        measured = (c for c in model.channels if not c.family.is_symbolic)
+        for name in (name for channel in measured for name in channel.columns):
+            frame[name] = frame[name].mask(rates.is_final[path])
+    if model.known is not None and (has_column or is_known.any()):
+        frame[model.known] = hidden.where(is_known).array
 
 
 def _ending_alike(
@@ -61,7 +87,7 @@ def simulate_like(
     is_fitted: bool,
 ) -> Any:
     """Known parameters owe nothing to the training data, so by default they run freely on it."""
-    model, observed = problem.model, problem.model.observed_columns
+    model, observed = problem.model, problem.model.response_columns
     if (data is not None and length is not None) or (n_sequences != 1 and length is None):
         raise DataError("Pass either data, or length= with n_sequences=.")
     is_like_data = length is None and (is_fitted or data is not None)
@@ -76,13 +102,22 @@ def simulate_like(
         else:
             columns.select(frame, channel.columns)
     draw = take_draws(sample, rng.integers(count_draws(sample), size=1))
-    # Stale known states would contradict the new path.
-    unknown = frame.drop(columns=[model.known], errors="ignore")
-    bound, values = subjects.with_new(problem, unknown, draw, rng.standard_normal)
+    bound, values = subjects.with_new(problem, _unknown(model, frame), draw, rng.standard_normal)
     seeds = rng.integers(2**31, size=1)
     alike = _ending_alike(bound, given, values, seeds) if is_like_data else None
     path, y = (part[:, 0] for part in alike or queries.simulate(bound, values, seeds))
-    if alike:
+    is_rescheduled = model.chain.has_exact and not alike
+    if is_rescheduled:
+        frame, path = histories.with_entries(
+            bound, frame, values, path[bound.sequences.starts], rng
+        )
+        bound = bound.on_partition(_unknown(model, frame))
+        path = bound.sequences.sort(path)
+        y, is_over = (
+            queries.observations_along(bound, values, path, seeds),
+            np.zeros(len(path), bool),
+        )
+    elif alike:
         is_over = np.isnan(y).all(1)
     else:
         is_over = endings.after_the_end(endings.endings_in(problem, draw), bound, path, y)
@@ -91,10 +126,11 @@ def simulate_like(
         for name, drawn in zip(channel.columns, y[:, channel.span].T, strict=True):
             frame[name] = channel.family.write(np.where(is_over, 0, drawn), profile)
     hidden = pd.Series(pd.Index(model.state_labels, tupleize_cols=False).array[path], frame.index)
-    if model.known is not None and model.known in frame:
-        frame[model.known] = hidden.where(frame[model.known].notna().to_numpy())
+    _write_known(model, frame, hidden, path)
     if states:
         frame[unused("hidden_state", frame.columns)] = hidden
+    if is_rescheduled:
+        return frame
     if is_over.any() and not alike and isinstance(data, pd.DataFrame):
         return frame[~is_over]
     for name in observed if is_over.any() else ():
