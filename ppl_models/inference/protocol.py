@@ -182,6 +182,9 @@ class Problem:
         """Turn a user's ``init=`` into complete starting values."""
         raise NotImplementedError
 
+    def refuse_impossible(self, start: Values) -> None:
+        """Raise a `DataError` that names a row which is impossible at ``start``, if one can."""
+
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Starts that might escape from this mode to a better one."""
         return []

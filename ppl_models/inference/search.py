@@ -231,6 +231,7 @@ def search_steps(
         starting_values(problem, rng, n_starts, init), [], _ROUNDS
     )
     if not modes:
+        problem.refuse_impossible(next(iter(starting_values(problem, rng, 1, init))))
         raise DataError(
             "The data is impossible at every starting value. Check fixed= and init= for zeros "
             "that rule it out."

@@ -47,7 +47,7 @@ def require_possible(bound: BoundSequences, evidence: Float[np.ndarray, "step la
             f"{plain(bound.training_data.index[sequences.rows[position]])!r}, which is step "
             f"{sequences.steps[position]} (from 0) of sequence "
             f"{plain(sequences.ids[sequences.owner[position]])!r}. "
-            "Check that row, and the zeros among the probabilities."
+            "Check that row, and the zeros among the probabilities or rates."
         )
 
 
