@@ -116,12 +116,17 @@ class ArrangedMixture(BoundModel):
         return weights + n_determined(fixed)
 
     @cached_property
-    def _quadratic(self) -> bool:
-        """Whether quadratic features are both faster and accurate for these rows."""
+    def has_accurate_features(self) -> bool:
+        """Whether the rows are close enough together for quadratic features."""
         values, encoding = self.training_data.values, self.encoding
         ends = np.stack([np.fmin.reduce(values, 1), np.fmax.reduce(values, 1)])
-        far = np.abs(ends - encoding.center) > _FEATURE_REACH * encoding.local
-        return not far.any() and len(values) <= _FEATURE_COLUMNS.get(self.model.structure, math.inf)
+        return not (np.abs(ends - encoding.center) > _FEATURE_REACH * encoding.local).any()
+
+    @cached_property
+    def _quadratic(self) -> bool:
+        """Whether quadratic features are both faster and accurate for these rows."""
+        most = _FEATURE_COLUMNS.get(self.model.structure, math.inf)
+        return len(self.encoding.columns) <= most and self.has_accurate_features
 
     def _width(self, n_rows: int) -> int:
         size = len(self.encoding.columns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import entr
+from scipy.special import entr, softmax
 
 from ppl_models.core.codec import arguments, storable
 from ppl_models.core.errors import require_known
@@ -20,7 +20,9 @@ from ppl_models.mixture import programs
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.data import MixtureTable, representative
 from ppl_models.mixture.deep.labels import DeepLabels, describe_layer, is_rotatable
+from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.em import em_step, stochastic_em
+from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.labels import CLUSTER_DIMS, Components, plain_moments, sort_keys
 from ppl_models.mixture.results import queries
 from ppl_models.mixture.results.checks import RowChecks
@@ -31,6 +33,8 @@ N_STARTS = 24
 _START_ROWS = 2000
 # With more rows than the first, the default search runs on as many as the second.
 _LARGE, SEARCH_ROWS = 50_000, 20_000
+# The most residuals that are worth computing without a compiled program.
+_HOST_ENTRIES = 2**21
 
 
 @storable("bound_mixture")
@@ -79,12 +83,12 @@ class BoundMixture(ArrangedMixture):
         return len(self.training_data) > _LARGE + 10 * self.n_paths
 
     @cached_property
-    def _start_rows(self) -> MixtureTable:
+    def start_rows(self) -> MixtureTable:
         most = max(_START_ROWS, 10 * self.n_paths)
         return representative(self.training_data, self.encoding, most)
 
     def _start_maker(self, rng: np.random.Generator) -> StartMaker:
-        return StartMaker(self.model, self.parameters, self.encoding, self._start_rows, rng)
+        return StartMaker(self.model, self.parameters, self.encoding, self.start_rows, rng)
 
     def _after_stochastic_em(self, starts: list[Values], rng: np.random.Generator) -> list[Values]:
         data = self.target.data
@@ -143,8 +147,15 @@ class BoundMixture(ArrangedMixture):
 
     def entropy(self, values: Values) -> float:
         """Return the entropy of the first layer's components, which are the clusters."""
-        each = entr(queries.probabilities(self, one_draw(values), 1)).sum(1)
-        return float(self.training_data.counts @ each)
+        table = self.training_data
+        is_plain = not self._deep and table.labels is None and not table.n_missing.any()
+        if is_plain and table.values.size * self.n_paths <= _HOST_ENTRIES:
+            # `select` asks this of every size and structure, and each would compile a program.
+            paths = paths_of(layers_of(values, self.model.structure))
+            probabilities = softmax(forms.exact_form(paths).score(table.values)[0], 0).T
+        else:
+            probabilities = queries.probabilities(self, one_draw(values), 1)
+        return float(table.counts @ entr(probabilities).sum(1))
 
 
 @dataclass

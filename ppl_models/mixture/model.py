@@ -1,12 +1,14 @@
 """The specification of a Gaussian mixture, and what it shares with the deep one."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, listed, require_count, require_known
@@ -22,9 +24,13 @@ from ppl_models.mixture.distribution import require_few_paths
 from ppl_models.mixture.fit import MixtureFit
 from ppl_models.mixture.labels import CLUSTER_DIMS
 from ppl_models.mixture.prepared import MixtureData
+from ppl_models.mixture.selection.fits import outcomes_together
 from ppl_models.observations.multivariate_normal import structures
 from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.results.partitioned import Partitioned
+from ppl_models.tables import containers
+from ppl_models.workflow import comparison
+from ppl_models.workflow.comparison import Selection
 from ppl_models.workflow.model import Model
 
 _STOCHASTIC_ITERATIONS = 100
@@ -141,6 +147,11 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
         return problem
 
 
+def _each(given: Any) -> Sequence[Any]:
+    """One value or several, as a sequence."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def _numbered(labels: tuple[Hashable, ...]) -> bool:
     return set(labels) == set(range(len(labels)))
 
@@ -214,6 +225,84 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
     def require_columns(self, columns: Sequence[Hashable]) -> None:
         super().require_columns(columns)
         structures.require_columns(self.covariance, len(columns))
+
+    @classmethod
+    def select(
+        cls,
+        data: Any,
+        n_components: int | Iterable[int] = range(1, 10),
+        covariance: str | Iterable[str] | None = None,
+        criterion: str | None = None,
+        *,
+        columns: Sequence[Hashable] | None = None,
+        priors: Any = "weak",
+        **options: Any,
+    ) -> Selection:
+        """Choose the size and the covariance structure, as mclust's ``Mclust`` does.
+
+        It is `ppl.select` over every pair, and the table's index is ``(covariance, n_components)``.
+
+        Parameters
+        ----------
+        data
+        n_components : int or list
+        covariance : str or list, optional
+            By default all fourteen of mclust's codes, or for one column ``"E"`` and ``"V"``.
+        criterion, **options
+            As for `ppl.select`.
+        columns, priors
+            As for each model.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> rows = ppl.datasets.simulate_clusters(600, seed=1).data
+        >>> chosen = ppl.GaussianMixture.select(rows, range(1, 5))
+        >>> chosen.best.model.n_components, chosen.table["bic"].unstack().shape
+        (3, (14, 4))
+        """
+        sizes = _each(n_components)
+        for size in sizes:
+            require_count("n_components", size)
+        if covariance is None:
+            inputs = {name: options[name] for name in cls.inputs if name in options}
+            probe = cls(max(sizes, default=1), "diagonal", columns=columns)
+            read = data is not None and probe.problem(containers.to_pandas(data), "em", inputs)
+            is_single = read and len(read.layout.coords["column"]) == 1
+            covariance = structures.ONE_COLUMN_CODES if is_single else structures.CODES
+        models: dict[Hashable, Model[Any]] = {
+            (code, size): cls(size, code, columns=columns, priors=priors)
+            for code, size in itertools.product(_each(covariance), sizes)
+        }
+        chosen = comparison.select(models, data, criterion, **options)
+        names = ["covariance", "n_components"]
+        index = pd.MultiIndex.from_tuples(chosen.table.index, names=names)
+        return chosen._replace(table=chosen.table.set_axis(index))
+
+    def rebind(self, other: Any) -> BoundMixture | None:
+        if not isinstance(other, BoundMixture) or other.model.columns != self.columns:
+            return None
+        table, encoding = other.training_data, other.encoding
+        lacks_correlation = encoding.correlation is None and not self.constraint.is_diagonal
+        if table.labels is not None or lacks_correlation:
+            return None
+        self.require_columns(encoding.columns)
+        components = tuple(range(self.n_components))
+        return BoundMixture(self, replace(encoding, components=components), table)
+
+    @classmethod
+    def fit_together(
+        cls, problems: Mapping[Hashable, Any], criterion: str | None, options: Mapping[str, Any]
+    ) -> dict[Hashable, Any]:
+        fits = {}
+        for name, outcome in outcomes_together(problems, criterion, options).items():
+            bound = problems[name]
+            fits[name] = bound.model._fit_of(bound.model._ready(bound, "em", {}), outcome)
+        return fits
+
+    @property
+    def kind_and_size(self) -> tuple[str, int]:
+        return self.covariance, self.n_components
 
     def weak_priors(self) -> dict[str, str]:
         loc, covariance = WEAK_LOC, f"InverseGamma, {_LEARNT}"

@@ -1,10 +1,10 @@
 """The parameters of a Gaussian mixture: their axes, and their weak priors scaled to the data."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ppl_models.core.arrays import namespace
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import Prior, location_width, normal
@@ -93,12 +93,14 @@ def plain_parameters(
     return {"weights": Simplex.build(*chosen(choices, "weights")), "loc": loc, "covariance": own}
 
 
-def covariance_matrices(values: Values, covariance: str) -> Float[Array, "component column column"]:
+def covariance_matrices(
+    values: Values, covariance: str
+) -> Float[Numbers, "component column column"]:
     """Return a plain mixture's ``covariance`` of any kind as one matrix for each component."""
-    (count, size), given = values["loc"].shape, jnp.asarray(values["covariance"])
+    (count, size), given = values["loc"].shape, values["covariance"]
     if covariance in ("diagonal", "spherical"):
         return given.reshape(count, -1, 1) * np.eye(size)
-    return jnp.broadcast_to(given, (count, size, size))
+    return namespace(given).broadcast_to(given, (count, size, size))
 
 
 def best_weights(parameter: Parameter, counts: Array) -> Array:

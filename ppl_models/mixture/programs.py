@@ -28,7 +28,7 @@ def enumerated_program(data: MixtureData) -> None:
     """
     rows, values = data.rows, sample_sites(data.parameters)
     weights, loc = values["weights"], jnp.asarray(values["loc"])
-    covariance = covariance_matrices(values, data.structure)
+    covariance = jnp.asarray(covariance_matrices(values, data.structure))
     normal = MarginalNormal if rows.has_missing else dist.MultivariateNormal
 
     with numpyro.plate("row", len(rows.y)):

@@ -12,7 +12,7 @@ from ppl_models.observations.multivariate_normal.structured import (
 )
 
 # The current value counts as so many rows, which keeps it for a label that has no others.
-_ANCHOR = 1e-10
+ANCHOR = 1e-10
 # The most cycles that are spent on finding the best value that respects the floor.
 _FLOOR_CYCLES = 40
 
@@ -34,7 +34,7 @@ def maximise_structured(
         return value
     structure, current = parameter.structure, parameter.decompose(value)
     prior_count, prior_scatter = parameter.prior_rows(value)
-    count, scatter = count + prior_count + _ANCHOR, scatter + prior_scatter + _ANCHOR * value
+    count, scatter = count + prior_count + ANCHOR, scatter + prior_scatter + ANCHOR * value
     needs_cycles = structure.code in ("VEI", "VEE", "EVE", "VVE", "VEV")
     n_plain = cycles if needs_cycles else 1
     type State = tuple[Array, Spectrum, Array]
