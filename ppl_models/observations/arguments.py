@@ -74,7 +74,7 @@ class Kind(NamedTuple):
 
     A formula predicts ``link(value)``; without a link the argument takes none. ``n_axes`` counts
     its axes after the state's, and ``in_data_units`` says that the predictor is on the data's
-    scale.
+    scale. An argument that ``is_common`` to all labels has no axis for them.
     """
 
     build: Callable[[str, priors.Prior, np.ndarray, Profile, Any], Parameter]
@@ -83,6 +83,7 @@ class Kind(NamedTuple):
     inverse_link: Callable[[Any], Any] | None
     n_axes: int = 0
     in_data_units: bool = False
+    is_common: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -123,7 +124,9 @@ def _location(
     plain = Elementwise.build(
         name, prior, fixed, weak, center=profile.center, spread=profile.spread
     )
-    return _normal_priors(profile, len(fixed)).means(plain, prior, width)
+    if fixed.ndim > 2 and not plain.varies.all():
+        return plain
+    return _normal_priors(profile, math.prod(fixed.shape[:-1])).means(plain, prior, width)
 
 
 def _normal_priors(profile: Profile, n_labels: int) -> NormalPriors:
@@ -207,7 +210,7 @@ def _covariance(
     _: Any,
     structure: CovarianceCode | None = None,
 ) -> Parameter:
-    normals = _normal_priors(profile, len(fixed))
+    normals = _normal_priors(profile, math.prod(fixed.shape[:-2]))
     floor = (1e-6 * normals.sd) ** 2
     if prior == "weak" and profile.rounding is not None:
         floor = np.maximum(profile.rounding.least_variance, (1e-10 * normals.sd) ** 2)

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from jaxtyping import Float
 
 from ppl_models.core.arrays import safe_log
 from ppl_models.core.errors import DataError
@@ -24,10 +25,34 @@ MAX_SYMBOLS = 100_000
 _MOST_FEATURES = 64
 
 
-class Categorical(Family):
-    """Observations are the symbols' positions."""
+class Symbolic(Family):
+    """Observations are the symbols' positions, and `mean` gives the symbols' probabilities."""
 
-    has_closed_form = is_symbolic = True
+    is_symbolic = True
+
+    def read(
+        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
+    ) -> np.ndarray:
+        codes = labels.codes_of(named[0], symbols)
+        return np.where(codes < 0, np.nan, codes)[:, None]
+
+    def write(self, y: np.ndarray, profile: Profile) -> Any:
+        return pd.Index(profile.symbols, tupleize_cols=False).array[y.astype(int)]
+
+    def weighted_counts(
+        self, y: np.ndarray, weights: np.ndarray, profile: Profile
+    ) -> Float[np.ndarray, "label symbol"]:
+        size = len(profile.symbols)
+        codes = np.nan_to_num(y[:, 0], nan=size).astype(int)
+        return np.stack([np.bincount(codes, owned, size)[:size] for owned in weights.T])
+
+    def probability_below(self, arguments: Values, y: Array) -> Array:
+        probs = self.mean(arguments)
+        return (probs * (jnp.arange(probs.shape[-1]) <= y)).sum(-1, keepdims=True)
+
+
+class Categorical(Symbolic):
+    has_closed_form = True
 
     def distribution(self, arguments: Values) -> dist.Distribution:
         return dist.CategoricalLogits(safe_log(arguments["probs"]), validate_args=False)
@@ -52,15 +77,6 @@ class Categorical(Family):
             )
         return symbols
 
-    def read(
-        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
-    ) -> np.ndarray:
-        codes = labels.codes_of(named[0], symbols)
-        return np.where(codes < 0, np.nan, codes)[:, None]
-
-    def write(self, y: np.ndarray, profile: Profile) -> Any:
-        return pd.Index(profile.symbols, tupleize_cols=False).array[y.astype(int)]
-
     def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
         return Profile(symbols)
 
@@ -70,11 +86,7 @@ class Categorical(Family):
     def guess(
         self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
     ) -> Values:
-        size = len(profile.symbols)
-        codes = np.nan_to_num(y[:, 0], nan=size).astype(int)
-        counts = (
-            np.stack([np.bincount(codes, owned, size)[:size] for owned in weights.T]) + 1 / size
-        )
+        counts = self.weighted_counts(y, weights, profile) + 1 / len(profile.symbols)
         return {"probs": counts / counts.sum(1, keepdims=True)}
 
     def sort_keys(self, packed: Values) -> list[np.ndarray]:
@@ -86,10 +98,6 @@ class Categorical(Family):
     def mean(self, arguments: Values) -> Array:
         """The mean of each symbol's indicator."""
         return arguments["probs"]
-
-    def probability_below(self, arguments: Values, y: Array) -> Array:
-        probs = arguments["probs"]
-        return (probs * (jnp.arange(probs.shape[-1]) <= y)).sum(-1, keepdims=True)
 
     def statistics(
         self, values: Values, y: Array, weights: Array, *, partly_missing: bool

@@ -20,7 +20,8 @@ from ppl_models.core.parameters.shared import Shared, for_one_label
 from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
 from ppl_models.observations.categorical import Categorical
-from ppl_models.observations.emission import FamilyName, SharedName, resolve
+from ppl_models.observations.components import WEIGHTS
+from ppl_models.observations.emission import FamilyName, SharedName, Variant, varied
 from ppl_models.observations.family import Family, Observations
 from ppl_models.observations.normal import LeastSquares, Normal
 from ppl_models.observations.rounding import Rounded, limited
@@ -80,7 +81,7 @@ class Channel(NamedTuple):
         The arguments that have formulas, and those of them that have random intercepts too.
     padding
         Follows the columns in its parameters' names, where these would be another channel's.
-    shared
+    shared, variant
         As in `Emission`.
     """
 
@@ -92,10 +93,11 @@ class Channel(NamedTuple):
     pooled: tuple[str, ...] = ()
     padding: str = ""
     shared: tuple[SharedName, ...] = ()
+    variant: Variant = Variant()
 
     @property
     def family(self) -> Family:
-        return resolve(self.family_name)
+        return varied(self.family_name, self.variant)
 
     @property
     def span(self) -> slice:
@@ -130,13 +132,13 @@ class Channel(NamedTuple):
     def _own_names(self) -> set[str]:
         """The names of its arguments, and of the axis of its symbols or columns."""
         family = self.family
-        axes = [dim for argument in family.arguments for dim in self._dims(argument)[1:2]]
-        return {*map(self.name, (*family.arguments, *family.given)), *axes}
+        axes = [axis for argument in family.arguments for axis in family.axes(argument)]
+        return set(map(self.name, (*family.arguments, *family.given, *axes)))
 
     def _dims(self, argument: str) -> tuple[str, ...]:
         family = self.family
-        axis = self.name("symbol" if family.is_symbolic else "column")
-        return (self.label_dim, axis, f"{axis}_bis")[: 1 + family.arguments[argument].n_axes]
+        own = tuple(map(self.name, family.axes(argument)))
+        return own if family.arguments[argument].is_common else (self.label_dim, *own)
 
     @property
     def predictors(self) -> dict[str, Predictor]:
@@ -171,8 +173,9 @@ class Channel(NamedTuple):
 
     def coords(self, profile: Profile) -> Coords:
         """The labels along the axes of its symbols or columns."""
-        dims = (dim for argument in self.family.arguments for dim in self._dims(argument)[1:])
-        return dict.fromkeys(dims, profile.symbols)
+        family = self.family
+        axes = (axis for argument in family.arguments for axis in family.axes(argument))
+        return {self.name(axis): family.labels(axis, profile) for axis in axes}
 
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""
@@ -261,15 +264,16 @@ class Channel(NamedTuple):
         design = designs[predictor.stem]
         unit = profile.spread if kind.in_data_units else profile.log_sd / 2
         coefficients: RegressionCoefficients
-        if kind is kinds.SIMPLEX:
-            allowed = np.ones((choices.layout.shape(name)[0], len(profile.symbols)), bool)
+        if kind in (kinds.SIMPLEX, WEIGHTS):
+            allowed = np.ones(choices.layout.shape(name)[::2], bool)
             coefficients = Coefficients.build(*chosen, design, allowed=allowed)
         elif kind is kinds.ANGLE:
             coefficients = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
         else:
             coefficients = Slopes.build(*chosen, design, kind.link(typical), unit)
             # Only a location on the data's own scale follows a linear recursion.
-            if kind.in_data_units and profile.rounding and self.family.possible is None:
+            is_linear = kind.in_data_units and self.family.possible is None
+            if is_linear and profile.rounding and self.variant.components == 1:
                 lags = formulas[predictor.stem].lags
                 coefficients = LagSlopes.of(coefficients, design.terms, lags, self.columns)
         return {name: coefficients} | predictor.effect_parameters(choices, unit, np.True_)
@@ -294,7 +298,11 @@ class Channel(NamedTuple):
                 coefficients = coefficients.separate
             if isinstance(coefficients, AngleSlopes):
                 values[argument] = values[argument][:, None] * coefficients.is_baseline
-            elif isinstance(coefficients, Slopes) and kind.in_data_units:
+            elif (
+                isinstance(coefficients, Slopes)
+                and kind.in_data_units
+                and self.variant.components == 1
+            ):
                 points = family.points(y, given)
                 values[argument] = coefficients.least_squares(
                     rows.designs[argument], points, weights
@@ -306,7 +314,10 @@ class Channel(NamedTuple):
 
     def arguments(self, values: Values, parameters: Parameters, rows: ChannelRows | None) -> Values:
         """The distribution's arguments as ``[row or 1, label, ...]``."""
-        arguments = {argument: value[None] for argument, value in self.pick(values).items()}
+        arguments = {
+            name: value[None, None] if self.family.arguments[name].is_common else value[None]
+            for name, value in self.pick(values).items()
+        }
         if rows is None:
             return arguments
         for argument, predictor in self.predictors.items():
@@ -338,11 +349,15 @@ class Channel(NamedTuple):
         least_sd = self._least_sd(rows)
         if least_sd is None:
             return found
-        return jnp.where(jnp.isnan(rows.y), 0, limited(found, least_sd))
+        return jnp.where(jnp.isnan(rows.y), 0, limited(found, least_sd[..., None]))
 
     def _least_sd(self, rows: ChannelRows) -> Numbers | None:
         """What limits the density. A constant scale of a normal has its floor for that."""
-        return None if self.has_closed_form else rows.least_sd
+        if rows.least_sd is None or self.has_closed_form:
+            return None
+        # A mass at zero is a probability, and needs no limit.
+        is_mass = self.family.has_zero_mass and rows.y[..., 0] == 0
+        return jnp.where(is_mass, 1e-30, rows.least_sd)
 
     def statistics(
         self,

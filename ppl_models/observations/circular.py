@@ -9,11 +9,12 @@ from jax import Array
 from jaxtyping import Float
 from scipy.special import ive
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.circular import TURN, wrap
 from ppl_models.core.parameters import Values
 from ppl_models.execution.parts import Parts
 from ppl_models.observations.arguments import Profile
-from ppl_models.observations.family import Family, Observations, Observed, observed_columns
+from ppl_models.observations.family import Bounds, Family, Observations, Observed, observed_columns
 from ppl_models.observations.rounding import Rounding
 from ppl_models.tables import statistics
 
@@ -95,13 +96,22 @@ class Circular(Family):
         weights = jax.nn.softmax(member.log_prob(angles))
         return jnp.stack([(weights * part(angles)).sum(-1) for part in (jnp.cos, jnp.sin)], -1)
 
-    def probability_from(
-        self, cut: Array, arguments: Values, y: Float[Array, "*cell 1"]
-    ) -> Float[Array, "*cell 1"]:
+    def probability_bounds(self, arguments: Values, y: Array, cut: Numbers) -> Bounds:
         """The probability of the arc that runs anticlockwise from ``cut`` to ``y``."""
         rotation = cut + np.pi
         rotated = arguments | {"loc": arguments["loc"] - rotation}
-        return self.probability_below(rotated, wrap(y - rotation))
+        return super().probability_bounds(rotated, wrap(y - rotation), cut)
+
+
+class CauchyOnCircle(Circular):
+    def _about(
+        self, direction: np.ndarray, length: np.ndarray, rng: np.random.Generator | None
+    ) -> Values:
+        return {"loc": direction, "concentration": length}
+
+    def mean(self, arguments: Values) -> Float[Array, "*cell 2"]:
+        loc, length = arguments["loc"], arguments["concentration"]
+        return jnp.stack([length * jnp.cos(loc), length * jnp.sin(loc)], -1)
 
 
 class VonMises(Circular):

@@ -4,19 +4,21 @@ import functools
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.observations import arguments as kind
 from ppl_models.observations.circular import Circular
+from ppl_models.observations.components import MAX_COMPONENTS, WithComponents
 from ppl_models.observations.family import Family
-from ppl_models.observations.table import FAMILIES
+from ppl_models.observations.table import FAMILIES, GAMMA_BY_MOMENTS
+from ppl_models.observations.zero_inflated import ZeroInflated
 
 # How a user names a family: from the table, or by its NumPyro class.
 type FamilyName = str | type[dist.Distribution]
@@ -24,11 +26,21 @@ type FamilyName = str | type[dist.Distribution]
 type SharedName = str | tuple[str, str]
 
 
+class Variant(NamedTuple):
+    """What an `Emission` changes about its family. ``by_moments`` is a gamma's mean and sd."""
+
+    by_moments: bool = False
+    components: int = 1
+    zero_inflated: bool = False
+
+
 @dataclass(frozen=True)
 class _EmissionFields:
     family: FamilyName
     settings: dict[str, Any]
     shared: tuple[SharedName, ...]
+    zero_inflated: bool
+    components: int
 
 
 @storable("emission")
@@ -44,10 +56,15 @@ class Emission(_EmissionFields):
         Arguments, or terms of their formulas, that all labels have in common, as in ``["scale",
         "lag(y)"]``. A pair such as ``("loc", "x")`` shares a term in one formula only. The
         parameters keep their shapes, with equal entries under every label.
+    zero_inflated : bool, optional
+        Add a mass at zero, ``gate``, to a family of counts or of positive numbers.
+    components : int, optional
+        Give each label a mixture of so many members of the family, with their ``weights``.
     **settings
         For an estimated argument, a formula. It predicts the argument itself, its logarithm if it
         is positive, or its logit if it is a probability. It may hold ``lag(column)`` and ``(1 |
-        subject)``. For ``total_count``, a number or the name of a column.
+        subject)``. For ``total_count``, a number or the name of a column. A gamma takes
+        ``mean`` and ``sd`` in place of ``concentration`` and ``rate``.
 
     Examples
     --------
@@ -67,10 +84,23 @@ class Emission(_EmissionFields):
         settings: Mapping[str, Any] | None = None,
         *,
         shared: str | Iterable[SharedName] = (),
+        zero_inflated: bool = False,
+        components: int = 1,
         **more: Any,
     ) -> None:
-        super().__init__(family, dict(settings or {}) | more, _shared_names(shared))
+        require_known("choice of zero_inflated", zero_inflated, (False, True))
+        require_count("components", components)
+        options = _shared_names(shared), bool(zero_inflated), int(components)
+        super().__init__(family, dict(settings or {}) | more, *options)
         resolved = self.resolved
+        if self.variant.by_moments and {"concentration", "rate"} & self.settings.keys():
+            raise DataError("A gamma takes mean and sd, or concentration and rate, but not both.")
+        for name in self.settings.keys() & resolved.arguments.keys() if components > 1 else ():
+            if resolved.arguments[name].n_axes or resolved.arguments[name] is kind.ANGLE:
+                raise DataError(
+                    f"With components=, {name!r} takes no formula. Only single numbers that are "
+                    "not angles do, and the weights."
+                )
         for name in self.settings:
             require_known(
                 "argument",
@@ -86,14 +116,22 @@ class Emission(_EmissionFields):
                 require_known("argument in shared=:", each, resolved.arguments)
 
     @property
+    def variant(self) -> Variant:
+        is_gamma = resolve(self.family).make is dist.Gamma
+        by_moments = is_gamma and not {"mean", "sd"}.isdisjoint([*self.settings, *self.shared])
+        return Variant(by_moments, self.components, self.zero_inflated)
+
+    @property
     def resolved(self) -> Family:
-        return resolve(self.family)
+        return varied(self.family, self.variant)
 
     def __repr__(self) -> str:
         parts = [
             self.family.__name__ if isinstance(self.family, type) else repr(self.family),
             *(f"{name}={value!r}" for name, value in self.settings.items()),
             *[f"shared={list(self.shared)!r}"] * bool(self.shared),
+            *["zero_inflated=True"] * self.zero_inflated,
+            *[f"components={self.components}"] * (self.components > 1),
         ]
         return f"Emission({', '.join(parts)})"
 
@@ -122,6 +160,35 @@ def resolve(family: FamilyName) -> Family:
         )
     require_known("emission family", family, FAMILIES)
     return FAMILIES[family]
+
+
+@functools.cache
+def varied(name: FamilyName, variant: Variant) -> Family:
+    """The family that ``name`` stands for, with any components and any mass at zero."""
+    family = GAMMA_BY_MOMENTS if variant.by_moments else resolve(name)
+    written = name if isinstance(name, str) else name.__name__
+    is_saturated = family.is_symbolic or family.make is dist.BernoulliProbs
+    if variant.zero_inflated and (is_saturated or family.is_vector or _can_be_negative(family)):
+        raise DataError(
+            f"zero_inflated=True is for counts and for positive numbers, and not for {written!r}."
+        )
+    if variant.components > 1:
+        if is_saturated:
+            raise DataError(
+                f"components= cannot be told apart under {written!r}: a mixture of them is one "
+                "more distribution over the same few values."
+            )
+        if variant.components > MAX_COMPONENTS:
+            raise DataError(
+                f"{variant.components:,} components is more than the limit of {MAX_COMPONENTS}."
+            )
+        family = WithComponents.of(family, variant.components)
+    return ZeroInflated.of(family) if variant.zero_inflated else family
+
+
+def _can_be_negative(family: Family) -> bool:
+    given = dict.fromkeys(family.given, np.ones(1))
+    return family.possible is None or bool(family.possible(-np.ones(1), **given).all())
 
 
 class _Inspected(Family):

@@ -12,6 +12,7 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.parts import Parts
 from ppl_models.observations.arguments import POSITIVE, Kind, Profile
@@ -21,6 +22,7 @@ from ppl_models.tables import columns, statistics
 type Observations = Float[np.ndarray, "row column"]
 # A part of the data: its observations, and the arguments that it gives for them.
 type Observed = tuple[Observations, Values]
+type Bounds = tuple[Float[Array, "*cell column"], Float[Array, "*cell column"]]
 
 _LITTLE = 1e-3
 
@@ -64,13 +66,33 @@ class Family:
     given: tuple[str, ...] = ()
     cdf: Callable[[Any, Array], Array] = field(default=lambda member, y: member.cdf(y))
 
-    # A family with a closed form has an M-step from sufficient statistics.
-    has_closed_form: ClassVar[bool] = False
-    # A vector family reads several columns, and a symbolic one labels.
-    is_vector: ClassVar[bool] = False
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether it has an M-step from sufficient statistics."""
+        return False
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it reads several columns."""
+        return False
+
+    @property
+    def is_circular(self) -> bool:
+        """Whether its values are angles in radians, the same a turn apart."""
+        return False
+
+    # A symbolic family reads labels, and one with a zero mass has a ``gate``.
     is_symbolic: ClassVar[bool] = False
-    # A circular family's values are angles in radians, the same a turn apart.
-    is_circular: ClassVar[bool] = False
+    has_zero_mass: ClassVar[bool] = False
+
+    def axes(self, argument: str) -> tuple[str, ...]:
+        """What an argument's axes after the label's are called."""
+        axis = "symbol" if self.is_symbolic else "column"
+        return (axis, f"{axis}_bis")[: self.arguments[argument].n_axes]
+
+    def labels(self, axis: str, profile: Profile) -> tuple[Hashable, ...]:
+        """The labels along one of the `axes`."""
+        return profile.symbols
 
     def distribution(self, arguments: Values) -> dist.Distribution:
         return self.make(**arguments, validate_args=False)
@@ -247,6 +269,15 @@ class Family:
         return self.cdf(self.distribution(arguments), y if self.is_vector else y[..., 0]).reshape(
             *jnp.broadcast_shapes(self.distribution(arguments).batch_shape, y.shape[:-1]), -1
         )
+
+    def probability_bounds(
+        self, arguments: Values, y: Float[Array, "*cell column"], cut: Numbers
+    ) -> Bounds:
+        """The probability of less than ``y``, and of no more than it. Angles run from ``cut``."""
+        upper = self.probability_below(arguments, y)
+        if not self.is_discrete:
+            return upper, upper
+        return jnp.where(y > 0, self.probability_below(arguments, jnp.maximum(y - 1, 0)), 0), upper
 
     def statistics(
         self,

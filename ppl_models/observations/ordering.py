@@ -8,6 +8,9 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Values
 from ppl_models.observations.channel import Channel, ChannelRows, Parameters
+from ppl_models.observations.components import WithComponents
+from ppl_models.observations.family import Family
+from ppl_models.observations.zero_inflated import ZeroInflated, without_gate
 
 # Any number of trials orders the labels alike.
 _TRIALS = 10
@@ -61,14 +64,36 @@ def mean_and_spread(
     those by its first argument.
     """
     family, arguments = channel.family, _typical_arguments(channel, values, parameters, design)
-    if family.is_symbolic:
-        return MeanAndSpread(arguments["probs"] @ np.arange(arguments["probs"].shape[1]))
     if family.is_circular:
         packed = {name: parameters[name].pack(values[name]) for name in channel.names.values()}
         length = np.linalg.norm(family.mean(arguments), axis=-1).clip(1e-9, 1 - 1e-12)
         return MeanAndSpread(
             family.sort_keys(channel.pick(packed))[0], np.sqrt(-2 * np.log(length))
         )
+    return _of_family(family, arguments, column)
+
+
+def _of_family(family: Family, arguments: Values, column: int) -> MeanAndSpread:
+    if family.is_symbolic:
+        probs = np.asarray(family.mean(arguments))
+        return MeanAndSpread(probs @ np.arange(probs.shape[1]))
+    if isinstance(family, ZeroInflated):
+        mean, sd = _of_family(family.base, without_gate(arguments), column)
+        gate = arguments["gate"]
+        spread = None if sd is None else np.sqrt((1 - gate) * (sd**2 + gate * mean**2))
+        return MeanAndSpread((1 - gate) * mean, spread)
+    if isinstance(family, WithComponents):
+        means, sds = _of_family(family.base, family.as_labels(arguments), column)
+        weights = arguments["weights"]
+        means = means.reshape(weights.shape)
+        mean = (weights * means).sum(1)
+        if sds is None:
+            return MeanAndSpread(mean)
+        squares = sds.reshape(weights.shape) ** 2 + (means - mean[:, None]) ** 2
+        return MeanAndSpread(mean, np.sqrt((weights * squares).sum(1)))
+    if family.make is dist.MultivariateStudentT:
+        scale = np.sqrt(arguments["scale_matrix"][:, column, column])
+        return MeanAndSpread(arguments["loc"][:, column], scale)
     if family.make in _SYMMETRIC:
         return MeanAndSpread(arguments["loc"], arguments["scale"])
     member = family.distribution(arguments | dict.fromkeys(family.given, np.asarray(_TRIALS)))

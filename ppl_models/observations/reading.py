@@ -57,7 +57,7 @@ def assumed_without_data(
 def symbols_of(
     channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
 ) -> tuple[Hashable, ...]:
-    table = tables.get(next(iter(channel.names.values())))
+    table = tables.get(list(channel.names.values())[-1])
     return channel.family.symbols(
         channel.columns, None if frame is None else frame[channel.columns[0]], table
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from ppl_models.tables import columns
 Matrices = Covariances | StructuredCovariances
 
 
-class Gamma(Family):
+class Positive(Family):
     def sample(self, arguments: Values, key: Array) -> Array:
         """A draw under a tiny concentration stays positive, where it would underflow to zero."""
         drawn = super().sample(arguments, key)
@@ -85,16 +85,39 @@ class Multinomial(Family):
         return jax.random.multinomial(key, arguments["total_count"], arguments["probs"])
 
 
-def _maximise_jointly(
+def normal_log_density(
+    loc: Float[Array, "#row label column"],
+    covariance: Float[Array, "1 label column column"],
+    y: Float[Array, "row column"],
+    partly_missing: bool,
+) -> Float[Array, "row label"]:
+    """Of each row's observed cells."""
+    if len(loc) == 1:
+        return multivariate_normal.log_density(loc[0], covariance[0], y, has_missing=partly_missing)
+
+    def of_residuals(loc: Float[Array, "row column"], covariance: Array) -> Array:
+        zero = jnp.zeros_like(loc[:1])
+        return multivariate_normal.log_density(
+            zero, covariance[None], y - loc, has_missing=partly_missing
+        )[:, 0]
+
+    return jax.vmap(of_residuals, (1, 0), 1)(loc, covariance[0])
+
+
+def maximise_jointly(
     moments: multivariate_normal.WeightedMoments,
     count: Float[Array, "*label"],
-    loc: Float[Array, "*label column"],
-    matrix: Float[Array, "*label column column"],
-    loc_parameter: Parameter,
-    matrix_parameter: Parameter,
+    matrix_name: str,
+    values: Values,
+    parameters: Mapping[str, Parameter],
     newton_steps: Array,
-) -> tuple[Array, Array]:
-    """The means given the matrices and then the matrices, either of which may be shared."""
+) -> Values:
+    """The best ``loc`` given the matrices, and then the best matrices, for ``count`` rows.
+
+    Either may be shared, and the labels may lie on several axes.
+    """
+    loc, loc_parameter = values["loc"], parameters["loc"]
+    matrix, matrix_parameter = values[matrix_name], parameters[matrix_name]
     whiten = whitener(matrix)[0]
     precision, weight, total = whiten.mT @ whiten, moments.gram, moments.cross
 
@@ -113,14 +136,13 @@ def _maximise_jointly(
     count, scatter = pooled(matrix_parameter, count), pooled(matrix_parameter, scatter)
     best = maximise_variance(count, scatter, matrix[: len(count)], one, newton_steps)
     is_informed = (count > 1e-100) | (not one.is_flat)
-    return new_loc, jnp.where(is_informed[..., None, None], best, matrix)
+    return {"loc": new_loc, matrix_name: jnp.where(is_informed[..., None, None], best, matrix)}
 
 
 class MultivariateNormal(Family):
     """Missing cells are integrated out."""
 
     is_vector = has_closed_form = True
-    matrix: ClassVar[str] = "covariance_matrix"
 
     def given_missing(self, arguments: Values, y: Array) -> tuple[dist.Distribution, Array]:
         """A missing cell becomes an independent normal whose density at its value, 0, is 1."""
@@ -133,19 +155,9 @@ class MultivariateNormal(Family):
         return self.distribution(marginal), jnp.nan_to_num(y)
 
     def log_density(self, arguments: Values, y: Array, *, partly_missing: bool) -> Array:
-        loc, covariance = arguments["loc"], arguments["covariance_matrix"][0]
-        if len(loc) == 1:
-            return multivariate_normal.log_density(
-                loc[0], covariance, y, has_missing=partly_missing
-            )
-
-        def of_residuals(loc: Float[Array, "row column"], covariance: Array) -> Array:
-            zero = jnp.zeros_like(loc[:1])
-            return multivariate_normal.log_density(
-                zero, covariance[None], y - loc, has_missing=partly_missing
-            )[:, 0]
-
-        return jax.vmap(of_residuals, (1, 0), 1)(loc, covariance)
+        return normal_log_density(
+            arguments["loc"], arguments["covariance_matrix"], y, partly_missing
+        )
 
     def statistics(self, values: Values, y: Array, weights: Array, *, partly_missing: bool) -> Any:
         loc, covariance = values["loc"], values["covariance_matrix"]
@@ -160,15 +172,14 @@ class MultivariateNormal(Family):
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> Values:
-        loc, matrix = (parameters[name] for name in ("loc", self.matrix))
-        current = values["loc"], values[self.matrix]
+        name = "covariance_matrix"
+        loc, matrix = parameters["loc"], parameters[name]
         if isinstance(loc, Elementwise) and isinstance(matrix, Matrices) and len(loc.shape) == 2:
+            current = values["loc"], values[name]
             best = multivariate_normal.maximise(statistics, *current, loc, matrix, newton_steps)
-        else:
-            best = _maximise_jointly(
-                statistics, statistics.count, *current, loc, matrix, newton_steps
-            )
-        return dict(zip(("loc", self.matrix), best, strict=True))
+            return dict(zip(self.arguments, best, strict=True))
+        count = statistics.gram[..., 0, 0]
+        return maximise_jointly(statistics, count, name, values, parameters, newton_steps)
 
     def distribution(self, arguments: Values) -> Any:
         return self.make(arguments["loc"], arguments["covariance_matrix"], validate_args=False)

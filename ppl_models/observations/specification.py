@@ -10,6 +10,7 @@ from ppl_models.core.errors import DataError, listed, require_count
 from ppl_models.core.frozen import Fields, Frozen
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.observations.channel import Channel
+from ppl_models.observations.components import COMPONENT
 from ppl_models.observations.emission import Emission, FamilyName
 from ppl_models.regression.terms import Formula, parse
 
@@ -63,6 +64,7 @@ class ChannelSpecification(Frozen):
                 regressed,
                 pooled,
                 shared=emission.shared,
+                variant=emission.variant,
             )
             emissions[channel.apart_from(emissions)] = emission
             offset += len(names)
@@ -71,6 +73,11 @@ class ChannelSpecification(Frozen):
     @cached_property
     def channels(self) -> tuple[Channel, ...]:
         return tuple(self._emission_of)
+
+    @property
+    def component_dims(self) -> list[str]:
+        """The axes of the components within each label, for the channels that have them."""
+        return [c.name(COMPONENT) for c in self.channels if c.variant.components > 1]
 
     def given(self, channel: Channel) -> dict[str, int | str]:
         """The number, or the column, behind each argument that is not estimated."""

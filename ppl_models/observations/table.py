@@ -7,13 +7,16 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import betainc
+from scipy.special import gamma
 
 from ppl_models.observations import arguments as kind
+from ppl_models.observations import densities, ordinal
 from ppl_models.observations.categorical import Categorical
-from ppl_models.observations.circular import VonMises
+from ppl_models.observations.circular import CauchyOnCircle, VonMises
 from ppl_models.observations.family import Family
 from ppl_models.observations.normal import Normal
-from ppl_models.observations.special import Gamma, Multinomial, MultivariateNormal
+from ppl_models.observations.special import Multinomial, MultivariateNormal, Positive
+from ppl_models.observations.student_t import MultivariateStudentT
 
 
 def _count(y: np.ndarray, total_count: Any = np.inf) -> np.ndarray:
@@ -37,6 +40,13 @@ def _beta(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
     return {"concentration1": _inside(mean) * total, "concentration0": (1 - _inside(mean)) * total}
 
 
+def _weibull(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
+    """The shape is close to a power of the coefficient of variation."""
+    mean = _above_zero(mean, variance)
+    shape = np.maximum((mean / np.sqrt(variance)) ** 1.086, 0.3)
+    return {"scale": mean / gamma(1 + 1 / shape), "concentration": shape}
+
+
 def _binomial_cdf(probs: Array, total_count: Any, y: Array) -> Array:
     return jnp.where(
         y >= total_count, 1, betainc(jnp.maximum(total_count - y, 1), y + 1, 1 - probs)
@@ -45,10 +55,19 @@ def _binomial_cdf(probs: Array, total_count: Any, y: Array) -> Array:
 
 _COUNTS: dict[str, Any] = {"possible": _count, "requirement": "counts", "is_discrete": True}
 _POSITIVE: dict[str, Any] = {"possible": lambda y: y > 0, "requirement": "positive numbers"}
+_ANGLES: dict[str, Any] = {
+    "possible": lambda y: np.abs(y) < 6.3,
+    "requirement": "angles in radians",
+}
 _LOC_SCALE = {"loc": kind.LOCATION, "scale": kind.SCALE}
 
 FAMILIES: dict[str, Family] = {
     "categorical": Categorical(dist.CategoricalProbs, {"probs": kind.SIMPLEX}, is_discrete=True),
+    "ordered_logistic": ordinal.OrderedLogistic(
+        dist.OrderedLogistic,
+        {"predictor": ordinal.PREDICTOR, "cutpoints": ordinal.CUTPOINTS},
+        is_discrete=True,
+    ),
     "normal": Normal(dist.Normal, _LOC_SCALE, _location_and_scale),
     "bernoulli": Family(
         dist.BernoulliProbs,
@@ -70,6 +89,16 @@ FAMILIES: dict[str, Family] = {
         given=("total_count",),
         cdf=lambda member, y: _binomial_cdf(member.probs, member.total_count, y),
     ),
+    "beta_binomial": Family(
+        densities.BetaBinomial,
+        {"concentration1": kind.DISPERSION, "concentration0": kind.DISPERSION},
+        lambda mean, variance: _beta(mean, variance / 2),
+        _count,
+        "counts up to total_count",
+        is_discrete=True,
+        summarised=lambda y, total_count: y / total_count,
+        given=("total_count",),
+    ),
     "multinomial": Multinomial(
         dist.MultinomialProbs,
         {"probs": kind.SIMPLEX},
@@ -86,7 +115,7 @@ FAMILIES: dict[str, Family] = {
         **_COUNTS,
     ),
     "negative_binomial": Family(
-        dist.NegativeBinomial2,
+        densities.NegativeBinomial,
         {"mean": kind.POSITIVE, "concentration": kind.DISPERSION},
         lambda mean, variance: {
             "mean": _above_zero(mean, variance),
@@ -102,13 +131,19 @@ FAMILIES: dict[str, Family] = {
         lambda y: y >= 0,
         "no negative numbers",
     ),
-    "gamma": Gamma(
+    "gamma": Positive(
         dist.Gamma,
         {"concentration": kind.SHAPE, "rate": kind.POSITIVE},
         lambda mean, variance: {
             "concentration": _above_zero(mean, variance) ** 2 / variance,
             "rate": _above_zero(mean, variance) / variance,
         },
+        **_POSITIVE,
+    ),
+    "weibull": Positive(
+        densities.Weibull,
+        {"scale": kind.POSITIVE, "concentration": kind.SHAPE},
+        _weibull,
         **_POSITIVE,
     ),
     "beta": Family(
@@ -129,12 +164,24 @@ FAMILIES: dict[str, Family] = {
         ),
     ),
     "von_mises": VonMises(
-        dist.VonMises,
-        {"loc": kind.ANGLE, "concentration": kind.SHAPE},
-        possible=lambda y: np.abs(y) < 6.3,
-        requirement="angles in radians",
+        dist.VonMises, {"loc": kind.ANGLE, "concentration": kind.SHAPE}, **_ANGLES
+    ),
+    "wrapped_cauchy": CauchyOnCircle(
+        densities.WrappedCauchy, {"loc": kind.ANGLE, "concentration": kind.PROBABILITY}, **_ANGLES
     ),
     "multivariate_normal": MultivariateNormal(
         dist.MultivariateNormal, {"loc": kind.LOCATIONS, "covariance_matrix": kind.COVARIANCE}
     ),
+    "multivariate_student_t": MultivariateStudentT(
+        dist.MultivariateStudentT,
+        {"loc": kind.LOCATIONS, "scale_matrix": kind.COVARIANCE, "df": kind.FREEDOM},
+    ),
 }
+
+# What "gamma" means once ``mean`` or ``sd`` is named.
+GAMMA_BY_MOMENTS = Positive(
+    densities.GammaByMoments,
+    {"mean": kind.POSITIVE, "sd": kind.SCALE},
+    lambda mean, variance: {"mean": _above_zero(mean, variance), "sd": np.sqrt(variance)},
+    **_POSITIVE,
+)

@@ -1,5 +1,7 @@
 """Every emission family, and formulas on their arguments."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -16,6 +18,7 @@ from tests.hmm import oracle
 
 CHAIN = {"initial": [0.5, 0.5], "transition": [[0.95, 0.05], [0.1, 0.9]]}
 PAIR = ("a", "b")
+CUTPOINTS = [-1.5, 0.5, 1]
 COVARIANCES = np.array([[[1, 0.6], [0.6, 1]], [[1, -0.5], [-0.5, 2]]])
 
 # name: (emission, true arguments, SciPy's form of one state)
@@ -76,6 +79,67 @@ CASES = {
         {"loc": [[2, 3], [3, 4]], "covariance_matrix": COVARIANCES},
         lambda loc, covariance_matrix: stats.multivariate_normal(loc, covariance_matrix),
     ),
+    "weibull": (
+        "weibull",
+        {"scale": [1, 3], "concentration": [1.2, 3]},
+        lambda scale, concentration: stats.weibull_min(concentration, scale=scale),
+    ),
+    "beta_binomial": (
+        ppl.Emission("beta_binomial", total_count=20),
+        {"concentration1": [2, 6], "concentration0": [4, 3]},
+        lambda concentration1, concentration0: stats.betabinom(20, concentration1, concentration0),
+    ),
+    "wrapped_cauchy": (
+        "wrapped_cauchy",
+        {"loc": [1.5, 3.1], "concentration": [0.6, 0.8]},
+        lambda loc, concentration: SimpleNamespace(
+            logpdf=lambda y: stats.wrapcauchy(concentration).logpdf((y - loc) % (2 * np.pi))
+        ),
+    ),
+    "ordered_logistic": (
+        "ordered_logistic",
+        {"predictor": [-1, 1.5]},
+        lambda predictor: stats.rv_discrete(
+            values=(range(4), np.diff([0, *stats.logistic(predictor).cdf(CUTPOINTS), 1]))
+        ),
+    ),
+    "multivariate_student_t": (
+        "multivariate_student_t",
+        {"loc": [[2, 3], [3, 4]], "scale_matrix": COVARIANCES, "df": [3, 5]},
+        lambda loc, scale_matrix, df: stats.multivariate_t(loc, scale_matrix, df),
+    ),
+    "gamma by moments": (
+        ppl.Emission("gamma", shared="sd"),
+        {"mean": [1, 3], "sd": [0.8, 0.8]},
+        lambda mean, sd: stats.gamma((mean / sd) ** 2, scale=sd**2 / mean),
+    ),
+    "zeros and counts": (
+        ppl.Emission("poisson", zero_inflated=True),
+        {"rate": [2, 7], "gate": [0.4, 0.15]},
+        lambda rate, gate: SimpleNamespace(
+            logpmf=lambda y: np.log(gate * (y == 0) + (1 - gate) * stats.poisson(rate).pmf(y))
+        ),
+    ),
+    "zeros and amounts": (
+        ppl.Emission("log_normal", zero_inflated=True),
+        {"loc": [1, 2.5], "scale": [0.6, 1.2], "gate": [0.4, 0.15]},
+        lambda loc, scale, gate: SimpleNamespace(
+            logpdf=lambda y: np.log(
+                gate * (y == 0) + (1 - gate) * stats.lognorm(scale, scale=np.exp(loc)).pdf(y)
+            )
+        ),
+    ),
+    "components": (
+        ppl.Emission("normal", components=2),
+        {
+            "loc": [[1, 5], [3, 8]],
+            "scale": [[0.5, 1], [0.6, 1]],
+            "weights": [[0.4, 0.6], [0.7, 0.3]],
+        },
+        lambda loc, scale, weights: SimpleNamespace(
+            logpdf=lambda y: np.log(stats.norm(loc, scale).pdf(y[:, None]) @ weights)
+        ),
+    ),
     "own": (dist.Laplace, {"loc": [2, 4], "scale": [0.7, 1.5]}, stats.laplace),
 }
 
@@ -83,13 +147,14 @@ CASES = {
 def known(name):
     emission, arguments, _ = CASES[name]
     key, stem = (PAIR, "a_b") if name.startswith("multi") else ("y", "y")
+    common = {"y_cutpoints": CUTPOINTS} if name == "ordered_logistic" else {}
     return ppl.HMM(2, {key: emission}).with_params(
-        **CHAIN, **{f"{stem}_{argument}": value for argument, value in arguments.items()}
+        **CHAIN, **common, **{f"{stem}_{argument}": value for argument, value in arguments.items()}
     )
 
 
 def test_every_family_has_a_case():
-    assert set(CASES) == {*FAMILIES, "own"}
+    assert set(CASES) >= {*FAMILIES, "own"}
 
 
 QUICK = ("normal", "poisson", "multivariate_normal", "own")

@@ -13,7 +13,6 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.results import queries
-from ppl_models.observations.circular import Circular
 
 
 def _bounds(
@@ -36,12 +35,7 @@ def _bounds(
         )
         y = data.y[channel.span].reshape(len(channel.columns), -1).T[:, None]
         y = jnp.where(jnp.isnan(y), 1 if family.is_discrete else 0.5, y)
-        if isinstance(family, Circular):
-            upper = lower = family.probability_from(cut, arguments, y)
-        else:
-            upper = lower = family.probability_below(arguments, y)
-        if family.is_discrete:
-            lower = jnp.where(y > 0, family.probability_below(arguments, jnp.maximum(y - 1, 0)), 0)
+        lower, upper = family.probability_bounds(arguments, y, cut)
         sides.append(jnp.stack([(weights * lower).sum(1), (weights * upper).sum(1)], 1))
     return jnp.moveaxis(jnp.concatenate(sides, -1).reshape(*data.starts.shape, 2, -1), 1, -1)
 
@@ -49,7 +43,7 @@ def _bounds(
 def pseudo_residuals(
     bound: BoundSequences, draws: Values, rng: np.random.Generator, *, ordinary: bool
 ) -> Float[np.ndarray, "row column"]:
-    """A discrete observation gets a random place within its own probability."""
+    """A value with a probability of its own, such as a count, gets a random place within it."""
     if ordinary and bound.model.feeds_forward:
         warn(
             "Later rows read this model's observations, as lags or in the transition formula, so "

@@ -54,6 +54,7 @@ def plot_emissions(
 
     The expectations are from 200 simulations of up to 10,000 of the rows, with their covariates.
     The interval is for the histogram itself, and on a posterior includes the parameters' doubt.
+    A continuous column's mass at zero has a bar of its own, on the left.
     """
     position, name = column_of(fit, column)
     whole, sample, _ = subjects.adapt(fit, data, fit._sample(_REPLICATES))
@@ -64,6 +65,7 @@ def plot_emissions(
     repeated = take_draws(sample, np.arange(_REPLICATES) % count_draws(sample))
     paths, replicas = endings.replicate(bound, repeated, np.arange(_REPLICATES))
     paths, replicas, y = paths[seen], replicas[seen, :, position], y[seen]
+    has_zero_bin = family.has_zero_mass and not family.is_discrete
     if family.is_discrete:
         low, high = (0, len(profile.symbols) - 1) if family.is_symbolic else (y.min(), y.max())
         width = 1 if family.is_symbolic else np.ceil((high - low + 1) / _BINS)
@@ -73,7 +75,11 @@ def plot_emissions(
         if family.is_circular:
             y, replicas = family.write(y, profile), family.write(replicas, profile)
             span = profile.middle - np.pi, profile.middle + np.pi
+        if has_zero_bin:
+            span = np.finfo(float).tiny, y.max() or 1
         edges = np.histogram_bin_edges(y, int(np.clip(len(y) ** 0.5, 5, _BINS)), span)
+        if has_zero_bin:
+            edges = np.append(-edges[1], edges)
 
     def shares(values: np.ndarray) -> np.ndarray:
         return np.histogram(values, edges)[0] / len(y)
@@ -95,10 +101,15 @@ def plot_emissions(
         ax.set(xlabel="share of rows", ylabel=canvas.text(name))
     else:
         observed = ax.stairs(shares(y), edges, fill=True, color=canvas.DATA)
+        curve = slice(has_zero_bin, None)
         states = [
-            ax.plot(middles, own, color=c, lw=2)[0]
+            ax.plot(middles[curve], own[curve], color=c, lw=2)[0]
             for own, c in zip(by_state, colours, strict=True)
         ]
+        if has_zero_bin:
+            ax.scatter(np.full(len(labels), middles[0]), by_state[:, 0], 20, colours, zorder=2)
+            top = middles[0], max(band[1][0], shares(y)[0])
+            ax.annotate("zeros", top, (-2, 4), textcoords="offset points", ha="right", rotation=90)
         ax.vlines(middles, *band, color=canvas.MODEL, lw=0.8)
         (total,) = ax.plot(middles, by_state.sum(0), ".", color=canvas.MODEL, ms=4)
         ax.set(xlabel=canvas.text(name, 70), ylabel="share of rows")
