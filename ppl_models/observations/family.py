@@ -25,6 +25,7 @@ type Observed = tuple[Observations, Values]
 type Bounds = tuple[Float[Array, "*cell column"], Float[Array, "*cell column"]]
 
 _LITTLE = 1e-3
+_IF_ZEROS = " If zeros are real, add zero_inflated=True to its ppl.Emission."
 
 
 def _as_they_are(y: np.ndarray, **_: Any) -> np.ndarray:
@@ -108,12 +109,12 @@ class Family:
             impossible = ~np.isnan(y) & ~self.possible(
                 y, **{name: value[:, None] for name, value in given.items()}
             )
-        for column, bad in zip(named, impossible.T, strict=True):
+        for column, own, bad in zip(named, y.T, impossible.T, strict=True):
             columns.refuse_rows(
                 column,
                 bad,
                 f"must hold {self.requirement}, but has something else",
-                "Correct it, or choose another family.",
+                "Correct it, or choose another family." + _IF_ZEROS * bool((own[bad] == 0).any()),
             )
         return y
 
