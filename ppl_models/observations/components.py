@@ -193,6 +193,9 @@ class WithComponents(Family):
     def mean(self, arguments: Values) -> Array:
         return (arguments["weights"][..., None] * self.base.mean(self._each(arguments))).sum(-2)
 
+    def probability_below(self, arguments: Values, y: Array) -> Array:
+        return self.probability_bounds(arguments, y, -np.pi)[1]
+
     def probability_bounds(self, arguments: Values, y: Array, cut: Numbers) -> Bounds:
         lower, upper = self.base.probability_bounds(self._each(arguments), y[..., None, :], cut)
         weights = arguments["weights"][..., None]

@@ -139,6 +139,9 @@ class ZeroInflated(Family):
     def mean(self, arguments: Values) -> Array:
         return (1 - arguments["gate"][..., None]) * self.base.mean(without_gate(arguments))
 
+    def probability_below(self, arguments: Values, y: Array) -> Array:
+        return self.probability_bounds(arguments, y, -np.pi)[1]
+
     def probability_bounds(self, arguments: Values, y: Array, cut: Numbers) -> Bounds:
         gate = arguments["gate"][..., None]
         lower, upper = self.base.probability_bounds(without_gate(arguments), y, cut)

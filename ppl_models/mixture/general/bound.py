@@ -14,6 +14,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.inference.alignment import Permutations, swapped_starts
 from ppl_models.inference.misfits import Reseeded, reseeded
+from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.mixture.general import identification, queries
@@ -100,7 +101,8 @@ class BoundUnits(ArrangedUnits):
             )
 
         free = Permutations.along(COMPONENT_DIMS, self.layout, self.parameters, model.priors, keys)
-        return replace(free, pinned=self.encoding.pinned)
+        labels = replace(free, pinned=self.encoding.pinned)
+        return with_components(labels, model.component_dims, self.layout, model.priors)
 
     def checks(self, unit: str | None = None) -> UnitChecks:
         checks = UnitChecks(self)
