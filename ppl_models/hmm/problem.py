@@ -30,6 +30,7 @@ from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
 from ppl_models.inference.misfits import Reseeded, reseeded
+from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
@@ -113,7 +114,8 @@ class BoundHMM(BoundSequences):
         labels = Permutations.along(STATE_DIMS, self.layout, self.parameters, priors, keys)
         pinned = tuple(sorted({*self.encoding.pinned, *self.model.exact_states}))
         labels = replace(labels, pinned=pinned, sets=self.encoding.censored)
-        return within_clusters(labels, self.model)
+        labels = within_clusters(labels, self.model)
+        return with_components(labels, self.model.component_dims, self.layout, priors)
 
     @property
     def _has_pilot(self) -> bool:

@@ -122,7 +122,8 @@ def _simulate_given(
     for i, (ending, events) in symbols.items():
         table = data.tables[i]
         rows = table and table.take(data.codes[i].ravel())
-        probs = data.channels[i].arguments(values, data.parameters, rows)["probs"]
+        channel = data.channels[i]
+        probs = channel.family.mean(channel.arguments(values, data.parameters, rows))
         allowed = _allowed(ending, events.ravel())
         chances[i] = probs, allowed
         evidence += jnp.maximum(safe_log((probs * allowed[:, None]).sum(-1)), _UNLIKE)

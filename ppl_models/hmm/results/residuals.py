@@ -24,6 +24,8 @@ def _bounds(
     """
     chain = queries.unweighted(values, data)
     weights = jnp.exp((states.given_other_rows if ordinary else states.given_earlier_rows)(chain))
+    # At a row that may be an exact entry, the states' weights sum to the chance of what it is.
+    weights /= jnp.maximum(weights.sum(1, keepdims=True), jnp.finfo(weights.dtype).tiny)
     weights = weights.swapaxes(1, 2).reshape(data.starts.size, -1, 1)
     sides = []
     for channel, table, codes, cut in zip(
@@ -40,10 +42,19 @@ def _bounds(
     return jnp.moveaxis(jnp.concatenate(sides, -1).reshape(*data.starts.shape, 2, -1), 1, -1)
 
 
+def require_emissions(bound: BoundSequences) -> None:
+    if not bound.channels:
+        raise DataError(
+            "This model observes the states themselves, and has no emissions. See plot_states() "
+            "and posterior_predictive()."
+        )
+
+
 def pseudo_residuals(
     bound: BoundSequences, draws: Values, rng: np.random.Generator, *, ordinary: bool
 ) -> Float[np.ndarray, "row column"]:
     """A value with a probability of its own, such as a count, gets a random place within it."""
+    require_emissions(bound)
     if ordinary and bound.model.feeds_forward:
         warn(
             "Later rows read this model's observations, as lags or in the transition formula, so "

@@ -10,7 +10,7 @@ from ppl_models.core.errors import DataError, require_known, require_probability
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results import endings, subjects
-from ppl_models.hmm.results.residuals import pseudo_residuals
+from ppl_models.hmm.results.residuals import pseudo_residuals, require_emissions
 from ppl_models.results import canvas
 from ppl_models.results.fit import Fit
 
@@ -19,6 +19,7 @@ _REPLICATES, _ROWS, _BINS, _LAGS = 200, 10_000, 40, 20
 
 def column_of(fit: Fit[BoundSequences], column: Hashable) -> tuple[int, Hashable]:
     """The position and name of an observed column; by default the first."""
+    require_emissions(fit.bound)
     names = fit.model.observed_columns
     require_known("observed column", column := names[0] if column is None else column, names)
     return names.index(column), column
