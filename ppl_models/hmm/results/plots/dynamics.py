@@ -1,32 +1,53 @@
-"""Plots of the transitions, and of how covariates change them."""
+"""Plots of the transitions, of how covariates change them, and of where they lead."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.parameters import Values
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results.dynamics import CovariateRows, stationary
-from ppl_models.regression.formulas import variables
+from ppl_models.hmm.results.dynamics import CovariateRows, covariates_of
+from ppl_models.hmm.results.occupancy import Course, read_spans
+from ppl_models.hmm.results.plots import graph
 from ppl_models.results import canvas, curves
 from ppl_models.results.fit import Fit
 
-_DRAWS = 400
+_DRAWS, _TIMES = 400, 60
+# With more moves than this, their numbers are not written in.
+_MOST_LABELLED = 12
 
 
-def _typical(fit: Fit[BoundSequences], given: Mapping[str, Any] | None) -> dict[str, Any]:
+def _typical(
+    fit: Fit[BoundSequences], given: Mapping[str, Any] | None, *, with_initial: bool = False
+) -> dict[str, Any]:
     """The ``given`` covariates, and the rest at their training median or commonest level."""
-    design = fit.bound.encoding.designs.get("transition")
-    names = variables(design.formula) if design else ()
+    names = covariates_of(fit.bound, with_initial=with_initial)
     return curves.typical_row(names, lambda: fit.bound.training_data, given, fit.model.subject)
 
 
-def _matrices(fit: Fit[BoundSequences], rows: pd.DataFrame) -> tuple[Any, Any]:
-    """``[draw, row, from, to]`` for the estimate, and for its interval if it has one."""
-    setting, draws = CovariateRows(fit.bound, rows), fit._uncertain(_DRAWS)
-    return setting.matrices(fit._sample(_DRAWS)), draws and setting.matrices(draws)
+def _estimated(
+    fit: Fit[BoundSequences], quantity: Callable[[Values], np.ndarray], prob: float
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A quantity's estimate, and the two ends of its interval if it has one."""
+    centre, draws = quantity(fit._sample(_DRAWS)).mean(0), fit._uncertain(_DRAWS)
+    return centre, fit._limits(quantity(draws), prob, centre) if draws else None
+
+
+def time_label(bound: BoundSequences) -> str:
+    """What spans of time are counted in."""
+    timescale = bound.encoding.timescale
+    return "steps" if timescale is None else canvas.text(timescale.unit or bound.model.time, 70)
+
+
+def _written(centre: np.ndarray, ends: np.ndarray | None, at: Any, form: str) -> str:
+    """One entry of an estimate, over its interval."""
+    if not np.isfinite(centre[at]):
+        return ""
+    interval = "" if ends is None else f"\n{ends[0][at]:{form}} to {ends[1][at]:{form}}"
+    return f"{centre[at]:{form}}{interval}"
 
 
 def plot_transitions(
@@ -39,8 +60,10 @@ def plot_transitions(
 ) -> Any:
     """The chain as a graph. Each node holds its chance of staying; arrows are as wide as theirs.
 
-    Moves rarer than ``least`` are left out, and up to four states have their numbers and intervals
-    written in. Covariates that ``at`` does not give are at their median or commonest level.
+    In continuous time the nodes hold the mean stays, and the arrows the rates. Moves with a
+    probability below ``least``, or a rate below that share of the highest, are left out. Up to
+    twelve moves among six states have their numbers and intervals written in. Covariates that
+    ``at`` does not give are at their median or commonest level.
 
     Examples
     --------
@@ -48,108 +71,155 @@ def plot_transitions(
     >>> ax = ppl.datasets.simulate_casino().truth.plot_transitions()
     """
     from matplotlib.lines import Line2D
-    from matplotlib.patches import Circle, FancyArrowPatch, Patch
+    from matplotlib.patches import Patch
 
-    row, labels = _typical(fit, at), fit.model.state_labels
-    own, draws = _matrices(fit, pd.DataFrame([row]))
-    matrix = own.mean(0)[0]
-    ends = None if draws is None else fit._limits(draws[:, 0], prob, matrix)
-    count, colours = len(labels), canvas.colours(len(labels))
-    few, moves = count <= 4, np.argwhere((matrix >= least) & ~np.eye(count, dtype=bool)).tolist()
-    ax = canvas.axes(ax, 8, 3 if count < 3 else 5.5)
-    places = -np.exp(-2j * np.pi * np.arange(count) / count)
-    radius = min(0.27, 0.6 * np.sin(np.pi / max(count, 2)))
-
-    def write(place: complex, i: int, j: int, **style: Any) -> None:
-        interval = f"\n{ends[0, i, j]:.2f}-{ends[1, i, j]:.2f}" if few and ends is not None else ""
-        ax.text(
-            place.real,
-            place.imag,
-            f"{matrix[i, j]:.2f}{interval}",
-            ha="center",
-            va="center",
-            size="small",
-            **style,
-        )
-
-    nodes = []
-    for i, place in enumerate(places):
-        node = Circle(
-            (place.real, place.imag), radius, fc=(*colours[i][:3], 0.35), ec=colours[i], lw=2.5
-        )
-        nodes.append(ax.add_patch(node))
-        write(place, i, i)
-    widest = max((matrix[i, j] for i, j in moves), default=1)
-    for i, j in moves:
-        a, b, bend = places[i], places[j], 0.2 if few else 0.1
-        line = {
-            "patchA": nodes[i],
-            "patchB": nodes[j],
-            "connectionstyle": f"arc3,rad={bend}",
-            "color": colours[i],
-        }
-        arrow = {
-            "arrowstyle": "-|>",
-            "mutation_scale": 13,
-            "lw": 0.3 + 4 * matrix[i, j] / widest,
-            "shrinkB": 5,
-        }
-        ax.add_patch(FancyArrowPatch((a.real, a.imag), (b.real, b.imag), **line, **arrow))
-        if few:
-            t = 0.5 if abs(a - b) < 1.9 or count == 2 else 0.3
-            control = (a + b) / 2 - 1j * bend * (b - a)
-            middle = (1 - t) ** 2 * a + 2 * t * (1 - t) * control + t**2 * b
-            write(middle, i, j, bbox={"fc": "white", "ec": "none", "pad": 1})
-    reach = np.abs(places.imag).max() + radius + 0.1
-    ax.set(xlim=(-1.1 - radius, 1.1 + radius), ylim=(-reach, reach), aspect="equal")
-    ax.set_axis_off()
-    ax.set_title(canvas.text(curves.held(row), 60), loc="left", fontsize="medium")
-    shown = [] if few else [widest, widest / 4]
-    widths = [Line2D([], [], color="0.4", lw=0.3 + 4 * chance / widest) for chance in shown]
-    names = [*labels, *(f"move of {chance:.2g}" for chance in shown)]
-    canvas.key(ax, names, [*(Patch(color=c) for c in colours), *widths])
+    row, names = _typical(fit, at), fit.model.state_labels
+    setting, title = CovariateRows(fit.bound, pd.DataFrame([row])), curves.held(row)
+    if setting.is_continuous:
+        moves, ends = _estimated(fit, lambda draws: setting.generators(draws)[:, 0], prob)
+        stays, form = _estimated(fit, lambda draws: setting.mean_stays(draws)[:, 0], prob), ".2g"
+        least = max(least * moves.max(), np.finfo(float).tiny)
+        title = f"rates, and mean stays in {time_label(fit.bound)} {title}"
+    else:
+        moves, ends = _estimated(fit, lambda draws: setting.matrices(draws)[:, 0], prob)
+        stays, form = (moves.diagonal(), ends if ends is None else ends.diagonal(0, 1, 2)), ".2f"
+    shown = [(i, j) for i, j in np.argwhere(moves >= least).tolist() if i != j]
+    is_labelled = len(shown) <= _MOST_LABELLED and len(names) <= 6
+    widest = max((moves[move] for move in shown), default=1)
+    width, height = graph.figure_size(names)
+    ax = canvas.axes(ax, width + 1.8 * (not is_labelled), height)
+    graph.draw(
+        ax,
+        names,
+        [_written(stays[0], stays[1] if is_labelled else None, i, form) for i in range(len(names))],
+        {move: moves[move] / widest for move in shown},
+        {move: _written(moves, ends, move, form) for move in shown if is_labelled},
+    )
+    # The title goes underneath, and below any name that is there.
+    lowest = canvas.inches(names[len(names) // 2 + 1 :], 20) / max(len(names) // 2 - 1, 1)
+    ax.set_xlabel(canvas.text(title, 80), labelpad=72 * min(lowest, 0.8) * (len(names) > 2))
+    if not is_labelled:
+        listed = names if len(names) > graph.MOST_NAMED else ()
+        keys = [Patch(color=colour) for colour in canvas.colours(len(listed))]
+        widths = [Line2D([], [], color="0.4", lw=graph.width_of(share)) for share in (1, 0.25)]
+        sizes = (f"move of {share * widest:.2g}" for share in (1, 0.25))
+        canvas.key(ax, [*listed, *sizes], [*keys, *widths])
     return ax
 
 
 def plot_effects(
     fit: Fit[BoundSequences],
     covariate: str | None = None,
-    kind: str = "transition",
+    kind: str | None = None,
     *,
     values: Any = None,
     at: Mapping[str, Any] | None = None,
+    time: Any = None,
     prob: float = 0.89,
     ax: Any = None,
 ) -> Any:
     """How a covariate changes the chain: by default the first, over its training ``values``.
 
-    ``"transition"`` has a panel for each state left, and ``"stationary"`` shows the long-run
-    shares. Covariates that ``at`` does not give are at their median or commonest level.
+    ``"transition"`` has a panel for each state left, with the probabilities after one step or after
+    a ``time``. In continuous time the default is ``"rate"``, and ``"stationary"`` shows the
+    long-run shares. Covariates that ``at`` does not give are at their median or commonest level.
 
     Examples
     --------
     >>> import ppl_models as ppl
     >>> ax = ppl.datasets.simulate_panel().truth.plot_effects("reward", values=[0, 0.5, 1])
     """
-    require_known("kind", kind, ("transition", "stationary"))
-    design, labels = fit.bound.encoding.designs.get("transition"), fit.model.state_labels
-    if design is None or not variables(design.formula):
+    bound, labels, rates = fit.bound, fit.model.state_labels, fit.model.chain.rates
+    kind = kind or ("rate" if rates and time is None else "transition")
+    require_known("kind", kind, ("transition", "stationary", *["rate"] * bool(rates)))
+    if not covariates_of(bound):
         raise DataError("The transitions have no covariates. See plot_transitions().")
 
     def leaving() -> pd.DataFrame:
-        return fit.bound.training_data.iloc[fit.bound.sequences.leaving]
+        return bound.training_data.iloc[bound.sequences.leaving]
 
+    design = bound.encoding.designs[fit.model.chain.moves.name]
     along = curves.along(design, leaving, covariate, values, at, fit.model.subject)
-    own, draws = _matrices(fit, along.rows)
-    if kind == "stationary":
-        own, draws = (
-            m if m is None else stationary(m, fit.model.n_clusters)[:, :, None]
-            for m in (own, draws)
-        )
-    centre = own.mean(0)
-    ends = None if draws is None else fit._limits(draws, prob, centre)
-    titles = ["in the long run"] if kind == "stationary" else [f"from {label}" for label in labels]
+    setting, span = CovariateRows(bound, along.rows), read_spans(bound, 1 if time is None else time)
+    if span.ndim:
+        raise DataError(f"time must be one span, not {time!r}.")
+    origins = np.flatnonzero(rates.allowed.any(1)) if rates else np.arange(len(labels))
+
+    def quantity(draws: Values) -> np.ndarray:
+        if kind == "stationary":
+            return setting.long_run_shares(draws)[:, :, None]
+        if kind == "rate":
+            return np.where(rates.allowed, setting.generators(draws), np.nan)[:, :, origins]
+        if rates or time is not None:
+            return Course(setting, span).matrices(draws)[:, :, 0, origins]
+        return setting.matrices(draws)
+
+    titles = ["in the long run"] if kind == "stationary" else [f"from {labels[i]}" for i in origins]
+    centre, ends = _estimated(fit, quantity, prob)
     axes = curves.draw(along, centre, ends, titles, ax)
-    axes[0].set_ylabel("share of time" if kind == "stationary" else "probability of the next state")
+    if kind == "rate":
+        # An interval may run off to zero, and must not take the axis with it.
+        highest = np.nanmax(centre)
+        limits = max(np.nanmin(centre), 1e-4 * highest) / 5, 5 * highest
+        for panel in axes:
+            panel.set(ylim=limits, yscale="log")
+    later = (
+        f"after {span:g} {time_label(bound)}" if rates or time is not None else "of the next state"
+    )
+    meanings = {"stationary": "share of time", "rate": "rate", "transition": f"probability {later}"}
+    axes[0].set_ylabel(meanings[kind])
     canvas.key(axes, labels, title=curves.held(along.held) or "state")
     return axes if len(axes) > 1 else axes[0]
+
+
+def _longest(bound: BoundSequences) -> float:
+    """The length of the longest training sequence, in steps or in time."""
+    sequences, timescale = bound.sequences, bound.encoding.timescale
+    if timescale is None:
+        return max(int(sequences.lengths.max()) - 1, 1)
+    gaps = timescale.gaps(sequences.intervals())
+    return float(np.bincount(sequences.owner[sequences.continues], gaps, 1).max()) or 1
+
+
+def plot_occupancy(
+    fit: Fit[BoundSequences],
+    time: Any = None,
+    *,
+    start: Hashable = None,
+    at: Mapping[str, Any] | None = None,
+    prob: float = 0.89,
+    ax: Any = None,
+) -> Any:
+    """The curves of `occupancy` up to a ``time``: by default, the length of the longest sequence.
+
+    Covariates that ``at`` does not give are at their median or commonest level.
+
+    Examples
+    --------
+    >>> import ppl_models as ppl
+    >>> ax = ppl.datasets.simulate_casino().truth.plot_occupancy(30, start="loaded")
+    """
+    bound, labels, row = fit.bound, fit.model.state_labels, _typical(fit, at, with_initial=True)
+    if time is None and not bound.has_rows:
+        raise DataError("This fit has no training data in memory. Say how far to plot, with time=.")
+    setting = CovariateRows(bound, pd.DataFrame([row]), with_initial=True)
+    spans = np.linspace(
+        0, _longest(bound) if time is None else read_spans(bound, time).max(), _TIMES
+    )
+    spans = spans if setting.is_continuous else np.unique(spans.round())
+    course = Course(setting, spans)
+    centre, ends = _estimated(
+        fit, lambda draws: course.from_start(course.matrices(draws), draws, start)[:, 0], prob
+    )
+    ax = canvas.axes(ax, 8, 3.8)
+    for state, colour in enumerate(canvas.colours(len(labels))):
+        ax.plot(spans, centre[:, state], color=colour, lw=2)
+        if ends is not None:
+            ax.fill_between(spans, *ends[..., state], color=colour, alpha=0.2, lw=0)
+    ax.set(
+        xlabel=time_label(bound), ylabel="probability of the state", xmargin=0, ylim=(-0.02, 1.02)
+    )
+    origin = "" if start is None else f"from {start} "
+    ax.set_title(canvas.text(origin + curves.held(row), 60), loc="left", fontsize="medium")
+    canvas.key(ax, labels, title="state")
+    return ax

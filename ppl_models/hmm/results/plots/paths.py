@@ -8,11 +8,18 @@ import pandas as pd
 
 from ppl_models.core.errors import plain, require_count, require_known
 from ppl_models.execution.mapping import one_draw, take_draws
+from ppl_models.hmm.continuous.timescale import UNITS
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results import queries, subjects
+from ppl_models.hmm.results.plots.dynamics import time_label
 from ppl_models.hmm.results.plots.observations import column_of, name_symbols, symbols_at
+from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.results import canvas
 from ppl_models.results.fit import Fit
+from ppl_models.tables.times import times_of
+
+# Continuous time is drawn in so many slices.
+_MOMENTS = 600
 
 
 def _one_sequence(
@@ -29,6 +36,28 @@ def _one_sequence(
     noun = ", ".join(map(str, fit.model.key_columns)) or "sequence"
     name = f"{noun} {plain(sequences.ids[i])}" * (len(sequences.ids) > 1)
     return bound.training_data.iloc[rows], rows, canvas.text(name, 70)
+
+
+def _along(model: MarkovSpecification, frame: pd.DataFrame) -> tuple[np.ndarray, Hashable]:
+    """Where to draw a sequence's rows, and what that is: its times, an index of dates, or steps."""
+    index = frame.index.get_level_values(-1)
+    column = None if model.sorted_by is None else frame[model.sorted_by]
+    is_dated = index.inferred_type in ("datetime64", "datetime", "date", "period")
+    if column is None and is_dated and index.is_monotonic_increasing:
+        column = pd.Series(index.array, name="date" if index.name is None else index.name)
+    if column is None or isinstance(column.dtype, pd.CategoricalDtype):
+        return np.arange(len(frame)), "step"
+    times = times_of(column)
+    if times.kind == "ranks":
+        return np.arange(len(frame)), "step"
+    if times.kind == "numbers":
+        return times.values, column.name
+    if times.days is None:
+        unit = model.time_unit or "days"
+        return times.values * times.tick / UNITS[unit], f"{column.name} ({unit})"
+    if isinstance(column.dtype, pd.DatetimeTZDtype):
+        times = times_of(column.dt.tz_localize(None))
+    return (times.values * (times.tick * 1e6)).astype("datetime64[us]"), column.name
 
 
 def plot_states(
@@ -53,13 +82,14 @@ def plot_states(
     >>> ax = known.plot_states(rolls, truth=dice)
     """
     frame, rows, title = _one_sequence(fit, data, sequence)
-    labels, (position, name) = fit.model.state_labels, column_of(fit, column)
+    labels, has_emissions = fit.model.state_labels, bool(fit.model.channels)
+    is_of_states = not has_emissions and column in (None, fit.model.known)
+    position, name = (0, fit.model.known) if is_of_states else column_of(fit, column)
     bound, sample, _ = subjects.adapt(fit, frame, fit._sample(None))
-    colours, y = canvas.colours(len(labels)), bound.sequences.unsort(bound.rows.y[position])
-    x = pd.Series(dtype=object) if fit.model.order is None else frame[fit.model.order]
-    timed = x.dtype.kind in "iufM"
-    x = x.to_numpy() if timed else np.arange(len(y))
-    ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(symbols_at(fit, position))))
+    colours, y = canvas.colours(len(labels)), bound.sequences.unsort(bound.responses[position])
+    x, along = _along(fit.model, frame)
+    ticks = symbols_at(fit, position) if has_emissions else labels
+    ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(ticks)))
     shares = queries.probabilities(bound, sample, "smoothed").T
     codes = queries.viterbi(bound, sample)
     bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
@@ -72,9 +102,11 @@ def plot_states(
         ax.scatter(x[wrong], y[wrong], 5 * size, "none", edgecolors=canvas.MODEL, lw=0.7, zorder=4)
     low, high = (np.nanmin(y), np.nanmax(y)) if np.isfinite(y).any() else (0, 1)
     margin = 0.08 * (high - low) or 0.5
-    along = "step" if not timed else canvas.text(fit.model.order, 70)
     ax.set(
-        xlabel=along, ylabel=canvas.text(name), xmargin=0.005, ylim=(low - margin, high + margin)
+        xlabel=canvas.text(along, 70),
+        ylabel=canvas.text(name),
+        xmargin=0.005,
+        ylim=(low - margin, high + margin),
     )
     if x.dtype.kind in "iu":
         canvas.whole_numbers(ax.xaxis)
@@ -82,11 +114,25 @@ def plot_states(
         from matplotlib.dates import ConciseDateFormatter
 
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
-    name_symbols(fit, position, ax.yaxis)
+    if has_emissions:
+        name_symbols(fit, position, ax.yaxis)
+    else:
+        ax.set_yticks(range(len(labels)), [canvas.text(label) for label in labels])
+        ax.set_ylim(-0.3, len(labels) - 0.7)
     ax.set_title(title, loc="left", fontsize="medium")
     if legend:
         canvas.key(ax, labels, title="state")
     return ax
+
+
+def _on_a_grid(paths: list[np.ndarray], gaps: np.ndarray) -> tuple[list[np.ndarray], float]:
+    """Paths whose rows are these ``gaps`` apart, at even moments instead; and the longest time."""
+    ends = np.cumsum([len(path) - 1 for path in paths])
+    elapsed = [np.append(0, np.cumsum(own)) for own in np.split(gaps, ends[:-1])]
+    reach = max(own[-1] for own in elapsed) or 1.0
+    edges = (np.rint(own / reach * _MOMENTS).astype(int) for own in elapsed)
+    counts = (np.diff(own, append=own[-1] + _MOMENTS // 100) for own in edges)
+    return list(map(np.repeat, paths, counts)), reach
 
 
 def plot_sequences(
@@ -99,7 +145,8 @@ def plot_sequences(
 ) -> Any:
     """A panel's Viterbi paths, a row each, sorted by their states from the start.
 
-    Of more than ``most`` sequences, evenly spaced ones in that order are shown.
+    Of more than ``most`` sequences, evenly spaced ones in that order are shown. In continuous time,
+    each row's state is drawn until the next row, and the last one's for a moment.
     """
     from matplotlib.colors import ListedColormap
 
@@ -108,21 +155,25 @@ def plot_sequences(
     sequences, labels = bound.sequences, fit.model.state_labels
     codes = sequences.sort(queries.viterbi(bound, sample))
     paths = np.split(codes.astype(np.uint8), sequences.starts[1:])
+    reach = None
+    if timescale := bound.encoding.timescale:
+        paths, reach = _on_a_grid(paths, timescale.gaps(sequences.intervals()))
     order = sorted(range(len(paths)), key=lambda i: paths[i].tobytes())
     shown = np.array(order)[np.linspace(0, len(order) - 1, min(most, len(order))).astype(int)]
-    image = np.full((len(shown), sequences.lengths[shown].max()), np.nan, np.float32)
+    image = np.full((len(shown), max(len(paths[i]) for i in shown)), np.nan, np.float32)
     for row, i in zip(image, shown, strict=True):
         row[: len(paths[i])] = paths[i]
     named = sequences.ids[shown].tolist() if len(shown) <= 20 else []
     ax = canvas.axes(ax, 8.5, max(4, 0.7 + canvas.inches(named)))
     palette = ListedColormap(canvas.colours(len(labels)))
-    ax.imshow(
-        image, palette, aspect="auto", interpolation="nearest", vmin=-0.5, vmax=len(labels) - 0.5
-    )
+    extent = reach and (0, image.shape[1] * reach / _MOMENTS, len(image) - 0.5, -0.5)
+    scale = {"vmin": -0.5, "vmax": len(labels) - 0.5}
+    ax.imshow(image, palette, aspect="auto", interpolation="nearest", extent=extent, **scale)
     ax.set_yticks(range(len(named)), [canvas.text(name) for name in named])
     count = f"{len(shown):,} of " * (len(shown) < len(paths)) + f"{len(paths):,} sequences"
-    ax.set(xlabel="step", ylabel=count)
-    canvas.whole_numbers(ax.xaxis)
+    ax.set(xlabel=f"{time_label(bound)} since the first row" if timescale else "step", ylabel=count)
+    if not timescale:
+        canvas.whole_numbers(ax.xaxis)
     canvas.key(ax, labels, title="state")
     return ax
 
@@ -159,7 +210,7 @@ def plot_trellis(
     areas = 12 + 170 * np.exp(scores - scores.max(1, keepdims=True))[step, state]
     ax.scatter(step, state, areas, np.array(canvas.colours(len(labels)))[state], zorder=3)
     canvas.list_down(ax, labels)
-    name = fit.model.observed_columns[0]
+    name = fit.model.response_columns[0]
     seen = [
         f"{v:.3g}" if isinstance(v, float) else canvas.text(v) for v in frame[name].iloc[:steps]
     ]
