@@ -1,9 +1,12 @@
 """Multi-state models by brute force, with SciPy's matrix exponential, and data to try them on."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from scipy.linalg import expm
 
+import ppl_models as ppl
 from tests.hmm import oracle
 
 NAN = np.nan
@@ -56,3 +59,29 @@ def visits(n_sequences, length, seed=0):
             "arm": np.repeat(np.arange(n_sequences) % 2, length),
         }
     )
+
+
+def with_first_visits_known(cav):
+    """msm's ``obstrue``: at a first visit the state is known, and is no noisy grade."""
+    is_first = cav["firstobs"] == 1
+    return cav.assign(first=cav["state"].where(is_first), grade=cav["state"].mask(is_first))
+
+
+def cav_models(priors):
+    """msm's four models of ``cav.csv``. Every patient begins in state 1."""
+    both_ways = [[NAN, NAN, 0, NAN], [NAN] * 4, [0, NAN, NAN, NAN], [0] * 4]
+    confused = [[NAN, NAN, 0, 0], [NAN, NAN, NAN, 0], [0, NAN, NAN, 0], [0, 0, 0, 1]]
+    fixed = {"initial": [1, 0, 0, 0], "rate": both_ways}
+    model = partial(ppl.HMM, [1, 2, 3, 4], sequence="patient", time="years", priors=priors)
+    observed = partial(model, {}, known="state", fixed=fixed)
+    return {
+        "cav_panel": observed(),
+        "cav_death": observed(exact=4),
+        "cav_death_sex": observed(exact=4, transition="sex"),
+        "cav_misclassified": model(
+            {"grade": "categorical"},
+            known="first",
+            exact=4,
+            fixed=fixed | {"rate": np.triu(both_ways), "grade_probs": confused},
+        ),
+    }
