@@ -63,7 +63,7 @@ class Grid(NamedTuple):
     def to_rows(self, cells: NDArray) -> NDArray:
         """Read ``[step, ..., lane]`` values back as ``[row, ...]``."""
         by_lane = np.moveaxis(np.asarray(cells)[: self.n_steps], -1, 0)
-        return by_lane.reshape(-1, *by_lane.shape[2:])[: self.n_rows]
+        return by_lane.reshape(len(by_lane) * self.n_steps, *by_lane.shape[2:])[: self.n_rows]
 
 
 def plan(
