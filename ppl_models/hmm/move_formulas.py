@@ -48,24 +48,23 @@ def read_moves(
 
 
 def joined(moves: list[MoveFormula]) -> Formula:
-    """The formula with every move's terms. It has an intercept, for the moves that are not named."""
+    """The formula with every move's terms, and an intercept for the moves that are not named."""
     formulas = [move.formula for move in moves]
     subjects = {formula.subject for formula in formulas} - {None}
     randoms = [formula.random for formula in formulas]
-    of_subjects = {each._replace(smooths=False) for each in randoms if each.intercept or each.slopes}
-    correlated = any(each.correlated for each in randoms)
+    intercept, correlated = any(r.intercept for r in randoms), any(r.correlated for r in randoms)
     if len(subjects) > 1:
         raise DataError("All random effects must be for the same column.")
-    if len({(each.intercept, each.correlated) for each in of_subjects if each.slopes}) > 1 or (
-        any(each.intercept for each in randoms) and any(e.slopes and not e.intercept for e in randoms)
-    ):
+    if {(each.intercept, each.correlated) for each in randoms if each.slopes} - {
+        (intercept, correlated)
+    }:
         raise DataError(
             "The moves' random slopes must be of one form: all correlated or none, and all beside "
             "a random intercept or none."
         )
     random = RandomTerms(
         any(each.smooths for each in randoms),
-        any(each.intercept for each in randoms),
+        intercept,
         tuple(dict.fromkeys(name for each in randoms for name in each.slopes)),
         correlated,
     )
@@ -122,6 +121,6 @@ def require_estimated(moves: list[MoveFormula], coefficients: Parameter) -> None
     for move in moves:
         if not coefficients.varies.any(1)[move.entries].any():
             raise DataError(
-                f"The move {move.name!r} has a formula, but nothing to estimate. Either it is ruled "
-                "out, or staying is and it is the reference: the first move out of its state."
+                f"The move {move.name!r} has a formula, but nothing to estimate. Either it is "
+                "ruled out, or staying is and it is the reference: the first move out of its state."
             )

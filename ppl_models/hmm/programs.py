@@ -50,10 +50,11 @@ def enumerated_program(data: PreparedSequences) -> None:
         matrices = chain.log_matrices(values, parameters, step.covariates)
         logits = jnp.where(step.is_first, initial, matrices[jnp.arange(len(matrices)), previous])
         with numpyro.plate("sequence", panel.n_sequences):
+            state = numpyro.sample("state", _categorical(logits), infer={"enumerate": "parallel"})
             if chain.has_exact:
                 # The density of an exact entry, or the chance that none came, whatever the state.
-                numpyro.factor("entry", _not_tiny(jax.nn.logsumexp(logits, -1)))
-            return numpyro.sample("state", _categorical(logits), infer={"enumerate": "parallel"})
+                _weigh("entry", jax.nn.logsumexp(logits, -1))
+        return state
 
     def emission(i: int, state: Array, step: Steps) -> None:
         with numpyro.plate("sequence", panel.n_sequences):
@@ -66,7 +67,7 @@ def enumerated_program(data: PreparedSequences) -> None:
                 numpyro.sample("known", _categorical(table[state]), obs=step.known % n_states)
             if len(table) > n_states + 1:
                 with handlers.mask(mask=step.known > n_states):
-                    numpyro.factor("censored", _not_tiny(table[step.known, state]))
+                    _weigh("censored", table[step.known, state])
 
     emissions: list[Callable[[Array, Steps], None]] = [
         partial(emission, i) for i in range(len(data.channels))
@@ -82,6 +83,11 @@ def _not_tiny(log_probabilities: Array) -> Array:
 
 def _categorical(log_probabilities: Array) -> dist.Distribution:
     return dist.Categorical(logits=_not_tiny(log_probabilities))
+
+
+def _weigh(name: str, log_weight: Array) -> None:
+    """``numpyro.factor``, which fails under enumeration in ``scan``, as a density at zero."""
+    numpyro.sample(name, dist.Exponential(jnp.exp(_not_tiny(log_weight))), obs=jnp.zeros(()))
 
 
 def _panel_of(data: PreparedSequences) -> Panel:

@@ -44,7 +44,10 @@ def msm(name):
 
 
 def _fit(name, seed):
-    cav, model = with_first_visits_known(pd.read_csv(SHARED / "data" / "cav.csv")), cav_models("flat")[name]
+    cav, model = (
+        with_first_visits_known(pd.read_csv(SHARED / "data" / "cav.csv")),
+        cav_models("flat")[name],
+    )
     return timed(lambda: model.fit(cav, n_starts=1, seed=seed))
 
 
@@ -56,7 +59,9 @@ def bench_cav(rng):
     if not SHARED.is_dir():
         return
     for name in cav_models("flat"):
-        seconds, fits = zip(*(_fit(name, int(seed)) for seed in rng.integers(1000, size=8)), strict=True)
+        seconds, fits = zip(
+            *(_fit(name, int(seed)) for seed in rng.integers(1000, size=8)), strict=True
+        )
         (theirs, deviance), (first, peak) = msm(name), in_new_process(_first_call, name)
         note = f"first call {first:.1f} s, {peak:.0f} MB; -2 log-likelihood "
         note += f"{max(-2 * fit.log_likelihood for fit in fits):.3f}"

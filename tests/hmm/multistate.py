@@ -49,7 +49,7 @@ def log_possible(cells, states):
 
 
 def visits(n_sequences, length, seed=0):
-    """A schedule of visits about a year apart, with a covariate that changes and one that does not."""
+    """Visits about a year apart, with a covariate that changes and one that does not."""
     rng = np.random.default_rng(seed)
     return pd.DataFrame(
         {

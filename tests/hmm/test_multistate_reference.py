@@ -24,7 +24,9 @@ def test_likelihoods_and_rates(name, cav, msm):
         fit, wanted = cav_models("flat")[name].fit(cav, seed=seed), msm[name]
         assert -2 * fit.log_likelihood == pytest.approx(wanted["minus_2_log_likelihood"], abs=1e-5)
         assert fit.n_parameters == wanted["n_parameters"]
-        np.testing.assert_allclose(fit.params["rate"], wanted["rates_at_zero_covariates"], atol=2e-5)
+        np.testing.assert_allclose(
+            fit.params["rate"], wanted["rates_at_zero_covariates"], atol=2e-5
+        )
     if "emission" in wanted:
         np.testing.assert_allclose(fit.params["grade_probs"], wanted["emission"], atol=1e-4)
 
@@ -35,8 +37,10 @@ def test_stays_and_the_ten_year_matrix(cav, msm):
     np.testing.assert_allclose(stays["estimate"], [*wanted["mean_sojourn"], np.inf], rtol=1e-5)
     np.testing.assert_allclose(matrix["estimate"], wanted["matrix_over_10_years"], atol=1e-5)
     # msm's sojourn.msm gives these limits, from a normal approximation of the logarithms.
-    limits = [[5.254, 6.558], [1.411, 1.917], [1.804, 2.901]]
+    limits = [[5.2557, 6.5551], [1.4108, 1.9178], [1.8086, 2.8940]]
     np.testing.assert_allclose(stays[["lower", "upper"]][:3], limits, rtol=0.03)
+    # And its totlos.msm gives these years in each state.
+    np.testing.assert_allclose(fit.total_time()["estimate"], [8.8159, 2.2298, 1.7478, np.inf], 2e-4)
     assert (matrix["lower"][:3] < matrix["estimate"][:3]).all()
     assert (matrix["estimate"][:3] < matrix["upper"][:3]).all()
 
