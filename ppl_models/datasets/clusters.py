@@ -84,7 +84,7 @@ def simulate_deep_clusters(
     (2, 2, 1)
     """
     rng = random_state(seed)
-    model = DeepGaussianMixture(n_components, n_factors, columns=_names(n_columns))
+    model = DeepGaussianMixture(n_components, n_factors, loadings="free", columns=_names(n_columns))
     values: dict[str, np.ndarray] = {}
     size, slope, noise = n_columns, 0.8, 0.2
     for number, (count, depth) in enumerate(zip(model.sizes, model.n_factors, strict=True), 1):

@@ -24,7 +24,7 @@ from ppl_models.mixture.clusterings import (
 from ppl_models.mixture.data import MixtureEncoding, MixtureTable
 from ppl_models.mixture.deep.layers import Layer, layer_names, layers_of, paths_of
 from ppl_models.mixture.deep.registration import refine, register
-from ppl_models.mixture.deep.starts import factor_analyses, starts_together
+from ppl_models.mixture.deep.starts import factor_analyses, reflected, regrouped, starts_together
 from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.observations.multivariate_normal.pooled import can_learn_scale
@@ -200,7 +200,7 @@ class StartMaker:
         return scores.argmax(0), scores.reshape(self.model.sizes[0], -1, len(rows)).max(1)
 
     def neighbours(self, values: Values) -> list[Values]:
-        """Dissolve one component and split another; restart the inner layers; or swap layers."""
+        """Dissolve one component and split another; restart the inner layers; or regroup paths."""
         count, (path, scores), moved = self.model.sizes[0], self.scores(values), []
         for pair in self.rng.permutation(count * (count - 1))[: _MOVES if count > 2 else 0]:
             spare, split = pair % count, (pair % count + 1 + pair // count) % count
@@ -209,7 +209,12 @@ class StartMaker:
             codes[members[self._cluster(by_k_means, self.tamed[members], 2) == 1]] = spare
             moved.append(self._start_from(codes))
         codes, *inner = np.unravel_index(path, self.model.sizes)
-        for i in range(_MOVES if inner else 0):
+        if not inner:
+            return moved
+        moved += [nearest(self.parameters, v) for v in reflected(values, _MOVES // 4, self.rng)]
+        for i in range(_MOVES // 2):
             moved.append(self._start_from(codes, inner=inner[0] if i % 2 else None))
-        # The clusters may have ended up in an inner layer.
-        return moved + [self._start_from(codes % count) for codes in inner]
+        # The clusters may have ended up in an inner layer, or be spread over several layers.
+        others = [codes % count for codes in inner]
+        others += regrouped(self.tamed, path, self.model.sizes, _MOVES // 2, self.rng)
+        return moved + [self._start_from(codes) for codes in others]

@@ -85,6 +85,7 @@ def deepgmm(
     scale: bool = True,
     *,
     stochastic: bool | int = False,
+    loadings: str = "pooled",
 ) -> DeepGMMResult:
     """Fit a deep Gaussian mixture by exact EM, under the library's weak priors.
 
@@ -108,6 +109,8 @@ def deepgmm(
         Whether to give each column mean 0 and sd 1 first.
     stochastic : bool or int
         Iterations of stochastic EM to run from each start, before exact EM.
+    loadings : {"pooled", "shared", "free"}
+        As for `DeepGaussianMixture`. The R package's are free.
 
     Examples
     --------
@@ -125,7 +128,7 @@ def deepgmm(
         raise DataError(f"k and r need one entry for each of {layers} layers, but are {k} and {r}.")
     if not eps >= 0:
         raise DataError(f"eps must be zero or more, not {eps!r}.")
-    model = DeepGaussianMixture(k, r)
+    model = DeepGaussianMixture(k, r, loadings=loadings)
     read = model.bind(y)
     table, encoding = read.training_data, read.encoding
     frame = encoding.like(table.values.T, table.index, "frame")

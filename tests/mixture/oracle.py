@@ -19,10 +19,11 @@ def joint_gaussians(values):
         return
     layers = range(1, len(values) // 4 + 1)
     for path in itertools.product(*(range(len(values[f"weights_{i}"])) for i in layers)):
-        depth = values[f"loadings_{len(path)}"].shape[2]
+        depth = values[f"loadings_{len(path)}"].shape[-1]
         weight, mean, covariance = 1.0, np.zeros(depth), np.eye(depth)
         for i, k in reversed(list(zip(layers, path, strict=True))):
-            slopes = values[f"loadings_{i}"][k]
+            slopes = values[f"loadings_{i}"]
+            slopes = slopes[k] if slopes.ndim == 3 else slopes
             slopes = np.pad(slopes, ((0, 0), (0, len(mean) - slopes.shape[1])))
             cross = slopes @ covariance
             own = cross @ slopes.T + np.diag(values[f"noise_{i}"][k])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.metrics import adjusted_rand_score
 
 import ppl_models as ppl
 from ppl_models.ports import deepgmm
@@ -36,13 +37,38 @@ def best_of_r(shared, case):
 
 @pytest.mark.parametrize("case", EXACT_EM, ids=str)
 @pytest.mark.slow
-def test_default_fits_beat_the_r_package(shared, case):
+def test_fits_with_free_loadings_beat_the_r_package(shared, case):
     (name, k, r), theirs = case, best_of_r(shared, case)
     y = measurements(shared, name)
     for seed in range(3):
-        fit = ppl.DeepGaussianMixture(k, r).fit(y, seed=seed)
+        fit = ppl.DeepGaussianMixture(k, r, loadings="free").fit(y, seed=seed)
         assert fit.log_likelihood > max(theirs, EXACT_EM[case])
-        assert deepgmm(y, len(k), k, r, seed=seed).lik[-1] > theirs
+        assert deepgmm(y, len(k), k, r, seed=seed, loadings="free").lik[-1] > theirs
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_default_fit_and_the_port_find_the_types_of_wine(shared):
+    y, types = measurements(shared, "wine"), shared.data("wine.csv")["class"]
+    for seed in range(5):
+        assert (
+            adjusted_rand_score(types, ppl.DeepGaussianMixture().fit(y, seed=seed).predict()) > 0.9
+        )
+        assert adjusted_rand_score(types, deepgmm(y, 2, [3, 2], [4, 2], seed=seed).s[1]) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_pooling_loses_no_held_out_density_on_olive(shared):
+    y = measurements(shared, "olive")
+    fold = np.random.default_rng(0).permutation(len(y)) % 5
+
+    def held_out(model):
+        return sum(model.fit(y[fold != i], tol=1e-6).score(y[fold == i]) for i in range(5)) / len(y)
+
+    # Which modes are found moves either figure by about 0.03.
+    pooled, free = (held_out(ppl.DeepGaussianMixture(loadings=kind)) for kind in ("pooled", "free"))
+    assert pooled > max(free - 0.05, -4.40)
 
 
 def test_the_manual_pages_example(shared):

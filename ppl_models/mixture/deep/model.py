@@ -52,7 +52,7 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     n_components: Any = (3, 2)
     n_factors: Any = (4, 2)
     _: KW_ONLY
-    loadings: str | Sequence[str] = "free"
+    loadings: str | Sequence[str] = "pooled"
     columns: Sequence[Hashable] | None = None
     order_by: OrderBy = None
     priors: Any = "weak"

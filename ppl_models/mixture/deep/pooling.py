@@ -12,11 +12,11 @@ point engines maximise the prior of free loadings, plus
 
     likeness = -m / 2 * (log|total + n * between| - log|total|)
 
-for ``n`` rows in a component and ``m`` differences between components in each factor. ``total`` and
-``between`` are the loadings' sums of squares and products, about zero and about their mean, so no
-linear map of the factors changes it. Like Laplace's method, it charges next to nothing for
-differences that the rows cannot detect, and about ``log(n) / 2`` for each one that they can. The
-deepest factors are standard normal, and there the sums are averaged over the factors.
+where ``n`` is ten times the rows in a component, and ``m`` counts each factor's differences between
+components. ``total`` and ``between`` are the loadings' sums of squares and products, about zero and
+about their mean, so no linear map of the factors changes it. Like BIC, it charges about
+``log(n) / 2`` for each difference that is large; small ones it shrinks further. The deepest factors
+are standard normal, and there the sums are averaged over the factors.
 """
 
 from dataclasses import dataclass
@@ -36,6 +36,8 @@ type Products = Float[Array, "factor factor"]
 
 # The squared spread is InverseGamma(SPREAD_SHAPE, SPREAD_SCALE^2).
 SPREAD_SHAPE, SPREAD_SCALE = 1.0, 0.2
+# The ten above. Held-out density is much the same from 1 to 30, and clusters are steadier from 10.
+STRENGTH = 10.0
 # These keep the total invertible when the loadings of one factor, or of all, vanish.
 _RIDGE, _TINY = 1e-10, 1e-30
 
@@ -53,13 +55,13 @@ def _log_determinant(matrix: Products) -> Array:
 class PooledLoadings(Elementwise):
     """Loadings ``[component, column, factor]``, ``pooled`` where no component's is fixed.
 
-    ``prior`` is the normal prior of their mean, and of each one that is not pooled. ``n_rows`` is
-    the size of an average component.
+    ``prior`` is the normal prior of their mean, and of each one that is not pooled. ``strength``
+    is ``n``.
     """
 
     pooled: Bool[np.ndarray, "column factor"]
     local: Float[np.ndarray, "column 1"]
-    n_rows: Float[np.ndarray, ""]
+    strength: Float[np.ndarray, ""]
     is_deepest: bool = static()
 
     @classmethod
@@ -74,7 +76,7 @@ class PooledLoadings(Elementwise):
             **vars(plain),
             pooled=pooled,
             local=local[:, None],
-            n_rows=np.asarray(n_rows / count),
+            strength=np.asarray(STRENGTH * n_rows / count),
             is_deepest=is_deepest,
         )
 
@@ -95,7 +97,7 @@ class PooledLoadings(Elementwise):
             for part in (value / self.local, self._differences(value))
         )
         total += (_RIDGE * jnp.trace(total) + _TINY) * identity
-        return total, total + self.n_rows * between
+        return total, total + self.strength * between
 
     def likeness(self, value: Numbers) -> Array:
         total, widened = map(_log_determinant, self._sums(value))
@@ -110,7 +112,7 @@ class PooledLoadings(Elementwise):
         weight = self.n_differences / self.shape[-1] / self.local[..., None] ** 2
         total, widened = (weight * jnp.linalg.inv(sums) for sums in self._sums(value))
         both_pooled = self.pooled[..., None] & self.pooled[..., None, :]
-        return total + widened, self.n_rows * widened * both_pooled
+        return total + widened, self.strength * widened * both_pooled
 
     def log_prior(self, value: Numbers) -> Array:
         return super().log_prior(value) + self.likeness(value)

@@ -1,12 +1,15 @@
 """A start for one layer: the loadings, noise and factor scores of rows that are in clusters."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.parameters import Parameter
-from ppl_models.mixture.clusterings import Codes, Points, leading_axes
+from ppl_models.core.parameters import Parameter, Values
+from ppl_models.execution.mapping import one_draw
+from ppl_models.mixture.clusterings import Codes, Points, by_k_means, cluster_means, leading_axes
+from ppl_models.mixture.deep.labels import factor_moments
 from ppl_models.mixture.deep.pooling import PooledLoadings
 
 
@@ -59,3 +62,43 @@ def _factor_analysis(
         loadings = np.sqrt(noise)[:, None] * axes * np.sqrt(sizes - 1)
         noise = np.maximum(variance - (loadings**2).sum(1), variance / 20)
     return loadings, noise, white @ axes * (np.sqrt(sizes - 1) / sizes)
+
+
+def regrouped(
+    points: Points, path: Codes, sizes: tuple[int, ...], count: int, rng: np.random.Generator
+) -> list[Codes]:
+    """Return up to ``count`` other ways to gather the rows' paths into the first layer's clusters.
+
+    A mode may have the right paths under the wrong clusters. The first way gathers paths that lie
+    close together, and each of the others exchanges two paths.
+    """
+    n_paths = math.prod(sizes)
+    if not 1 < sizes[0] < min(n_paths, len(points)):
+        return []
+    owner = np.arange(n_paths) * sizes[0] // n_paths
+    ways = [by_k_means(cluster_means(points, path, n_paths)[path], sizes[0], rng)]
+    pairs = np.argwhere(owner[:, None] < owner)
+    for pair in pairs[rng.choice(len(pairs), min(count - 1, len(pairs)), replace=False)]:
+        exchanged = owner.copy()
+        exchanged[pair] = owner[pair[::-1]]
+        ways.append(exchanged[path])
+    return ways
+
+
+def reflected(values: Values, count: int, rng: np.random.Generator) -> list[Values]:
+    """Return up to ``count`` starts with one factor of one cluster reflected about its mean.
+
+    Where the layer below is nearly symmetric that leads to a second mode, which EM cannot reach.
+    """
+    loc, loadings = values["loc_1"], values["loadings_1"]
+    if "loc_2" not in values or loadings.ndim == 2:
+        return []
+    mean, (n_clusters, _, depth) = factor_moments(one_draw(values), 1)[0][0], loadings.shape
+    # Reflecting a factor in every cluster changes nothing, so of two clusters one is enough.
+    choices = np.argwhere(np.ones((n_clusters - (n_clusters <= 2), depth)))
+    starts = []
+    for cluster, factor in rng.permutation(choices)[:count]:
+        change = np.zeros(loadings.shape)
+        change[cluster, :, factor] = -2 * loadings[cluster, :, factor]
+        starts.append(values | {"loc_1": loc - change @ mean, "loadings_1": loadings + change})
+    return starts

@@ -67,8 +67,11 @@ def gaussian_mixture(count, size, structure):
     return plant
 
 
-def deep_mixture(counts, depths, size):
-    """Loadings and inner layers are known only up to a change of factors, and are not scored."""
+def deep_mixture(counts, depths, size, own_share=1.0):
+    """Loadings and inner layers are known only up to a change of factors, and are not scored.
+
+    ``own_share`` of a loading's variance is its component's own. With none, the model shares them.
+    """
 
     def plant(rng, factors):
         truth, widths = {}, (size, *depths)
@@ -78,15 +81,19 @@ def deep_mixture(counts, depths, size):
             weights = factors.shares(rng, count) if layer == 1 else rng.dirichlet([20] * count)
             loc = centres(rng, count, above, 1.5 * factors.distance if layer == 1 else 3.0)
             loadings = rng.normal(0, 0.7, (count, above, below))
+            if own_share < 1:
+                common = rng.normal(0, 0.7, (above, below))
+                loadings = np.sqrt(1 - own_share) * common + np.sqrt(own_share) * loadings
             noise = rng.uniform(0.2, 0.5, (count, above)) / layer
             labels = rng.choice(count, len(y), p=weights)
             y = rng.normal(
                 loc[labels] + (loadings[labels] @ y[..., None])[..., 0], np.sqrt(noise[labels])
             )
+            loadings = loadings if own_share else loadings[0]
             values = {"weights": weights, "loc": loc, "loadings": loadings, "noise": noise}
             truth |= {f"{name}_{layer}": value for name, value in values.items()}
         return Planted(
-            ppl.DeepGaussianMixture(counts, depths),
+            ppl.DeepGaussianMixture(counts, depths, loadings="pooled" if own_share else "shared"),
             _frame(damaged(y, rng, factors, np.sqrt(truth["noise_1"].min(0)))),
             truth,
             ("weights_1", "noise_1", *(["loc_1"] if len(counts) == 1 else [])),

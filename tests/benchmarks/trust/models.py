@@ -42,4 +42,6 @@ MODELS = {
     "mixture spherical": Entry(gaussian_mixture(5, 3, "spherical"), MULTIVARIATE),
     "deep mixture, one layer": Entry(deep_mixture((3,), (1,), 5), MEASURED),
     "deep mixture, two layers": Entry(deep_mixture((2, 2), (2, 1), 6), MEASURED),
+    "deep mixture, similar loadings": Entry(deep_mixture((3,), (2,), 8, 0.1), MEASURED),
+    "deep mixture, shared loadings": Entry(deep_mixture((2, 2), (2, 1), 6, 0), MEASURED),
 }
