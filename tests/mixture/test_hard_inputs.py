@@ -86,7 +86,8 @@ def test_other_containers_and_missing_markers():
 @pytest.mark.parametrize(("factor", "shift"), [(1000, 0), (1, 1e9)])
 def test_units_do_not_matter(model, factor, shift):
     y = data_for(model)
-    clean, fit = quick(model, y), quick(model, y.assign(x1=y["x1"] * factor + shift))
+    # Rounding can send one deep start to another mode, so this needs the whole search.
+    clean, fit = model.fit(y), model.fit(y.assign(x1=y["x1"] * factor + shift))
     assert fit.predict().equals(clean.predict())
     back = (fit.paths["loc"][:, 0] - shift) / factor
     np.testing.assert_allclose(back, clean.paths["loc"][:, 0], atol=0.1)
