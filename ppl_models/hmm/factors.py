@@ -69,14 +69,23 @@ def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) 
         emissions += [emission_term(i, values, anchor, data) for i in range(len(data.channels))]
         if data.known is not None:
             emissions.append(LookupTerm(log_known(data).astype(moves.dtype), data.known))
-    return ChainFactors(transition, tuple(emissions), data.lanes, data.scalable, data.weights)
+    dwell = data.transition.dwell
+    return ChainFactors(
+        transition,
+        tuple(emissions),
+        data.lanes,
+        data.scalable,
+        data.weights,
+        data.order if observed else 0,
+        stays=dwell and dwell.lengths(values),
+    )
 
 
-def log_emissions(chain: ChainFactors) -> Float[Array, "step state lane"]:
+def log_emissions(chain: ChainFactors) -> Float[Array, "step history lane"]:
     """Everything observed at each cell, without the initial probabilities."""
 
     def at(t: Array) -> Float[Array, "state lane"]:
-        start, *others = (term.at(t) for term in chain.emissions)
+        start, *others = (chain.memory.spread(term.at(t)) for term in chain.emissions)
         return sum(others[1:], others[0]) if others else jnp.zeros_like(start)
 
     return jax.vmap(at)(jnp.arange(len(chain.lanes.role)))

@@ -24,6 +24,7 @@ from ppl_models.hmm.results.checks import sequence_log_likelihoods
 from ppl_models.hmm.results.dynamics import CovariateRows
 from ppl_models.hmm.results.occupancy import Course, read_spans
 from ppl_models.hmm.results.residuals import pseudo_residuals
+from ppl_models.hmm.results.streaming import Filter
 from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
 from ppl_models.results import lazy
@@ -101,11 +102,40 @@ class HMMFit(Fit[BoundHMM]):
     def state_probabilities(
         self, data: Any = None, kind: str = "smoothed", *, draws: int | None = None
     ) -> pd.DataFrame:
-        """Each row's state probabilities given its sequence; if ``"filtered"``, up to that row."""
-        require_known("kind", kind, ("smoothed", "filtered"))
+        """Each row's state probabilities.
+
+        ``"smoothed"`` ones are given the whole sequence, ``"filtered"`` ones its rows up to that
+        one, and ``"predicted"`` ones only the rows before it.
+        """
+        require_known("kind", kind, ("smoothed", "filtered", "predicted"))
+        if kind == "predicted" and self.model.exact_states:
+            raise DataError(
+                "With exact=, a row's very time may give its state away. Use forecast(time=)."
+            )
         bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
         probabilities = queries.probabilities(bound, sample, kind)
         return pd.DataFrame(probabilities, bound.training_data.index, self._states(), copy=False)
+
+    def filter(self, data: Any = None, *, draws: int | None = None) -> Filter:
+        """A filter whose ``update(rows)`` gives the state probabilities of rows as they arrive.
+
+        It has seen only ``data``, and by default nothing. Its time and memory for a row do not
+        grow with the rows before. The parameters stay as they were fitted.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> known = ppl.HMM(["low", "high"], "normal").with_params(
+        ...     initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]], y_loc=[0, 4], y_scale=1
+        ... )
+        >>> stream = known.filter([0.2, -0.4])
+        >>> stream.update(2.0).round(2).values.tolist()
+        [[0.9, 0.1]]
+        """
+        stream = Filter(self.bound, self._sample(draws))
+        if data is not None:
+            stream.update(data)
+        return stream
 
     def sample_paths(self, data: Any = None, n: int = 100, *, seed: int | None = 0) -> pd.DataFrame:
         """``n`` whole paths from their posterior, one per column, each under one parameter draw.
@@ -132,6 +162,16 @@ class HMMFit(Fit[BoundHMM]):
         """The log-likelihood of ``data`` at `params`; new subjects' effects are integrated out."""
         bound, values, integrated = subjects.adapt(self, data, one_draw(self.values))
         return float(bound.log_likelihoods(values)[0]) if integrated is None else integrated
+
+    @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
+    def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:
+        """The log density of each row given the earlier ones; on a posterior, the predictive one.
+
+        It is 0 for a row with nothing observed, and takes no account of ``weights``.
+        """
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        densities = queries.row_log_densities(bound, sample)
+        return pd.Series(densities, bound.training_data.index, name="log_density")
 
     @lazy.per_group(lambda fit, *_: pd.Series([], _no_sequences(fit), float, "log_likelihood"))
     def score_sequences(self, data: Any = None) -> pd.Series:
@@ -229,7 +269,7 @@ class HMMFit(Fit[BoundHMM]):
         [[0.368, 0.632], [0.0, 1.0]]
         """
         setting = CovariateRows(self.bound, newdata)
-        spans = read_spans(self.bound, 1 if time is None else time)
+        spans = np.ones((), int) if time is None else read_spans(self.bound, time)
         if time is None and prob is None and not setting.is_continuous:
             table = {"estimate": setting.matrices(self._sample(draws), averaged=True)[0][:, None]}
         else:

@@ -2,11 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count
@@ -89,6 +85,10 @@ class HMM(MarkovModel[HMMFit]):
         ``"hours"``, ``"days"`` (the default), ``"weeks"``, ``"months"`` or ``"years"``.
     exact : state or list of states, optional
         With ``time``, the states whose every entry has a row at its very time, as a death has.
+    dwell : {"poisson", "negative_binomial"}, optional
+        Make the model semi-Markov: a stay lasts 1 row plus a count of this distribution, and
+        ``transition`` says where the chain goes when it ends. A sequence's first stay begins at
+        its first row, and its last is censored.
     gaps : {"missing", "ignore"}, optional
         What holes in a regular ``order`` mean. ``"missing"`` takes unobserved steps through them,
         and ``"ignore"`` takes successive rows as one step apart. Without it, holes earn a warning.
@@ -174,9 +174,3 @@ class HMMMixture(MarkovModel[HMMMixtureFit], _InClusters):
     def state_labels(self) -> tuple[Hashable, ...]:
         own = self.own_state_labels
         return tuple(f"{cluster}:{state}" for cluster in range(self.clusters) for state in own)
-
-    @cached_property
-    def all_fixed(self) -> Mapping[str, ArrayLike]:
-        cluster = np.arange(self.n_states) // self._n_own_states
-        within = np.where(cluster[:, None] == cluster, self._moves_in(self.fixed), 0)
-        return {**self.fixed, self._moves_name: within}

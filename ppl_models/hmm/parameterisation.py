@@ -64,6 +64,8 @@ class Parameterisation:
         built = dict(like.parameters) if like else {}
         for probabilities in () if like else self.chain.estimated:
             built |= probabilities.parameters(choices, encoding.designs)
+        if self.chain.dwell and not like:
+            built |= self.chain.dwell.parameters(choices)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             if not (like and channel.family.is_symbolic):
                 built |= channel.parameters(choices, profile, encoding.designs, model.formulas)

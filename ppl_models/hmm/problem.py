@@ -25,6 +25,7 @@ from ppl_models.hmm.fitting.misfits import StateMisfits
 from ppl_models.hmm.fitting.moves import StateMoves
 from ppl_models.hmm.fitting.sample import SAMPLE
 from ppl_models.hmm.fitting.starts import StateStarts, starts_from_known
+from ppl_models.hmm.fitting.stays import as_markov, from_markov, restretched
 from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
@@ -40,6 +41,8 @@ from ppl_models.tables.labels import codes_of
 N_STARTS, N_MOVES = 24, 12
 # Where the states are seen, the likelihood seldom has a second mode.
 N_OBSERVED_STARTS = 4
+# A semi-Markov model starts from the modes of the Markov one, and from so many of its starts.
+N_FRESH_WITH_STAYS = 6
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
 FEWEST_SEQUENCES = 10
 # Where it saves more than a second compilation costs, the default search runs on so many rows.
@@ -98,11 +101,9 @@ class BoundHMM(BoundSequences):
         batch = np.argsort(np.lexsort((rng.random(len(lengths)), lengths))) % count
         parts = [self.rows.take(batch == i) for i in range(count)]
         n_rows = max(part.n_rows for part in parts)
+        plan = partial(kernel.plan, has_stays=bool(self.model.dwell), at_least=n_rows)
         batches = (
-            lay_out(
-                self.model, self.parameters, part, kernel.plan(part.lengths, at_least=n_rows), parts
-            )
-            for part in parts
+            lay_out(self.model, self.parameters, part, plan(part.lengths), parts) for part in parts
         )
         return [
             replace(self._for_engines(data), weight=np.asarray(1.0 * count)) for data in batches
@@ -123,6 +124,8 @@ class BoundHMM(BoundSequences):
         return self.rows.n_rows > 2 * PILOT and self.n_entries > 4 * hardware.CPU.part_entries
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
+        if self.model.dwell and not self._has_pilot:
+            return self._starts_with_stays(rng, count)
         if count is None and self._has_pilot:
             return starts_from_sample(self.sample(PILOT), rng)
         if not self.channels:
@@ -131,10 +134,22 @@ class BoundHMM(BoundSequences):
         count = count or (1 if self.model.n_states == 1 else N_STARTS)
         return map(StateStarts(self, rng).start, range(count))
 
+    def _starts_with_stays(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+        """A Markov chain's iterations cost far less, so its search does most of the work."""
+        markov = BoundHMM(as_markov(self.model), self.encoding, self.training_data)
+        markov.sequences = self.sequences
+        modes = starts_from_sample(markov, rng)
+        modes += markov.starts(rng, max(count or 0, N_FRESH_WITH_STAYS))
+        each = [from_markov(self, mode) for mode in modes]
+        ranked = [*each[0], *(own[i % len(own)] for i, own in enumerate(each[1:], 1))]
+        return ranked[:count]
+
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
         """Share the rows out differently; and, where the priors tell states apart, swap two."""
         if self._has_pilot or self.model.n_states == 1 or not self.channels:
             return []
+        if self.model.dwell:
+            return swapped_starts(self.labels, values, rng) + restretched(self, values)
         starts = StateMoves(self, rng)
         if self.model.n_clusters > 1:
             return starts.regrouped(values, N_MOVES)

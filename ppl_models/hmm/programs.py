@@ -22,15 +22,18 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpyro import handlers
 
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, require_room
 from ppl_models.core.parameters import Values, sample_sites
 from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.data.panel import MAX_CELLS, Panel, Steps
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.distribution import HiddenMarkov
 from ppl_models.hmm.kernel.arithmetic import smallest_scalable
+from ppl_models.hmm.kernel.memory import Memory
 from ppl_models.hmm.markov_scan import markov_scan
 from ppl_models.hmm.simulation import simulate
+
+_MAX_ENUMERATED = 10**9
 
 
 def program(data: PreparedSequences) -> None:
@@ -44,10 +47,19 @@ def enumerated_program(data: PreparedSequences) -> None:
     """The model as a textbook writes it. NumPyro sums the states out by enumeration."""
     panel, parameters, chain = _panel_of(data), data.parameters, data.transition
     values = sample_sites(parameters)
-    initial = chain.log_initial(values, parameters, panel.initial_covariates)
+    # The hidden variable is a state and what it remembers: the age of its stay, or earlier states.
+    n_states = data.n_states
+    n_memories = len(panel.steps.is_first) if chain.dwell else n_states**data.order
+    _require_enumerable(panel, n_states * n_memories)
+    initial = chain.log_initial(values, parameters, panel.initial_covariates).repeat(n_memories, -1)
+    initial = jnp.where(jnp.arange(n_states * n_memories) % n_memories, -jnp.inf, initial)
 
     def transition(previous: Array, step: Steps) -> Array:
         matrices = chain.log_matrices(values, parameters, step.covariates)
+        if chain.dwell:
+            matrices = chain.dwell.with_ages(values, matrices, n_memories)
+        if data.order:
+            matrices = Memory(n_states, data.order).as_markov(matrices)
         logits = jnp.where(step.is_first, initial, matrices[jnp.arange(len(matrices)), previous])
         with numpyro.plate("sequence", panel.n_sequences):
             state = numpyro.sample("state", _categorical(logits), infer={"enumerate": "parallel"})
@@ -57,11 +69,12 @@ def enumerated_program(data: PreparedSequences) -> None:
         return state
 
     def emission(i: int, state: Array, step: Steps) -> None:
+        label = state // n_memories if chain.dwell else data.history_for(data.channels[i], state)
         with numpyro.plate("sequence", panel.n_sequences):
-            data.channels[i].observe(state, values, parameters, step.channels[i])
+            data.channels[i].observe(label, values, parameters, step.channels[i])
 
     def known(state: Array, step: Steps) -> None:
-        table, n_states = factors.log_known(data), initial.shape[-1]
+        table, state = factors.log_known(data), state // n_memories
         with numpyro.plate("sequence", panel.n_sequences):
             with handlers.mask(mask=step.known < n_states):
                 numpyro.sample("known", _categorical(table[state]), obs=step.known % n_states)
@@ -88,6 +101,12 @@ def _categorical(log_probabilities: Array) -> dist.Distribution:
 def _weigh(name: str, log_weight: Array) -> None:
     """``numpyro.factor``, which fails under enumeration in ``scan``, as a density at zero."""
     numpyro.sample(name, dist.Exponential(jnp.exp(_not_tiny(log_weight))), obs=jnp.zeros(()))
+
+
+def _require_enumerable(panel: Panel, n_values: int) -> None:
+    size = panel.steps.known.size * n_values**2
+    remedy = "Use model.program."
+    require_room("For enumeration, steps x sequences x states^2", size, _MAX_ENUMERATED, remedy)
 
 
 def _panel_of(data: PreparedSequences) -> Panel:

@@ -13,7 +13,7 @@ from ppl_models.hmm import factors
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.kernel import states
 from ppl_models.hmm.kernel.arithmetic import tolerance
-from ppl_models.hmm.kernel.lanes import CONTINUES, settle
+from ppl_models.hmm.kernel.lanes import CONTINUES, settle, shifted
 from ppl_models.hmm.kernel.terms import put_row, row
 
 type Recent = Float[Array, "lag column cell"]
@@ -22,7 +22,7 @@ type Recent = Float[Array, "lag column cell"]
 def draw(
     values: Values,
     data: PreparedSequences,
-    state: Int[Array, " cell"],
+    history: Int[Array, " cell"],
     codes: Any,
     key: Array,
     recent: Recent | None = None,
@@ -35,23 +35,24 @@ def draw(
         rows = table and table.take(own)
         if rows is not None and recent is not None:
             rows = channel.fed_back(rows, data.parameters, recent)
-        drawn.append(
-            channel.family.sample(
-                channel.arguments_under(state, values, data.parameters, rows), channel_key
-            ).T
-        )
+        label = data.history_for(channel, history)
+        arguments = channel.arguments_under(label, values, data.parameters, rows)
+        drawn.append(channel.family.sample(arguments, channel_key).T)
     return jnp.concatenate(drawn) if drawn else jnp.zeros((0, len(state)))
 
 
 def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None:
-    """What stands for the observations before a sequence began: each lag's training mean."""
-    past = None
+    """What stands for the observations before a sequence began: each lag's training mean.
+
+    An autoregression begins without deviations, for which NaN stands.
+    """
+    past = jnp.full((data.order, len(data.y)), jnp.nan) if data.order else None
     for channel, table in zip(data.channels, data.tables, strict=True):
         for argument, picks in table.feedback.items() if table else ():
             center = channel.predictors[argument].parameter(data.parameters).center
-            past = jnp.where(
-                picks.any(0), (picks * center[..., None]).sum(0), 0 if past is None else past
-            )
+            if past is None or past.shape != picks.shape[1:]:
+                past = jnp.full(picks.shape[1:], jnp.nan)
+            past = jnp.where(picks.any(0), (picks * center[..., None]).sum(0), past)
     return None if past is None else past[..., None]
 
 
@@ -62,7 +63,7 @@ def remember(recent: Recent, y: Float[Array, "column cell"]) -> Recent:
 def emit(
     values: Values, data: PreparedSequences, path: Int[Array, "step lane"], key: Array
 ) -> Float[Array, "column step lane"]:
-    """Observations for every cell given its state, with lags as they are in the data."""
+    """Observations for every cell given its history of states, with the data's own lags."""
     return draw(values, data, path.ravel(), jax.tree.map(jnp.ravel, data.codes), key).reshape(
         data.y.shape
     )
@@ -87,6 +88,10 @@ def along(
     past = typical_past(data)
     if past is None:
         return emit(values, data, path, key)
+    states_before = path
+    for _ in range(data.order):
+        states_before = shifted(states_before, data.lanes)
+        path = path * data.n_states + states_before
 
     def step(t: Array, recent: Recent, y: Array) -> tuple[Recent, Array]:
         recent = jnp.where(row(data.lanes.role, t) == CONTINUES, recent, past)
@@ -95,7 +100,8 @@ def along(
         return remember(recent, drawn), put_row(y, t, drawn)
 
     def agree(a: Array, b: Array) -> Array:
-        return ~(jnp.abs(a - b) > tolerance(a.dtype) * jnp.abs(a))
+        is_close = ~(jnp.abs(a - b) > tolerance(a.dtype) * jnp.abs(a))
+        return is_close & (jnp.isnan(a) == jnp.isnan(b))
 
     guess = jnp.broadcast_to(past, (*past.shape[:2], path.shape[1]))
     _, y = settle(step, data.lanes, guess, jnp.zeros_like(data.y).swapaxes(0, 1), agree)

@@ -1,7 +1,7 @@
 """What a user says of a hidden Markov model, and the parts that follow from it."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
 
@@ -15,6 +15,7 @@ from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.continuous import rates
 from ppl_models.hmm.continuous.timescale import UNITS
 from ppl_models.hmm.data.known import named
+from ppl_models.hmm.dwell import DWELL_PARAMETERS, Dwell, without_staying
 from ppl_models.hmm.transitions import INITIAL_DIMS, MOVE_DIMS, Transition
 from ppl_models.inference.ordering import OrderBy
 from ppl_models.observations.channel import Channel
@@ -26,6 +27,7 @@ from ppl_models.tables import columns
 from ppl_models.tables.keys import Key, key_names
 
 MAX_STATES = 256
+MAX_AR, MAX_HISTORIES = 100, 8192
 GAPS = ("missing", "ignore")
 
 
@@ -42,6 +44,7 @@ class MarkovSpecification(ChannelSpecification):
     time: Hashable = None
     time_unit: str | None = None
     exact: Hashable | Sequence[Hashable] = None
+    dwell: str | None = None
     gaps: str | None = None
     known: Hashable = None
     weights: Hashable = None
@@ -80,7 +83,9 @@ class MarkovSpecification(ChannelSpecification):
                 "emissions must map at least one column to a family, as in {'y': 'normal'}. If the "
                 "states themselves are observed, name their column in known=."
             )
+        self._check_dwell()
         self._check_formulas()
+        self._check_autoregressions()
 
     def _check_roles(self) -> None:
         roles = [("order", self.order), ("known", self.known), ("weights", self.weights)]
@@ -116,6 +121,20 @@ class MarkovSpecification(ChannelSpecification):
                 "fixed must map parameter names to values, with NaN for the free entries."
             )
 
+    def _check_dwell(self) -> None:
+        if self.dwell is None:
+            return
+        require_known("distribution of stays", self.dwell, DWELL_PARAMETERS)
+        if self.time is not None:
+            raise DataError("dwell= counts a stay in rows, and time= in time. Use one of them.")
+        if self._n_own_states < 2:
+            raise DataError("dwell= needs at least two states, or no stay would ever end.")
+        if self.initial == "stationary":
+            raise DataError(
+                "With dwell=, a sequence's first stay begins at its first row, so its start is not "
+                "stationary. Leave initial out."
+            )
+
     def _check_formulas(self) -> None:
         pooled_vectors = (p for p in self.predictors if p.has_effects and len(p.dims) > 1)
         for stem in {p.stem for p in pooled_vectors} - {self._moves_name} | {"initial"}:
@@ -132,6 +151,15 @@ class MarkovSpecification(ChannelSpecification):
             if any(source in symbolic for source, _ in formula.lags.values()):
                 raise DataError("lag() needs a numeric column, not a categorical one.")
 
+    def _check_autoregressions(self) -> None:
+        for channel in (c for c in self.channels if c.variant.ar):
+            if self.dwell is not None or self.time is not None:
+                raise DataError("ar= does not go with dwell= or time=. Put lag() in a formula.")
+            if any(self.formulas[channel.name(name)].lags for name in channel.regressed):
+                raise DataError("An emission takes ar= or lag(), but not both.")
+            require_room("The order in ar=", channel.variant.ar, MAX_AR, "Use lag() instead.")
+            require_room("States^(ar + 1)", self.n_histories, MAX_HISTORIES, "Use lag() instead.")
+
     @property
     def n_clusters(self) -> int:
         return 1
@@ -141,9 +169,14 @@ class MarkovSpecification(ChannelSpecification):
         return len(self.states) if isinstance(self.states, tuple) else cast(int, self.states)
 
     @property
-    def parts(self) -> tuple[LabelProbabilities | rates.Rates | Channel, ...]:
-        """All that has parameters: the first state, the moves and each channel."""
-        return (*self.chain.estimated, *self.channels)
+    def parts(self) -> tuple[LabelProbabilities | rates.Rates | Dwell | Channel, ...]:
+        """All that has parameters: the first state, the moves, any stays and each channel."""
+        return (*self.chain.estimated, *filter(None, [self.chain.dwell]), *self.channels)
+
+    @property
+    def n_histories(self) -> int:
+        """How many states the recursions carry: with ``ar=``, those of several rows at once."""
+        return self.n_states ** (1 + max((c.variant.ar for c in self.channels), default=0))
 
     @property
     def n_states(self) -> int:
@@ -181,10 +214,14 @@ class MarkovSpecification(ChannelSpecification):
         layout = Layout({name: MOVE_DIMS}, dict.fromkeys(MOVE_DIMS, self.state_labels))
         return layout.array(name, fixed.get(name, np.nan))
 
-    @property
+    @cached_property
     def all_fixed(self) -> Mapping[str, ArrayLike]:
         """``fixed``, and whatever else the model's structure fixes."""
-        return self.fixed
+        if self.dwell is None and self.n_clusters == 1:
+            return self.fixed
+        cluster = np.arange(self.n_states) // self._n_own_states
+        moves = np.where(cluster[:, None] == cluster, self._moves_in(self.fixed), 0)
+        return {**self.fixed, self._moves_name: without_staying(moves) if self.dwell else moves}
 
     @cached_property
     def chain(self) -> Transition:
@@ -194,9 +231,15 @@ class MarkovSpecification(ChannelSpecification):
             return Logit(name, dims, has_effects=self.formulas[name].subject is not None)
 
         initial = None if self.initial == "stationary" else probabilities("initial", INITIAL_DIMS)
-        if self.time is None:
-            return Transition(initial, probabilities("transition", MOVE_DIMS))
-        return Transition(initial, self._rates())
+        if self.time is not None:
+            return Transition(initial, self._rates())
+        moves = probabilities("transition", MOVE_DIMS)
+        if self.dwell is None:
+            return Transition(initial, moves)
+        absorbing = self._moves_in(self.all_fixed).diagonal() == 1
+        if isinstance(moves, Logit):
+            moves = replace(moves, has_reference=False)
+        return Transition(initial, moves, Dwell(self.dwell, tuple(absorbing.tolist())))
 
     def _rates(self) -> rates.Rates:
         name, formula = self._moves_name, self.formulas.get(self._moves_name)
@@ -219,11 +262,17 @@ class MarkovSpecification(ChannelSpecification):
         return of_chain | self.emission_formulas
 
     @property
+    def lags(self) -> set[tuple[Hashable, int]]:
+        """The columns that a row reads from earlier rows, each with how far back it looks."""
+        in_formulas = (lag for each in self.formulas.values() for lag in each.lags.values())
+        return {
+            *in_formulas,
+            *((c.columns[0], c.variant.ar) for c in self.channels if c.variant.ar),
+        }
+
+    @property
     def longest_lag(self) -> int:
-        return max(
-            (steps for formula in self.formulas.values() for _, steps in formula.lags.values()),
-            default=0,
-        )
+        return max((steps for _, steps in self.lags), default=0)
 
     @property
     def key_columns(self) -> list[Hashable]:
@@ -253,10 +302,15 @@ class MarkovSpecification(ChannelSpecification):
         An exact entry counts too, as it decides when its own row comes and whether another does.
         """
         formulas = self.formulas
-        read_later = {source for each in formulas.values() for source, _ in each.lags.values()}
+        read_later = {source for source, _ in self.lags}
         if self._moves_name in formulas:
             read_later.update(formulas[self._moves_name].columns)
         return bool(self.exact_states) or not read_later.isdisjoint(self.response_columns)
+
+    @property
+    def is_scored_ahead(self) -> bool:
+        """Whether a row is checked given the earlier rows, as it cannot be given all the others."""
+        return self.feeds_forward or self.dwell is not None
 
     def weak_priors(self) -> dict[str, str]:
         """Each parameter's default prior, in words."""

@@ -13,6 +13,7 @@ from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm.continuous.rates import Rates
 from ppl_models.hmm.continuous.spans import Spans
+from ppl_models.hmm.dwell import Dwell
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import LabelProbabilities
 
@@ -46,11 +47,12 @@ class Transition:
     """The distribution of the first state, and of each state given the one before.
 
     Without ``initial``, the first state has the stationary distribution of the ``moves``, at the
-    covariates of the first row.
+    covariates of the first row. With ``dwell``, the chain moves only when a stay ends.
     """
 
     initial: LabelProbabilities | None
     moves: LabelProbabilities | Rates
+    dwell: Dwell | None = None
 
     @property
     def rates(self) -> Rates | None:

@@ -19,6 +19,7 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.shared import Shared, for_one_label
 from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
+from ppl_models.observations.autoregressive import PAST, PAST_TERMS, Autoregressive
 from ppl_models.observations.categorical import Categorical
 from ppl_models.observations.components import WEIGHTS
 from ppl_models.observations.emission import FamilyName, SharedName, Variant, varied
@@ -327,6 +328,21 @@ class Channel(NamedTuple):
             arguments[argument] = inverse_link(predictor.predict(values, parameters, covariates))
         return arguments | {name: value[:, None] for name, value in rows.given.items()}
 
+    def arguments_given_past(
+        self, values: Values, parameters: Parameters, rows: ChannelRows | None
+    ) -> Values:
+        """`arguments`; or for an autoregression, those of each history of labels."""
+        family, arguments = self.family, self.arguments(values, parameters, rows)
+        if not isinstance(family, Autoregressive):
+            return arguments
+        assert rows is not None
+        locs = [arguments["loc"]] * family.order
+        if PAST_TERMS in rows.given:
+            designs = jnp.split(rows.given[PAST_TERMS], family.order, -1)
+            earlier = (rows._replace(designs=rows.designs | {"loc": terms}) for terms in designs)
+            locs = [self.arguments(values, parameters, own)["loc"] for own in earlier]
+        return family.given_past(arguments, locs, rows.given[PAST])
+
     def arguments_under(
         self,
         label: Int[Array, "*batch #row"],
@@ -334,17 +350,17 @@ class Channel(NamedTuple):
         parameters: Parameters,
         rows: ChannelRows | None,
     ) -> Values:
-        """The arguments of one given label for each row."""
+        """The arguments of one given label, or history of them, for each row."""
         return {
             name: jnp.asarray(value)[jnp.arange(len(value)), label % value.shape[1]]
-            for name, value in self.arguments(values, parameters, rows).items()
+            for name, value in self.arguments_given_past(values, parameters, rows).items()
         }
 
     def log_density(
         self, values: Values, parameters: Parameters, rows: ChannelRows
     ) -> Float[Array, "row label"]:
         """Zero for a row in which the channel is missing."""
-        arguments = self.arguments(values, parameters, rows)
+        arguments = self.arguments_given_past(values, parameters, rows)
         found = self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
         least_sd = self._least_sd(rows)
         if least_sd is None:
@@ -402,7 +418,8 @@ class Channel(NamedTuple):
         designs = dict(rows.designs)
         for argument, picks in rows.feedback.items():
             coefficients = self.predictors[argument].parameter(parameters)
-            lagged = jnp.einsum("plc,lcr->rp", picks, recent)
+            lagged = jnp.einsum("plc,lcr->rp", picks, jnp.nan_to_num(recent))
             lagged = (lagged - coefficients.center[:, 0]) / coefficients.scale[:, 0]
             designs[argument] = jnp.where(picks.any((1, 2)), lagged, designs[argument])
-        return rows._replace(designs=designs)
+        past = {PAST: recent[: self.variant.ar, self.offset].T} if self.variant.ar else {}
+        return rows._replace(designs=designs, given=rows.given | past)

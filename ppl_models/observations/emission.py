@@ -14,6 +14,7 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.observations import arguments as kind
+from ppl_models.observations.autoregressive import Autoregressive, can_autoregress
 from ppl_models.observations.circular import Circular
 from ppl_models.observations.components import MAX_COMPONENTS, WithComponents
 from ppl_models.observations.family import Family
@@ -32,6 +33,7 @@ class Variant(NamedTuple):
     by_moments: bool = False
     components: int = 1
     zero_inflated: bool = False
+    ar: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class _EmissionFields:
     shared: tuple[SharedName, ...]
     zero_inflated: bool
     components: int
+    ar: int
 
 
 @storable("emission")
@@ -60,6 +63,9 @@ class Emission(_EmissionFields):
         Add a mass at zero, ``gate``, to a family of counts or of positive numbers.
     components : int, optional
         Give each label a mixture of so many members of the family, with their ``weights``.
+    ar : int, optional
+        In a hidden Markov model, the order of Hamilton's autoregression in deviations from each
+        row's own state mean. Its coefficients are the argument ``ar``, which can be ``shared``.
     **settings
         For an estimated argument, a formula. It predicts the argument itself, its logarithm if it
         is positive, or its logit if it is a probability. It may hold ``lag(column)`` and ``(1 |
@@ -86,11 +92,14 @@ class Emission(_EmissionFields):
         shared: str | Iterable[SharedName] = (),
         zero_inflated: bool = False,
         components: int = 1,
+        ar: int = 0,
         **more: Any,
     ) -> None:
         require_known("choice of zero_inflated", zero_inflated, (False, True))
         require_count("components", components)
-        options = _shared_names(shared), bool(zero_inflated), int(components)
+        if ar != 0:
+            require_count("ar", ar)
+        options = _shared_names(shared), bool(zero_inflated), int(components), int(ar)
         super().__init__(family, dict(settings or {}) | more, *options)
         resolved = self.resolved
         if self.variant.by_moments and {"concentration", "rate"} & self.settings.keys():
@@ -119,7 +128,7 @@ class Emission(_EmissionFields):
     def variant(self) -> Variant:
         is_gamma = resolve(self.family).make is dist.Gamma
         by_moments = is_gamma and not {"mean", "sd"}.isdisjoint([*self.settings, *self.shared])
-        return Variant(by_moments, self.components, self.zero_inflated)
+        return Variant(by_moments, self.components, self.zero_inflated, self.ar)
 
     @property
     def resolved(self) -> Family:
@@ -132,6 +141,7 @@ class Emission(_EmissionFields):
             *[f"shared={list(self.shared)!r}"] * bool(self.shared),
             *["zero_inflated=True"] * self.zero_inflated,
             *[f"components={self.components}"] * (self.components > 1),
+            *[f"ar={self.ar}"] * bool(self.ar),
         ]
         return f"Emission({', '.join(parts)})"
 
@@ -164,9 +174,17 @@ def resolve(family: FamilyName) -> Family:
 
 @functools.cache
 def varied(name: FamilyName, variant: Variant) -> Family:
-    """The family that ``name`` stands for, with any components and any mass at zero."""
+    """The family that ``name`` stands for, with any autoregression, components or zero mass."""
     family = GAMMA_BY_MOMENTS if variant.by_moments else resolve(name)
     written = name if isinstance(name, str) else name.__name__
+    if variant.ar:
+        if variant != Variant(ar=variant.ar) or not can_autoregress(family):
+            raise DataError(
+                "ar= needs a family of real numbers with a location, such as 'normal' or "
+                f"'student_t', without components= or zero_inflated=. For {written!r}, put "
+                "lag(column) in a formula."
+            )
+        return Autoregressive.of(family, variant.ar)
     is_saturated = family.is_symbolic or family.make is dist.BernoulliProbs
     if variant.zero_inflated and (is_saturated or family.is_vector or _can_be_negative(family)):
         raise DataError(

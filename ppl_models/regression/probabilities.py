@@ -96,11 +96,12 @@ class ConstantProbabilities(LabelProbabilities):
 class Logit(LabelProbabilities):
     """The probabilities are the softmax of a linear predictor.
 
-    Where a label is left, staying is the reference. Otherwise coefficients sum to zero over the
-    labels. Either way, permuting the labels changes no prior.
+    Where a label is left, staying is the reference, if it ``has_reference``. Otherwise coefficients
+    sum to zero over the labels. Either way, permuting the labels changes no prior.
     """
 
     has_effects: bool = False
+    has_reference: bool = True
 
     @property
     def predictor(self) -> Predictor:
@@ -132,6 +133,7 @@ class Logit(LabelProbabilities):
         if allowed.ndim == 2:
             size = n_labels**3 * len(design.terms) ** 2
             require_room("States^3 x terms^2", size, MAX_CURVATURE_ENTRIES, "Use fewer of either.")
+        if allowed.ndim == 2 and self.has_reference:
             chosen = np.where(allowed.diagonal(), np.arange(n_labels), allowed.argmax(1))
             reference = np.eye(n_labels, dtype=bool)[chosen]
             varies = allowed & ~reference

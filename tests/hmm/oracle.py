@@ -110,3 +110,17 @@ def forward_over_stays(log_initial, log_transition, log_emission, lengths, total
         ending = total(begun + lengths[0].T[: len(begun)], axis=0)
         entering = total(ending[:, None] + log_transition, axis=0)
     return total(begun + lengths[1].T[: len(begun)])
+
+
+class AutoregressivePaths(Paths):
+    """All paths under Hamilton's autoregression. ``means`` are ``[step, state]``."""
+
+    def __init__(self, log_initial, log_transition, y, means, ar, scale):
+        super().__init__(log_initial, log_transition, np.zeros(means.shape))
+        deviations, order = y - means[np.arange(len(y)), self.paths], ar.shape[1]
+        for t in range(order, len(y)):
+            state = self.paths[:, t]
+            noise = deviations[:, t] - (ar[state] * deviations[:, t - order : t][:, ::-1]).sum(1)
+            self.scores += np.nan_to_num(stats.norm.logpdf(noise, 0, scale[state]))
+        self.log_likelihood = logsumexp(self.scores)
+        self.viterbi = self.paths[self.scores.argmax()]

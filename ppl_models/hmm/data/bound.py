@@ -128,7 +128,8 @@ class BoundSequences(BoundModel):
     @cached_property
     def rows(self) -> SortedRows:
         n_states = self.model.n_states
-        require_room("Steps x states", len(self.sequences.rows) * n_states, MAX_CELLS, _SMALLER)
+        n_cells = len(self.sequences.rows) * self.model.n_histories
+        require_room("Steps x states", n_cells, MAX_CELLS, _SMALLER)
         rows = self.reader.read(self.encoding)
         size = rows.moves.n_distinct * n_states**2 if rows.moves else 0
         kinds = "gaps and covariate rows" if self.model.chain.rates else "covariate rows"
@@ -151,8 +152,12 @@ class BoundSequences(BoundModel):
 
     @cached_property
     def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
-        forgets = bool(self.model.chain.moves.possible(self.parameters).all())
-        return kernel.plan(self.rows.lengths, forgets=forgets)
+        possible, has_stays = (
+            self.model.chain.moves.possible(self.parameters),
+            bool(self.model.dwell),
+        )
+        forgets = bool((possible | has_stays * np.eye(len(possible), dtype=bool)).all())
+        return kernel.plan(self.rows.lengths, forgets=forgets, has_stays=has_stays)
 
     @property
     def grid(self) -> kernel.Grid:
@@ -178,7 +183,9 @@ class BoundSequences(BoundModel):
             for channel in self.channels
             if not is_fused(channel) and (channel.regressed or not channel.family.is_discrete)
         )
-        return rows.n_rows * max(n_states, 4) + 2 * distinct * n_states
+        # A semi-Markov pass keeps several arrays for each message.
+        width = self.model.n_histories * (4 if self.model.dwell else 1)
+        return rows.n_rows * max(width, 4) + 2 * distinct * self.model.n_histories
 
     @property
     def _part_rows(self) -> int:

@@ -22,6 +22,7 @@ from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.arguments import Profile
+from ppl_models.observations.autoregressive import PAST, past_of
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.reading import (
     assumed_without_data,
@@ -96,6 +97,13 @@ class Reader:
             y, given = observations(model, frame, channel, symbols)
             observed = self.sequences.sort_observed(y), jax.tree.map(self.sequences.sort, given)
             profiles.append(channel.family.profile(Parts([observed]), symbols))
+            if order := channel.variant.ar:
+                past = past_of(observed[0], None, self.sequences.steps, order)[PAST]
+                if np.isnan(past + observed[0]).any(1).all():
+                    raise DataError(
+                        f"ar={order} needs {order + 1} successive values of {channel.columns[0]!r}"
+                        ", and no sequence has them. Use a lower order, or more data."
+                    )
         designs = {}
         for stem, formula in model.formulas.items():
             rows = self.rows_for(stem, formula)
@@ -281,12 +289,17 @@ class Reader:
             if (picks := self._feedback(formula, design)).any():
                 feedback[argument] = picks
         y = np.where(self._has_lags(channel)[:, None], y, np.nan) if channel.regressed else y
+        given = {name: sort(value) for name, value in given.items()}
+        if order := channel.variant.ar:
+            sequences = self.sequences
+            given |= past_of(sequences.sort_observed(y), designs.get("loc"), sequences.steps, order)
+            y = np.where(sequences.unsort(np.isnan(given[PAST]).any(1))[:, None], np.nan, y)
         subjects = sort(
             subject if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
         )
         return y, ChannelRows(
             self.sequences.sort_observed(y),
-            {name: sort(value) for name, value in given.items()},
+            given,
             designs,
             subjects,
             feedback,

@@ -53,10 +53,21 @@ class PreparedSequences:
     known: Int[Numbers, "step lane"] | None
     weights: Float[Numbers, "step lane"] | None
     weight: Float[np.ndarray, ""]
+    n_states: int = static()
     transition: Transition = static()
     channels: tuple[Channel, ...] = static()
     scalable: bool | None = static(default=None)
     panel: Panel | None = None
+
+    @property
+    def order(self) -> int:
+        """How many earlier states the emissions read."""
+        return max((channel.variant.ar for channel in self.channels), default=0)
+
+    def history_for(self, channel: Channel, history: Int[Numbers, "..."]) -> Int[Numbers, "..."]:
+        """As much of a history of states as the channel reads, which for most is the present."""
+        return history // self.n_states ** (self.order - channel.variant.ar)
+
     known_table: Bool[Numbers, "code state"] | None = None
 
 
@@ -114,6 +125,7 @@ def lay_out(
         known=None if rows.known is None else grid.to_cells(rows.known, model.n_states),
         weights=None if rows.weights is None else grid.to_cells(rows.weights, 0),
         weight=np.ones(()),
+        n_states=model.n_states,
         transition=model.chain,
         channels=model.channels,
         scalable=None if may_scale else False,

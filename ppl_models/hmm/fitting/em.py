@@ -19,13 +19,15 @@ from ppl_models.hmm import factors, kernel
 from ppl_models.hmm.continuous.rates import Rates
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.dwell import Dwell
+from ppl_models.hmm.kernel.stay_lengths import StayCounts, expected_log_likelihood
 from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.regression.logit import rows_last
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 
-# The positions of the kernel's factors. Each channel's follows.
-_MOVES, _STARTS, _CHANNELS = 0, 1, 2
+# The positions of the kernel's factors. Each channel's follows, and any stays come last.
+_MOVES, _STARTS, _CHANNELS, _STAYS = 0, 1, 2, -1
 
 # By position, the expected counts of a factor: a tree of arrays in the form of its values.
 type Counts = dict[int, Any]
@@ -112,6 +114,28 @@ class RateFactor(NamedTuple):
         return counts
 
 
+class StayFactor(NamedTuple):
+    """The lengths of a semi-Markov chain's stays."""
+
+    dwell: Dwell
+    positions: tuple[int] = (_STAYS,)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.dwell.names
+
+    def gain(
+        self, changed: Values, values: Values, counts: Counts, data: PreparedSequences
+    ) -> Array:
+        return expected_log_likelihood(self.dwell.lengths(values | changed), counts[_STAYS])
+
+    def kept(self, counts: StayCounts) -> StayCounts:
+        return counts
+
+
+type Factor = Factors | LogitFactor | RateFactor | StayFactor
+
+
 def _with_stationary_start(name: str) -> Factors:
     """A stationary start is a function of the moves, and so joins their objective."""
     return Factors((name,), (_MOVES, _STARTS))
@@ -121,10 +145,10 @@ def _of_channel(i: int, data: PreparedSequences) -> Factors:
     return Factors(tuple(data.channels[i].names.values()), (_CHANNELS + i,))
 
 
-def regressions(data: PreparedSequences) -> list[Factors | LogitFactor | RateFactor]:
+def regressions(data: PreparedSequences) -> list[Factor]:
     """The factors whose M-step reads the rows again, those of the chain first."""
     initial, moves = data.transition.initial, data.transition.moves
-    found: list[Factors | LogitFactor | RateFactor] = []
+    found: list[Factor] = []
     if isinstance(initial, Logit):
         found.append(LogitFactor(initial, (_STARTS,)))
     if isinstance(moves, Logit):
@@ -132,6 +156,8 @@ def regressions(data: PreparedSequences) -> list[Factors | LogitFactor | RateFac
         found.append(alone if initial else _with_stationary_start(moves.predictor.coef))
     if isinstance(moves, Rates) and moves.moves:
         found.append(RateFactor(moves, (_MOVES,) if initial else (_MOVES, _STARTS)))
+    if data.transition.dwell:
+        found.append(StayFactor(data.transition.dwell))
     return found + [
         _of_channel(i, data) for i, c in enumerate(data.channels) if not c.has_closed_form
     ]

@@ -87,6 +87,8 @@ class RowSample:
             moves = rng.dirichlet(np.full(n_states, 5.0), n_states)
             transition = stay * np.eye(n_states) + (1 - stay) * moves
         values |= chain.moves.start(transition, designs)
+        if chain.dwell:
+            values |= chain.dwell.start(1 / np.maximum(1 - transition.diagonal(), 1e-6) - 0.9)
         if chain.initial:
             equal = np.full(n_states, 1 / n_states)
             values |= chain.initial.start(equal if initial is None else initial, designs)
@@ -124,4 +126,6 @@ def _timeline(bound: BoundSequences) -> Int[np.ndarray, " state"] | None:
 
 
 def cell_log_densities(values: Values, data: PreparedSequences) -> Float[Array, "step state lane"]:
-    return factors.log_emissions(factors.chain_of(values, data))
+    """For an autoregression, each state's is that of the history that suits the row best."""
+    cells = factors.log_emissions(factors.chain_of(values, data))
+    return cells.reshape(len(cells), data.n_states, -1, cells.shape[-1]).max(2)

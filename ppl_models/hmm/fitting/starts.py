@@ -95,6 +95,9 @@ def starts_from_known(
         blur = float(index > 0 or bound.model.n_clusters > 1)
         own = moves * rng.lognormal(0, blur, moves.shape)
         values = chain.moves.start(own / own.sum(1, keepdims=True), designs)
+        values |= (
+            chain.dwell.start(own.diagonal() / (own.sum(1) - own.diagonal())) if chain.dwell else {}
+        )
         values |= chain.initial.start(firsts / firsts.sum(), designs) if chain.initial else {}
         yield completed(bound.parameters, values)
 

@@ -27,6 +27,9 @@ _RUN_UP = 64
 # A semi-Markov chain advances by so many steps at a time.
 BLOCK = 16
 
+# The step and the lane of some rows of each sequence.
+type Places = tuple[Int[Array, "row sequence"], Int[Array, "row sequence"]]
+
 
 class Lanes(NamedTuple):
     """The role of every cell of the grid. The counts are data, so new ones compile nothing."""
@@ -94,8 +97,17 @@ def plan(
         n_steps = -(-n_steps // BLOCK) * BLOCK
     elif whole <= min(capacity, n_steps + min(longest, _RUN_UP)):
         n_steps = whole
-    grid = Grid(n_rows, n_steps, n_lanes, capacity)
+    return _laid_out(Grid(n_rows, n_steps, n_lanes, capacity), lengths)
 
+
+def one_lane(lengths: NDArray[np.integer]) -> tuple[Grid, Lanes]:
+    """A `plan` without cuts, for work that goes row by row."""
+    n_rows = int(lengths.sum())
+    return _laid_out(Grid(n_rows, n_rows, 1, bucket(n_rows, 8)), lengths)
+
+
+def _laid_out(grid: Grid, lengths: NDArray[np.integer]) -> tuple[Grid, Lanes]:
+    n_rows, n_steps, n_lanes, capacity = grid
     role = np.full((capacity, n_lanes), CONTINUES, np.int32)
     whole_lanes, rest = divmod(n_rows, n_steps)
     role[n_steps:] = role[:, whole_lanes + 1 :] = role[rest:, whole_lanes : whole_lanes + 1] = (
@@ -103,7 +115,7 @@ def plan(
     )
     role[grid.cells_of(np.cumsum(lengths) - lengths)] = STARTS
     cut = (role[0] == CONTINUES).any()
-    run_up = min(longest, max(_RUN_UP, n_steps // 8), n_steps) if cut else 0
+    run_up = min(int(lengths.max()), max(_RUN_UP, n_steps // 8), n_steps) if cut else 0
     return grid, Lanes(role, np.asarray(n_steps), np.asarray(run_up))
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.layouts import fold
 from ppl_models.hmm.kernel.arithmetic import Matrix
 
@@ -39,6 +40,13 @@ class Memory(NamedTuple):
     def log_start(self) -> float:
         """No emission reads the states before a sequence's first row, so all are equally likely."""
         return -math.log(self.n_pasts)
+
+    def as_markov(self, log_matrices: Float[Array, "row state state"]) -> Array:
+        """The dense log transition matrices between histories, for plain enumeration."""
+        history = jnp.arange(self.size)
+        follows = history[:, None] // self.n_states == history % self.n_pasts
+        state = history // self.n_pasts
+        return jnp.where(follows, log_matrices[:, state[:, None], state], IMPOSSIBLE)
 
     def _digits(self, pairs: Arrivals) -> Float[Array, "oldest state previous between lane"]:
         return pairs.reshape(*[self.n_states] * 3, -1, pairs.shape[-1])

@@ -13,7 +13,7 @@ from ppl_models.core.arrays import static
 from ppl_models.core.layouts import fold, once
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
-from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, settle
+from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, Places, settle
 from ppl_models.hmm.kernel.memory import Arrivals, Memory
 from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.hmm.kernel.terms import DenseTerm, LookupTerm, SharedTerm, Term, put_row, row
@@ -82,6 +82,14 @@ class ChainFactors:
 
     def moves(self, arithmetic: Arithmetic) -> SharedTerm | DenseTerm | LookupTerm:
         return replace(self.transition, values=arithmetic.from_log(self.transition.values))
+
+    def log_moves_into(self, cells: Places) -> Float[Array, "row state state #sequence"]:
+        if isinstance(self.transition, SharedTerm):
+            return jax.vmap(self.transition.at)(cells[0][:, 0])
+        assert isinstance(self.transition, LookupTerm)
+        return jnp.moveaxis(
+            self.transition.values[jnp.asarray(self.transition.codes)[cells]], 1, -1
+        )
 
     def zeros(self) -> Float[Array, "step state lane"]:
         n_steps, n_lanes = self.lanes.role.shape

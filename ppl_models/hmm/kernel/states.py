@@ -1,19 +1,18 @@
 """What the recursions say about the hidden states, cell by cell."""
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import safe_log
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel import stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
-from ppl_models.hmm.kernel.lanes import CONTINUES, settle
+from ppl_models.hmm.kernel.lanes import CONTINUES, Places, settle
 from ppl_models.hmm.kernel.memory import Memory
 from ppl_models.hmm.kernel.recursions import ChainFactors, Filtered, backward, forward
 from ppl_models.hmm.kernel.terms import put_row, row
@@ -132,6 +131,36 @@ def _step_back(
     return jnp.where(continues, origin, ar.largest(scores))
 
 
+def draw_last_rows(
+    chain: ChainFactors, cells: Places, keys: Array
+) -> tuple[Beliefs, Int[Array, "path row sequence"]]:
+    """At the ``cells`` of some sequences' last rows: the filtered states, and histories drawn.
+
+    Unlike `draw_path`, a further path costs nothing for the earlier rows.
+    """
+    (step, lane), memory = cells, chain.memory
+    if chain.stays is not None:
+        passed = stays.filter_stays(chain)
+        filtered, log_likelihood = jnp.exp(passed.filtered[step, :, lane].mT), passed.evidence
+        paths = stays.draw_last_rows(chain, passed, cells, keys)
+    else:
+        every, log_likelihood = _of_histories(chain, "filtered")
+        filtered, into = every[step, :, lane].mT, chain.log_moves_into(cells)
+
+        def back(history: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            before, moves = memory.origins_of(history, safe_log(at[0]), at[1])
+            earlier = memory.origin(pick(jax.nn.softmax(before + moves, 0), at[2]), history)
+            return earlier, earlier
+
+        def path(key: Array) -> Array:
+            uniform = jax.random.uniform(key, step.shape, filtered.dtype)
+            last, rows = pick(filtered[-1], uniform[-1]), (filtered[:-1], into[1:], uniform[:-1])
+            return jnp.concatenate([lax.scan(back, last, rows, reverse=True)[1], last[None]])
+
+        paths = jax.vmap(path)(keys)
+    return Beliefs(memory.gathered(filtered, memory.n_states).mT, log_likelihood), paths
+
+
 def pick(chances: Vector, uniform: Float[Array, " lane"]) -> Int[Array, " lane"]:
     """A state drawn in proportion to its chance."""
     cumulative = jnp.cumsum(chances, 0)
@@ -142,7 +171,6 @@ def prior_path(chain: ChainFactors, key: Array) -> Path:
     """A path from the chain alone. Its only emission must be the initial probabilities."""
     if chain.stays is not None:
         return draw_path(chain, key).cells
-    chain = replace(chain, order=0)
     moves = chain.moves(Scaled)
     uniform = jax.random.uniform(key, chain.lanes.role.shape, moves.values.dtype)
 

@@ -48,9 +48,9 @@ class StayLengths(NamedTuple):
         safe = jnp.where(is_small, 1, excess)
         return -self.mean * jnp.where(is_small, 1 - excess / 2, jnp.log1p(safe) / safe)
 
-    def _log_or_more(self, length: Array, log_exactly: Array, log_shorter: Array) -> Array:
+    def _log_or_more(self, length: Array | int, log_exactly: Array, log_shorter: Array) -> Array:
         """The `OR_MORE` of one length. A small tail is the incomplete beta's continued fraction."""
-        (first, further), count = self._growth, length - 1.0
+        count = length - 1.0
 
         def outward(i: Array, fraction: Array) -> Array:
             m = _FRACTION_TERMS - 1 - i
@@ -59,15 +59,15 @@ class StayLengths(NamedTuple):
             odd = (count + m) * (first + (count + m) * further) / (base * (base + 1))
             return 1 - odd / (1 + even / fraction)
 
-        fraction = lax.fori_loop(0, _FRACTION_TERMS, outward, jnp.ones_like(first))
         tail = -jnp.expm1(log_shorter)
-        converges = length > self.mean * (1 + self.dispersion)
-        return jnp.where(
-            converges & (tail < _SMALL_TAIL), -jnp.log(fraction), jnp.log(tail) - log_exactly
-        )
+        is_small = (length > self.mean * (1 + self.dispersion)) & (tail < _SMALL_TAIL)
+        first, further = (jnp.where(is_small, part, 0) for part in self._growth)
+        fraction = lax.fori_loop(0, _FRACTION_TERMS, outward, jnp.ones_like(first))
+        from_the_rest = jnp.log(jnp.where(is_small, 1, tail)) - log_exactly
+        return jnp.where(is_small, -jnp.log(fraction), from_the_rest)
 
     def _each[Out](
-        self, longest: Array, visit: Callable[[Array, int, Array, Out], Out], out: Out
+        self, longest: Array | int, visit: Callable[[Array, int, Array, Out], Out], out: Out
     ) -> Out:
         """Call ``visit(length, kind, value, out)`` for both kinds, and every length from 1."""
 
@@ -89,7 +89,7 @@ class StayLengths(NamedTuple):
         """`EXACTLY` and `OR_MORE` for lengths up to ``longest``, in a table of ``size`` rows."""
         empty = jnp.zeros((size, 2, len(self.mean)), self.mean.dtype)
         return self._each(
-            jnp.asarray(longest), lambda d, kind, value, table: table.at[d, kind].set(value), empty
+            longest, lambda d, kind, value, table: table.at[d, kind].set(value), empty
         )
 
 

@@ -27,7 +27,7 @@ def _evidence(values: Values, data: PreparedSequences) -> Float[Array, "step lan
 
 
 def _left_out(values: Values, data: PreparedSequences) -> Float[Array, "step lane"]:
-    """log p(this row | all other rows), for a model in which nothing `feeds_forward`."""
+    """log p(this row | all other rows), for a model that is not `is_scored_ahead`."""
     chain = factors.chain_of(values, data)
 
     scores = jax.nn.logsumexp(states.given_other_rows(chain) + factors.log_emissions(chain), 1)
@@ -168,13 +168,13 @@ class SequenceChecks(_RowReplicates):
 class StepChecks(_RowReplicates):
     """Single observed rows, each scored and replicated given all the others.
 
-    With ``ahead``, and always where a row `feeds_forward`, it is given the earlier rows instead,
-    and the unit is called ``"step_ahead"``.
+    With ``ahead``, and always where the model `is_scored_ahead`, it is given the earlier rows
+    instead, and the unit is called ``"step_ahead"``.
     """
 
     def __init__(self, bound: BoundSequences, *, ahead: bool = False) -> None:
         super().__init__(bound)
-        self._ahead = ahead or bound.model.feeds_forward
+        self._ahead = ahead or bound.model.is_scored_ahead
 
     @property
     def unit(self) -> str:

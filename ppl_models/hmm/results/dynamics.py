@@ -112,10 +112,18 @@ class CovariateRows:
             return stationary(
                 transitions.uniformised(self.generators(draws)), self.bound.model.n_clusters
             )
-        return stationary(self.matrices(draws), self.bound.model.n_clusters)
+        n_clusters = self.bound.model.n_clusters
+        shares = stationary(self.matrices(draws), n_clusters) * self._rows_per_move(draws)
+        within = shares.reshape(*shares.shape[:2], n_clusters, -1)
+        return (within / within.sum(-1, keepdims=True)).reshape(shares.shape)
+
+    def _rows_per_move(self, draws: Values) -> Float[np.ndarray, "draw 1 state"] | float:
+        dwell = self.bound.model.chain.dwell
+        return 1 + draws[dwell.mean][:, None] if dwell else 1.0
 
     def mean_stays(self, draws: Values) -> Float[np.ndarray, "draw row state"]:
-        return dwell_times(self.generators(draws) if self.is_continuous else self.matrices(draws))
+        moves = self.generators(draws) if self.is_continuous else self.matrices(draws)
+        return dwell_times(moves) * self._rows_per_move(draws)
 
 
 def covariates_of(bound: BoundSequences, *, with_initial: bool = False) -> tuple[str, ...]:

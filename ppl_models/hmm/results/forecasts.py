@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array, lax
@@ -19,7 +18,7 @@ from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
 from ppl_models.execution.mapping import count_draws, over_draws
 from ppl_models.execution.workers import in_parallel
-from ppl_models.hmm import factors, simulation
+from ppl_models.hmm import simulation
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.data.sequences import Sequences
@@ -145,9 +144,7 @@ def _future_cells(bound: BoundSequences, horizon: int) -> Future:
     last = sequences.starts + sequences.lengths - horizon - 1
     step, lane = bound.grid.cells_of(last + np.arange(horizon + 1)[:, None])
     recent = np.zeros((model.longest_lag, len(model.observed_columns), len(last)))
-    for source, steps in {
-        lag for formula in model.formulas.values() for lag in formula.lags.values()
-    }:
+    for source, steps in model.lags:
         if source in model.observed_columns:
             positions = last - np.arange(steps)[:, None]
             y = np.where(
@@ -168,28 +165,19 @@ def _one_draw(
     draw: tuple[Values, Array], n_paths: int, data: PreparedSequences, future: Future
 ) -> Any:
     """State probabilities, exact means where they exist, and simulated observations."""
-    values, key = draw[0], random_key(draw[1])
-    beliefs = states.probabilities(queries.unweighted(values, data), "filtered")
-    filtered = beliefs.cells[future.step, :, future.lane]
+    values, keys = draw[0], jax.random.split(random_key(draw[1]), (2, n_paths))
+    chain = queries.unweighted(values, data)
+    beliefs, histories = states.draw_last_rows(chain, (future.step, future.lane), keys[0])
+    filtered = beliefs.cells
     codes = jax.tree.map(lambda cells: cells[future.step[1:], future.lane[1:]], data.codes)
-    matrices = jnp.exp(factors.log_transition(values, data))
-    moves = (
-        jnp.zeros_like(future.step[1:])
-        if data.moves is None
-        else jnp.asarray(data.moves.codes)[future.step[1:], future.lane[1:]]
-    )
 
-    def advance(carry: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], Array]:
-        (state, recent), (move, own, key) = carry, inputs
-        state_key, emission_key = jax.random.split(key)
-        state = states.pick(matrices[move, state].T, jax.random.uniform(state_key, state.shape))
-        y = simulation.draw(values, data, state, own, emission_key, recent)
-        return (state, simulation.remember(recent, y) if len(recent) else recent), y
+    def advance(recent: Array, inputs: Any) -> tuple[Array, Array]:
+        y = simulation.draw(values, data, *inputs, recent)
+        return simulation.remember(recent, y) if len(recent) else recent, y
 
-    def path(key: Array) -> Float[Array, "ahead column sequence"]:
-        keys = jax.random.split(key, len(future.step))
-        state = states.pick(filtered[0].T, jax.random.uniform(keys[0], filtered.shape[1:2]))
-        return lax.scan(advance, (state, future.recent), (moves, codes, keys[1:]))[1]
+    def observations(path: Array, key: Array) -> Float[Array, "ahead column sequence"]:
+        steps = path[1:], codes, jax.random.split(key, len(path) - 1)
+        return lax.scan(advance, future.recent, steps)[1]
 
     means = []
     for channel, table, own in zip(data.channels, data.tables, codes, strict=True):
@@ -197,16 +185,16 @@ def _one_draw(
             mean = channel.family.mean(
                 channel.arguments(values, data.parameters, table and table.take(own.ravel()))
             )
-            exact = not (table and table.feedback)
+            exact = not (table and table.feedback) and not channel.variant.ar
         except NotImplementedError:
             exact = False
         weights = filtered[1:].reshape(-1, filtered.shape[-1], 1)
-        means.append((weights * mean).sum(1).reshape(*moves.shape, -1) if exact else None)
+        means.append((weights * mean).sum(1).reshape(*future.step[1:].shape, -1) if exact else None)
     return (
         beliefs.evidence.sum(),
         filtered[1:],
         means,
-        jax.vmap(path)(jax.random.split(key, n_paths)),
+        jax.vmap(observations)(histories, keys[1]),
     )
 
 

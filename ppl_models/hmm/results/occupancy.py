@@ -23,6 +23,11 @@ def read_spans(
     bound: BoundSequences, time: Any, *, endless: bool = False
 ) -> Float[np.ndarray, "*time"]:
     """A user's span or spans: of continuous time, or whole numbers of steps."""
+    if bound.model.dwell:
+        raise DataError(
+            "With dwell=, where the chain will be depends on how long its stay has lasted. Use "
+            "forecast(), or state_probabilities() on rows of NaN."
+        )
     timescale, given = bound.encoding.timescale, np.asarray(time)
     if timescale is None and (given.dtype.kind not in "iuf" or (given != np.floor(given)).any()):
         raise DataError(

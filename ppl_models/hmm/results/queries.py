@@ -1,5 +1,6 @@
 """Questions about the hidden states, for one point or averaged over draws."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from ppl_models.core.arrays import IMPOSSIBLE, random_key
 from ppl_models.core.errors import DataError, plain
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import (
+    chunks_over_draws,
     count_draws,
     mean_over_draws,
     one_draw,
@@ -79,6 +81,20 @@ def probabilities(
     return for_each_row(bound, of)
 
 
+def _evidence(values: Values, data: PreparedSequences) -> Float[Array, "step lane"]:
+    return states.evidence(unweighted(values, data))
+
+
+def row_log_densities(bound: BoundSequences, draws: Values) -> Float[np.ndarray, " row"]:
+    """log p(row | earlier rows), with the density averaged over the draws."""
+
+    def of(part: BoundSequences, _: int) -> np.ndarray:
+        totals = chunks_over_draws(_evidence, draws, part.prepared, then=np.logaddexp.reduce)
+        return by_row(part, functools.reduce(np.logaddexp, totals) - np.log(count_draws(draws)))
+
+    return for_each_row(bound, of)
+
+
 def _best_path(
     values: Values, with_trellis: bool, data: PreparedSequences
 ) -> tuple[states.Beliefs, Array | None]:
@@ -106,8 +122,13 @@ def _best_path_for_factors(
 
 
 def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
-    """The path with the highest log-probability on average over the draws."""
+    """The path with the highest log-probability on average over the draws.
+
+    The lengths of any stays are scored at the draws' mean.
+    """
     first = take_draws(draws, slice(1))
+    for name in dwell.names if (dwell := bound.model.chain.dwell) else ():
+        first[name] = draws[name].mean(0, keepdims=True)
 
     def of(part: BoundSequences, _: int) -> np.ndarray:
         if count_draws(draws) == 1:
@@ -125,6 +146,8 @@ def trellis(
     bound: BoundSequences, values: Values
 ) -> tuple[Float[np.ndarray, "row state"], Int[np.ndarray, "row state"]]:
     """For one sequence, the best path into each state: its log-probability and its last origin."""
+    if bound.model.dwell or bound.model.n_histories > bound.model.n_states:
+        raise DataError("With dwell= or ar=, the best path into a state has no one last origin.")
     beliefs, relative = over_draws(_best_path, one_draw(values), bound.prepared, static=(True,))
     require_possible(bound, beliefs.evidence[0])
     scores = (

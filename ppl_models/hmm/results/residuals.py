@@ -26,19 +26,20 @@ def _bounds(
     weights = jnp.exp((states.given_other_rows if ordinary else states.given_earlier_rows)(chain))
     # At a row that may be an exact entry, the states' weights sum to the chance of what it is.
     weights /= jnp.maximum(weights.sum(1, keepdims=True), jnp.finfo(weights.dtype).tiny)
-    weights = weights.swapaxes(1, 2).reshape(data.starts.size, -1, 1)
     sides = []
     for channel, table, codes, cut in zip(
         data.channels, data.tables, data.codes, cuts, strict=True
     ):
         family = channel.family
-        arguments = channel.arguments(
+        own = chain.memory.gathered(weights, data.n_states ** (1 + channel.variant.ar))
+        own = own.swapaxes(1, 2).reshape(data.starts.size, -1, 1)
+        arguments = channel.arguments_given_past(
             values, data.parameters, table and table.take(jnp.ravel(codes))
         )
         y = data.y[channel.span].reshape(len(channel.columns), -1).T[:, None]
         y = jnp.where(jnp.isnan(y), 1 if family.is_discrete else 0.5, y)
         lower, upper = family.probability_bounds(arguments, y, cut)
-        sides.append(jnp.stack([(weights * lower).sum(1), (weights * upper).sum(1)], 1))
+        sides.append(jnp.stack([(own * lower).sum(1), (own * upper).sum(1)], 1))
     return jnp.moveaxis(jnp.concatenate(sides, -1).reshape(*data.starts.shape, 2, -1), 1, -1)
 
 
@@ -55,9 +56,9 @@ def pseudo_residuals(
 ) -> Float[np.ndarray, "row column"]:
     """A value with a probability of its own, such as a count, gets a random place within it."""
     require_emissions(bound)
-    if ordinary and bound.model.feeds_forward:
+    if ordinary and bound.model.is_scored_ahead:
         warn(
-            "Later rows read this model's observations, as lags or in the transition formula, so "
+            "This model has stays, or its later rows read its observations, as lags do. So "
             "these residuals are given the earlier rows only. Ask for kind='forecast'."
         )
         ordinary = False

@@ -40,6 +40,8 @@ class GeneralSpecification(ChannelSpecification):
         require_count("n_components", self.n_components)
         require_room("n_components", self.n_components, MAX_COMPONENTS, "Use fewer.")
         self._check_emissions()
+        if any(channel.variant.ar for channel in self.channels):
+            raise DataError("ar= needs rows in order, and a mixture's have none. Use ppl.HMM.")
         if self.group is not None and not columns.is_name(self.group):
             raise DataError(
                 f"group= takes the name of one column, not a {type(self.group).__name__}. Put the "

@@ -14,7 +14,15 @@ observations from then on, so it can never matter again.
 
 from ppl_models.hmm.kernel.stays.backward import smooth
 from ppl_models.hmm.kernel.stays.forward import FilteredStays, filter_stays, forward
-from ppl_models.hmm.kernel.stays.paths import trace_back
+from ppl_models.hmm.kernel.stays.paths import draw_last_rows, trace_back
 from ppl_models.hmm.kernel.stays.tallies import smooth_and_count
 
-__all__ = ["FilteredStays", "filter_stays", "forward", "smooth", "smooth_and_count", "trace_back"]
+__all__ = [
+    "FilteredStays",
+    "draw_last_rows",
+    "filter_stays",
+    "forward",
+    "smooth",
+    "smooth_and_count",
+    "trace_back",
+]

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.hmm.kernel.arithmetic import Logarithmic, Matrix, Vector, largest
-from ppl_models.hmm.kernel.lanes import BLOCK, CONTINUES, settle, shifted
+from ppl_models.hmm.kernel.lanes import BLOCK, CONTINUES, Places, settle, shifted
 from ppl_models.hmm.kernel.recursions import ChainFactors
 from ppl_models.hmm.kernel.stays.forward import Cells, FilteredStays
 from ppl_models.hmm.kernel.stays.history import Chances, chances_of
@@ -47,7 +48,10 @@ class Stay(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What tracing back reads at one row. ``earlier`` and ``ending`` belong to the row before."""
+    """What tracing back reads at one row. ``earlier`` and ``ending`` belong to the row before.
+
+    ``earlier`` holds its filtered log-probabilities, with Gumbel noise if the path is drawn.
+    """
 
     continues: Bool[Array, " lane"]
     entered: Vector
@@ -67,9 +71,7 @@ def log_chances(chain: ChainFactors, filtered: FilteredStays) -> Chances:
     return chances_of(chain.stays, longest, chain.lanes, Logarithmic, strictly=False)
 
 
-def step_back(
-    stay: Stay, at: Row, chances: Chances, gumbel: Vector | float, uniform: Array
-) -> Stay:
+def step_back(stay: Stay, at: Row, chances: Chances, uniform: Array) -> Stay:
     """The stay that holds the row before: this one, or another if this one began here."""
     state = stay.state
     chance = _own(at.entered, state) + stay.scale
@@ -77,7 +79,7 @@ def step_back(
     left, carried = stay.left - jnp.exp(chance), _own(at.carried, state)
     begins = jnp.where(jnp.isnan(left), chance > -_TIE, left <= 0) | (carried < IMPOSSIBLE / 2)
     moves = jnp.take_along_axis(at.moves, state[None, None], 1, mode="promise_in_bounds")[:, 0]
-    scores = at.earlier + jnp.where(at.continues, at.ending + moves, 0) + gumbel
+    scores = at.earlier + jnp.where(at.continues, at.ending + moves, 0)
     other = Stay.ending(scores, at.ending, ~at.continues, uniform)
     same = stay._replace(length=stay.length + 1, scale=stay.scale + carried, left=left)
     return Stay(*(jnp.where(begins, *parts) for parts in zip(other, same, strict=True)))
@@ -108,7 +110,7 @@ def trace_back(
             row(earlier, t),
             row(ending, t),
         )
-        before = step_back(stay, at, chances, 0.0, row(drawn, t))
+        before = step_back(stay, at, chances, row(drawn, t))
         return packed(before), put_row(path, t, stay.state)
 
     last = (row(part, lanes.n_steps - 1) for part in (scores, filtered.ending))
@@ -117,3 +119,29 @@ def trace_back(
     return settle(
         step, lanes, packed(guess), path, lambda a, b: ~(jnp.abs(a - b) > 0), reverse=True
     )[1]
+
+
+def draw_last_rows(
+    chain: ChainFactors, filtered: FilteredStays, cells: Places, keys: Array
+) -> Int[Array, "path row sequence"]:
+    """For each key, states drawn from their posterior at the cells of some sequences' last rows."""
+    (step, lane), chances, into = cells, log_chances(chain, filtered), chain.log_moves_into(cells)
+    entered, carried, logs, ending = (
+        part[step, :, lane].mT
+        for part in (filtered.entered, filtered.carried, filtered.filtered, filtered.ending)
+    )
+
+    def back(stay: Stay, at: tuple[Row, Array]) -> tuple[Stay, Array]:
+        before = step_back(stay, at[0], chances, at[1])
+        return before, before.state
+
+    def path(key: Array) -> Int[Array, "row sequence"]:
+        gumbel_key, uniform_key = jax.random.split(key)
+        scores = logs + jax.random.gumbel(gumbel_key, logs.shape, logs.dtype)
+        uniform = jax.random.uniform(uniform_key, step.shape, logs.dtype)
+        rows = Row(step[1:] >= 0, entered[1:], carried[1:], into[1:], scores[:-1], ending[:-1])
+        last = Stay.ending(scores[-1], ending[-1], jnp.asarray(True), uniform[-1])
+        earlier = lax.scan(back, last, (rows, uniform[:-1]), reverse=True)[1]
+        return jnp.concatenate([earlier, last.state[None]])
+
+    return jax.vmap(path)(keys)
