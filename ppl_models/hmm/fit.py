@@ -28,6 +28,7 @@ from ppl_models.hmm.results.streaming import Filter
 from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
 from ppl_models.results import lazy
+from ppl_models.results.effects import random_effects
 from ppl_models.results.fit import Fit
 
 if TYPE_CHECKING:
@@ -378,15 +379,11 @@ class HMMFit(Fit[BoundHMM]):
         return tabulation.by_state(setting, np.ones(()), table)
 
     def random_effects(self) -> "xr.Dataset":
-        """Each subject's random intercepts, on the scale of the linear predictors."""
-        import xarray as xr
+        """Each subject's departures from the coefficients, on the scale of the linear predictors.
 
-        sample, params, effects = self._sample(None), self.params, {}
-        for each in self.model.predictors:
-            if each.has_effects:
-                intercepts = sample[each.sd][:, None] * sample[each.z]
-                effects[each.stem] = params[each.z].copy(data=intercepts.mean(0))
-        return xr.Dataset(effects)
+        Intercepts are named as their predictor is, and slopes have ``_slope`` after that.
+        """
+        return random_effects(self, self.model.predictors)
 
     def simulate(
         self,

@@ -28,7 +28,7 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        effects = {predictor.z for predictor in self.predictors}
+        effects = {name for predictor in self.predictors for name in predictor.effect_names}
         given = [c.name(name) for c in self.channels for name in c.family.given]
         names = [name for name in self.weak_priors() if name not in effects]
         self._check_choices(

@@ -136,12 +136,6 @@ class MarkovSpecification(ChannelSpecification):
             )
 
     def _check_formulas(self) -> None:
-        pooled_vectors = (p for p in self.predictors if p.has_effects and len(p.dims) > 1)
-        for stem in {p.stem for p in pooled_vectors} - {self._moves_name} | {"initial"}:
-            if stem in self.formulas and self.formulas[stem].subject:
-                raise DataError(
-                    f"{stem!r} takes no random intercept; transitions and single numbers do."
-                )
         symbolic = [c.columns[0] for c in self.channels if c.family.is_symbolic]
         for stem, formula in self.formulas.items():
             if formula.lags and stem in ("initial", self._moves_name):
@@ -228,7 +222,7 @@ class MarkovSpecification(ChannelSpecification):
         def probabilities(name: str, dims: tuple[str, ...]) -> LabelProbabilities:
             if name not in self.formulas:
                 return ConstantProbabilities(name, dims)
-            return Logit(name, dims, has_effects=self.formulas[name].subject is not None)
+            return Logit(name, dims, self.formulas[name].random)
 
         initial = None if self.initial == "stationary" else probabilities("initial", INITIAL_DIMS)
         if self.time is not None:
@@ -244,7 +238,7 @@ class MarkovSpecification(ChannelSpecification):
     def _rates(self) -> rates.Rates:
         name, formula = self._moves_name, self.formulas.get(self._moves_name)
         moves = rates.allowed_moves(name, self._moves_in(self.all_fixed), has_formula=bool(formula))
-        predictor = formula and Predictor(name, MOVE_DIMS, 1, formula.subject is not None)
+        predictor = formula and Predictor(name, MOVE_DIMS, 1, formula.random)
         return rates.Rates(name, MOVE_DIMS, self.n_states, moves, self.exact_states, predictor)
 
     @cached_property

@@ -14,7 +14,7 @@ from numpyro import handlers
 from ppl_models.core.arrays import Tree
 from ppl_models.core.errors import require_known
 from ppl_models.core.names import unused
-from ppl_models.core.parameters import Choices, Parameter, Values
+from ppl_models.core.parameters import Choices, Parameter, Values, conditioned
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.shared import Shared, for_one_label
 from ppl_models.observations import arguments as kinds
@@ -33,7 +33,7 @@ from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
 from ppl_models.regression.shared import SharedTerms, columns_of
 from ppl_models.regression.slopes import Slopes
-from ppl_models.regression.terms import Formula
+from ppl_models.regression.terms import Formula, RandomTerms
 
 # The names of a program's other sites and plates.
 _OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
@@ -78,8 +78,8 @@ class Channel(NamedTuple):
         The position of its first column among all the observed columns.
     label_dim
         What the labels are called, such as ``"state"``.
-    regressed, pooled
-        The arguments that have formulas, and those of them that have random intercepts too.
+    regressed, random
+        The arguments that have formulas, and each formula's smooths and subjects' effects.
     padding
         Follows the columns in its parameters' names, where these would be another channel's.
     shared, variant
@@ -91,7 +91,7 @@ class Channel(NamedTuple):
     family_name: FamilyName
     label_dim: str
     regressed: tuple[str, ...] = ()
-    pooled: tuple[str, ...] = ()
+    random: tuple[RandomTerms, ...] = ()
     padding: str = ""
     shared: tuple[SharedName, ...] = ()
     variant: Variant = Variant()
@@ -146,10 +146,19 @@ class Channel(NamedTuple):
         """The predictor of each regressed argument."""
         return {
             argument: Predictor(
-                self.name(argument), self._dims(argument), 1, argument in self.pooled
+                self.name(argument),
+                self._dims(argument),
+                1,
+                random,
+                is_relative=self.family.arguments[argument] is kinds.SIMPLEX,
             )
-            for argument in self.regressed
+            for argument, random in zip(self.regressed, self.random, strict=True)
         }
+
+    @property
+    def pooled(self) -> list[str]:
+        """The arguments in which subjects have effects of their own."""
+        return [argument for argument, each in self.predictors.items() if each.has_effects]
 
     @property
     def names(self) -> dict[str, str]:
@@ -214,6 +223,8 @@ class Channel(NamedTuple):
                 if chosen.any():
                     coefficients = predictor.parameter(separate)
                     built[predictor.coef] = SharedTerms.of(predictor.coef, coefficients, chosen)
+                design, unit = designs[predictor.stem], self._unit(argument, profile)
+                built |= predictor.smooth_parameters(choices, design, built[predictor.coef], unit)
                 has_effects = is_whole or any("|" in term for term in terms)
                 common = [name for name in common if name != predictor.coef and has_effects]
             if common and (is_whole or predictor):
@@ -262,8 +273,7 @@ class Channel(NamedTuple):
         chosen = name, choices.prior(name), choices.fixed_entries(name)
         if (predictor := self.predictors.get(argument)) is None or kind.link is None:
             return {name: kind.build(*chosen, profile, typical)}
-        design = designs[predictor.stem]
-        unit = profile.spread if kind.in_data_units else profile.log_sd / 2
+        design, unit = designs[predictor.stem], self._unit(argument, profile)
         coefficients: RegressionCoefficients
         if kind in (kinds.SIMPLEX, WEIGHTS):
             allowed = np.ones(choices.layout.shape(name)[::2], bool)
@@ -277,7 +287,14 @@ class Channel(NamedTuple):
             if is_linear and profile.rounding and self.variant.components == 1:
                 lags = formulas[predictor.stem].lags
                 coefficients = LagSlopes.of(coefficients, design.terms, lags, self.columns)
-        return {name: coefficients} | predictor.effect_parameters(choices, unit, np.True_)
+        return {name: coefficients} | predictor.effect_parameters(choices, design, unit)
+
+    def _unit(self, argument: str, profile: Profile) -> Numbers:
+        """The size of the values of an argument's predictor."""
+        kind = self.family.arguments[argument]
+        if kind is kinds.SIMPLEX:
+            return 1.0
+        return profile.spread if kind.in_data_units else profile.log_sd / 2
 
     def start(
         self,
@@ -393,7 +410,7 @@ class Channel(NamedTuple):
         self, values: Values, statistics: Tree, parameters: Parameters, newton_steps: Array
     ) -> Values:
         """The M-step from the `statistics` at ``values``."""
-        own, chosen = self.pick(values), self.pick(parameters)
+        own, chosen = self.pick(values), self.pick(conditioned(parameters, values))
         if isinstance(statistics, LeastSquares):
             return self.named(statistics.maximum(own, chosen, newton_steps))
         return self.named(self.family.maximum(own, statistics, chosen, newton_steps))

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Parameter, Values, nearest
 from ppl_models.core.parameters.shared import pooled
+from ppl_models.core.parameters.smoothness import unpenalised
 from ppl_models.observations.family import Family
 from ppl_models.regression.coefficients import RegressionCoefficients
 from ppl_models.regression.slopes import Slopes
@@ -113,7 +114,7 @@ class LeastSquares(NamedTuple):
         self, values: Values, parameters: Mapping[str, Parameter], newton_steps: Array
     ) -> Values:
         """The M-step from ``values``, at which the residuals were taken."""
-        slopes = parameters["loc"]
+        slopes = unpenalised(parameters["loc"])
         assert isinstance(slopes, RegressionCoefficients)
         before = slopes.standardised(values["loc"])
 
@@ -126,7 +127,7 @@ class LeastSquares(NamedTuple):
             best = slopes.reported(before + _solve(self.gram, self.cross))
         else:
             best = self._constrained(slopes, values)
-        is_exact = slopes.is_flat or not slopes.size
+        is_exact = parameters["loc"].is_flat or not slopes.size
         return _with_scale(
             best, is_exact, self.count, squares_about, values, parameters, newton_steps
         )

@@ -42,7 +42,7 @@ class ChannelSpecification(Frozen):
                 f"{listed(self.observed_columns)}."
             )
         if len({formula.subject for formula in self.formulas.values()} - {None}) > 1:
-            raise DataError("All random intercepts must be for the same column.")
+            raise DataError("All random effects must be for the same column.")
 
     @cached_property
     def _emission_of(self) -> dict[Channel, Emission]:
@@ -55,14 +55,14 @@ class ChannelSpecification(Frozen):
                 need = "a tuple of several columns" if family.is_vector else "one column"
                 raise DataError(f"{emission!r} needs {need}, not {key!r}.")
             regressed = tuple(name for name in family.arguments if name in emission.settings)
-            pooled = tuple(name for name in regressed if parse(emission.settings[name]).subject)
+            random = tuple(parse(emission.settings[name]).random for name in regressed)
             channel = Channel(
                 names,
                 offset,
                 emission.family,
                 self.label_dim,
                 regressed,
-                pooled,
+                random,
                 shared=emission.shared,
                 variant=emission.variant,
             )

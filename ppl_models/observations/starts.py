@@ -104,7 +104,12 @@ def subject_levels(
     """The channels' random intercepts and their sds, were every label's the subject's own."""
     values = dict[str, np.ndarray]()
     for channel, profile, y, table in samples:
-        if table is None or not channel.pooled or channel.family.is_circular:
+        if (
+            table is None
+            or not channel.pooled
+            or channel.family.is_circular
+            or channel.family.is_symbolic
+        ):
             continue
         members = table.subject[:, None] == np.arange(n_subjects)
         own = channel.family.guess(y, 1.0 * members, table.given, profile, None)
@@ -113,7 +118,8 @@ def subject_levels(
                 channel.predictors[argument],
                 channel.family.arguments[argument].link,
             )
-            assert link is not None
+            if link is None or not predictor.random.intercept:
+                continue
             offsets = link(own[argument])
             offsets = (offsets - offsets.mean(0))[:, None]
             sd, z = (parameters[name] for name in (predictor.sd, predictor.z))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
@@ -33,6 +33,7 @@ class Design:
 
     ``levels`` belongs to columns that are factors, and ``coded_levels`` to expressions such as
     ``C(x)``. Matrices are standardised: ``(term - center) / scale``, with the intercept left at 1.
+    ``sources`` says from which term of the formula each of the ``terms`` comes.
     """
 
     formula: str
@@ -42,6 +43,7 @@ class Design:
     terms: tuple[str, ...]
     center: Float[np.ndarray, " term"]
     scale: Float[np.ndarray, " term"]
+    sources: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # A design may come from a file, and its formula is code.
@@ -63,8 +65,23 @@ class Design:
             for expression, (_, coding) in spec.encoder_state.items()
             if "categories" in coding
         }
-        design = cls(formula, levels, coded, state, terms, *_unscaled(len(terms)))
+        sources = tuple(
+            syntax.source(term) for term, places in spec.term_indices.items() for _ in places
+        )
+        design = cls(formula, levels, coded, state, terms, *_unscaled(len(terms)), sources)
         return design.scaled_to(Parts([(matrix.T, None)]))
+
+    @property
+    def smooths(self) -> tuple[str, ...]:
+        """The `sources` that are penalised."""
+        return tuple(name for name in syntax.parse(self.formula).smooths if name in self.sources)
+
+    @property
+    def is_basis(self) -> Bool[np.ndarray, " term"]:
+        """Which terms are basis functions of a smooth."""
+        return (
+            np.isin(self.sources, self.smooths) if self.smooths else np.zeros(len(self.terms), bool)
+        )
 
     def raw_columns(self, frame: pd.DataFrame) -> statistics.Columns:
         """The terms before they are standardised."""
@@ -75,7 +92,7 @@ class Design:
         """With the centres and scales of parts that are `raw_columns`."""
         count, mean, variance, low, high = statistics.moments(parts)
         center = np.where(low == high, low, mean) * (self.terms[0] == INTERCEPT)
-        center[0] = 0
+        center[0] = center[self.is_basis] = 0
         scale = np.where(low == high, 1, np.sqrt(variance * count / np.maximum(count - 1, 1)))
         return replace(self, center=center, scale=scale)
 
@@ -91,7 +108,8 @@ class Design:
                 f"The formula {formula!r} learns from data. Pass that data first: "
                 "with_params(data, ...)."
             )
-        return cls(formula, {}, {}, {}, design.terms, *_unscaled(len(design.terms)))
+        center, scale = _unscaled(len(design.terms))
+        return replace(design, center=center, scale=scale)
 
     def matrix(self, frame: pd.DataFrame) -> Float[np.ndarray, "row term"]:
         """The standardised design matrix of ``frame``."""

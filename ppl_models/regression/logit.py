@@ -23,7 +23,7 @@ def rows_first(table: Float[Array, "*rest row"]) -> Float[Array, "row *rest"]:
 
 
 class LogitInputs(NamedTuple):
-    """All of a logit but its coefficients. ``offsets`` are any random intercepts."""
+    """All of a logit but its coefficients. ``offsets`` are any subjects' effects."""
 
     design: Float[Array, "term row"]
     allowed: Bool[Any, "*origin state"]

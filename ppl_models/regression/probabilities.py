@@ -16,6 +16,7 @@ from ppl_models.regression import logit
 from ppl_models.regression.coefficients import Coefficients
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import DesignRows, Dims, Predictor
+from ppl_models.regression.terms import NO_RANDOM_TERMS, RandomTerms
 
 MAX_CURVATURE_ENTRIES = 100_000_000
 
@@ -100,12 +101,14 @@ class Logit(LabelProbabilities):
     sum to zero over the labels. Either way, permuting the labels changes no prior.
     """
 
-    has_effects: bool = False
+    random: RandomTerms = NO_RANDOM_TERMS
     has_reference: bool = True
 
     @property
     def predictor(self) -> Predictor:
-        return Predictor(self.name, self.dims, len(self.dims) - 1, self.has_effects)
+        n_origins = len(self.dims) - 1
+        is_relative = not (n_origins and self.has_reference)
+        return Predictor(self.name, self.dims, n_origins, self.random, is_relative)
 
     def parameter_dims(self) -> Dims:
         return self.predictor.parameter_dims()
@@ -139,10 +142,12 @@ class Logit(LabelProbabilities):
             varies = allowed & ~reference
         prior, fixed = choices.prior(name), choices.fixed_entries(name)
         built = Coefficients.build(name, prior, fixed, design, allowed=allowed, reference=reference)
-        return {name: built} | self.predictor.effect_parameters(choices, 1.0, varies)
+        smooths = self.predictor.smooth_parameters(choices, design, built, 1.0)
+        effects = self.predictor.effect_parameters(choices, design, 1.0, varies)
+        return {name: built} | smooths | effects
 
     def possible(self, parameters: Parameters) -> Bool[np.ndarray, "*dims"]:
-        coefficients = parameters[self.predictor.coef]
+        coefficients = self.predictor.parameter(parameters)
         assert isinstance(coefficients, Coefficients)
         return coefficients.allowed
 
@@ -154,8 +159,8 @@ class Logit(LabelProbabilities):
         self, values: Values, parameters: Parameters, rows: DesignRows
     ) -> logit.LogitInputs:
         offsets = None
-        if self.has_effects:
-            offsets = logit.rows_last(self.predictor.intercepts(values, rows))
+        if self.predictor.has_effects:
+            offsets = logit.rows_last(self.predictor.offsets(values, parameters, rows))
         terms = logit.rows_last(jnp.asarray(rows.terms))
         return logit.LogitInputs(terms, self.possible(parameters), offsets)
 

@@ -13,8 +13,10 @@ from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import Angles
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters.shared import UNEQUAL, SharedPrior, differs_along
+from ppl_models.regression import syntax, terms
 from ppl_models.regression.coefficients import RegressionCoefficients
 from ppl_models.regression.formulas import INTERCEPT
+from ppl_models.regression.syntax import source
 
 
 def _factors(term: str) -> list[str]:
@@ -24,13 +26,19 @@ def _factors(term: str) -> list[str]:
     return sorted(re.sub(r"\b(lag\([^(),]+),1\)", r"\1)", text).split(":"))
 
 
+def _with_line(term: str) -> list[str]:
+    """The term, and if it is a smooth its straight line too."""
+    if not re.search(r"\bs\(", term) or re.search(r"[|\[]", term):
+        return [term]
+    return [source(each) for each in syntax.parse(terms.parse(f"0 + {term}").plain).terms]
+
+
 def columns_of(term: str, columns: Sequence[str]) -> Bool[np.ndarray, " term"]:
     """Which columns of a design belong to ``term``: all those of a factor, or one by its name."""
-    wanted = _factors(INTERCEPT if term.strip() == "1" else term)
+    wanted = [_factors(INTERCEPT if name.strip() == "1" else name) for name in _with_line(term)]
     without_levels = (re.sub(r"\[.*?\](?=:|$)", "", column) for column in columns)
-    return np.array(
-        [wanted in map(_factors, names) for names in zip(columns, without_levels, strict=True)]
-    )
+    pairs = zip(columns, without_levels, strict=True)
+    return np.array([any(_factors(name) in wanted for name in names) for names in pairs])
 
 
 @jax.tree_util.register_dataclass

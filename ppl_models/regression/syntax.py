@@ -9,6 +9,7 @@ from ppl_models.regression.quoting import Masked
 
 if TYPE_CHECKING:
     from formulaic import SimpleFormula
+    from formulaic.parser.types import Term
 
 # NumPy's functions, by how many arguments they take.
 _MATHS = {
@@ -19,7 +20,8 @@ _MATHS = {
 _ARITY = {f"np.{name}": count for count, names in _MATHS.items() for name in names.split()}
 _ARITY |= dict.fromkeys(["I", "log", "log2", "log10", "exp"], 1)
 BASES = frozenset(["bs", "cr", "cc", "cs", "poly"])
-STATEFUL = BASES | {"center", "scale", "standardize"}
+SMOOTH = "s"
+STATEFUL = BASES | {SMOOTH, "center", "scale", "standardize"}
 CONTRASTS = frozenset(
     [f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly", "SAS")]
     + ["Treatment", "Sum", "Helmert", "Diff", "Poly"]
@@ -36,12 +38,13 @@ class Parsed(NamedTuple):
     """A formula's terms, the syntax tree of each factor that is code, and the columns read.
 
     In a tree, a `Name` is a column, in backticks if it was written so; only a called function's
-    name is not.
+    name is not. ``smooths`` has the `source` of each term that is penalised.
     """
 
     terms: "SimpleFormula"
     code: dict[str, ast.expr]
     columns: tuple[str, ...]
+    smooths: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,7 +59,7 @@ def parse(formula: str) -> Parsed:
     code: dict[str, ast.expr] = {}
     names: list[str] = []
     try:
-        terms = expand(formula)
+        terms, smooths = _with_lines(expand(formula))
         for factor in (factor for term in terms for factor in term.factors):
             if factor.eval_method.value == "lookup":
                 names.append(factor.expr)
@@ -66,7 +69,54 @@ def parse(formula: str) -> Parsed:
     # Besides its own errors, formulaic lets out many of Python's for text that it cannot parse.
     except Exception as error:
         raise DataError(f"Cannot use the formula {formula!r}: {error}") from None
-    return Parsed(terms, code, tuple(dict.fromkeys(names)))
+    return Parsed(terms, code, tuple(dict.fromkeys(names)), smooths)
+
+
+def source(term: "Term") -> str:
+    """A term's name, whatever the order of its factors."""
+    return ":".join(sorted(factor.expr for factor in term.factors))
+
+
+def _with_lines(terms: "SimpleFormula") -> tuple["SimpleFormula", tuple[str, ...]]:
+    """The terms with each smooth's straight line, which is not penalised; and the smooths."""
+    from formulaic import SimpleFormula
+    from formulaic.parser.types import Term
+
+    from ppl_models.regression.expansion import expand
+
+    every: list[Term] = []
+    smooths: list[str] = []
+    for term in terms:
+        code = {f: _tree(f.expr) for f in term.factors if f.eval_method.value == "python"}
+        calls = [node for tree in code.values() for node in ast.walk(tree) if _is_smooth(node)]
+        if calls:
+            own = [factor for factor, tree in code.items() if tree is calls[0]]
+            argument, is_cyclic = _smoothed(calls, bool(own))
+            smooths.append(source(term))
+            if not is_cyclic:
+                (line,) = expand(f"0 + {argument}")[0].factors
+                every.append(Term(line if f in own else f for f in term.factors))
+        every.append(term)
+    return SimpleFormula(dict.fromkeys(every)) if smooths else terms, tuple(smooths)
+
+
+def _is_smooth(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) == SMOOTH
+
+
+def _smoothed(calls: list[ast.AST], is_factor: bool) -> tuple[str, bool]:
+    """The argument of a term's one smooth, as a factor, and whether the smooth is cyclic."""
+    call = calls[0]
+    assert isinstance(call, ast.Call)
+    options = {each.arg: ast.unparse(each.value) for each in call.keywords}
+    if len(calls) > 1 or not is_factor or len(call.args) != 1 or options.keys() - {"k", "period"}:
+        raise DataError(
+            "a smooth is s(x), s(x, k=20) or s(x, period=24), of one column, and a term can have "
+            "only one. For a curve in each group, write group + s(x):group."
+        )
+    argument = ast.unparse(call.args[0])
+    is_plain = isinstance(call.args[0], ast.Name | ast.Call)
+    return argument if is_plain else f"I({argument})", options.get("period", "None") != "None"
 
 
 def variables(formula: str) -> tuple[str, ...]:

@@ -17,8 +17,9 @@ import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import DataError
+from ppl_models.regression import splines
 from ppl_models.regression.limits import require_few_terms
-from ppl_models.regression.syntax import BASES, STATEFUL
+from ppl_models.regression.syntax import BASES, SMOOTH, STATEFUL
 from ppl_models.tables import columns, labels
 
 # A constant, a column, a matrix, a dict of columns or a contrast.
@@ -124,11 +125,11 @@ class Evaluator:
 
 
 def _look_up(name: ast.expr) -> Value:
-    """What formulaic means by a name that `syntax.parse` has allowed."""
+    """What a name that `syntax.parse` has allowed means. All but smooths are formulaic's."""
     from formulaic.transforms import TRANSFORMS
 
     head, *attributes = ast.unparse(name).split(".")
-    return functools.reduce(getattr, attributes, TRANSFORMS[head])
+    return functools.reduce(getattr, attributes, {**TRANSFORMS, SMOOTH: splines.smooth}[head])
 
 
 def width(value: Value) -> int:
