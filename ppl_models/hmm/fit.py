@@ -27,9 +27,9 @@ from ppl_models.hmm.results.residuals import pseudo_residuals
 from ppl_models.hmm.results.streaming import Filter
 from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
+from ppl_models.regression.formulas import Design
 from ppl_models.results import lazy
-from ppl_models.results.effects import random_effects
-from ppl_models.results.fit import Fit
+from ppl_models.results.formulas.fit import FormulaFit
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -50,7 +50,7 @@ def _no_shares(fit: Any, *_: Any) -> pd.DataFrame:
 
 
 @storable("hmm_fit")
-class HMMFit(Fit[BoundHMM]):
+class HMMFit(FormulaFit[BoundHMM]):
     """A fitted `HMM`.
 
     Methods take new data, or by default the training data, and per-row results keep its index and
@@ -65,6 +65,13 @@ class HMMFit(Fit[BoundHMM]):
     plot_effects = plots.plot_effects
     plot_emissions = plots.plot_emissions
     plot_residuals = plots.plot_residuals
+
+    @property
+    def _designs(self) -> dict[str, Design]:
+        return self.bound.encoding.designs
+
+    def _formula_rows(self, stem: str) -> pd.DataFrame:
+        return self.bound.reader.rows_for(stem, self.model.formulas[stem])
 
     def _states(self, name: str | None = "state") -> pd.Index:
         return pd.Index(self.model.state_labels, name=name, tupleize_cols=False)
@@ -377,13 +384,6 @@ class HMMFit(Fit[BoundHMM]):
         setting = CovariateRows(self.bound, newdata)
         table = self._with_interval(partial(quantity, setting), prob, _INTERVAL_DRAWS)
         return tabulation.by_state(setting, np.ones(()), table)
-
-    def random_effects(self) -> "xr.Dataset":
-        """Each subject's departures from the coefficients, on the scale of the linear predictors.
-
-        Intercepts are named as their predictor is, and slopes have ``_slope`` after that.
-        """
-        return random_effects(self, self.model.predictors)
 
     def simulate(
         self,

@@ -72,6 +72,12 @@ def parse(formula: str) -> Parsed:
     return Parsed(terms, code, tuple(dict.fromkeys(names)), smooths)
 
 
+def smoothed_columns(formula: str) -> set[str]:
+    """The columns that a formula reads within ``s()``."""
+    trees = filter(_is_smooth, parse(formula).code.values())
+    return {name for tree in trees for name in columns_in(tree)}
+
+
 def source(term: "Term") -> str:
     """A term's name, whatever the order of its factors."""
     return ":".join(sorted(factor.expr for factor in term.factors))

@@ -32,6 +32,12 @@ class Countable(ModelProblem):
         """The parameters that are random effects, and are integrated out of the likelihood."""
         return []
 
+    @property
+    def random_entries(self) -> Values:
+        """Masks of subjects' effects and of smooths' basis coefficients, by parameter."""
+        effects = {name: np.ones(self.layout.shape(name), bool) for name in self.effect_names}
+        return effects | {p.coef: p.entries for p in smoothnesses(self.parameters).values()}
+
     def coverage(self) -> Values:
         """What `reached` needs to know of the rows, in sums that add up over parts of them."""
         return {}
@@ -43,9 +49,7 @@ class Countable(ModelProblem):
     def n_determined(self, coverage: Values | None) -> int:
         """Count the free parameters that the data reaches, less random effects and smooths."""
         reached = {} if coverage is None else self.reached(coverage)
-        left_out = dict.fromkeys(self.effect_names, np.True_)
-        for name, p in smoothnesses(self.parameters).items():
-            left_out |= {name: np.True_, p.coef: p.entries}
+        left_out = self.random_entries | dict.fromkeys(smoothnesses(self.parameters), np.True_)
         whole = {name: self.parameters[name] for name, mask in left_out.items() if mask.all()}
         reached |= {name: reached.get(name, True) & ~mask for name, mask in left_out.items()}
         reached = {name: mask for name, mask in reached.items() if name not in whole}

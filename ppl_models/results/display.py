@@ -50,19 +50,29 @@ def table_html(table: pd.DataFrame, **options: int) -> str:
     return table.to_html(**options).replace("$", as_html("$"))
 
 
-def estimates(values: Values, layout: Layout) -> dict[str, str]:
-    """One line per row of each small parameter, and only the shape of a large one."""
+def estimates(values: Values, layout: Layout, hidden: Values) -> dict[str, str]:
+    """One line per row of each small parameter, and only the shape of a large one.
+
+    ``hidden`` masks the entries that are not to be written out.
+    """
     lines = {}
     for name, dims in layout.dims.items():
-        value = np.asarray(values[name])
-        if value.size > _MOST_ENTRIES:
+        value, labels = np.asarray(values[name]), layout.written_labels(name)
+        if name in hidden and not hidden[name].all():
+            # A row or column is dropped if its entries are all hidden, or are zeros beside those.
+            is_shown = ~hidden[name] & (value != 0)
+            for axis in range(value.ndim):
+                others = tuple(np.delete(range(value.ndim), axis))
+                kept = is_shown.any(others) | ~hidden[name].any(others)
+                value = value.compress(kept, axis)
+                labels[axis] = np.compress(kept, labels[axis]).tolist()
+        if value.size > _MOST_ENTRIES or (name in hidden and hidden[name].all()):
             lines[name] = " x ".join(
-                f"{size} {dim}" for dim, size in zip(dims, value.shape, strict=True)
+                f"{size} {dim}" for dim, size in zip(dims, layout.shape(name), strict=True)
             )
         elif not dims:
             lines[name] = f"{value:.4g}"
         else:
-            labels = layout.written_labels(name)
             for index in np.ndindex(value.shape[:-1]):
                 row = ", ".join(axis[i] for axis, i in zip(labels, index, strict=False))
                 lines[f"{name}[{row}]" if row else name] = "   ".join(

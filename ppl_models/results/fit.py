@@ -52,14 +52,22 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
         """Whether `diagnose` has no serious finding."""
         return Diagnosis(self._run_findings).trustworthy
 
-    def summary(self, var_names: str | Sequence[str] | None = None, **options: Any) -> pd.DataFrame:
+    def summary(
+        self, var_names: str | Sequence[str] | None = None, *, effects: bool = False, **options: Any
+    ) -> pd.DataFrame:
         """ArviZ's summary of the estimated entries, unrounded; ``options`` go to ``az.summary``.
 
         A point fit adds its ``estimate``, which its intervals contain. ``sd`` is then the standard
         error, and is NaN for an entry that the data and priors leave undetermined.
+        With ``effects`` it also has the basis coefficients of smooths, and lastly each subject's
+        standardised effects, which ``var_names`` can ask for too.
         """
         return tabulate(
-            self, self._approximation if self._has_uncertainty else None, var_names, options
+            self,
+            self._approximation if self._has_uncertainty else None,
+            var_names,
+            effects,
+            options,
         )
 
     def derive(self, function: Callable[["xr.Dataset"], Any], prob: float = 0.89) -> pd.DataFrame:
@@ -161,7 +169,7 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
                     f"{report.method}, {effort}, "
                     f"{'converged' if report.converged else 'not converged'}"
                 ),
-                "size": f"{self.n_observations} observations, {self.n_parameters} parameters",
+                "size": f"{self.n_observations} observations, {self.n_parameters:.10g} parameters",
                 "log-likelihood": (
                     f"{self.log_likelihood:.2f} (AIC {self.aic:.2f}, BIC {self.bic:.2f})"
                 ),
@@ -173,7 +181,7 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
             if self.draws is None
             else "Posterior means"
         )
-        sections[kind] = display.estimates(self.values, problem.layout)
+        sections[kind] = display.estimates(self.values, problem.layout, self._random_entries)
         if report and problem.parameters:
             sections["Priors"] = {
                 name: p.describe() if p.size else "fixed" for name, p in problem.parameters.items()

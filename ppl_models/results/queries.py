@@ -133,6 +133,11 @@ class FitQueries[Bound: Reportable]:
             else np.nan
         )
 
+    @property
+    def _random_entries(self) -> Values:
+        """Masks of the entries that summaries show only on request."""
+        return self.bound.random_entries if isinstance(self.bound, BoundModel) else {}
+
     def _on(self, data: Any) -> Bound:
         if data is None:
             return self.bound

@@ -30,6 +30,7 @@ def tabulate(
     fit: FitQueries[Any],
     approximation: Approximation | None,
     var_names: str | Sequence[str] | None,
+    effects: bool,
     options: dict[str, Any],
 ) -> Any:
     """A DataFrame, or with ``fmt="xarray"`` a Dataset. ``options`` are those of ``az.summary``."""
@@ -42,7 +43,17 @@ def tabulate(
     form, coords = options.pop("fmt", "wide"), options.pop("coords", None) or {}
     available = [name for name in layout.dims if not approximation or name in approximation.draws]
     kept = _kept_labels(coords, layout)
-    chosen = _within(kept, layout, _names(var_names, options.pop("filter_vars", None), available))
+    random = fit._random_entries
+    # A parameter that is all subjects' effects comes last, and only if it is asked for.
+    last = [name for name in available if name in random and random[name].all()]
+    usual = [name for name in available if name not in last]
+    is_asked = effects or "subject" in kept
+    names = _names(var_names, options.pop("filter_vars", None), usual + last, last * (not is_asked))
+    chosen = _within(kept, layout, names)
+    if not effects:
+        chosen |= {
+            name: chosen[name] & ~random[name] for name in (chosen.keys() & random) - {*last}
+        }
     if approximation:
         chosen |= {
             name: chosen[name] & parameters[name].varies for name in chosen.keys() & parameters
@@ -84,8 +95,13 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _names(var_names: str | Sequence[str] | None, match: str | None, names: list[str]) -> list[str]:
-    """The parameters that ``var_names`` selects. As in ArviZ, a leading ``~`` leaves some out."""
+def _names(
+    var_names: str | Sequence[str] | None, match: str | None, names: list[str], hidden: list[str]
+) -> list[str]:
+    """The parameters that ``var_names`` selects; by default all but the ``hidden`` ones.
+
+    As in ArviZ, a leading ``~`` leaves some out.
+    """
 
     def matching(pattern: str) -> list[str]:
         if match is None or not isinstance(pattern, str):
@@ -101,6 +117,7 @@ def _names(var_names: str | Sequence[str] | None, match: str | None, names: list
     negated = [text for text in patterns if str(text).startswith("~") and text not in names]
     wanted = [text for text in patterns if text not in negated]
     excluded = {name for text in negated for name in matching(text[1:])}
+    excluded.update(() if wanted else hidden)
     found = [name for text in wanted for name in matching(text)] if wanted else names
     if not (found := [name for name in found if name not in excluded]):
         raise DataError(f"var_names={var_names!r} selects none of {listed(names, 30)}.")

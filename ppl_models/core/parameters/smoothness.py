@@ -53,6 +53,12 @@ class Smoothness(Elementwise):
         xp = namespace(value, self.leaders)
         return xp.take(self._flat(value), self.leaders, -1).reshape(value.shape)
 
+    @property
+    def sizes(self) -> Int[np.ndarray, "*shape"]:
+        """How many coordinates each entry penalises."""
+        counts = np.bincount(self.owners, minlength=self.fixed.size)
+        return counts[self.leaders].reshape(self.shape)
+
     def coordinate_sds(self, value: Numbers) -> Float[Numbers, "... basis"]:
         """The prior sd of each penalised coordinate."""
         return self.widths * namespace(value, self.owners).take(self._flat(value), self.owners, -1)
