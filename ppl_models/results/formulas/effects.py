@@ -11,7 +11,7 @@ from ppl_models.regression.predictor import Predictor
 def subject_effects(
     predictor: Predictor, parameters: Mapping[str, Parameter], draws: Values
 ) -> Values:
-    """What each subject adds to the coefficients at each draw, named as its standard normals are."""
+    """What each subject adds to the coefficients at each draw, named like its `z`."""
     common = {predictor.sd, predictor.slope_sd, predictor.corr}
     by_subject = {
         name: value[:, None] if name in common else value for name, value in draws.items()
