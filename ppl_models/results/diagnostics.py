@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl_models.core.errors import listed, percent
 from ppl_models.core.parameters import Values, collapsed
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
@@ -13,12 +14,16 @@ from ppl_models.inference.climb import Climb
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
 from ppl_models.inference.laplace import COMPARABLE
 from ppl_models.inference.protocol import Report
+from ppl_models.inference.reduction import degrees_of_freedom
 from ppl_models.inference.svi import K_HAT_LIMIT
+from ppl_models.regression.splines import DEFAULT_SIZE
 from ppl_models.results.findings import Finding
 from ppl_models.results.protocol import ModelProblem, Reportable
 
 # Labels whose confusion is below this are well separated.
 _SEPARATED = 0.03
+# The share of a smooth's basis that its degrees of freedom may use.
+_NEARLY_ALL = 0.95
 
 
 def of_run(
@@ -178,9 +183,27 @@ def of_estimate(problem: Reportable, values: Values, report: Report) -> Iterator
             f"Use {"priors='weak'" if is_flat else 'a family that suits the data'}, or hold such "
             "entries with fixed=.",
         )
+    if problem.has_rows and problem.engines is None:
+        yield from _of_smooths(problem, values)
     # A mean over several modes describes none of them.
     if isinstance(problem, ModelProblem) and len(set(report.chain_modes)) < 2:
         yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]
+
+
+def _of_smooths(problem: Reportable, values: Values) -> Iterator[Finding]:
+    named, full = smoothnesses(problem.parameters), []
+    for name, used in degrees_of_freedom(problem, values).items():
+        # A few functions are all that a covariate with few values has, or that the user wanted.
+        sizes = named[name].sizes
+        full += problem.layout.entries(name, (used > _NEARLY_ALL * sizes) & (sizes >= DEFAULT_SIZE))
+    if full:
+        yield Finding(
+            "small_basis",
+            False,
+            f"The smooth of {listed(full, 6)} uses nearly all of its basis functions, so the curve "
+            "may have more detail than they can show.",
+            "Compare a fit with more, as in s(x, k=30).",
+        )
 
 
 def unchecked(problem: ModelProblem) -> Finding:

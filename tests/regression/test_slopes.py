@@ -112,7 +112,9 @@ def test_slopes_of_the_moves():
 def test_lung_function_under_nuts(shared):
     visits = shared.data("fev.csv").query("fev < 999")
     visits = visits[visits["patient"].isin(visits.groupby("patient").size().nlargest(20).index)]
-    emissions = {"fev": ppl.Emission("normal", loc="(days | patient)", shared=["days", "(days | patient)"])}
+    emissions = {
+        "fev": ppl.Emission("normal", loc="(days | patient)", shared=["days", "(days | patient)"])
+    }
     model = ppl.HMM(2, emissions, sequence="patient", order="days", gaps="ignore")
     fit = model.fit(visits, "nuts")
     print(fit.summary(), fit.report.sample_stats["n_steps"].mean(), fit.report.options)

@@ -74,7 +74,9 @@ def test_the_sd_maximises_the_restricted_likelihood():
 
     sd = np.exp(optimize.minimize_scalar(loss, bounds=(-5, 5), method="bounded").x)
     assert fit.values["y_loc_smooth_sd"].item() == pytest.approx(sd, rel=1e-3)
-    hat = terms @ np.linalg.solve(terms.T @ terms + np.diag(design.is_basis * 0.16 / sd**2), terms.T)
+    hat = terms @ np.linalg.solve(
+        terms.T @ terms + np.diag(design.is_basis * 0.16 / sd**2), terms.T
+    )
     np.testing.assert_allclose(fit.curve(values=data["x"])["estimate"], hat @ data["y"], atol=1e-4)
     assert fit.n_parameters == pytest.approx(np.trace(hat) + 1, abs=0.01)
 
@@ -134,7 +136,9 @@ def test_an_sd_can_be_fixed_or_given_a_prior():
         {"priors": {"y_loc_smooth_sd": dist.Uniform(0.05, 0.1)}},
         {},
     ]
-    sds, edf = pd.concat([regression("s(x)", **each).fit(data).smooths() for each in choices]).T[:2].values
+    sds, edf = (
+        pd.concat([regression("s(x)", **each).fit(data).smooths() for each in choices]).T[:2].values
+    )
     assert sds[:2] == pytest.approx([0.02, 0.1], rel=1e-2)
     assert (np.diff(edf) > 1).all()
     with pytest.raises(ppl.DataError, match="write x in place of"):
@@ -193,7 +197,9 @@ def test_a_smooth_of_the_first_state_and_of_counts():
     rates = np.exp([0.7 * np.sin(x), 3 + 0 * x])[state, np.arange(1500)]
     data = pd.DataFrame({"id": np.arange(1500) // 3, "age": age.repeat(3), "x": x})
     emissions = {"y": ppl.Emission("poisson", rate="s(x)")}
-    fit = ppl.HMM(2, emissions, initial="s(age)", sequence="id").fit(data.assign(y=rng.poisson(rates)))
+    fit = ppl.HMM(2, emissions, initial="s(age)", sequence="id").fit(
+        data.assign(y=rng.poisson(rates))
+    )
     points = np.array([-1.5, 0, 0.8])
     np.testing.assert_allclose(
         fit.curve("initial", values=points).loc[1, "estimate"], np.exp(-(points**2)), atol=0.1
@@ -201,6 +207,33 @@ def test_a_smooth_of_the_first_state_and_of_counts():
     rate = fit.curve("y_rate", values=points + 3).loc[0, "estimate"]
     np.testing.assert_allclose(rate, np.exp(0.7 * np.sin(points + 3)), rtol=0.2)
     assert [len(ax.lines) for ax in fit.plot_curves()] == [2, 2]
+
+
+def test_a_mixtures_membership_and_regressions():
+    rng = np.random.default_rng(0)
+    age, x = rng.uniform(-2, 2, 1500), rng.uniform(0, 10, 1500)
+    component = (rng.random(1500) < np.exp(-(age**2))).astype(int)
+    y = rng.normal(planted.means(x)[component, np.arange(1500)], 0.6)
+    model = ppl.Mixture(2, ppl.Emission("normal", loc="s(x)"), membership="s(age)")
+    fit, points = model.fit(pd.DataFrame({"age": age, "x": x, "y": y})), np.array([-1.5, 0, 0.8])
+    shares = fit.curve("membership", values=points).loc[1, "estimate"]
+    np.testing.assert_allclose(shares, np.exp(-(points**2)), atol=0.07)
+    np.testing.assert_allclose(fit.membership({"age": points})["estimate"][1::2], shares)
+    means = fit.curve("y_loc", values=X)["estimate"]
+    np.testing.assert_allclose(means, planted.means(X).ravel(), atol=0.25)
+
+
+def test_rates_in_continuous_time():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 6, 1500)
+    ill = rng.random(1500) < 1 - np.exp(-np.exp(np.sin(x) - 0.5))
+    data = pd.DataFrame({"id": np.arange(3000) // 2, "t": [0.0, 1.0] * 1500, "x": x.repeat(2)})
+    data["state"] = np.column_stack([0 * ill, ill]).ravel()
+    options = {"sequence": "id", "time": "t", "known": "state", "transition": "s(x)"}
+    fit = ppl.HMM(2, {}, fixed={"rate": [[np.nan, np.nan], [0, 0]]}, **options).fit(data)
+    points = np.array([1.0, 3, 5])
+    rates = fit.curve("rate", values=points)["estimate"]
+    np.testing.assert_allclose(rates, np.exp(np.sin(points) - 0.5), rtol=0.25)
 
 
 @ci
@@ -214,7 +247,9 @@ def test_elk_and_the_distance_to_water_under_nuts(shared):
         order="t",
     )
     fit = model.fit(elk.assign(step=elk["step"].where(elk["step"] > 0)), "nuts")
-    print(fit.summary(), fit.smooths(), fit.report.sample_stats["n_steps"].mean(), fit.report.options)
+    print(
+        fit.summary(), fit.smooths(), fit.report.sample_stats["n_steps"].mean(), fit.report.options
+    )
     assert fit.converged, fit.diagnose()
     assert np.isfinite(fit.loo(refit=False).elpd)
 

@@ -158,8 +158,9 @@ class Rates:
         fixed = np.where(allowed[:, None], choices.fixed_entries(name), 0)
         center, unit = np.full(self.n_states, np.log(typical)), np.ones(self.n_states)
         slopes = Slopes.build(name, choices.prior(name), fixed, design, center, unit)
-        effects = self.predictor.effect_parameters(choices, 1.0, allowed)
-        return {name: _in_one_block(slopes)} | effects
+        smooths = self.predictor.smooth_parameters(choices, design, slopes, 1.0)
+        effects = self.predictor.effect_parameters(choices, design, 1.0, allowed)
+        return {name: _in_one_block(slopes)} | smooths | effects
 
     def possible(self, parameters: Parameters) -> Bool[np.ndarray, "state state"]:
         """Which states can follow each at the next row, by any number of moves."""

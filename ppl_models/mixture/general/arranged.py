@@ -100,7 +100,7 @@ class ArrangedUnits(BoundModel):
 
     @property
     def effect_names(self) -> list[str]:
-        return [predictor.z for predictor in self.model.predictors if predictor.has_effects]
+        return [name for predictor in self.model.predictors for name in predictor.effect_names]
 
     @cached_property
     def rows(self) -> UnitRows:

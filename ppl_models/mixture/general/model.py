@@ -62,7 +62,7 @@ class Mixture(GeneralSpecification, Model[GeneralMixtureFit]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        effects = {predictor.z for predictor in self.predictors}
+        effects = {name for predictor in self.predictors for name in predictor.effect_names}
         given = [c.name(name) for c in self.channels for name in c.family.given]
         names = [name for name in self.weak_priors() if name not in effects]
         self._check_choices(names, also_fixable=[self.mixing.name, *given])

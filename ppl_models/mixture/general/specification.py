@@ -86,8 +86,7 @@ class GeneralSpecification(ChannelSpecification):
         """The probabilities of a unit's component, before anything is observed."""
         if self.membership is None:
             return ConstantProbabilities("weights", COMPONENT_DIMS)
-        has_effects = self.formulas[MEMBERSHIP].subject is not None
-        return Logit(MEMBERSHIP, COMPONENT_DIMS, has_effects=has_effects)
+        return Logit(MEMBERSHIP, COMPONENT_DIMS, self.formulas[MEMBERSHIP].random)
 
     @property
     def parts(self) -> tuple[LabelProbabilities | Channel, ...]:

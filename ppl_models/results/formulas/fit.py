@@ -15,8 +15,10 @@ from ppl_models.inference.reduction import degrees_of_freedom
 from ppl_models.regression import syntax
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Predictor
+from ppl_models.results.curves import along
 from ppl_models.results.fit import Fit
-from ppl_models.results.formulas import curves, drawing
+from ppl_models.results.formulas import drawing
+from ppl_models.results.formulas.curves import SCALES, Curve, terms_along
 from ppl_models.results.formulas.effects import subject_effects
 from ppl_models.results.protocol import Reportable
 
@@ -62,7 +64,8 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
 
     def _curve(
         self, predictor: Predictor, covariate: str, values: Any, at: Mapping[str, Any], scale: str
-    ) -> curves.Curve:
+    ) -> Curve:
+        require_known("scale", scale, SCALES)
         links = {
             each.stem: channel.family.arguments[argument].inverse_link
             for channel in self.model.channels
@@ -70,10 +73,12 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         }
         stem = predictor.stem
         rows = functools.cache(lambda: self._formula_rows(stem))
-        own = predictor, self.problem.parameters, links.get(stem), self._designs[stem], rows
-        return curves.Curve.of(*own, covariate, values, at, scale)
+        design, values = self._designs[stem], None if values is None else np.atleast_1d(values)
+        points = along(design, rows, covariate, values, at, None)
+        terms = terms_along(design, points, rows()[covariate] if scale == "centred" else None)
+        return Curve(predictor, self.problem.parameters, links.get(stem), scale, points, terms)
 
-    def _band(self, curve: curves.Curve, prob: float) -> dict[str, np.ndarray]:
+    def _band(self, curve: Curve, prob: float) -> dict[str, np.ndarray]:
         with scope():
             return self._with_interval(curve.at, prob, _DRAWS)
 
@@ -142,10 +147,9 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         for each, name in chosen:
             held = {key: value for key, value in (at or {}).items() if key in read[each.stem]}
             curve = self._curve(each, name, values, held, scale)
-            is_discrete = curves.is_discrete(self._designs[each.stem], name)
-            has_rug = values is None and not is_discrete
+            has_rug = values is None and not curve.along.is_discrete
             rug = self._formula_rows(each.stem)[name].dropna().to_numpy(float) if has_rug else ()
-            bands.append(drawing.Band(curve, self._band(curve, prob), is_discrete, np.array(rug)))
+            bands.append(drawing.Band(curve, self._band(curve, prob), np.array(rug)))
         return drawing.draw(bands, self.problem.layout.coords, ax)
 
     def smooths(self) -> pd.DataFrame:
