@@ -1,6 +1,7 @@
 """Regression coefficients: standardised inside, reported per unit of the user's columns."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +27,30 @@ def intercept_shift(
 
 @dataclass(frozen=True, eq=False)
 class RegressionCoefficients(Parameter):
-    """Reported per unit of the user's terms, whose ``center`` and ``scale`` the design removes."""
+    """Reported per unit of the user's terms, whose ``center`` and ``scale`` the design removes.
+
+    The ``weak`` prior is normal on the coordinates. A user's applies to the reported values.
+    """
 
     center: Float[np.ndarray, "term 1"]
     scale: Float[np.ndarray, "term 1"]
     prior: dist.Distribution | None
     _: KW_ONLY
     weak: bool = static()
+
+    @staticmethod
+    def _common_fields(
+        name: str, prior: priors.Prior, fixed: np.ndarray, movable: np.ndarray, design: Design
+    ) -> dict[str, Any]:
+        return {
+            "fixed": fixed,
+            "movable": movable,
+            "index": np.flatnonzero(movable),
+            "center": design.center[:, None],
+            "scale": design.scale[:, None],
+            "prior": priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape),
+            "weak": prior == "weak",
+        }
 
     @property
     def is_flat(self) -> bool:
@@ -42,6 +60,33 @@ class RegressionCoefficients(Parameter):
         if self.weak:
             return StandardisedNormal(self)
         return None if self.prior is None else self.on_free_entries(self.prior)
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        if self.prior is None:
+            return 0.0
+        if not self.weak:
+            return self._given_log_prior(self.prior, value)
+        terms = self.prior.log_prob(self._as_value(self.to_grid(value)))
+        return jnp.where(self._as_value(self.movable), terms, 0).sum()
+
+    def _given_log_prior(self, prior: dist.Distribution, value: Numbers) -> Numbers:
+        return jnp.where(self.varies, prior.log_prob(value), 0).sum()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if self.prior is None or self.weak:
+            return self.constrain(WEAK_SCALE * jax.random.normal(key, (self.size,)))
+        return self._given_sample(self.prior, key)
+
+    def _given_sample(self, prior: dist.Distribution, key: jax.Array) -> jax.Array:
+        return jnp.where(self.varies, priors.draw(prior, key, self.shape), self.fixed)
+
+    def describe(self) -> str:
+        if self.weak:
+            return f"{self._weak_normal()} per sd of each covariate"
+        return priors.describe_distribution(self.prior or "flat")
+
+    def _weak_normal(self) -> str:
+        return priors.describe("Normal", loc=0, scale=WEAK_SCALE)
 
     def standardised(self, value: Numbers) -> Numbers:
         """The coefficients ``[..., term, outcome]`` of the standardised design matrix."""
@@ -54,8 +99,7 @@ class Coefficients(RegressionCoefficients):
     """Multinomial-logit coefficients ``[..., term, outcome]``.
 
     Adding a constant to a term's coefficients changes no probability, so each term either is zero
-    at the ``reference`` outcome or sums to zero over its ``balanced`` outcomes. The weak prior is
-    normal on the standardised coordinates; a user's prior applies to the reported values.
+    at the ``reference`` outcome or sums to zero over its ``balanced`` outcomes.
     """
 
     allowed: Bool[np.ndarray, "*row outcome"]
@@ -88,9 +132,8 @@ class Coefficients(RegressionCoefficients):
         movable = np.where(balanced, moving, np.isnan(fixed)).reshape(
             -1, fixed.shape[-2] * fixed.shape[-1]
         )
-        chosen = priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape)
-        shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
-        return cls(fixed, movable, *shared, allowed, pinned, balanced, mirror, weak=prior == "weak")
+        common = cls._common_fields(name, prior, fixed, movable, design)
+        return cls(**common, allowed=allowed, reference=pinned, balanced=balanced, mirror=mirror)
 
     def reported(self, standardised: Numbers) -> Numbers:
         """The inverse of `standardised`."""
@@ -122,29 +165,18 @@ class Coefficients(RegressionCoefficients):
     def unpack(self, packed: Numbers) -> Numbers:
         return self.from_grid(self.to_grid(self.reported(4 * packed)))
 
-    def log_prior(self, value: Numbers) -> Numbers:
-        if self.prior is None:
-            return 0.0
-        if self.weak:
-            return jnp.where(self.movable, self.prior.log_prob(self.to_grid(value)), 0).sum()
-        if isinstance(self.prior, priors.Ridge):
-            return self.prior.log_prob(self.standardised(value)).sum()
-        return jnp.where(self.varies, self.prior.log_prob(value), 0).sum()
+    def _given_log_prior(self, prior: dist.Distribution, value: Numbers) -> Numbers:
+        if isinstance(prior, priors.Ridge):
+            return prior.log_prob(self.standardised(value)).sum()
+        return super()._given_log_prior(prior, value)
 
     def distribution(self) -> dist.Distribution | None:
         return None if isinstance(self.prior, priors.Ridge) else super().distribution()
 
-    def sample(self, key: jax.Array) -> jax.Array:
-        if self.prior is None or self.weak:
-            return self.constrain(WEAK_SCALE * jax.random.normal(key, (self.size,)))
-        if isinstance(self.prior, priors.Ridge):
-            return self.unpack(self.prior.sample(key, self.shape) / 4)
-        value = centre(priors.draw(self.prior, key, self.shape), self.balanced)
-        return jnp.where(self.varies, value, self.fixed)
-
-    def describe(self) -> str:
-        text = priors.describe_distribution(self.prior or "flat")
-        return f"{text} per sd of each covariate" if self.weak else text
+    def _given_sample(self, prior: dist.Distribution, key: jax.Array) -> jax.Array:
+        if isinstance(prior, priors.Ridge):
+            return self.unpack(prior.sample(key, self.shape) / 4)
+        return centre(super()._given_sample(prior, key), self.balanced)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
         return self.varies & (np.abs(self.standardised(value)) > 15) & (not self.weak)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -37,12 +36,11 @@ class Slopes(RegressionCoefficients):
     ) -> "Slopes":
         """``typical`` and ``unit`` are the place and the size of the predictor's values."""
         movable = np.isnan(fixed).reshape(len(fixed), -1)
-        chosen = priors.chosen(name, prior, priors.normal(0.0, WEAK_SCALE), fixed.shape)
         origin, unit = np.outer(np.equal(design.terms, INTERCEPT), typical), np.atleast_1d(unit)
         if INTERCEPT not in design.terms:
             unit = np.hypot(unit, typical)
-        shared = np.flatnonzero(movable), design.center[:, None], design.scale[:, None], chosen
-        return cls(fixed, movable, *shared, origin, unit * 1.0, weak=prior == "weak")
+        common = cls._common_fields(name, prior, fixed, movable, design)
+        return cls(**common, origin=origin, unit=unit * 1.0)
 
     def _with_columns(self, value: Numbers) -> Numbers:
         return value[..., None] if len(self.shape) == 2 else value
@@ -83,24 +81,8 @@ class Slopes(RegressionCoefficients):
         coordinates = (self._with_columns(self.standardised(value)) - self.origin) / self.unit
         return self._as_grid(self._as_reported(coordinates)) * self.movable
 
-    def log_prior(self, value: Numbers) -> Numbers:
-        if self.prior is None:
-            return 0.0
-        terms = self.prior.log_prob(self.pack(value) if self.weak else value)
-        return jnp.where(self.varies, terms, 0).sum()
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        if self.prior is None or self.weak:
-            return self.constrain(WEAK_SCALE * jax.random.normal(key, (self.size,)))
-        return jnp.where(self.varies, priors.draw(self.prior, key, self.shape), self.fixed)
-
-    def describe(self) -> str:
-        if self.weak:
-            return (
-                f"{priors.describe('Normal', scale=WEAK_SCALE * self.unit)} per sd of each "
-                "covariate"
-            )
-        return priors.describe_distribution(self.prior or "flat")
+    def _weak_normal(self) -> str:
+        return priors.describe("Normal", scale=WEAK_SCALE * self.unit)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
         return self.varies & (np.abs(self._as_value(self.to_grid(value))) > 15) & self.is_flat
