@@ -37,6 +37,8 @@ from ppl_models.regression.terms import Formula, RandomTerms
 
 # The names of a program's other sites and plates.
 _OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
+# The arguments whose formulas are multinomial logits.
+_LOGITS = (kinds.SIMPLEX, WEIGHTS)
 
 type Parameters = Mapping[str, Parameter]
 
@@ -150,7 +152,7 @@ class Channel(NamedTuple):
                 self._dims(argument),
                 1,
                 random,
-                is_relative=self.family.arguments[argument] is kinds.SIMPLEX,
+                is_relative=self.family.arguments[argument] in _LOGITS,
             )
             for argument, random in zip(self.regressed, self.random, strict=True)
         }
@@ -275,7 +277,7 @@ class Channel(NamedTuple):
             return {name: kind.build(*chosen, profile, typical)}
         design, unit = designs[predictor.stem], self._unit(argument, profile)
         coefficients: RegressionCoefficients
-        if kind in (kinds.SIMPLEX, WEIGHTS):
+        if kind in _LOGITS:
             allowed = np.ones(choices.layout.shape(name)[::2], bool)
             coefficients = Coefficients.build(*chosen, design, allowed=allowed)
         elif kind is kinds.ANGLE:
@@ -292,7 +294,7 @@ class Channel(NamedTuple):
     def _unit(self, argument: str, profile: Profile) -> Numbers:
         """The size of the values of an argument's predictor."""
         kind = self.family.arguments[argument]
-        if kind is kinds.SIMPLEX:
+        if kind in _LOGITS:
             return 1.0
         return profile.spread if kind.in_data_units else profile.log_sd / 2
 

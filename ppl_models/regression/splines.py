@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.errors import DataError
+from ppl_models.execution.blas import one_blas_thread
 
 DEFAULT_SIZE, MAX_SIZE = 12, 100
 _KNOTS_PER_FUNCTION = 6
@@ -32,6 +33,7 @@ class Basis(NamedTuple):
     heights: Float[np.ndarray, "knot function"]
 
     @classmethod
+    @one_blas_thread()
     def learn(cls, x: Float[np.ndarray, " row"], size: int, period: float | None) -> "Basis":
         """Up to ``size`` functions. Values that allow no curve get one function, which is zero."""
         origin, span = (0.0, period) if period else (float(x.min()), float(np.ptp(x)) or 1.0)

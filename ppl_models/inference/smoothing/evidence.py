@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.parameters import Parameter
 from ppl_models.core.parameters.smoothness import Smoothness, smoothnesses
+from ppl_models.execution.blas import one_blas_thread
 from ppl_models.execution.runtime import compiled
 
 # The coordinates of an sd that are examined. At the lowest, a smooth is a line to five digits.
@@ -148,6 +149,7 @@ class Criterion:
                 break
         return t, gained
 
+    @one_blas_thread()
     def quantiles(
         self, evidence: Evidence, t: SdCoordinates, shares: Float[np.ndarray, "draw sd"]
     ) -> Float[np.ndarray, "draw sd"]:

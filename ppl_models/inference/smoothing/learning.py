@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from ppl_models.core.errors import require_room
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.smoothness import smoothnesses
+from ppl_models.execution.blas import one_blas_thread
 from ppl_models.execution.progress import Bar
 from ppl_models.inference import quasi_newton
 from ppl_models.inference.curvature import DENSE_LIMIT, gaussian_of, information
@@ -92,6 +93,7 @@ class Smooths:
     def held(self, t: np.ndarray) -> Held:
         return Held(self._inner, len(self._among), self._among.searchsorted(self.sds), t)
 
+    @one_blas_thread()
     def expand(self, values: Values, jacobian: bool) -> Expansion:
         """Differences would be lost beside the prior of a tiny sd, so they are taken at a wider."""
         wide = self.held(np.maximum(self.coordinates(values), -2))
@@ -135,6 +137,7 @@ class Smooths:
         )
         return target.constrain(end.gaussian.center)
 
+    @one_blas_thread()
     def learn(
         self, values: Values, *, jacobian: bool, gain: float, bar: Bar | None
     ) -> tuple[Values, Expansion, bool]:
