@@ -13,8 +13,8 @@ from jaxtyping import Float
 from ppl_models.core.errors import DataError
 from ppl_models.execution.blas import one_blas_thread
 
-DEFAULT_SIZE, MAX_SIZE = 12, 100
-_KNOTS_PER_FUNCTION = 6
+DEFAULT_SIZE, MAX_SIZE = 20, 100
+_KNOTS_PER_FUNCTION = 4
 # Values closer than this share of the range are one knot.
 _RESOLUTION = 1e-7
 # A component with less than this share of the first one's variance is rounding error.

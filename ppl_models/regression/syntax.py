@@ -117,7 +117,7 @@ def _smoothed(calls: list[ast.AST], is_factor: bool) -> tuple[str, bool]:
     options = {each.arg: ast.unparse(each.value) for each in call.keywords}
     if len(calls) > 1 or not is_factor or len(call.args) != 1 or options.keys() - {"k", "period"}:
         raise DataError(
-            "a smooth is s(x), s(x, k=20) or s(x, period=24), of one column, and a term can have "
+            "a smooth is s(x), s(x, k=40) or s(x, period=24), of one column, and a term can have "
             "only one. For a curve in each group, write group + s(x):group."
         )
     argument = ast.unparse(call.args[0])

@@ -202,7 +202,7 @@ def _of_smooths(problem: Reportable, values: Values) -> Iterator[Finding]:
             False,
             f"The smooth of {listed(full, 6)} uses nearly all of its basis functions, so the curve "
             "may have more detail than they can show.",
-            "Compare a fit with more, as in s(x, k=30).",
+            "Compare a fit with more, as in s(x, k=40).",
         )
 
 

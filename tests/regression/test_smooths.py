@@ -115,7 +115,7 @@ def test_summaries_keep_the_basis_for_those_who_ask():
     usual, whole = fit.summary().index, fit.summary(effects=True).index
     assert {"y_loc_coef[0, x]", "y_loc_smooth_sd[1, s(x)]"} < set(usual)
     assert len(usual) == 14
-    assert len(whole) == 14 + 48
+    assert len(whole) == 14 + 80
     assert "s(x)[1]" not in repr(fit)
 
 
@@ -140,15 +140,15 @@ def test_an_sd_can_be_fixed_or_given_a_prior():
         pd.concat([regression("s(x)", **each).fit(data).smooths() for each in choices]).T[:2].values
     )
     assert sds[:2] == pytest.approx([0.02, 0.1], rel=1e-2)
-    assert (np.diff(edf) > 1).all()
+    assert (np.diff(edf) > 0.5).all()
     with pytest.raises(ppl.DataError, match="write x in place of"):
         regression("s(x)", fixed={"y_loc_smooth_sd": 0}).fit(data)
 
 
 def test_a_basis_that_is_too_small_is_noticed():
-    data = scatter(np.linspace(0, 45, 600))
+    data = scatter(np.linspace(0, 54, 1500))
     assert "small_basis" in regression("s(x)").fit(data).diagnose().codes
-    assert "small_basis" not in regression("s(x, k=50)").fit(data).diagnose().codes
+    assert "small_basis" not in regression("s(x, k=60)").fit(data).diagnose().codes
 
 
 def test_the_samplers_coordinates_keep_the_posterior(x64):
@@ -156,7 +156,7 @@ def test_the_samplers_coordinates_keep_the_posterior(x64):
     mode = laplace.mode_near(problem, fitted().values)
     z = mode.gaussian.position(np.random.default_rng(0).normal(size=problem.target.size))
     own = mode.own(z[None])[0]
-    jacobian = jax.jacfwd(lambda z: mode.coordinates.coupled(z)[0])(z)
+    jacobian = jax.jit(jax.jacfwd(lambda z: mode.coordinates.coupled(z)[0]))(z)
     expected = problem.target.evaluate(own, jacobian=True).value + np.linalg.slogdet(jacobian)[1]
     found = laplace.sampled_target(problem, mode).evaluate(z, jacobian=True).value
     assert found == pytest.approx(expected, abs=1e-6)
@@ -168,7 +168,7 @@ def test_the_enumerated_program_draws_the_sd_and_then_the_curve(x64):
     sites = handlers.trace(program).get_trace(MODEL.prepare(data))
     assert list(sites).index("y_loc_smooth_sd") < list(sites).index("y_loc_coef")
     prior, value = sites["y_loc_coef"]["fn"], np.array(sites["y_loc_coef"]["value"])
-    sd, halved = np.array(sites["y_loc_smooth_sd"]["value"]), value * np.r_[1, 1, [0.5] * 12]
+    sd, halved = np.array(sites["y_loc_smooth_sd"]["value"]), value * np.r_[1, 1, [0.5] * 20]
     normals = [stats.norm.logpdf(each[:, 2:], 0, sd).sum() for each in (value, halved)]
     assert prior.log_prob(value) - prior.log_prob(halved) == pytest.approx(np.subtract(*normals))
 

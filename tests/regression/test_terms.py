@@ -49,18 +49,18 @@ def test_a_cyclic_smooth_is_made_of_waves_that_join_up():
     later = basis_of("s(h, period=24)", hours, hours - 72)
     np.testing.assert_allclose(later, basis, atol=1e-12)
     power = np.abs(np.fft.rfft(basis, axis=0)) ** 2
-    assert power.argmax(0).tolist() == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6]
+    assert power.argmax(0).tolist() == np.repeat(range(1, 11), 2).tolist()
     assert Design.learn("s(h, period=24)", hours).terms[1] == "s(h, period=24)[1]"
 
 
 @pytest.mark.parametrize(
     ("formula", "plain", "n_basis"),
     [
-        ("s(x)", ["Intercept", "x"], 12),
+        ("s(x)", ["Intercept", "x"], 20),
         ("x + s(x, k=4) + s", ["Intercept", "x", "s"], 4),
-        ("0 + s(np.log(x))", ["np.log(x)"], 12),
-        ("s(x / 2)", ["Intercept", "I(x / 2)"], 12),
-        ("g + s(x):g", ["Intercept", "g[T.b]", "x:g[a]", "x:g[b]"], 24),
+        ("0 + s(np.log(x))", ["np.log(x)"], 20),
+        ("s(x / 2)", ["Intercept", "I(x / 2)"], 20),
+        ("g + s(x):g", ["Intercept", "g[T.b]", "x:g[a]", "x:g[b]"], 40),
         ("s(np.floor(np.clip(x, 0, 2)))", None, 1),
     ],
 )
@@ -157,4 +157,4 @@ def test_a_smooth_has_an_sd_wherever_it_has_free_coefficients():
     sds = parameters["y_loc_smooth_sd"].constrain(np.arange(4.0))
     assert [len(set(column)) for column in sds.T] == [1, 3]
     first = ppl.HMM(3, "normal", initial="s(x)", sequence="id").bind(frame).parameters
-    assert first["initial_smooth_sd"].sizes.tolist() == [24]
+    assert first["initial_smooth_sd"].sizes.tolist() == [40]
