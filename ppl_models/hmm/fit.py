@@ -63,6 +63,7 @@ class HMMFit(FormulaFit[BoundHMM]):
     plot_trellis = plots.plot_trellis
     plot_transitions = plots.plot_transitions
     plot_effects = plots.plot_effects
+    plot_occupancy = plots.plot_occupancy
     plot_emissions = plots.plot_emissions
     plot_residuals = plots.plot_residuals
 

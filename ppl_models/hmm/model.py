@@ -69,10 +69,12 @@ class HMM(MarkovModel[HMMFit]):
         Maps each observed column, or tuple of columns, to a family's name, a NumPyro distribution
         class or an `Emission`. These channels are independent given the state. A family alone means
         one column called ``"y"``. With ``{}`` the states themselves are observed, in ``known``.
-    initial, transition : str, optional
+    initial, transition : str or dict, optional
         Formulas such as ``"age + C(group)"``. The covariates of row ``t`` drive the step from ``t``
         to ``t + 1``; those of the initial state must be constant within a sequence. ``transition``
         may hold ``(1 | subject)``, and ``initial`` may be ``"stationary"``.
+        A dict such as ``{("well", "ill"): "age"}`` gives single moves formulas of their own, and
+        leaves the other moves an intercept.
     sequence, order : column name, optional
         What tells sequences apart, which may be a list of columns, and what sorts the rows of each.
         Without them the rows are one sequence, in the order given.

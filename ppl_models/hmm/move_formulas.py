@@ -121,6 +121,6 @@ def require_estimated(moves: list[MoveFormula], coefficients: Parameter) -> None
     for move in moves:
         if not coefficients.varies.any(1)[move.entries].any():
             raise DataError(
-                f"The move {move.name!r} has a formula, but nothing to estimate. Either it is "
-                "ruled out, or staying is and it is the reference: the first move out of its state."
+                f"The move {move.name!r} has a formula, but nothing to estimate. It is ruled "
+                "out, or the other moves out of its state are measured against it."
             )

@@ -6,6 +6,7 @@ from functools import cached_property
 from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters import Choices, Layout, Parameter
+from ppl_models.hmm import move_formulas
 from ppl_models.hmm.continuous.entries import kept_to_markers
 from ppl_models.hmm.data.encoding import SequenceEncoding
 from ppl_models.hmm.specification import MarkovSpecification
@@ -46,21 +47,30 @@ class Parameterisation:
         chain, timescale = self.model.chain, self.encoding.timescale
         return chain.scaled_to(timescale.typical_gap) if timescale else chain
 
-    @property
-    def _fixed(self) -> dict[str, ArrayLike]:
-        """What the model fixes, and the zeros that keep an exact state's symbols to it alone."""
-        fixed, markers = dict(self.model.all_fixed), self.encoding.markers
+    @cached_property
+    def implied(self) -> dict[str, ArrayLike]:
+        """Fixed entries with the zeros that only the data's terms and symbols could place.
+
+        They keep each move to its own formula, and an exact state to its own symbols.
+        """
+        model, markers, fixed = self.model, self.encoding.markers, dict[str, ArrayLike]()
+        if model.by_move and (predictor := model.chain.moves.predictor):
+            design, choices = (
+                self.encoding.designs[predictor.stem],
+                Choices(model.priors, model.fixed, self.layout),
+            )
+            fixed |= move_formulas.absent_terms(model.by_move, predictor, design, choices)
         for position in {channel for channel, *_ in markers}:
-            if (name := self.model.channels[position].name("probs")) in self.layout.dims:
+            if (name := model.channels[position].name("probs")) in self.layout.dims:
                 own = [marker[1:] for marker in markers if marker[0] == position]
-                given = self.layout.array(name, fixed.get(name, float("nan")))
+                given = self.layout.array(name, model.fixed.get(name, float("nan")))
                 fixed[name] = kept_to_markers(given, own)
         return fixed
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         model, encoding, like = self.model, self.encoding, self._like
-        choices = Choices(model.priors, self._fixed, self.layout)
+        choices = Choices(model.priors, {**model.all_fixed, **self.implied}, self.layout)
         built = dict(like.parameters) if like else {}
         for probabilities in () if like else self.chain.estimated:
             built |= probabilities.parameters(choices, encoding.designs)
@@ -69,4 +79,7 @@ class Parameterisation:
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             if not (like and channel.family.is_symbolic):
                 built |= channel.parameters(choices, profile, encoding.designs, model.formulas)
+        predictor = model.chain.moves.predictor
+        if predictor and predictor.coef not in model.fixed:
+            move_formulas.require_estimated(model.by_move, built[predictor.coef])
         return built

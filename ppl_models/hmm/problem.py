@@ -26,7 +26,7 @@ from ppl_models.hmm.fitting.moves import StateMoves
 from ppl_models.hmm.fitting.sample import SAMPLE
 from ppl_models.hmm.fitting.starts import StateStarts, starts_from_known
 from ppl_models.hmm.fitting.stays import as_markov, from_markov, restretched
-from ppl_models.hmm.results import queries
+from ppl_models.hmm.results import endings, queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
@@ -35,7 +35,9 @@ from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
 from ppl_models.regression.probabilities import ConstantProbabilities
+from ppl_models.results import known
 from ppl_models.results.checks import Checks
+from ppl_models.results.findings import Finding
 from ppl_models.tables.labels import codes_of
 
 N_STARTS, N_MOVES = 24, 12
@@ -174,11 +176,16 @@ class BoundHMM(BoundSequences):
             return Reseeded(0.0, [])
         return reseeded(StateMisfits(self, rng), values, rng)
 
+    def findings(self) -> list[Finding]:
+        is_timed = self.has_rows and self.model.time is not None
+        return super().findings() + (endings.findings(self) if is_timed else [])
+
     def refuse_impossible(self, start: Values) -> None:
         queries.probabilities(self, one_draw(start), "filtered")
 
     def complete_known(self, given: Mapping[str, Any]) -> Values:
-        values, rates = super().complete_known(given), self.model.chain.rates
+        fixed, rates = {**self.model.fixed, **self.parameterisation.implied}, self.model.chain.rates
+        values = known.complete_known(self, given, fixed)
         if rates and not rates.predictor:
             values[rates.name] = generator_of(values[rates.name])
         return values

@@ -12,6 +12,7 @@ from ppl_models.core.errors import DataError, listed, require_count, require_kno
 from ppl_models.core.frozen import Fields
 from ppl_models.core.parameters import Layout
 from ppl_models.core.parameters.priors import Prior
+from ppl_models.hmm import move_formulas
 from ppl_models.hmm.continuous import rates
 from ppl_models.hmm.continuous.timescale import UNITS
 from ppl_models.hmm.data.known import named
@@ -38,7 +39,7 @@ class MarkovSpecification(ChannelSpecification):
     states: int | Sequence[Hashable]
     emissions: Emissions
     initial: str | None = None
-    transition: str | None = None
+    transition: str | move_formulas.MoveTexts | None = None
     sequence: Key = None
     order: Hashable = None
     time: Hashable = None
@@ -64,6 +65,8 @@ class MarkovSpecification(ChannelSpecification):
             kept["sequence"] = names if len(names) > 1 else [*names, None][0]
         if isinstance(exact := given.get("exact"), Iterable) and not isinstance(exact, str | tuple):
             kept["exact"] = tuple(exact)
+        if isinstance(transition := given.get("transition"), Mapping):
+            kept["transition"] = dict(transition) or None
         return kept
 
     def __post_init__(self) -> None:
@@ -185,6 +188,12 @@ class MarkovSpecification(ChannelSpecification):
     def state_labels(self) -> tuple[Hashable, ...]:
         return self.own_state_labels
 
+    def _named(self, name: Hashable) -> np.ndarray:
+        """Which states have this name: one, or in a mixture perhaps one of each cluster."""
+        if not (chosen := named(name, self.state_labels, self.n_clusters)).any():
+            require_known("state", name, self.own_state_labels)
+        return chosen
+
     @cached_property
     def exact_states(self) -> tuple[int, ...]:
         """The positions of the states whose entries are seen exactly."""
@@ -193,9 +202,9 @@ class MarkovSpecification(ChannelSpecification):
         labels, chosen = self.state_labels, np.zeros(self.n_states, bool)
         is_several = isinstance(self.exact, tuple) and self.exact not in labels
         for name in cast(tuple[Hashable, ...], self.exact) if is_several else (self.exact,):
-            if isinstance(name, bool) or not (own := named(name, labels, self.n_clusters)).any():
+            if isinstance(name, bool):
                 raise DataError(f"exact= takes states, out of {listed(labels)}, and not {name!r}.")
-            chosen |= own
+            chosen |= self._named(name)
         return tuple(np.flatnonzero(chosen).tolist())
 
     @property
@@ -248,11 +257,19 @@ class MarkovSpecification(ChannelSpecification):
         return [*of_chain, *(each for c in self.channels for each in c.predictors.values())]
 
     @cached_property
+    def by_move(self) -> list[move_formulas.MoveFormula]:
+        """The formulas of single moves, if ``transition`` gives such."""
+        is_by_move = isinstance(self.transition, Mapping)
+        return move_formulas.read_moves(self.transition, self._named) if is_by_move else []
+
+    @cached_property
     def formulas(self) -> dict[str, Formula]:
         """By stem: ``initial``, ``transition`` or ``rate``, and ``<column>_<argument>``."""
         initial = None if self.initial == "stationary" else self.initial
-        texts = {"initial": initial, self._moves_name: self.transition}
+        texts = {"initial": initial, self._moves_name: None if self.by_move else self.transition}
         of_chain = {stem: parse(text) for stem, text in texts.items() if text is not None}
+        if self.by_move:
+            of_chain[self._moves_name] = move_formulas.joined(self.by_move)
         return of_chain | self.emission_formulas
 
     @property

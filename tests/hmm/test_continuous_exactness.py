@@ -175,8 +175,8 @@ def test_the_enumerated_program_has_the_same_density(x64):
         {"initial": np.array([0.6, 0.3, 0.1]), "rate": generator(RATES)},
     )
     enumerated = funsor.enum(model.enumerated_program, -2)
-    assert funsor.log_density(enumerated, (data,), {}, values)[0] == pytest.approx(
-        log_density(model.program, (data,), {}, values)[0], rel=1e-10
+    assert float(funsor.log_density(enumerated, (data,), {}, values)[0]) == pytest.approx(
+        float(log_density(model.program, (data,), {}, values)[0]), rel=1e-10
     )
 
 

@@ -16,14 +16,17 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import random_key, safe_log
+from ppl_models.core.errors import listed
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.mapping import over_draws
 from ppl_models.hmm import factors, simulation
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.data.rows import from_here_on
 from ppl_models.hmm.kernel import DenseTerm, states
 from ppl_models.hmm.results import queries
+from ppl_models.results.findings import Finding
 
 type Simulated = tuple[Int[np.ndarray, "row draw"], Float[np.ndarray, "row draw column"]]
 
@@ -84,6 +87,34 @@ def _may_end_in_a_state(bound: BoundSequences, last: np.ndarray) -> bool:
         if len(frequent) and not np.isin(frequent, y[~last]).all():
             return True
     return False
+
+
+def findings(bound: BoundSequences) -> list[Finding]:
+    """In continuous time, the known states that end sequences although the model leaves them."""
+    rates, known, labels = bound.model.chain.rates, bound.rows.known, bound.model.state_labels
+    if rates is None or known is None:
+        return []
+    is_seen = known < len(labels)
+    is_last = ~np.append(
+        from_here_on(is_seen | bound.observed, bound.rows.lengths)[1:]
+        & bound.sequences.continues[1:],
+        False,
+    )
+    at_end, before = (
+        np.bincount(known[is_seen & rows], minlength=len(labels)) for rows in (is_last, ~is_last)
+    )
+    ending = (before == 0) & (is_last.mean() ** at_end < _CHANCE) & rates.allowed.any(1)
+    if not ending.any():
+        return []
+    message = (
+        f"Nothing follows {listed([labels[i] for i in np.flatnonzero(ending)])} in any sequence, "
+        "so the data hardly bears on the rates out of it, which forecasts and stays depend on."
+    )
+    return [
+        Finding(
+            "never_left", True, message, "If it is final, fill its row of fixed['rate'] with zeros."
+        )
+    ]
 
 
 def _posterior_path(draw: tuple[Values, Array], data: PreparedSequences) -> Int[Array, "step lane"]:

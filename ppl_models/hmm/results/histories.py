@@ -81,7 +81,11 @@ def with_entries(
     times = timescale.later(bound.training_data[time].iloc[rows], records.elapsed)
     result = frame.iloc[rows]
     if frame.index.names != LEVELS:
-        in_index = [name for name in bound.model.columns if name not in frame.columns]
+        in_index = [
+            name
+            for name in bound.model.columns
+            if name in frame.index.names and name not in frame.columns
+        ]
         result = (result.reset_index(in_index) if in_index else result).reset_index(drop=True)
     result[time] = times.array
     return result, records.state

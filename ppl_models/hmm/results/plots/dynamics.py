@@ -42,12 +42,18 @@ def time_label(bound: BoundSequences) -> str:
     return "steps" if timescale is None else canvas.text(timescale.unit or bound.model.time, 70)
 
 
-def _written(centre: np.ndarray, ends: np.ndarray | None, at: Any, form: str) -> str:
+def _written(centre: np.ndarray, ends: np.ndarray | None, at: Any, is_probability: bool) -> str:
     """One entry of an estimate, over its interval."""
     if not np.isfinite(centre[at]):
         return ""
-    interval = "" if ends is None else f"\n{ends[0][at]:{form}} to {ends[1][at]:{form}}"
-    return f"{centre[at]:{form}}{interval}"
+
+    def number(value: float) -> str:
+        if is_probability:
+            return f"{value:.2f}"
+        return f"{value:.0f}" if 10 <= value < 1e4 else f"{value:#.2g}"
+
+    interval = "" if ends is None else f"\n{number(ends[0][at])} to {number(ends[1][at])}"
+    return number(centre[at]) + interval
 
 
 def plot_transitions(
@@ -60,7 +66,8 @@ def plot_transitions(
 ) -> Any:
     """The chain as a graph. Each node holds its chance of staying; arrows are as wide as theirs.
 
-    In continuous time the nodes hold the mean stays, and the arrows the rates. Moves with a
+    With ``dwell`` or in continuous time, nodes hold mean stays; in the latter, arrows hold rates.
+    Moves with a
     probability below ``least``, or a rate below that share of the highest, are left out. Up to
     twelve moves among six states have their numbers and intervals written in. Covariates that
     ``at`` does not give are at their median or commonest level.
@@ -77,12 +84,15 @@ def plot_transitions(
     setting, title = CovariateRows(fit.bound, pd.DataFrame([row])), curves.held(row)
     if setting.is_continuous:
         moves, ends = _estimated(fit, lambda draws: setting.generators(draws)[:, 0], prob)
-        stays, form = _estimated(fit, lambda draws: setting.mean_stays(draws)[:, 0], prob), ".2g"
         least = max(least * moves.max(), np.finfo(float).tiny)
         title = f"rates, and mean stays in {time_label(fit.bound)} {title}"
     else:
         moves, ends = _estimated(fit, lambda draws: setting.matrices(draws)[:, 0], prob)
-        stays, form = (moves.diagonal(), ends if ends is None else ends.diagonal(0, 1, 2)), ".2f"
+        title = "moves when a stay ends, and mean stays in steps " * bool(fit.model.dwell) + title
+    if has_mean_stays := setting.is_continuous or bool(fit.model.dwell):
+        stays = _estimated(fit, lambda draws: setting.mean_stays(draws)[:, 0], prob)
+    else:
+        stays = moves.diagonal(), ends if ends is None else ends.diagonal(0, 1, 2)
     shown = [(i, j) for i, j in np.argwhere(moves >= least).tolist() if i != j]
     is_labelled = len(shown) <= _MOST_LABELLED and len(names) <= 6
     widest = max((moves[move] for move in shown), default=1)
@@ -91,9 +101,16 @@ def plot_transitions(
     graph.draw(
         ax,
         names,
-        [_written(stays[0], stays[1] if is_labelled else None, i, form) for i in range(len(names))],
+        [
+            _written(stays[0], stays[1] if is_labelled else None, i, not has_mean_stays)
+            for i in range(len(names))
+        ],
         {move: moves[move] / widest for move in shown},
-        {move: _written(moves, ends, move, form) for move in shown if is_labelled},
+        {
+            move: _written(moves, ends, move, not setting.is_continuous)
+            for move in shown
+            if is_labelled
+        },
     )
     # The title goes underneath, and below any name that is there.
     lowest = canvas.inches(names[len(names) // 2 + 1 :], 20) / max(len(names) // 2 - 1, 1)
@@ -140,7 +157,10 @@ def plot_effects(
 
     design = bound.encoding.designs[fit.model.chain.moves.name]
     along = curves.along(design, leaving, covariate, values, at, fit.model.subject)
-    setting, span = CovariateRows(bound, along.rows), read_spans(bound, 1 if time is None else time)
+    setting, span = (
+        CovariateRows(bound, along.rows),
+        np.ones(()) if time is None else read_spans(bound, time),
+    )
     if span.ndim:
         raise DataError(f"time must be one span, not {time!r}.")
     origins = np.flatnonzero(rates.allowed.any(1)) if rates else np.arange(len(labels))
@@ -204,7 +224,7 @@ def plot_occupancy(
         raise DataError("This fit has no training data in memory. Say how far to plot, with time=.")
     setting = CovariateRows(bound, pd.DataFrame([row]), with_initial=True)
     spans = np.linspace(
-        0, _longest(bound) if time is None else read_spans(bound, time).max(), _TIMES
+        0, read_spans(bound, _longest(bound) if time is None else time).max(), _TIMES
     )
     spans = spans if setting.is_continuous else np.unique(spans.round())
     course = Course(setting, spans)
