@@ -38,7 +38,7 @@ def draw(
         label = data.history_for(channel, history)
         arguments = channel.arguments_under(label, values, data.parameters, rows)
         drawn.append(channel.family.sample(arguments, channel_key).T)
-    return jnp.concatenate(drawn) if drawn else jnp.zeros((0, len(state)))
+    return jnp.concatenate(drawn) if drawn else jnp.zeros((0, len(history)))
 
 
 def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None:
