@@ -113,7 +113,19 @@ class Capped(Elementwise):
         return jnp.exp(self.ceiling)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        return super().at_boundary(value) | self.varies & (self.pack(value) > self.ceiling - 3)
+        return super().at_boundary(value) | self._at_ceiling(value)
+
+    def _at_ceiling(self, value: np.ndarray) -> np.ndarray:
+        return self.varies & (self.pack(value) > self.ceiling - 3)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shape(Capped):
+    """A concentration under which the family shrinks onto one value, as under a scale of zero."""
+
+    def collapsed(self, value: np.ndarray) -> bool:
+        return super().collapsed(value) or bool(self._at_ceiling(value).any())
 
 
 def _location(
@@ -164,7 +176,7 @@ def _shape(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
 ) -> Capped:
     plain = _positive(name, prior, fixed, replace(profile, log_range=0.0), typical)
-    return _capped(plain, max(_LARGEST_SHAPE, 1e3 * typical))
+    return Shape(**vars(_capped(plain, max(_LARGEST_SHAPE, 1e3 * typical))))
 
 
 def _dispersion(

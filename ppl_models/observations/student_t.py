@@ -51,7 +51,12 @@ class PartlyObservedT(dist.Distribution):
     """The marginal of a multivariate t over the cells that are ``present``."""
 
     pytree_data_fields = ("df", "loc", "scale_matrix", "present")
-    arg_constraints: ClassVar = {}
+    arg_constraints: ClassVar = {
+        "df": dist.constraints.positive,
+        "loc": dist.constraints.real_vector,
+        "scale_matrix": dist.constraints.positive_definite,
+        "present": dist.constraints.independent(dist.constraints.boolean, 1),
+    }
     support = dist.constraints.real_vector
 
     def __init__(self, df: Array, loc: Array, scale_matrix: Array, present: Array) -> None:
