@@ -12,7 +12,8 @@ class Case:
 
     ``inputs`` gives further keywords that carry data, such as a response. ``options`` holds extra
     keywords per engine. ``em_is_map`` is false for an EM that climbs another objective than MAP's.
-    ``compared`` limits the comparisons between engines to some parameters.
+    ``compared`` limits the comparisons between engines to some parameters. A ``slow`` case is left
+    out of the default run.
     """
 
     name: str
@@ -22,3 +23,4 @@ class Case:
     options: dict = field(default_factory=dict)
     em_is_map: bool = True
     compared: tuple = ()
+    slow: bool = False

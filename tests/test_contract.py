@@ -21,7 +21,10 @@ CASES = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
-every_case = pytest.mark.parametrize("name", CASES)
+every_case = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * case.slow) for name, case in CASES.items()],
+)
 every_engine = pytest.mark.parametrize("method", ENGINES)
 
 

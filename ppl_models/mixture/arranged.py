@@ -22,7 +22,6 @@ from ppl_models.mixture.deep.parameters import DeepSpecification, deep_layout, d
 from ppl_models.mixture.gaussian.kernel import Blocks
 from ppl_models.mixture.prepared import MixtureData, PlainRows
 from ppl_models.mixture.specification import MixtureSpecification
-from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
 from ppl_models.results.reach import seen_together
@@ -104,9 +103,7 @@ class ArrangedMixture(BoundModel):
             if self.layout.dims[name][0] == "component":
                 mask[self.parameters["weights"].fixed == 0] = False
         masks["covariance"] &= coverage.get("pairs", 1) > 0
-        # Under a constraint the labels and the columns inform each other's entries.
-        is_constrained = isinstance(self.parameters["covariance"], StructuredCovariances)
-        return {"loc": masks["loc"]} if is_constrained else masks
+        return masks
 
     def n_determined(self, coverage: Values | None) -> int:
         if not self._deep:

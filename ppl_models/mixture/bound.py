@@ -20,9 +20,7 @@ from ppl_models.mixture import programs
 from ppl_models.mixture.arranged import ArrangedMixture
 from ppl_models.mixture.data import MixtureTable, representative
 from ppl_models.mixture.deep.labels import DeepLabels, describe_layer, is_rotatable
-from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.em import em_step, stochastic_em
-from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.labels import CLUSTER_DIMS, Components, plain_moments, sort_keys
 from ppl_models.mixture.results import queries
 from ppl_models.mixture.results.checks import RowChecks
@@ -151,8 +149,7 @@ class BoundMixture(ArrangedMixture):
         is_plain = not self._deep and table.labels is None and not table.n_missing.any()
         if is_plain and table.values.size * self.n_paths <= _HOST_ENTRIES:
             # `select` asks this of every size and structure, and each would compile a program.
-            paths = paths_of(layers_of(values, self.model.structure))
-            probabilities = softmax(forms.exact_form(paths).score(table.values)[0], 0).T
+            probabilities = softmax(queries.log_joint_on_host(self, values), 0).T
         else:
             probabilities = queries.probabilities(self, one_draw(values), 1)
         return float(table.counts @ entr(probabilities).sum(1))

@@ -30,6 +30,8 @@ from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.observations.multivariate_normal.pooled import can_learn_scale
 
 _MOVES = 12
+# Below so many rows for each component and column, single rows sway a covariance matrix.
+_FEW_ROWS = 10
 
 
 class StartMaker:
@@ -199,6 +201,21 @@ class StartMaker:
         scores = np.hstack([form.score(block.T)[0] for block in np.array_split(rows, 16)])
         return scores.argmax(0), scores.reshape(self.model.sizes[0], -1, len(rows)).max(1)
 
+    def _loosened(self, values: Values, scores: Float[np.ndarray, "component row"]) -> list[Values]:
+        """Starts that free the rows which hold themselves in a component.
+
+        With few rows to a column, each row bends its component's matrix towards itself, and EM
+        never moves it. So weaken the correlations, or move the least certain rows by hand.
+        """
+        covariance, ranked = values["covariance"], np.argsort(-scores, 0)
+        identity = np.eye(covariance.shape[-1])
+        weakened = (covariance * (share + (1 - share) * identity) for share in (0, 0.5, 0.8))
+        partitions = [self.scores(values | {"covariance": each})[0] for each in weakened]
+        first, second = np.take_along_axis(scores, ranked[:2], 0)
+        for row in np.argsort(first - second)[:_MOVES]:
+            partitions.append(np.where(np.arange(len(first)) == row, ranked[1], ranked[0]))
+        return [self._start_from(codes) for codes in partitions]
+
     def neighbours(self, values: Values) -> list[Values]:
         """Dissolve one component and split another; restart the inner layers; or regroup paths."""
         count, (path, scores), moved = self.model.sizes[0], self.scores(values), []
@@ -209,6 +226,8 @@ class StartMaker:
             codes[members[self._cluster(by_k_means, self.tamed[members], 2) == 1]] = spare
             moved.append(self._start_from(codes))
         codes, *inner = np.unravel_index(path, self.model.sizes)
+        if self._has_matrices and count > 1 and len(codes) < _FEW_ROWS * values["loc"].size:
+            moved += self._loosened(values, scores)
         if not inner:
             return moved
         moved += [nearest(self.parameters, v) for v in reflected(values, _MOVES // 4, self.rng)]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from ppl_models.observations.autoregressive import Autoregressive, can_autoregre
 from ppl_models.observations.circular import Circular
 from ppl_models.observations.components import MAX_COMPONENTS, WithComponents
 from ppl_models.observations.family import Family
+from ppl_models.observations.multivariate_normal.structures import CovarianceCode, require_columns
 from ppl_models.observations.table import FAMILIES, GAMMA_BY_MOMENTS
 from ppl_models.observations.zero_inflated import ZeroInflated
 
@@ -34,6 +35,7 @@ class Variant(NamedTuple):
     components: int = 1
     zero_inflated: bool = False
     ar: int = 0
+    covariance: str = "full"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class _EmissionFields:
     zero_inflated: bool
     components: int
     ar: int
+    covariance: str
 
 
 @storable("emission")
@@ -66,6 +69,9 @@ class Emission(_EmissionFields):
     ar : int, optional
         In a hidden Markov model, the order of Hamilton's autoregression in deviations from each
         row's own state mean. Its coefficients are the argument ``ar``, which can be ``shared``.
+    covariance : str, optional
+        For a multivariate family, the structure of the labels' matrices: a name or a code of
+        `GaussianMixture`'s, such as ``"diagonal"`` or ``"VVE"``. The parameter keeps its shape.
     **settings
         For an estimated argument, a formula. It predicts the argument itself, its logarithm if it
         is positive, or its logit if it is a probability. It may hold ``lag(column)`` and ``(1 |
@@ -93,13 +99,15 @@ class Emission(_EmissionFields):
         zero_inflated: bool = False,
         components: int = 1,
         ar: int = 0,
+        covariance: str = "full",
         **more: Any,
     ) -> None:
         require_known("choice of zero_inflated", zero_inflated, (False, True))
         require_count("components", components)
         if ar != 0:
             require_count("ar", ar)
-        options = _shared_names(shared), bool(zero_inflated), int(components), int(ar)
+        CovarianceCode.named(covariance)
+        options = _shared_names(shared), bool(zero_inflated), int(components), int(ar), covariance
         super().__init__(family, dict(settings or {}) | more, *options)
         resolved = self.resolved
         if self.variant.by_moments and {"concentration", "rate"} & self.settings.keys():
@@ -128,7 +136,7 @@ class Emission(_EmissionFields):
     def variant(self) -> Variant:
         is_gamma = resolve(self.family).make is dist.Gamma
         by_moments = is_gamma and not {"mean", "sd"}.isdisjoint([*self.settings, *self.shared])
-        return Variant(by_moments, self.components, self.zero_inflated, self.ar)
+        return Variant(by_moments, self.components, self.zero_inflated, self.ar, self.covariance)
 
     @property
     def resolved(self) -> Family:
@@ -139,6 +147,7 @@ class Emission(_EmissionFields):
             self.family.__name__ if isinstance(self.family, type) else repr(self.family),
             *(f"{name}={value!r}" for name, value in self.settings.items()),
             *[f"shared={list(self.shared)!r}"] * bool(self.shared),
+            *[f"covariance={self.covariance!r}"] * (self.covariance != "full"),
             *["zero_inflated=True"] * self.zero_inflated,
             *[f"components={self.components}"] * (self.components > 1),
             *[f"ar={self.ar}"] * bool(self.ar),
@@ -185,6 +194,8 @@ def varied(name: FamilyName, variant: Variant) -> Family:
                 "lag(column) in a formula."
             )
         return Autoregressive.of(family, variant.ar)
+    if variant.covariance != "full":
+        family = _with_structure(family, written, variant)
     is_saturated = family.is_symbolic or family.make is dist.BernoulliProbs
     if variant.zero_inflated and (is_saturated or family.is_vector or _can_be_negative(family)):
         raise DataError(
@@ -202,6 +213,23 @@ def varied(name: FamilyName, variant: Variant) -> Family:
             )
         family = WithComponents.of(family, variant.components)
     return ZeroInflated.of(family) if variant.zero_inflated else family
+
+
+def _with_structure(family: Family, written: str, variant: Variant) -> Family:
+    if kind.COVARIANCE not in family.arguments.values():
+        raise DataError(f"covariance= is for multivariate families, and not for {written!r}.")
+    require_columns(variant.covariance, 2)
+    if (code := CovarianceCode.named(variant.covariance)).code == "VVV":
+        return family
+    if variant.components > 1:
+        raise DataError(
+            "With components=, the covariances have no structure: leave covariance out."
+        )
+    own = kind.structured_covariance(code)
+    kinds = {
+        name: own if each is kind.COVARIANCE else each for name, each in family.arguments.items()
+    }
+    return replace(family, arguments=kinds)
 
 
 def _can_be_negative(family: Family) -> bool:

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from ppl_models.core.parameters import Parameter, Simplex, Values
 from ppl_models.core.parameters.covariances import Covariances
 from ppl_models.core.parameters.shared import Shared
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 from ppl_models.regression.coefficients import Coefficients
 from ppl_models.regression.shared import SharedTerms
 
@@ -40,6 +41,9 @@ def _n_free_among(parameter: Parameter, mask: np.ndarray) -> int:
     if isinstance(parameter, SharedTerms):
         return _n_free_among(parameter.counted, np.where(parameter.is_shared, mask.any(0), mask))
     free = parameter.varies & mask
+    if isinstance(parameter, StructuredCovariances):
+        # The labels and the columns inform each other's entries.
+        return parameter.size * bool(free.any())
     if isinstance(parameter, Covariances):
         return int(np.tril(free).sum())
     # Entries that sum to a constant have one degree of freedom fewer than their number.

@@ -2,10 +2,19 @@ import numpy as np
 
 import ppl_models as ppl
 from tests.contract import Case
+from tests.mixture import structure_oracle
 
 
 def clusters():
     return ppl.datasets.simulate_clusters(3000, 2, 2, seed=3).data
+
+
+def structured(code):
+    def data():
+        rng = np.random.default_rng(3)
+        return structure_oracle.rows(structure_oracle.planted(code, 2, 3, rng), 3000, rng)[0]
+
+    return data
 
 
 def planes():
@@ -32,6 +41,8 @@ EMISSIONS = dict.fromkeys(["q1", "q2", "q3"], "categorical") | {"score": "normal
 CASES = [
     Case("latent_classes", ppl.Mixture(2, EMISSIONS, membership="age"), classes),
     Case("mixture", ppl.GaussianMixture(2), clusters),
+    Case("common_axes", ppl.GaussianMixture(2, "VVE"), structured("VVE"), slow=True),
+    Case("common_shape", ppl.GaussianMixture(2, "VEE"), structured("VEE"), slow=True),
     # One layer, since with more the data leaves ridges on which no two engines need agree.
     Case("factor_mixture", ppl.DeepGaussianMixture(2, 1), planes),
 ]

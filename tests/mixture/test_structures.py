@@ -95,8 +95,10 @@ def test_refusals_name_the_cause():
     y, unequal = clusters("VVV", 40, 2), np.array([np.eye(2), 3 * np.eye(2)])
     with pytest.raises(ppl.DataError, match="VVE"):
         ppl.GaussianMixture(2, "VVe")
-    with pytest.raises(ppl.DataError, match="'E' is for one column, and there are 2"):
+    with pytest.raises(ppl.DataError, match="'E' is for one column"):
         ppl.GaussianMixture(2, "E").fit(y)
+    with pytest.raises(ppl.DataError, match="for multivariate families"):
+        ppl.Emission("normal", covariance="VVE")
     with pytest.raises(ppl.DataError, match="does not have the structure 'EVV'"):
         ppl.GaussianMixture(2, "EVV", fixed={"covariance": unequal}).fit(y)
     with pytest.raises(ppl.DataError, match="all of them or none"):
@@ -114,7 +116,7 @@ def test_released_names_are_four_of_the_codes():
 @pytest.mark.parametrize(
     ("code", "priors"),
     [
-        ("VVE", "weak"),
+        pytest.param("VVE", "weak", marks=[slow, pytest.mark.ci]),
         *(pytest.param(code, "weak", marks=slow) for code in ("EII", "VEI", "EVV", "VEV")),
         *(pytest.param(code, "flat", marks=slow) for code in ("EVI", "VEE", "EVE")),
     ],
@@ -211,6 +213,32 @@ def test_fixed_known_and_saved_covariances(tmp_path):
     assert np.isfinite(fit.summary()).all().all()
     frame = pd.DataFrame(np.vstack([y, y + 1])).assign(key=np.repeat(["a", "b"], len(y)))
     assert fit.model.fit(frame, by="key")["b"].bic == pytest.approx(fit.bic)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "code", "options"),
+    [
+        ("multivariate_normal", "diagonal", {}),
+        ("multivariate_normal", "EVE", {"loc": "x"}),
+        ("multivariate_student_t", "VEV", {}),
+    ],
+)
+def test_an_hmms_emissions_take_a_structure(family, code, options, tmp_path):
+    frame = pd.DataFrame(clusters(NAMES.get(code, code), 200, 2), columns=["a", "b"])
+    frame["x"], frame.loc[::9, "a"] = np.cos(frame.index), np.nan
+    emission = ppl.Emission(family, covariance=code, **options)
+    fit = ppl.HMM(2, {("a", "b"): emission}).fit(frame, n_starts=2)
+    (name,) = (name for name in fit.values if name.endswith("_matrix"))
+    assert fit.converged
+    assert np.diff(fit.history).min() > -1e-6
+    assert_has_structure(fit.values[name], NAMES.get(code, code))
+    free = ppl.HMM(2, {("a", "b"): ppl.Emission(family, **options)}).bind(frame)
+    assert fit.n_parameters == free.n_parameters - 6 + n_covariance_parameters(
+        NAMES.get(code, code), 2, 2
+    )
+    fit.save(tmp_path / "fit")
+    assert ppl.load(tmp_path / "fit").model.title == fit.model.title
 
 
 @slow

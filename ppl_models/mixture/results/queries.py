@@ -26,6 +26,12 @@ type Cells = list[Float[Array, "cell quantity"]]
 _PART_ROWS = 2**16
 
 
+def log_joint_on_host(bound: ArrangedMixture, values: Values) -> Float[np.ndarray, "path row"]:
+    """The log density of each path with each row, for complete rows. It compiles nothing."""
+    paths = paths_of(layers_of(values, bound.model.structure))
+    return forms.exact_form(paths).score(bound.training_data.values)[0]
+
+
 def _per_row(query: RowQuery, layers: list[Layer], data: MixtureData) -> Cells:
     paths = paths_of(layers)
     return [kernel.per_row(query, paths, rows) for rows in data.groups]

@@ -13,14 +13,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
-from ppl_models.core.parameters import n_free
+from ppl_models.core.parameters import Values, n_free
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import on_device, scope
 from ppl_models.inference import em, engines
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.inference.search import MAX_ITER, TOL, Round, race
 from ppl_models.mixture.bound import SEARCH_ROWS, BoundMixture
+from ppl_models.mixture.results.queries import log_joint_on_host
 from ppl_models.mixture.selection.lanes import ClimbStore, LaneClimb
 from ppl_models.mixture.selection.translation import (
     Start,
@@ -88,24 +90,38 @@ class _Contest:
             reach = math.inf if is_early else climb.objective + 3 * patience * pace
             if not kept or (
                 reach > kept[0].objective - _HOPELESS
-                and all(abs(other.objective - climb.objective) > _SAME for other in kept)
+                and abs(kept[-1].objective - climb.objective) > _SAME
             ):
                 kept.append(climb)
         return kept
 
+    @functools.cached_property
+    def estimate(self) -> Values:
+        """The best mode's values, once the search is over."""
+        return self.translation.values(self.modes[0].point)
+
+    @functools.cached_property
+    def is_on_floor(self) -> bool:
+        own = self.bound.parameters["covariance"]
+        return bool(own.at_boundary(self.estimate["covariance"]).any())
+
     def outcome(self, seed: int | None) -> Outcome:
-        climb, point = self.modes[0]
+        climb, log_likelihoods = self.modes[0].climb, self.log_likelihoods
+        if self.is_on_floor:
+            # The model's own floor may be a little higher than that of the lanes.
+            each = logsumexp(log_joint_on_host(self.bound, self.estimate), 0)
+            log_likelihoods[-1] = self.bound.training_data.counts @ each
         report = Report(
             "em",
             climb.converged,
             len(climb.objectives) - 1,
             climb.objectives[1:],
             options={"max_iter": MAX_ITER, "tol": TOL, "seed": seed},
-            log_likelihoods=self.log_likelihoods,
+            log_likelihoods=log_likelihoods,
             climbs=self.climbs,
             mode_scores=tuple(mode.climb.objective for mode in self.modes),
         )
-        return Outcome(self.bound.labels.canonical(self.translation.values(point)), None, report)
+        return Outcome(self.bound.labels.canonical(self.estimate), None, report)
 
 
 class _JointSearch:
@@ -118,7 +134,8 @@ class _JointSearch:
     def race(self, starts: Mapping[_Contest, Iterable[Start]]) -> None:
         """Race each model's new starts against its modes so far."""
         by_room: dict[int, dict[_Contest, list[Start]]] = defaultdict(dict)
-        for contest, own in starts.items():
+        # Lanes of one size run together, since a call works on as many components as its largest.
+        for contest, own in sorted(starts.items(), key=lambda pair: pair[0].translation.size):
             if new := contest.untried(own):
                 by_room[contest.translation.room][contest] = new
         for group in by_room.values():
@@ -233,4 +250,11 @@ def outcomes_together(
         contests[name] = _Contest(Translation(bound, 3 * math.ceil(size / 3)))
     with progress_bar(options["progress"], "Finding modes") as bar, np.errstate(invalid="ignore"):
         _search(list(contests.values()), criterion, options["seed"], bar)
-    return {name: each.outcome(options["seed"]) for name, each in contests.items() if each.modes}
+    scores = {name: each.criterion(criterion) for name, each in contests.items() if each.modes}
+    # On a floor the lanes only come close to the mode, which will not do for a model near the best.
+    limit = min(scores.values(), default=0) + 2 * _CONTENDING
+    return {
+        name: contests[name].outcome(options["seed"])
+        for name, score in scores.items()
+        if score > limit or not contests[name].is_on_floor
+    }

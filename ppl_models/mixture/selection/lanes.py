@@ -1,6 +1,7 @@
 """The climbs of many mixtures, kept in arrays and run in lanes."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -21,15 +22,12 @@ class LaneClimb:
 
     def __init__(self, place: int) -> None:
         self.place, self.converged, self.failed = place, False, False
+        self.objective = -math.inf
         self.scores: Float[np.ndarray, "iteration 2"] = np.zeros((0, 2))
 
     @property
     def objectives(self) -> np.ndarray:
         return self.scores[:, 0]
-
-    @property
-    def objective(self) -> float:
-        return float(self.scores[-1, 0])
 
     def remaining(self, n_iter: int) -> int:
         """How many passes it needs to make and score ``n_iter`` updates."""
@@ -86,7 +84,8 @@ class ClimbStore:
         )
         for leaf, new in zip(leaves, jax.tree.leaves(state), strict=True):
             leaf[..., places[:count]] = new[..., :count]
-        for lane, (climb, _) in enumerate(goals):
-            climb.scores = np.concatenate([climb.scores, scores[: done[lane], :, lane]])
-            climb.converged, climb.failed = bool(state.converged[lane]), bool(state.failed[lane])
+        ends = (part.tolist() for part in (done, state.objective, state.converged, state.failed))
+        for lane, ((climb, _), n_done, *end) in enumerate(zip(goals, *ends, strict=False)):
+            climb.scores = np.concatenate([climb.scores, scores[:n_done, :, lane]])
+            climb.objective, climb.converged, climb.failed = end
         return int(done.sum())

@@ -162,11 +162,14 @@ class _Extrapolation(NamedTuple):
 
 
 def _expect(
-    coefficients: Float[Array, "label feature lane"], rows: Features, is_weighted: bool
+    rows: Features,
+    is_weighted: bool,
+    n_labels: int,
+    coefficients: Float[Array, "label feature lane"],
 ) -> tuple[Float[Array, " lane"], Float[Array, "label feature lane"]]:
-    """The log-likelihood and each label's sums of the features."""
-    n_labels, n_features, n_lanes = coefficients.shape
-    flat = once(coefficients.swapaxes(0, 1).reshape(n_features, -1))
+    """The log-likelihood and the sums of the features under the first ``n_labels`` labels."""
+    room, n_features, n_lanes = coefficients.shape
+    flat = once(coefficients[:n_labels].swapaxes(0, 1).reshape(n_features, -1))
 
     def add(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         log_joint = (rows.by_row[i] @ flat).reshape(-1, n_labels, n_lanes)
@@ -183,7 +186,8 @@ def _expect(
         return totals[0] + score, totals[1] + rows.weighted[i] @ shares
 
     score, sums = lax.fori_loop(0, rows.n_blocks, add, (jnp.zeros(n_lanes), jnp.zeros_like(flat)))
-    return score, sums.reshape(n_features, n_labels, n_lanes).swapaxes(0, 1)
+    sums = sums.reshape(n_features, n_labels, n_lanes).swapaxes(0, 1)
+    return score, jnp.pad(sums, ((0, room - n_labels), (0, 0), (0, 0)))
 
 
 def update(packed: Packed, models: Candidates, rows: Features, is_weighted: bool) -> Update:
@@ -201,7 +205,13 @@ def update(packed: Packed, models: Candidates, rows: Features, is_weighted: bool
         linear,
         precision[:, i, j] * np.where(i == j, -0.5, -1)[:, None],
     ]
-    score, sums = _expect(jnp.concatenate(coefficients, 1), rows, is_weighted)
+    # The rows are read for only as many labels as some lane has, in a few sizes.
+    sizes = np.unique(np.ceil(len(root) * np.array([1, 2, 3]) / 3).astype(int))
+    score, sums = lax.switch(
+        (is_present.any(1).sum() > sizes).sum(),
+        [functools.partial(_expect, rows, is_weighted, size) for size in sizes.tolist()],
+        jnp.concatenate(coefficients, 1),
+    )
     position = np.zeros((size, size), int)
     position[i, j] = position[j, i] = 1 + size + np.arange(len(i))
     count, first, square = sums[:, 0], sums[:, 1 : 1 + size], sums[:, position]

@@ -230,8 +230,16 @@ class StructuredCovariances(Parameter):
         return value if self.size else namespace(value, self.fixed).where(False, value, self.fixed)
 
     def nearest(self, value: Numbers) -> Numbers:
-        spectrum = self.above_floor(self._projected(self.decompose(value)))
-        return self._with_fixed(self.compose(spectrum))
+        axes, variances = self.decompose(value)
+        # One thin axis is widened by itself first, so that the whole volume need not be.
+        xp = namespace(variances, self.fixed)
+        least = self.floor * self.inverse_frame**2 if axes is None else self._least_along(axes)
+        spectrum = self._projected(Spectrum(axes, xp.maximum(variances, least)))
+        return self._with_fixed(self.compose(self.above_floor(spectrum)))
+
+    def _least_along(self, axes: Numbers) -> Float[Numbers, "*batch #label axis"]:
+        """The variance along each axis below which that axis alone breaks a column's floor."""
+        return (self.floor[:, None] * (self.inverse_frame.T @ axes) ** 2).max(-2)
 
     def pack(self, value: Numbers) -> Numbers:
         """Unlike the coordinates, these have a row for each label, and no jumps."""

@@ -68,7 +68,7 @@ def require_columns(name: str, n_columns: int) -> None:
     """Refuse a code for one column if there are more."""
     if name in ONE_COLUMN_CODES and n_columns > 1:
         raise DataError(
-            f"covariance={name!r} is for one column, and there are {n_columns}. Use a code of "
+            f"covariance={name!r} is for one column, and there are several. Use a code of "
             f"three letters, such as {name * 3!r}."
         )
 

@@ -7,6 +7,7 @@ from scipy.stats import ortho_group
 
 import ppl_models as ppl
 from tests.benchmarks.trust.factors import Planted, damaged
+from tests.mixture.structure_oracle import planted
 
 
 def centres(rng, count, size, distance):
@@ -60,6 +61,32 @@ def gaussian_mixture(count, size, structure):
         }[structure]
         return Planted(
             ppl.GaussianMixture(count, structure),
+            _frame(draw_gaussians(rng, factors, loc, matrices, labels)),
+            {"weights": weights, "loc": loc, "covariance": covariance},
+        )
+
+    return plant
+
+
+def structured_mixture(count, size, code):
+    """One of mclust's codes. Rotation stretches and turns the axes as far as the code allows."""
+
+    def plant(rng, factors):
+        weights, matrices = factors.shares(rng, count), planted(code, count, size, rng, 0.3)
+        linear = np.eye(size)
+        if factors.rotation == "rotated":
+            if code[2] == "E":
+                linear = np.linalg.eigh(matrices[0])[1].T
+            if code[1] != "I" and code[1:] != "EV":
+                linear = rng.permutation(np.geomspace(1, 50, size))[:, None] * linear
+            if code[2] != "I":
+                linear = ortho_group.rvs(size, random_state=rng) @ linear
+        loc = centres(rng, count, size, 1.3 * factors.distance) @ linear.T
+        matrices = linear @ matrices @ linear.T
+        labels = rng.choice(count, factors.n_rows, p=weights)
+        covariance = np.diagonal(matrices, 0, 1, 2) if code[2] == "I" else matrices
+        return Planted(
+            ppl.GaussianMixture(count, code),
             _frame(draw_gaussians(rng, factors, loc, matrices, labels)),
             {"weights": weights, "loc": loc, "covariance": covariance},
         )

@@ -4,7 +4,7 @@ from tests.benchmarks.trust import channels as emit
 from tests.benchmarks.trust import hmms
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
-from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture
+from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
 
 COMPLETE = ("separation", "imbalance")
 BOUNDED = (*COMPLETE, "missing")
@@ -40,6 +40,10 @@ MODELS = {
     "mixture tied": Entry(gaussian_mixture(4, 2, "tied"), MULTIVARIATE),
     "mixture diagonal": Entry(gaussian_mixture(3, 5, "diagonal"), MULTIVARIATE),
     "mixture spherical": Entry(gaussian_mixture(5, 3, "spherical"), MULTIVARIATE),
+    "mixture structure VEI": Entry(structured_mixture(3, 4, "VEI"), MULTIVARIATE),
+    "mixture structure VVE": Entry(structured_mixture(3, 3, "VVE"), MULTIVARIATE),
+    "mixture structure VEV": Entry(structured_mixture(3, 2, "VEV"), MULTIVARIATE),
+    "mixture structure EVV": Entry(structured_mixture(2, 3, "EVV"), MULTIVARIATE),
     "deep mixture, one layer": Entry(deep_mixture((3,), (1,), 5), MEASURED),
     "deep mixture, two layers": Entry(deep_mixture((2, 2), (2, 1), 6), MEASURED),
     "deep mixture, similar loadings": Entry(deep_mixture((3,), (2,), 8, 0.1), MEASURED),
