@@ -13,7 +13,7 @@ from ppl_models.mixture.deep.labels import factor_moments
 from ppl_models.mixture.deep.pooling import PooledLoadings
 
 
-class Factors(NamedTuple):
+class FactorAnalyses(NamedTuple):
     """The factor analyses of a layer's clusters."""
 
     loadings: Float[np.ndarray, "component column factor"]
@@ -36,7 +36,7 @@ def factor_analyses(
     rng: np.random.Generator,
     *,
     together: bool,
-) -> Factors:
+) -> FactorAnalyses:
     """Analyse each cluster, or all ``together``. ``shape`` counts the clusters and the factors."""
     (count, depth), (n_rows, size) = shape, residuals.shape
     within = (residuals**2).mean(0) + least
@@ -47,7 +47,7 @@ def factor_analyses(
         part = residuals[rows]
         variance = ((part**2).sum(0) + within) / (len(part) + 1)
         loadings[i], noise[i], scores[rows] = _factor_analysis(part, depth, variance, rng)
-    return Factors(loadings, noise, scores)
+    return FactorAnalyses(loadings, noise, scores)
 
 
 def _factor_analysis(
