@@ -6,8 +6,10 @@ ahead of time, and owns the results.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -32,6 +34,14 @@ MOST_MAPPINGS = 18_000
 MOST_CONSTANT_BYTES = 2**30
 # Counts the largest program as no more than this, so that one fit's programs always fit together.
 _LARGEST_SHARE = 1 / 12
+
+
+def _return_freed_memory() -> None:
+    """The compiler frees hundreds of megabytes, which glibc keeps unless asked to return them."""
+    if sys.platform == "linux":
+        # Other C libraries lack the function.
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 class Executable:
@@ -74,6 +84,7 @@ class Executable:
         with self._lock:
             if isinstance(self._stage, Lowered):
                 self._stage = self._load_or_compile(self._stage)
+                _return_freed_memory()
             return self._stage
 
     def _load_or_compile(self, lowered: Lowered) -> Compiled:

@@ -22,7 +22,6 @@ from ppl_models.execution.executables import Executable, RecentExecutables
 # NumPyro keeps its handlers on one stack for all threads, so only one thread may trace at a time.
 TRACING = threading.RLock()
 _EXECUTABLES = RecentExecutables()
-_SCALARS = (int, float, np.generic)
 _forked_from_jax = False
 
 
@@ -79,7 +78,10 @@ def _arguments(tree: Any) -> tuple[list[Any], Any, Hashable]:
     kinds: list[object] = []
     # This runs on every call, and `issubclass` is several times faster here than `isinstance`.
     for i, leaf in enumerate(leaves):
-        if issubclass(type(leaf), _SCALARS):
+        if issubclass(type(leaf), np.generic):
+            # Results come back as arrays without axes, and must not compile again as arguments.
+            kinds.append(((), leaf.dtype))
+        elif issubclass(type(leaf), (int, float)):
             kinds.append(type(leaf))
         elif issubclass(type(leaf), np.ndarray) or leaf.committed:
             leaves[i] = view = np.asarray(leaf).view()
