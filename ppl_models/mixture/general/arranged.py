@@ -131,17 +131,20 @@ class ArrangedUnits(BoundModel):
 
     @cached_property
     def _n_parts(self) -> int:
-        """Enough parts that no array of one outgrows the cache by much."""
+        """Enough parts that no table outgrows the cache by much. Blocks never do."""
         data = self.prepared
         stored = sum(len(table.y) for table in data.tables if table) + len(data.patterns)
         stored += len(data.membership.terms) if data.membership else 0
-        passed = data.blocks.weights.size // 4 if data.blocks.group is None else self.rows.n_rows
-        size = (stored + passed) * self.model.n_components
+        stored += 0 if data.blocks.group is None else self.rows.n_rows
+        size = stored * self.model.n_components
         return min(-(-size // hardware.sizes().part_entries), self.rows.n_units)
 
     @property
     def is_large(self) -> bool:
-        return self._n_parts > 1
+        # Each parameter's arrays add to the cost of handing a part to a core.
+        handing_over = 4 * hardware.sizes().part_entries * (2 + len(self.parameters))
+        is_long = self.prepared.work * self.model.n_components > handing_over
+        return self._n_parts > 1 or (is_long and hardware.n_cores() > 1)
 
     def _dealt(self, share: Int[np.ndarray, " unit"], count: int) -> list[UnitRows]:
         """The rows of the units in each ``share``."""
@@ -150,8 +153,8 @@ class ArrangedUnits(BoundModel):
         return list(map(self.rows.take, np.split(np.argsort(by_row, kind="stable"), edges)))
 
     def parts(self) -> list[PreparedUnits]:
-        if not self.is_large:
-            return [self.prepared]
+        if self._n_parts <= 1:
+            return self.prepared.split(hardware.n_cores() if self.is_large else 1)
         # Units with one answer pattern stay together, so that it is still counted once.
         places = self.places.units.astype(np.int64)
         count = min(self._n_parts + self._n_parts % 2, int(places.max()) + 1)

@@ -121,12 +121,13 @@ def log_joint(factors: UnitFactors, blocks: UnitBlocks) -> Float[Array, "unit co
 
 
 def _least_squares(data: Array, residuals: ByRow, weights: ByRow) -> LeastSquares:
-    terms, weighted = data[:-2], once(weights * residuals)
-    count, squares = weights @ data[-1], (weighted * residuals).sum(1)
+    # XLA multiplies matrices faster than it sums rows. A gradient does not use the Gram matrices.
+    terms = data[:-2]
     gram = once((weights[:, None] * terms).reshape(-1, terms.shape[1])) @ terms.T
-    return LeastSquares(
-        count, gram.reshape(len(count), len(terms), -1), weighted @ terms.T, squares
-    )
+    powers = once(jnp.concatenate([weights, weights * residuals, weights * residuals**2]))
+    count, cross, squares = jnp.split(powers @ data.T, 3)
+    gram = gram.reshape(len(weights), len(terms), -1)
+    return LeastSquares(count[:, -1], gram, cross[:, :-2], squares[:, -1])
 
 
 def expected_counts(factors: UnitFactors, blocks: UnitBlocks) -> UnitCounts:
@@ -139,11 +140,12 @@ def expected_counts(factors: UnitFactors, blocks: UnitBlocks) -> UnitCounts:
         top = once(fold(jnp.maximum, lax.stop_gradient(joint)))
         odds = once(jnp.exp(joint - top))
         evidence = once(fold(jnp.add, odds))
-        weights = once(odds * once(block.weights / evidence))
+        share = once(block.weights / evidence)
+        weights = once(odds * share)
 
         by_row = turned(weights)
         if block.choice is None:
-            choices = total.choices + weights.sum(1)
+            choices = total.choices + odds @ share
         else:
             choices = _tallied(total.choices, block.choice, by_row)
         if block.group is not None:

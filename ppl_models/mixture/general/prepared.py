@@ -7,7 +7,8 @@ lookup gives the density of several answers together.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ from ppl_models.regression.probabilities import LabelProbabilities
 from ppl_models.tables.distinct import distinct_rows
 
 # A block of so many rows stays in the cache, and so does a bundle of so many answer patterns.
-_WIDTH, _MOST_PATTERNS = 2048, 1024
+_WIDTH, _MOST_PATTERNS = 1024, 1024
 # A bundle saves work only if each of its patterns serves about so many rows.
 _ROWS_PER_PATTERN = 32
 
@@ -69,6 +70,19 @@ class PreparedUnits:
     plain: UnitRows | None = None
     n_groups: int = static(default=0)
     is_weighted: bool = static(default=False)
+
+    @property
+    def work(self) -> int:
+        """About how many multiplications a pass of the kernel takes for each component."""
+        blocks = self.blocks
+        products = sum(np.shape(data)[1] ** 2 for data in blocks.regressions)
+        return blocks.weights.size * (20 + 3 * len(blocks.lookups) + products)
+
+    def split(self, count: int) -> list["PreparedUnits"]:
+        """At most ``count`` ranges of the blocks, each with all the tables."""
+        size = -(-len(self.blocks.weights) // count)
+        ranges = (itemgetter(slice(i, i + size)) for i in range(0, len(self.blocks.weights), size))
+        return [replace(self, blocks=jax.tree.map(own, self.blocks)) for own in ranges]
 
 
 class Places(NamedTuple):

@@ -50,7 +50,8 @@ class ComponentStarts:
             return self._from_owners(np.zeros(len(self._unit), int))
         if kind is not None:
             return self._from_owners(CLUSTERINGS[kind](points, count, rng)[self._unit])
-        if index % 2:
+        # Clusters of rows seldom follow regressions, so those begin with the other kind.
+        if index % 2 != bool(self._bound.model.emission_formulas):
             return self._from_a_few(index)
         cluster = (by_k_means, by_few_columns, _roughly)[index // 2 % 3]
         apart = (self._by_unit(self._outlying[:, None])[:, 0] > 0) & (index % 8 == 2)
