@@ -77,6 +77,26 @@ def mixture(count):
     }
 
 
+def classes(count):
+    simulated = ppl.datasets.simulate_classes(600, 2, count)
+    rng, (first, second, level) = np.random.default_rng(0), long_names("column", 3)
+    frame = simulated.data.rename(columns={"q1": first}).assign(
+        **{
+            second: rng.choice(long_names("symbol", 3), 600),
+            level: simulated.states + simulated.data["age"] / 50 + rng.normal(size=600),
+        }
+    )
+    emissions = {first: "categorical", second: "categorical", level: ppl.Emission("normal", loc="age")}
+    known = np.array(long_names("kind", count))[simulated.states]
+    fit = ppl.Mixture(count, emissions, "age").fit(frame, labels=known, n_starts=1)
+    return {
+        "profiles": fit.plot_profiles,
+        "membership": fit.plot_membership,
+        "regressions": fit.plot_clusters,
+        "answers": lambda **ax: fit.plot_clusters(columns=[level, second], **ax),
+    }
+
+
 def deep(count):
     frame, known = _named_clusters(ppl.datasets.simulate_deep_clusters(600, 6, (count, 2)), count)
     fit = ppl.DeepGaussianMixture((count, 2), (2, 1)).fit(frame, labels=known, n_starts=2, tol=1e-5)
@@ -96,4 +116,4 @@ def topics(count, method="em"):
     }
 
 
-FAMILIES = [hmm, mixture, deep, topics]
+FAMILIES = [hmm, mixture, classes, deep, topics]

@@ -1,0 +1,60 @@
+"""The scale of a regression, estimated so that a label with few rows cannot fit them exactly.
+
+A label with no more rows than terms has no residuals, and the joint mode of its coefficients and
+its scale is then a spike at zero. The posterior has none, because few values of the coefficients
+fit so closely: integrating p of them out multiplies the likelihood by the scale to the power p.
+The point engines include that factor, as restricted maximum likelihood does.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from ppl_models.core.parameters import Elementwise, Parameter, priors
+from ppl_models.core.parameters.base import Numbers
+from ppl_models.observations.channel import Channel, Parameters
+from ppl_models.regression.formulas import Design
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResidualScale(Elementwise):
+    """The scale about a location with ``n_terms`` coefficients. Samplers see the plain prior."""
+
+    n_terms: Float[np.ndarray, " label"]
+
+    def _restriction(self, value: Numbers) -> Numbers:
+        return jnp.where(self.varies, self.n_terms * jnp.log(value / self.unit), 0).sum(-1)
+
+    def log_prior(self, value: Numbers) -> Numbers:
+        return self.full_log_prior(value) + self._restriction(value)
+
+    def full_log_prior(self, value: Numbers) -> Numbers:
+        return Elementwise.log_prior(self, value)
+
+    def site_log_jacobian(self, grid: Numbers) -> Numbers:
+        return Elementwise.log_jacobian(self, grid)
+
+    def log_jacobian(self, grid: Numbers) -> Numbers:
+        return self.site_log_jacobian(grid) - self._restriction(self.from_grid(grid))
+
+
+def restricted(
+    channel: Channel, parameters: Parameters, designs: Mapping[str, Design]
+) -> dict[str, Parameter]:
+    """The channel's `ResidualScale`, if each label has its own regression and a weak scale."""
+    if "loc" not in channel.regressed or "scale" not in channel.names:
+        return {}
+    name, predictor = channel.names["scale"], channel.predictors["loc"]
+    scale, design = parameters[name], designs[predictor.stem]
+    is_weak = type(scale) is Elementwise and isinstance(scale.prior, priors.ShiftedGamma)
+    if not is_weak or len(scale.shape) > 1 or len(design.terms) == 1:
+        return {}
+    # Terms that the labels share are free only in the first, and a smooth's have their own prior.
+    is_free = parameters[predictor.coef].movable.reshape(len(scale.fixed), -1)
+    is_own = is_free & is_free[-1]
+    return {name: ResidualScale(**vars(scale), n_terms=is_own.sum(1, dtype=float))}
