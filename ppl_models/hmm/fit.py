@@ -19,7 +19,7 @@ from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, one_draw, take_draws
 from ppl_models.hmm.problem import BoundHMM
-from ppl_models.hmm.results import forecasts, plots, queries, subjects, tabulation
+from ppl_models.hmm.results import forecasts, plots, queries, tabulation
 from ppl_models.hmm.results.checks import sequence_log_likelihoods
 from ppl_models.hmm.results.dynamics import CovariateRows
 from ppl_models.hmm.results.occupancy import Course, read_spans
@@ -28,7 +28,7 @@ from ppl_models.hmm.results.streaming import Filter
 from ppl_models.hmm.results.templates import simulate_like
 from ppl_models.inference.engines import random_state
 from ppl_models.regression.formulas import Design
-from ppl_models.results import lazy
+from ppl_models.results import lazy, subjects
 from ppl_models.results.formulas.fit import FormulaFit
 
 if TYPE_CHECKING:
@@ -169,8 +169,7 @@ class HMMFit(FormulaFit[BoundHMM]):
     @lazy.summed
     def score(self, data: Any = None) -> float:
         """The log-likelihood of ``data`` at `params`; new subjects' effects are integrated out."""
-        bound, values, integrated = subjects.adapt(self, data, one_draw(self.values))
-        return float(bound.log_likelihoods(values)[0]) if integrated is None else integrated
+        return subjects.score(self, data)
 
     @lazy.per_row(lambda *_: pd.Series(dtype=float, name="log_density"))
     def score_samples(self, data: Any = None, *, draws: int | None = None) -> pd.Series:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_known
@@ -80,14 +80,6 @@ class BoundHMM(BoundSequences):
     def target(self) -> Target:
         whole = Target.of_parameters(self.program, self.engine_data(), self.parameters)
         return replace(whole, divided=self.em_data) if self.is_large else whole
-
-    @cached_property
-    def effect_positions(self) -> Int[np.ndarray, "subject effect"] | None:
-        """Where the unconstrained vector has the random intercepts."""
-        names, n_subjects = self.effect_names, len(self.encoding.subjects)
-        positions = self.target.density.split(np.arange(self.target.size)) if names else {}
-        parts = [positions[name].reshape(n_subjects, -1) for name in names if name in positions]
-        return np.hstack(parts) if parts else None
 
     def group_log_likelihoods(self, draws: Values) -> Float[np.ndarray, "draw subject"]:
         subjects, column = self.encoding.subjects, self.training_data[self.model.subject]

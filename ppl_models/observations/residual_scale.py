@@ -56,5 +56,5 @@ def restricted(
         return {}
     # Terms that the labels share are free only in the first, and a smooth's have their own prior.
     is_free = parameters[predictor.coef].movable.reshape(len(scale.fixed), -1)
-    is_own = is_free & is_free[-1]
+    is_own = is_free & is_free[-1] & ~design.is_basis
     return {name: ResidualScale(**vars(scale), n_terms=is_own.sum(1, dtype=float))}

@@ -51,6 +51,13 @@ class Design:
 
     @classmethod
     def learn(cls, formula: str, frame: pd.DataFrame) -> "Design":
+        return cls.learn_and_evaluate(formula, frame)[0]
+
+    @classmethod
+    def learn_and_evaluate(
+        cls, formula: str, frame: pd.DataFrame, counted: np.ndarray | slice = slice(None)
+    ) -> tuple["Design", Float[np.ndarray, "row term"]]:
+        """The design, and its `matrix` of the same rows. The ``counted`` ones set its scales."""
         factors = [name for name in variables(formula) if _is_factor(frame[name], formula)]
         levels = {name: _levels(frame[name]) for name in factors}
         state: transforms.TransformState = {}
@@ -69,7 +76,8 @@ class Design:
             syntax.source(term) for term, places in spec.term_indices.items() for _ in places
         )
         design = cls(formula, levels, coded, state, terms, *_unscaled(len(terms)), sources)
-        return design.scaled_to(Parts([(matrix.T, None)]))
+        design = design.scaled_to(Parts([(matrix[counted].T, None)]))
+        return design, (matrix - design.center) / design.scale
 
     @property
     def smooths(self) -> tuple[str, ...]:

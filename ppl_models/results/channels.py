@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
 from ppl_models.core.parameters import Layout, Values
@@ -121,15 +121,6 @@ def as_checked(family: Family, profile: Profile, y: np.ndarray, *, is_complete: 
     if family.is_circular:
         return family.write(y, profile)
     return y.astype(np.int32) if family.is_discrete and is_complete else y
-
-
-def effect_positions(
-    problem: Reportable, names: Sequence[str], n_subjects: int
-) -> Int[np.ndarray, "subject effect"] | None:
-    """Where the unconstrained vector has the random effects with these ``names``."""
-    positions = problem.target.density.split(np.arange(problem.target.size)) if names else {}
-    parts = [positions[name].reshape(n_subjects, -1) for name in names if name in positions]
-    return np.hstack(parts) if parts else None
 
 
 def findings(channels: Iterable[Channel], profiles: Iterable[Profile]) -> list[Finding]:

@@ -86,7 +86,11 @@ def classes(count):
             level: simulated.states + simulated.data["age"] / 50 + rng.normal(size=600),
         }
     )
-    emissions = {first: "categorical", second: "categorical", level: ppl.Emission("normal", loc="age")}
+    emissions = {
+        first: "categorical",
+        second: "categorical",
+        level: ppl.Emission("normal", loc="age"),
+    }
     known = np.array(long_names("kind", count))[simulated.states]
     fit = ppl.Mixture(count, emissions, "age").fit(frame, labels=known, n_starts=1)
     return {

@@ -30,6 +30,7 @@ from ppl_models.observations.distinct import Room
 from ppl_models.results import channels
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.findings import Finding
+from ppl_models.results.subjects import WithSubjects
 
 MAX_CELLS = 500_000_000
 MAX_TRANSITION_CELLS = 100_000_000
@@ -37,7 +38,7 @@ _SMALLER = "Use fewer states, terms or rows."
 
 
 @dataclass(eq=False)
-class BoundSequences(BoundModel):
+class BoundSequences(WithSubjects):
     """``source`` holds the columns that the model reads, in the user's row order."""
 
     model: MarkovSpecification
@@ -113,8 +114,8 @@ class BoundSequences(BoundModel):
         return self.parameterisation.parameters
 
     @property
-    def effect_names(self) -> list[str]:
-        return [name for predictor in self.model.predictors for name in predictor.effect_names]
+    def subject_column(self) -> pd.Series:
+        return self.training_data[self.model.subject]
 
     @cached_property
     def sequences(self) -> Sequences:

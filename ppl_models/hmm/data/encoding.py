@@ -1,8 +1,7 @@
 """Learn from the training data how to read data, and read any data that way into `SortedRows`."""
 
-import itertools
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -340,10 +339,3 @@ class Reader:
             self.frame[name], weights < 0, "is negative", "Weights must be zero or more."
         )
         return self.sequences.sort(weights)
-
-
-def with_subjects(encoding: SequenceEncoding, column: pd.Series) -> SequenceEncoding:
-    """``encoding`` with the subjects of ``column`` that it lacks added at the end."""
-    found = subjects_in(column)
-    new = itertools.compress(found, labels.positions_in(encoding.subjects, found) < 0)
-    return replace(encoding, subjects=(*encoding.subjects, *new))

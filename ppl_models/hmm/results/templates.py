@@ -11,8 +11,9 @@ from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import endings, histories, queries, subjects
+from ppl_models.hmm.results import endings, histories, queries
 from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.results import subjects
 from ppl_models.tables import columns
 from ppl_models.tables.containers import to_pandas
 from ppl_models.tables.sequences import like_input, long_frame

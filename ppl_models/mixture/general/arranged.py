@@ -21,14 +21,15 @@ from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP, GeneralSpecification
 from ppl_models.observations.residual_scale import restricted
 from ppl_models.results import channels
-from ppl_models.results.bound import BoundModel, digest
+from ppl_models.results.bound import digest
 from ppl_models.results.reach import gram, independent_terms
+from ppl_models.results.subjects import WithSubjects
 
 MAX_CELLS = 500_000_000
 
 
 @dataclass(eq=False)
-class ArrangedUnits(BoundModel):
+class ArrangedUnits(WithSubjects):
     """The part of `BoundUnits` that the queries need: the model, its priors and its arrays."""
 
     model: GeneralSpecification
@@ -101,8 +102,8 @@ class ArrangedUnits(BoundModel):
         return built
 
     @property
-    def effect_names(self) -> list[str]:
-        return [name for predictor in self.model.predictors for name in predictor.effect_names]
+    def subject_column(self) -> pd.Series:
+        return self.training_data.frame[self.model.subject]
 
     @cached_property
     def rows(self) -> UnitRows:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from scipy.special import entr
 
 from ppl_models.core.codec import storable
@@ -77,13 +77,9 @@ class BoundUnits(ArrangedUnits):
     def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
         return reseeded(ComponentStarts(self, rng), values, rng)
 
-    @cached_property
-    def effect_positions(self) -> Int[np.ndarray, "subject effect"] | None:
-        return channels.effect_positions(self, self.effect_names, len(self.encoding.subjects))
-
     def group_log_likelihoods(self, draws: Values) -> Float[np.ndarray, "draw subject"]:
         subjects, rows = self.encoding.subjects, self.rows
-        column = self.training_data.frame[self.model.subject]
+        column = self.subject_column
         owner, weights = codes_of(column, subjects)[first_rows(rows.unit)], rows.unit_weights
         by_unit = np.vstack([*queries.unit_log_densities(self, draws)])
         by_unit = np.where(weights > 0, by_unit, 0) * weights

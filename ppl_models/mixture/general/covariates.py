@@ -10,9 +10,7 @@ from jaxtyping import Int
 from ppl_models.core.errors import DataError, listed
 from ppl_models.mixture.general.arranged import ArrangedUnits
 from ppl_models.mixture.general.reading import (
-    MixtureFrame,
     matrices,
-    read_frame,
     tables_of,
     with_names,
 )
@@ -23,10 +21,9 @@ from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables import columns, labels
 
 
-def unobserved(bound: ArrangedUnits, data: Any) -> ArrangedUnits:
-    """Bind ``data``, which may lack any observed column that no formula reads."""
-    model, frame = bound.model, with_names(data, bound.model.columns).copy(deep=False)
-    read = {name for formula in model.formulas.values() for name in formula.columns}
+def unobserved(model: GeneralSpecification, data: Any) -> pd.DataFrame:
+    """``data``, with missing values for the observed columns that it lacks."""
+    frame = with_names(data, model.columns).copy(deep=False)
     for channel in model.channels:
         lacking = [name for name in channel.columns if not columns.has(frame, name)]
         if lacking and len(model.given(channel)) < len(channel.family.given):
@@ -34,9 +31,9 @@ def unobserved(bound: ArrangedUnits, data: Any) -> ArrangedUnits:
                 f"The totals of {listed(lacking)} come from the data. Include those columns, or "
                 "give the emission a total_count."
             )
-        for name in set(lacking) - read:
+        for name in lacking:
             frame[name] = np.nan
-    return bound.with_source(MixtureFrame(read_frame(model, frame, training=False)))
+    return frame
 
 
 def blank(model: GeneralSpecification, n_rows: int) -> pd.DataFrame:

@@ -66,6 +66,7 @@ def bind(
     )
     encoding = replace(
         template.encoding,
+        no_rows=sample.frame.iloc[:0].copy(),
         pinned=pinned_in(sample),
         n_unidentified=identification.n_unidentified(template.with_source(sample)),
     )

@@ -11,7 +11,7 @@ from ppl_models.core.errors import DataError, require_count, require_known, requ
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import count_draws, take_draws
+from ppl_models.execution.mapping import count_draws, one_draw, take_draws
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture.general import covariates, queries, reports
 from ppl_models.mixture.general.arranged import ArrangedUnits
@@ -20,7 +20,7 @@ from ppl_models.mixture.general.reading import with_names
 from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP
 from ppl_models.mixture.results.components import ComponentPredictions
-from ppl_models.results import lazy
+from ppl_models.results import lazy, subjects
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.tables import containers
 
@@ -29,10 +29,7 @@ _AVERAGED_ROWS, _MOST_ENTRIES = 2000, 100_000_000
 
 
 def _nothing_imputed(fit: "UnitPredictions", given: pd.DataFrame | None, _: object) -> pd.DataFrame:
-    problem = fit.problem
-    if given is None:
-        assert isinstance(problem, Partitioned) and problem.sample is not None
-        given = problem.sample.training_data.frame.iloc[:0]
+    given = fit.bound.encoding.no_rows if given is None else given
     nothing = [np.zeros((0, len(channel.columns))) for channel in fit.model.channels]
     return fit._written(given, nothing, whole=False)
 
@@ -41,12 +38,17 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
     """The queries of `GeneralMixtureFit`, on which its plots are built."""
 
     def _probabilities(self, data: Any, draws: Values, layer: int) -> tuple[np.ndarray, pd.Index]:
-        bound = self._on(data)
+        bound, draws, _ = subjects.adapt(self, data, draws)
         return queries.probabilities(bound, draws), bound.training_data.index
 
     def _log_densities(self, data: Any, draws: Values) -> tuple[Iterator[np.ndarray], pd.Index]:
-        bound = self._on(data)
+        bound, draws, _ = subjects.adapt(self, data, draws)
         return queries.log_densities(bound, draws), bound.training_data.index
+
+    @lazy.summed
+    def score(self, data: Any = None) -> float:
+        """The log-likelihood of ``data`` at `params`; new subjects' effects are integrated out."""
+        return subjects.score(self, data)
 
     @property
     def _n_units(self) -> float:
@@ -102,7 +104,8 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         [2.0, 5.0]
         """
         data = containers.to_pandas(data)
-        return self._like(data, queries.imputed(self._on(data), self._sample(draws)), whole=False)
+        bound, sample, _ = subjects.adapt(self, data, self._sample(draws))
+        return self._like(data, queries.imputed(bound, sample), whole=False)
 
     def simulate(self, data: Any = None, *, seed: int | None = 0, components: bool = False) -> Any:
         """New rows; on a posterior, all from one random draw of the parameters.
@@ -129,9 +132,11 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
             require_room("Rows x columns", size, MAX_SIMULATED, "Simulate in parts.")
             data = covariates.blank(self.model, int(data))
         self._refuse_observed_covariates()
-        bound = self.bound if data is None else covariates.unobserved(self.bound, data)
-        rng, sample = random_state(seed), self._sample(None)
+        rng, sample, bound = random_state(seed), self._sample(None), self.bound
         values = take_draws(sample, rng.integers(count_draws(sample), size=1))
+        if data is not None:
+            frame = covariates.unobserved(self.model, data)
+            bound, values = subjects.with_new(bound, frame, values, rng.standard_normal)
         (codes,), (y,) = queries.simulate(bound, values, rng.integers(2**31, size=1))
         result = self._like(data, [y[:, c.span] for c in self.model.channels], whole=True)
         if not components:
@@ -259,7 +264,8 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         -------
         DataFrame
             By ``component`` and ``term``: the ``estimate`` of the log odds ratio with its ``lower``
-            and ``upper`` limits, and its exponential, the ``odds_ratio``.
+            and ``upper`` limits, and its exponential, the ``odds_ratio``. Of a smooth it has only
+            the straight part: see `plot_membership`.
 
         Examples
         --------
@@ -277,9 +283,12 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         reference = components[0] if reference is None else reference
         require_known("component", reference, components.tolist())
         base, others = components.get_loc(reference), components != reference
-        terms = pd.Index(self.bound.encoding.designs[MEMBERSHIP].terms, name="term")
+        design = self.bound.encoding.designs[MEMBERSHIP]
+        terms = pd.Index(design.terms, name="term")[~design.is_basis]
         table = self._table(
-            lambda draws: (draws[name][..., others] - draws[name][..., [base]]).mT,
+            lambda draws: (draws[name] - draws[name][..., [base]])[:, ~design.is_basis].mT[
+                :, others
+            ],
             prob,
             pd.MultiIndex.from_product([components[others], terms]),
         )
@@ -308,7 +317,8 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         """
         if len(self.model.channels) == 1:
             raise DataError("Bivariate residuals need two or more emissions.")
-        return reports.bivariate_residuals(self._on(self._in_memory(data)), self.values)
+        bound, values, _ = subjects.adapt(self, self._in_memory(data), one_draw(self.values))
+        return reports.bivariate_residuals(bound, take_draws(values, 0))
 
 
 def _container_of(data: Any) -> str:

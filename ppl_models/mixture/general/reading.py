@@ -32,6 +32,9 @@ from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables import columns, containers, labels
 from ppl_models.tables.keys import factorised, with_unified_keys
 
+# Weak priors are scaled to no more repeats of weighted rows than this.
+_MOST_REPEATS = 1_000_000
+
 
 @storable("mixture_frame")
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,8 @@ class GeneralEncoding:
 
     ``designs`` are keyed like the model's formulas. ``container`` is what held the data, ``pinned``
     components occur among the known labels, and ``given`` names the parameters that were fixed or
-    known. ``n_unidentified`` is kept by a fit on Dask, whose rows cannot tell it later.
+    known. A fit on Dask keeps two things that its rows cannot tell it later: ``n_unidentified``,
+    and the columns' types as a frame with ``no_rows``.
     """
 
     profiles: tuple[Profile, ...]
@@ -75,6 +79,7 @@ class GeneralEncoding:
     pinned: tuple[int, ...] = ()
     given: tuple[str, ...] = ()
     n_unidentified: int = 0
+    no_rows: pd.DataFrame | None = None
 
 
 def is_least_squares(channel: Channel) -> bool:
@@ -157,21 +162,19 @@ def learn(
         profiles.append(channel.family.profile(Parts([typical]), symbols))
     # Channels often have one formula in common.
     texts = dict.fromkeys(formula.plain for formula in model.formulas.values())
-    designs = {text: _design(text, frame, counted) for text in texts}
+    learnt = {text: Design.learn_and_evaluate(text, frame, counted) for text in texts}
+    designs = {stem: learnt[formula.plain][0] for stem, formula in model.formulas.items()}
+    terms = {stem: learnt[formula.plain][1] for stem, formula in model.formulas.items()}
     encoding = GeneralEncoding(
         tuple(profiles),
-        {stem: designs[formula.plain] for stem, formula in model.formulas.items()},
+        designs,
         components,
         container,
         () if model.subject is None else subjects_in(frame[model.subject]),
         pinned_in(source),
         tuple(tables),
     )
-    return encoding, source, read_rows(model, encoding, source, observed)
-
-
-# Weak priors are scaled to no more repeats of weighted rows than this.
-_MOST_REPEATS = 1_000_000
+    return encoding, source, read_rows(model, encoding, source, observed, terms)
 
 
 def typical_rows(weights: Float[np.ndarray, " row"] | None) -> Int[np.ndarray, " kept"] | slice:
@@ -180,13 +183,6 @@ def typical_rows(weights: Float[np.ndarray, " row"] | None) -> Int[np.ndarray, "
         return slice(None)
     repeats = np.ceil(weights * min(1, _MOST_REPEATS / weights.sum()))
     return np.repeat(np.arange(len(weights)), repeats.astype(int))
-
-
-def _design(formula: str, frame: pd.DataFrame, counted: np.ndarray | slice) -> Design:
-    design = Design.learn(formula, frame)
-    if isinstance(counted, slice):
-        return design
-    return design.scaled_to(Parts([(design.raw_columns(frame)[0][:, counted], None)]))
 
 
 def matrices(
@@ -231,8 +227,9 @@ def read_rows(
     encoding: GeneralEncoding,
     source: MixtureFrame,
     observed: Sequence[Observed] | None = None,
+    terms: Mapping[str, Float[np.ndarray, "row term"]] | None = None,
 ) -> UnitRows:
-    """``observed`` holds each channel's observations, if they have been read already."""
+    """``observed`` and ``terms`` are the observations and design matrices, if already read."""
     frame, pairs = source.frame, zip(model.channels, encoding.profiles, strict=True)
     observed = observed or [observations(model, frame, c, own.symbols) for c, own in pairs]
     subject = np.zeros(len(frame), np.int32)
@@ -240,7 +237,7 @@ def read_rows(
         column = frame[model.subject]
         columns.refuse_rows(column, column.isna().to_numpy(), "is missing", "Fill it in.")
         subject = labels.codes_of(column, encoding.subjects)
-    terms = matrices(encoding, model.formulas, frame)
+    terms = terms or matrices(encoding, model.formulas, frame)
     tables = tables_of(model, encoding, observed, terms, subject)
 
     is_empty = np.all([np.isnan(column) for table in tables for column in table.y.T], 0)

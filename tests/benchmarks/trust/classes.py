@@ -26,6 +26,8 @@ def mixture(count, *channels, membership=False, group_size=1):
             emissions[tuple(names) if len(names) > 1 else names[0]] = emission
             truth |= {"_".join([*names, name]): value for name, value in arguments.items()}
         group = "id" if group_size > 1 else None
-        return Planted(ppl.Mixture(count, emissions, "u" if membership else None, group), frame, truth)
+        return Planted(
+            ppl.Mixture(count, emissions, "u" if membership else None, group), frame, truth
+        )
 
     return plant

@@ -42,7 +42,7 @@ def test_calibration_of_regressions_in_groups_with_membership():
 
 def test_groups_are_left_out_whole(tmp_path):
     model, rows, own = mixed()
-    fit = model.fit(rows, "nuts", draws=400)
+    fit = model.fit(rows, "nuts")
     assert (fit.predict() == own).mean() > 0.95
     loo = fit.loo()
     assert loo.n_data_points == 150
@@ -79,3 +79,26 @@ def test_dask_gives_the_fit_in_memory_when_groups_straddle_partitions():
     assert lazy.predict().compute().tolist() == fit.predict().tolist()
     assert lazy.impute().compute()["item"].tolist() == fit.impute()["item"].tolist()
     np.testing.assert_allclose(lazy.shares(), fit.shares(), atol=0.01)
+
+
+def test_new_subjects_get_their_own_effects():
+    rng, subject = np.random.default_rng(0), np.repeat(np.arange(30), 20)
+    own, level = rng.integers(2, size=600), rng.normal(0, 1, 30)
+    rows = pd.DataFrame({"id": subject, "y": rng.normal(6 * own + level[subject], 0.5)})
+    fit = ppl.Mixture(2, ppl.Emission("normal", loc="(1 | id)")).fit(rows[subject < 25])
+    np.testing.assert_allclose(fit.values["y_loc_sd"], level[:25].std(), rtol=0.2)
+    new = rows[subject >= 25]
+    assert fit.predict(new).tolist() == own[subject >= 25].tolist()
+    renamed = rows[subject < 25].assign(id=lambda d: d["id"] + 100)
+    assert fit.score(renamed) == pytest.approx(fit.log_likelihood, abs=1e-3)
+    assert len(fit.simulate(new[["id"]])) == len(new)
+
+
+def test_a_smooth_of_membership_follows_a_curve():
+    rng, age = np.random.default_rng(0), np.linspace(-2, 2, 1500)
+    chance = 1 / (1 + np.exp(age**2 - 1.5))
+    rows = pd.DataFrame({"age": age, "y": rng.normal(5.0 * (rng.random(1500) < chance))})
+    fit = ppl.Mixture(2, "normal", "s(age)").fit(rows)
+    found = fit.membership(rows[::100])["estimate"].xs(1, level="component")
+    np.testing.assert_allclose(found, chance[::100], atol=0.08)
+    assert fit.membership_effects().index.tolist() == [(1, "Intercept"), (1, "age")]

@@ -9,9 +9,9 @@ from scipy.special import betaincinv, ndtri
 from ppl_models.core.errors import DataError, require_known, require_probability
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import endings, subjects
+from ppl_models.hmm.results import endings
 from ppl_models.hmm.results.residuals import pseudo_residuals, require_emissions
-from ppl_models.results import canvas
+from ppl_models.results import canvas, subjects
 from ppl_models.results.fit import Fit
 
 _REPLICATES, _ROWS, _BINS, _LAGS = 200, 10_000, 40, 20

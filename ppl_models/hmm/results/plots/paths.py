@@ -10,11 +10,11 @@ from ppl_models.core.errors import plain, require_count, require_known
 from ppl_models.execution.mapping import one_draw, take_draws
 from ppl_models.hmm.continuous.timescale import UNITS
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import queries, subjects
+from ppl_models.hmm.results import queries
 from ppl_models.hmm.results.plots.dynamics import time_label
 from ppl_models.hmm.results.plots.observations import column_of, name_symbols, symbols_at
 from ppl_models.hmm.specification import MarkovSpecification
-from ppl_models.results import canvas
+from ppl_models.results import canvas, subjects
 from ppl_models.results.fit import Fit
 from ppl_models.tables.times import times_of
 
