@@ -14,7 +14,7 @@ from ppl_models.inference import em
 from ppl_models.mixture.selection import step
 from ppl_models.mixture.selection.step import Candidates, Features, Packed
 
-N_LANES = 16
+N_LANES = 32
 
 
 class LaneClimb:

@@ -139,7 +139,10 @@ class Translation:
         code, padded = self.code, np.minimum(np.arange(self.room), self.size - 1)
         weights = np.array([start.weights for start in starts])
         loc = np.array([start.loc for start in starts])
-        matrices = np.array([start.covariance for start in starts]) * np.outer(*[self.scale] * 2)
+        # A constant column's start is all but singular, and must not be taken for a spike.
+        ridge = np.diag(np.minimum(100 * self.candidate.spike_floor, 3e-4))
+        matrices = np.array([start.covariance + ridge for start in starts])
+        matrices *= np.outer(self.scale, self.scale)
         shares = weights[..., None]
         axes = np.eye(len(self.sd))
         if code.orientation == "V":
