@@ -32,7 +32,9 @@ from ppl_models.mixture.selection.translation import (
 )
 
 # Fewer models are fitted one by one, which compiles no more.
-FEWEST_MODELS = 4
+_FEWEST_MODELS = 4
+# With more rows for each model, lanes that stand empty cost more than compiling each model would.
+_ROWS_PER_MODEL = 250
 _MOST_COLUMNS, _MOST_COMPONENTS = 32, 16
 # Up to so many columns, padding every model to the largest costs less than another compilation.
 _FEW_COLUMNS = 8
@@ -192,6 +194,17 @@ def _is_suited(bound: BoundMixture) -> bool:
     )
 
 
+def _pay_together(bounds: Sequence[BoundMixture]) -> bool:
+    """Whether these models, on one table, are quicker in lanes than one by one."""
+    if len(bounds) < _FEWEST_MODELS:
+        return False
+    n_columns, n_rows = bounds[0].training_data.values.shape
+    # Lanes hold whole matrices, where a diagonal model by itself is linear in the columns.
+    n_diagonal = sum(bound.model.constraint.is_diagonal for bound in bounds)
+    is_wasteful = n_columns > _FEW_COLUMNS and 2 * n_diagonal > len(bounds)
+    return n_rows <= _ROWS_PER_MODEL * len(bounds) and not is_wasteful
+
+
 def _shared_starts(bound: BoundMixture, seed: int | None) -> list[Start]:
     """The starts of the same mixture with full covariances."""
     full = replace(bound, model=replace(bound.model, covariance="full"))  # type: ignore[type-var]
@@ -242,7 +255,7 @@ def outcomes_together(
     # Models that read other columns, or in another order, have a table of their own.
     columns = [bound.encoding.columns for bound in suited.values()]
     suited = {name: b for name, b in suited.items() if b.encoding.columns == columns[0]}
-    if len(suited) < FEWEST_MODELS:
+    if not _pay_together(list(suited.values())):
         return {}
     largest, contests = max(bound.model.sizes[0] for bound in suited.values()), {}
     for name, bound in suited.items():
