@@ -2,6 +2,7 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.colors import to_rgba
 
@@ -57,3 +58,21 @@ def test_the_traces_before_alignment_switch_and_those_after_do_not():
     np.testing.assert_array_equal(after, fit.draws["y_loc"].reshape(-1, 2).T)
     np.testing.assert_array_equal(np.sort(before, 0), np.sort(after, 0))
     assert np.mean(before[0] != after[0]) == (fit.report.orders[..., 0] != 0).mean() > 0.1
+
+
+def test_states_are_drawn_along_an_index_of_dates():
+    rolls, known, _ = ppl.datasets.simulate_casino()
+    days = pd.date_range("2020-01-01", periods=len(rolls), name="day")
+    for index in (days, days.to_period("D"), days.tz_localize("Asia/Tokyo")):
+        ax = known.plot_states(rolls.set_axis(index))
+        assert (ax.lines[0].get_xdata() == days).all()
+        assert ax.get_xlabel() == "day"
+
+
+def test_the_graph_names_its_nodes_and_the_curves_are_the_occupancy():
+    model = ppl.HMM(["well", "ill", "dead"], {}, known="state", time="years")
+    fit = model.with_params(initial=[1, 0, 0], rate=[[0, 0.25, 0], [0, 0, 0.5], [0, 0, 0]])
+    written = {text.get_text() for text in fit.plot_transitions().texts}
+    assert written == {"well", "ill", "dead", "4.0", "2.0", "", "0.25", "0.50"}
+    times, well = fit.plot_occupancy(10).lines[0].get_data()
+    np.testing.assert_allclose(well, np.exp(-0.25 * times))
