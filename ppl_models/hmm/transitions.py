@@ -14,6 +14,7 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm.continuous.rates import Rates
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.dwell import Dwell
+from ppl_models.observations.channel import Channel
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import LabelProbabilities
 
@@ -63,6 +64,12 @@ class Transition:
     def has_exact(self) -> bool:
         """Whether entries are seen exactly. A step's matrix then depends on what its row shows."""
         return bool(self.rates and self.rates.exact)
+
+    def shows(self, channel: Channel, n_states: int) -> Bool[np.ndarray, " state"]:
+        """The states in which a channel is observed: at an exact death, nothing is measured."""
+        if self.rates is None or channel.family.is_symbolic:
+            return np.ones(n_states, bool)
+        return ~self.rates.is_final
 
     def scaled_to(self, typical_gap: float) -> "Transition":
         """With the weak priors and the starts of any rates suited to rows so far apart."""

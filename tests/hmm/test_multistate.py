@@ -228,6 +228,15 @@ def test_a_marker_and_deaths_known_by_symbol_or_by_column_agree():
     same = by_column.model.with_params(**{name: fit.values[name] for name in values})
     assert same.score(frame) == pytest.approx(fit.log_likelihood, rel=1e-10)
     assert 0 < fit.log_likelihood - by_column.score(frame) < 12
+    assert fit.n_parameters == 8
+    # A measurement is forecast for the living.
+    ahead = by_column.forecast(frame[frame["id"] < 20], time=3)
+    living = ahead[ahead["state_dead"] < 1]
+    np.testing.assert_allclose(
+        living["y_mean"], 2 * living["state_ill"] / (1 - living["state_dead"])
+    )
+    assert living["y_upper"].between(2.6, 3.3).all()
+    assert ahead.drop(living.index)[["y_mean", "y_lower"]].isna().all(axis=None)
 
 
 @slow

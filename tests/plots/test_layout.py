@@ -28,7 +28,7 @@ def drawn_texts(figure, monkeypatch):
     return boxes
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.ci), 10])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.ci), 4, 10])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
 def test_nothing_overlaps_or_is_cut_off(family, count, monkeypatch):

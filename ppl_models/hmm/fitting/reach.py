@@ -51,4 +51,10 @@ def reached(bound: BoundSequences, coverage: Values) -> Values:
         along["from_state"] = np.arange(model.n_states) == 0
         along[f"{model.chain.moves.name}_term"] = independent_terms(coverage["initial"])
 
-    return channels.reached(layout, model.channels, coverage, along)
+    masks = channels.reached(layout, model.channels, coverage, along)
+    for channel in model.channels if model.chain.has_exact else ():
+        for name, dims in channel.parameter_dims().items():
+            if "state" in dims:
+                by_state = np.moveaxis(masks[name], dims.index("state"), 0)
+                by_state[~model.chain.shows(channel, model.n_states)] = False
+    return masks

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from ppl_models.core import circular
 from ppl_models.core.arrays import random_key
@@ -189,12 +189,14 @@ def _one_draw(
         except NotImplementedError:
             exact = False
         weights = filtered[1:].reshape(-1, filtered.shape[-1], 1)
+        weights *= data.transition.shows(channel, filtered.shape[-1])[:, None]
         means.append((weights * mean).sum(1).reshape(*future.step[1:].shape, -1) if exact else None)
     return (
         beliefs.evidence.sum(),
         filtered[1:],
         means,
         jax.vmap(observations)(histories, keys[1]),
+        histories[:, 1:] if data.transition.has_exact else None,
     )
 
 
@@ -252,15 +254,27 @@ def _on_the_circle(
     return [part.T.ravel() for part in (mean, *circular.interval(angles, prob, middle=mean))]
 
 
+def _of_the_living(
+    paths: Float[np.ndarray, "path ahead sequence column"],
+    is_alive: Bool[np.ndarray, "path ahead sequence"],
+) -> Float[np.ndarray, "path ahead sequence column"]:
+    """As many paths, by repeating those that are alive; NaN where none is."""
+    n_alive, living_first = is_alive.sum(0), np.argsort(~is_alive, 0, kind="stable")
+    chosen = np.take_along_axis(
+        living_first, np.arange(len(paths))[:, None, None] % n_alive.clip(1), 0
+    )
+    return np.where(n_alive[..., None] > 0, np.take_along_axis(paths, chosen[..., None], 0), np.nan)
+
+
 def _tabulated(
-    bound: BoundSequences, prob: float, filtered: Any, means: Any, paths: Any
+    bound: BoundSequences, prob: float, filtered: Any, means: Any, drawn: Any, hidden: Any
 ) -> pd.DataFrame:
     """The results of `_one_draw` for all draws, with a row per sequence and step ahead."""
 
     def by_sequence(array: Float[np.ndarray, "ahead sequence entry"]) -> np.ndarray:
         return array.swapaxes(0, 1).reshape(-1, array.shape[-1]).T
 
-    paths = np.concatenate(paths).swapaxes(-1, -2)
+    drawn = np.concatenate(drawn).swapaxes(-1, -2)
     table: dict[Hashable, np.ndarray] = {}
 
     def add(stem: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:
@@ -269,6 +283,11 @@ def _tabulated(
 
     add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
     for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):
+        paths, shows = drawn, bound.model.chain.shows(channel, filtered.shape[-1])
+        if not shows.all():
+            paths = _of_the_living(drawn, shows[np.concatenate(hidden)])
+            alive = (filtered.mean(0) @ shows)[..., None]
+            exact = exact if exact is None else exact / np.where(alive > 0, alive, np.nan)
         if channel.family.is_circular:
             add(
                 channel.columns[0],

@@ -1,7 +1,7 @@
 """The models of the benchmark. A new model needs one entry here."""
 
 from tests.benchmarks.trust import channels as emit
-from tests.benchmarks.trust import hmms
+from tests.benchmarks.trust import hmms, multistate
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
@@ -35,6 +35,8 @@ MODELS = {
     "hmm left-to-right, untold": Entry(
         hmm(3, emit.normal, chain=hmms.left_to_right_untold), MEASURED
     ),
+    "hmm continuous time": Entry(hmm(3, emit.normal, chain=multistate.irregular), MEASURED),
+    "hmm illness-death": Entry(multistate.illness_death, ("missing",)),
     "hmm mixture": Entry(hmm(4, emit.normal, chain=hmms.two_clusters), MEASURED),
     "mixture full": Entry(gaussian_mixture(3, 3, "full"), MULTIVARIATE),
     "mixture tied": Entry(gaussian_mixture(4, 2, "tied"), MULTIVARIATE),
