@@ -100,7 +100,8 @@ def _categorical(log_probabilities: Array) -> dist.Distribution:
 
 def _weigh(name: str, log_weight: Array) -> None:
     """``numpyro.factor``, which fails under enumeration in ``scan``, as a density at zero."""
-    numpyro.sample(name, dist.Exponential(jnp.exp(_not_tiny(log_weight))), obs=jnp.zeros(()))
+    rate = jnp.exp(_not_tiny(log_weight))
+    numpyro.sample(name, dist.Exponential(rate, validate_args=False), obs=jnp.zeros(()))
 
 
 def _require_enumerable(panel: Panel, n_values: int) -> None:

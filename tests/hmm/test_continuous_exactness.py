@@ -175,9 +175,9 @@ def test_the_enumerated_program_has_the_same_density(x64):
         {"initial": np.array([0.6, 0.3, 0.1]), "rate": generator(RATES)},
     )
     enumerated = funsor.enum(model.enumerated_program, -2)
-    assert float(funsor.log_density(enumerated, (data,), {}, values)[0]) == pytest.approx(
-        float(log_density(model.program, (data,), {}, values)[0]), rel=1e-10
-    )
+    found = jax.jit(lambda values: funsor.log_density(enumerated, (data,), {}, values)[0])(values)
+    wanted = jax.jit(lambda values: log_density(model.program, (data,), {}, values)[0])(values)
+    np.testing.assert_allclose(found, wanted, rtol=1e-10)
 
 
 @pytest.mark.slow

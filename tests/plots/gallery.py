@@ -1,9 +1,12 @@
 """Every plot, for models of any number of labels whose names are long and awkward."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 import ppl_models as ppl
+from tests.hmm.multistate import visits
 
 AWKWARD = "$a_b <script> cost in $"
 
@@ -41,12 +44,32 @@ def hmm(count, method="em", **options):
         "sequences": fit.plot_sequences,
         "trellis": fit.plot_trellis,
         "transitions": fit.plot_transitions,
+        "occupancy": fit.plot_occupancy,
         "effects": fit.plot_effects,
         "factor effects": lambda **ax: fit.plot_effects("site", **ax),
         "long run": lambda **ax: fit.plot_effects("dose", "stationary", **ax),
         "emissions": fit.plot_emissions,
         "symbol emissions": lambda **ax: fit.plot_emissions(column=answer, **ax),
         "residuals": fit.plot_residuals,
+    }
+
+
+def multistate(count):
+    rng, states = np.random.default_rng(0), long_names("state", count)
+    rates = rng.uniform(0.1, 0.6, (count, count)) / count * (np.arange(count) < count - 1)[:, None]
+    keys = {"known": "seen", "exact": states[-1], "sequence": "id", "time": "years"}
+    model = ppl.HMM(
+        states, {}, **keys, fixed={"initial": np.eye(count)[0], "rate": np.where(rates, np.nan, 0)}
+    )
+    frame = model.with_params(rate=rates).simulate(visits(150, 8))
+    fit = replace(model, transition={(states[0], states[1]): "arm"}).fit(frame, n_starts=1)
+    return {
+        "observed states": fit.plot_states,
+        "timelines": fit.plot_sequences,
+        "rates": fit.plot_transitions,
+        "rate effects": fit.plot_effects,
+        "five years on": lambda **ax: fit.plot_effects(time=5, **ax),
+        "occupancy": fit.plot_occupancy,
     }
 
 
@@ -120,4 +143,4 @@ def topics(count, method="em"):
     }
 
 
-FAMILIES = [hmm, mixture, classes, deep, topics]
+FAMILIES = [hmm, multistate, mixture, classes, deep, topics]
