@@ -10,7 +10,6 @@ from ppl_models.inference.engines import random_state
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.responses import Labelled
 from ppl_models.topics.model import LDA, SupervisedLDA
-from ppl_models.topics.simulation import draw_documents
 
 
 def simulate_corpus(
@@ -59,7 +58,7 @@ def simulate_corpus(
         coef = pd.DataFrame(rng.normal(size=(n_topics, n_responses)), columns=names)
         known |= {"coef": coef, "sigma": noise}
     truth = (SupervisedLDA if names else LDA)(n_topics).with_params(**known)
-    drawn = draw_documents(truth.values, rng.poisson(length, n_documents), rng)
+    drawn = truth.bound.draw(truth.values, rng.poisson(length, n_documents), rng)
     corpus, states = Corpus(drawn.counts, words), pd.Series(drawn.zbar.argmax(1), name="topic")
     y = pd.DataFrame(np.where(rng.random(drawn.y.shape) < missing, np.nan, drawn.y), columns=names)
     return Simulated(Labelled(corpus, y) if names else corpus, truth, states)

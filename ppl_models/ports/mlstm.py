@@ -37,7 +37,7 @@ class MLSTMResult:
         The objective of collapsed EM in the last sweep and in each, as in ``fit.history``. It may
         fall, and is not comparable with R's number.
     label_loglik, label_loglik_trace
-        The expected log-likelihood of the observed responses.
+        The log-probability of the observed responses, each with its document held out.
     n_iter, D, V, K, J, NZ
         The numbers of sweeps, documents, words, topics, responses and distinct (d, v) pairs.
     """
@@ -107,7 +107,8 @@ def run_mlstm_vi(
         Whether the noise variances are learnt, and where they start: by default, at the residual
         variance of a regression on the starting proportions.
     exact_second_moment : bool
-        Whether the regression uses E[zbar zbar'] or only E[zbar] E[zbar]'.
+        Whether the regression weighs documents by the variance of their zbar, or all alike. Either
+        way zbar is what a document's words alone say, so that noise is not explained.
     show_progress, verbose
         A progress bar where somebody is watching, and a printed line per sweep.
     tau, chunk
@@ -134,7 +135,9 @@ def run_mlstm_vi(
     if K is None:
         raise DataError("Give K, or starting topics as phi.")
     data = Corpus.from_triplets(count, n_words=None if phi is None else len(phi)), Y
-    model = SupervisedLDA(K, alpha, beta, mu=mu, upsilon=upsilon, Omega=Omega, standardize=False)
+    model = SupervisedLDA(
+        K, alpha, beta, family="normal", mu=mu, upsilon=upsilon, Omega=Omega, standardize=False
+    )
     problem, rng = model.bind(data), random_state(seed)
     if sigma2_init is not None:
         if not (np.asarray(sigma2_init, float) > 0).all():
@@ -192,9 +195,10 @@ def _run(
 def _result(climb: CollapsedClimb, fit: SupervisedFit, label_trace: list[float]) -> MLSTMResult:
     order, corpus, values = climb.order(), fit.bound.corpus, fit.values
     nd, nw = climb.document_counts(), climb.best.word_counts.T[order].astype(float)
-    scatter = climb.best.state.regression.scatter
-    assert scatter is not None
-    scale = scatter[np.ix_(order, order)]
+    regression = climb.best.state.regression
+    assert regression is not None
+    assert regression.scatter is not None
+    scale = regression.scatter[np.ix_(order, order)]
     n_topics, n_responses = values["coef"].shape
     freedom = fit.model.pooling[1] + n_responses
     return MLSTMResult(

@@ -8,31 +8,38 @@ from typing import Any, Self
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+import scipy.sparse
+from jaxtyping import Float
 
-from ppl_models.core.errors import DataError
+from ppl_models.core.errors import DataError, listed
 from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
 from ppl_models.core.parameters.priors import ShiftedGamma
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.mapping import one_draw, over_draws
 from ppl_models.inference.ordering import by_entries, parameter_of
+from ppl_models.regression.terms import parse
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.densities import log_priors_at
 from ppl_models.tables import containers
 from ppl_models.topics import programs
 from ppl_models.topics.corpus import Corpus
+from ppl_models.topics.corpus.matching import with_covariates
 from ppl_models.topics.corpus.reading import in_vocabulary, unpack
-from ppl_models.topics.corpus.responses import Responses, read_responses
+from ppl_models.topics.corpus.responses import Responses, match_responses
 from ppl_models.topics.corpus.texts import are_texts
 from ppl_models.topics.corpus.totals import CorpusTotals, corpus_of
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.kernel.tiles import Tiler
 from ppl_models.topics.parameters import PooledCoefficients, SmoothedTopics, TopicOrder
+from ppl_models.topics.prevalence import COEF, Prevalence, concentrations
+from ppl_models.topics.responses import AUXILIARY, Groups
+from ppl_models.topics.simulation import SimulatedDocuments, draw_documents
 from ppl_models.topics.specification import SupervisedSpecification, TopicSpecification
 
 MAX_TOPIC_ENTRIES = 100_000_000
 # Where alpha and beta start, and what they are when known parameters leave them out.
-_STARTING = {"alpha": 0.5, "beta": 0.1}
+_STARTING = {"alpha": 0.5, "beta": 0.1, "level_width": 1.0}
 _ASSUMED = {"alpha": 0.1, "beta": 0.01}
 # The most topics x (nonzeros + words) that is worth a pair of starts.
 _START_BUDGET = 2.5e6
@@ -48,8 +55,8 @@ def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
 class BoundTopics(BoundModel):
     """A topic model with its vocabulary, and any documents.
 
-    ``source`` is the corpus and ``table`` its responses. ``known`` marks the ``words`` seen in
-    training, and ``responses`` summarises the training responses.
+    ``source`` is the corpus and ``table`` its responses, as numbers. ``known`` marks the ``words``
+    seen in training. ``responses`` and ``prevalence`` say how responses and covariates are read.
     """
 
     model: TopicSpecification[Any]
@@ -58,6 +65,7 @@ class BoundTopics(BoundModel):
     responses: Responses | None
     source: Corpus | CorpusTotals | None
     table: pd.DataFrame | None
+    prevalence: Prevalence | None = None
 
     label_noun = "topic"
     program = staticmethod(programs.program)
@@ -70,18 +78,31 @@ class BoundTopics(BoundModel):
         corpus: Corpus | CorpusTotals | None,
         y: Any,
         given: Mapping[str, Any],
+        covariates: Any = None,
     ) -> Self:
         """Bind ``model`` to training data, or else to the words and responses in ``given``."""
         tables, table, responses = {**model.fixed, **given}, None, None
         if isinstance(corpus, Corpus) and "topics" not in tables:
             corpus = corpus.with_equal_words_merged()
+        family = model.family if isinstance(model, SupervisedSpecification) else None
         if y is not None and corpus is not None:
             model.require_responses()
-            corpus, table = read_responses(corpus, y)
-            responses = Responses.learn(table[corpus.lengths > 0])
+            corpus, frame = match_responses(corpus, y)
+            has_sigma = "sigma" in tables or (
+                isinstance(model.priors, Mapping) and "sigma" in model.priors
+            )
+            used = corpus.lengths > 0
+            responses, table = Responses.learn(frame, used, family, has_sigma=has_sigma)
         elif "coef" in tables:
-            names = _columns("coef", tables["coef"])
-            responses = Responses(tuple(names), *np.outer([0.0, 1.0, 0.0], np.ones(len(names))))
+            n_widths = np.size(tables.get("level_width", ()))
+            responses = Responses.without_data(_columns("coef", tables["coef"]), family, n_widths)
+        prevalence = None
+        if corpus is not None:
+            corpus = _with_covariates(model, corpus, covariates)
+        if model.prevalence is not None:
+            if corpus is not None and corpus.covariates is None:
+                raise _no_covariates(model)
+            prevalence = Prevalence.learn(model.prevalence, corpus.covariates if corpus else None)
         words = _columns("topics", tables.get("topics")) if corpus is None else corpus.words
         if model.n_topics * len(words) > MAX_TOPIC_ENTRIES:
             raise DataError(
@@ -91,19 +112,22 @@ class BoundTopics(BoundModel):
         known = np.ones(len(words), bool)
         if corpus is not None and "topics" not in tables:
             known = corpus.frequencies > 0
-        return cls(model, words, known, responses, corpus, table)
+        return cls(model, words, known, responses, corpus, table, prevalence)
 
-    def on(self, data: Any) -> Self:
+    def on(self, data: Any, covariates: Any = None) -> Self:
         """Bind the same parameters to other documents, leaving unseen words out with a warning."""
         counts, y = unpack(data)
         corpus = in_vocabulary(self.counted_words(counts), self.words, self.known)
+        corpus, table = _with_covariates(self.model, corpus, covariates), None
         if y is not None:
             self.model.require_responses()
-            names = self.responses.names if self.responses else None
-            return self._with(*read_responses(corpus, y, names))
-        return self._with(corpus, None)
+            assert self.responses is not None
+            corpus, frame = match_responses(corpus, y, self.responses.names)
+            table = self.responses.read(frame)
+        return self.with_documents(corpus, table)
 
-    def _with(self, corpus: Corpus | CorpusTotals, table: pd.DataFrame | None) -> Self:
+    def with_documents(self, corpus: Corpus | CorpusTotals, table: pd.DataFrame | None) -> Self:
+        """The same parameters, with documents and responses that have already been read."""
         other = replace(self, source=corpus, table=table)
         other.layout, other.parameters = self.layout, self.parameters
         return other
@@ -122,7 +146,9 @@ class BoundTopics(BoundModel):
     def on_partition(self, frame: pd.DataFrame, **inputs: Any) -> Self:
         corpus, y = self.from_partition(frame), inputs.get("y")
         table = None if y is None else y.loc[corpus.documents]
-        return self._with(corpus, table)
+        if (covariates := inputs.get("covariates")) is not None:
+            corpus = replace(corpus, covariates=covariates.loc[corpus.documents])
+        return self.with_documents(corpus, table)
 
     def without_data(self) -> Self:
         return replace(self, source=None, table=None)
@@ -133,7 +159,7 @@ class BoundTopics(BoundModel):
 
     def worker_parts(self) -> list[tuple[np.ndarray, ...]]:
         counts = self.corpus.counts
-        return [(counts.data, counts.indices, counts.indptr, self.y, self.observed)]
+        return [(counts.data, counts.indices, counts.indptr, *self.tables)]
 
     @property
     def identity(self) -> str:
@@ -142,17 +168,16 @@ class BoundTopics(BoundModel):
     def subset(self, rows: np.ndarray) -> Self:
         table = None if self.table is None else self.table.iloc[rows]
         assert isinstance(self.source, Corpus)
-        return self._with(self.source[rows], table)
+        return self.with_documents(self.source[rows], table)
 
     def fixing(self, values: Values, names: Sequence[str]) -> Self:
-        """The same problem with some positive parameters fixed at ``values``."""
+        """The same problem with some parameters wholly fixed at ``values``."""
         other = replace(self)
         other.layout = self.layout
-        other.parameters = {
-            name: Elementwise.build(name, "flat", values[name], None, domain=_POSITIVE)
-            if name in names
-            else p
+        other.parameters = self.parameters | {
+            name: replace(p, fixed=values[name], movable=p.movable & False, index=p.index[:0])
             for name, p in self.parameters.items()
+            if name in names
         }
         return other
 
@@ -175,18 +200,63 @@ class BoundTopics(BoundModel):
         return ~np.isnan(self.y) & (self.corpus.lengths > 0)[:, None]
 
     @cached_property
+    def terms(self) -> Float[np.ndarray, "document term"]:
+        """The standardised design matrix of prevalence, without columns if there are no covariates."""
+        if self.prevalence is None or self.corpus.covariates is None:
+            return np.zeros((len(self.corpus), 0))
+        return self.prevalence.design.matrix(self.corpus.covariates)
+
+    @cached_property
+    def tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What kernels read beside the counts: y with zeros where missing, observed, and terms."""
+        return np.where(self.observed, self.y, 0), self.observed * 1.0, self.terms
+
+    @property
+    def groups(self) -> Groups:
+        return self.responses.groups if self.responses else ()
+
+    def typical_alpha(self, values: Values) -> Float[np.ndarray, " topic"]:
+        """Alpha, or with covariates its mean over the training documents."""
+        if self.prevalence is None:
+            return values["alpha"]
+        if not len(self.prevalence.typical):
+            raise _no_covariates(self.model)
+        return concentrations(values, self.parameters, self.prevalence.typical).mean(0)
+
+    def concentrations(self, values: Values) -> Float[np.ndarray, "#document topic"]:
+        """Each document's alpha, or one row for all documents that come without covariates."""
+        if self.source is None or not self.terms.shape[1]:
+            return self.typical_alpha(values)[None]
+        return concentrations(values, self.parameters, self.terms)
+
+    @cached_property
     def layout(self) -> Layout:
+        model, responses = self.model, self.responses
         shapes = {"topics": ("topic", "word"), "alpha": ("topic",), "beta": ()}
-        shapes |= {"coef": ("topic", "response"), "sigma": ("response",)}
         coords: dict[str, tuple[Hashable, ...]] = {
-            "topic": tuple(range(self.model.n_topics)),
+            "topic": tuple(range(model.n_topics)),
             "word": tuple(self.words.tolist()),
         }
-        if self.responses:
-            coords["response"] = self.responses.names
-        elif self.model.supervised:
+        if model.predictor and self.prevalence:
+            shapes |= model.predictor.parameter_dims()
+            coords |= model.predictor.coords(self.prevalence.design, ())
+        if responses:
+            shapes["coef"], coords["response"] = ("topic", "response"), responses.columns
+            for name, dim in (("sigma", "normal_response"), ("level_width", "level")):
+                if entries := responses.entries(name):
+                    dim = "response" if entries == responses.columns else dim
+                    shapes[name], coords[dim] = (dim,), entries
+        elif model.supervised:
             raise DataError("A supervised model needs responses: pass y=, or known coef and sigma.")
-        return Layout({name: shapes[name] for name in self.model.parameter_names}, coords)
+        given = {*model.fixed, *(model.priors if isinstance(model.priors, Mapping) else ())}
+        if lacking := given & set(AUXILIARY.values()) - shapes.keys():
+            raise DataError(
+                f"None of these responses has {listed(sorted(lacking))}. Choose their families "
+                "with family=, or take it out of priors= and fixed=."
+            )
+        return Layout(
+            {name: shapes[name] for name in model.parameter_names if name in shapes}, coords
+        )
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -204,9 +274,12 @@ class BoundTopics(BoundModel):
                 name, choices.prior(name), choices.fixed_entries(name), weak, **options
             )
 
-        for name in ("alpha", "beta")[: 1 + smoothed]:
-            weak = dist.Exponential(1.0, validate_args=False)
-            parameters[name] = build(name, weak, domain=_POSITIVE)
+        if self.model.predictor and self.prevalence:
+            parameters |= self.prevalence.parameters(self.model.predictor, choices)
+        for name in ("alpha", "beta"):
+            if name in self.layout.dims:
+                weak = dist.Exponential(1.0, validate_args=False)
+                parameters[name] = build(name, weak, domain=_POSITIVE)
         if self.responses and isinstance(self.model, SupervisedSpecification):
             mean, sd = self.responses.mean, self.responses.sd
             origin, unit = (mean, sd) if self.model.standardize else (0.0, 1.0)
@@ -215,11 +288,18 @@ class BoundTopics(BoundModel):
             parameters["coef"] = (
                 PooledCoefficients.of(coef, *self.model.pooling) if pooled else coef
             )
+        if self.responses and "sigma" in self.layout.dims:
             # Topics can match a few repeated values exactly, a spike of the likelihood.
+            sd = self.responses.normal_sd
             floor = np.maximum(1e-3 * sd, _ROUNDING * self.responses.step)
+            if choices.prior("sigma") == "weak":
+                floor = np.maximum(floor, self.responses.least_sd)
             parameters["sigma"] = build(
                 "sigma", ShiftedGamma(floor, sd), spread=sd, domain=_POSITIVE, floor=floor
             )
+        if "level_width" in self.layout.dims:
+            weak = dist.Gamma(2.0, 1.0, validate_args=False)
+            parameters["level_width"] = build("level_width", weak, domain=_POSITIVE)
         return parameters
 
     def n_determined(self, coverage: Values | None) -> int:
@@ -237,8 +317,7 @@ class BoundTopics(BoundModel):
             tokens = programs.Tokens(*np.repeat(counts.tocoo().coords, counts.data, 1))
         tiler = Tiler(counts, n_topics, np.float64)
         tiles = tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], counts.shape[0]))
-        y = np.where(self.observed, self.y, 0)
-        return programs.TopicData(self.parameters, tiles, y, self.observed * 1.0, tokens)
+        return programs.TopicData(self.parameters, tiles, *self.tables, self.groups, tokens)
 
     @cached_property
     def labels(self) -> TopicOrder:
@@ -249,26 +328,31 @@ class BoundTopics(BoundModel):
 
         return TopicOrder.along(("topic",), self.layout, self.parameters, self.model.priors, keys)
 
-    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
-        """Draw topics that are nearly the corpus's word frequencies, for the data to separate.
+    @property
+    def default_starts(self) -> int:
+        """A small corpus gets up to eight starts, and a large one gets one."""
+        cost = self.model.n_topics * (self.corpus.nnz + len(self.words))
+        return max(1, 2 * int(min(4, _START_BUDGET // cost)))
 
-        By default a small corpus gets up to eight starts, and a large one gets one.
-        """
-        if count is None:
-            cost = self.model.n_topics * (self.corpus.nnz + len(self.words))
-            count = max(1, 2 * int(min(4, _START_BUDGET // cost)))
+    def starts(self, rng: np.random.Generator, count: int | None) -> list[Values]:
+        """Draw topics that are nearly the corpus's word frequencies, for the data to separate."""
         topics, values = self.parameters["topics"], dict[str, Any](_STARTING)
         if self.responses:
-            values |= {"coef": self.responses.mean, "sigma": self.responses.sd}
+            values |= {"coef": self.responses.mean, "sigma": self.responses.normal_sd}
+        if self.model.predictor and self.prevalence:
+            log_alpha = np.full(self.model.n_topics, np.log(_STARTING["alpha"]))
+            values[COEF] = self.model.predictor.constant(self.prevalence.design, log_alpha)
         values = {
             name: p.nearest(np.full(p.shape, values[name]))
+            if name in values
+            else p.constrain(np.zeros(p.size))
             for name, p in self.parameters.items()
             if name != "topics"
         }
         frequencies = self.corpus.frequencies + _STARTING["beta"] * self.model.n_topics
         return [
             values | {"topics": topics.normalise(frequencies * rng.uniform(0.6, 1.4, topics.shape))}
-            for _ in range(count)
+            for _ in range(self.default_starts if count is None else count)
         ]
 
     @staticmethod
@@ -293,11 +377,25 @@ class BoundTopics(BoundModel):
         counts = self.corpus.counts
         return digest(counts.indptr, counts.indices, counts.data, self.y)
 
+    def draw(
+        self, values: Values, lengths: np.ndarray, rng: np.random.Generator
+    ) -> SimulatedDocuments:
+        """New documents of these lengths, one for each of this corpus's if it has covariates."""
+        return draw_documents(values, self.concentrations(values), self.groups, lengths, rng)
+
     def ask(
-        self, query: queries.Query, draws: Values, *, responses: bool = False
+        self,
+        query: queries.Query,
+        draws: Values,
+        *,
+        responses: bool = False,
+        counts: scipy.sparse.csr_array | None = None,
     ) -> Iterator[np.ndarray]:
+        """``query`` of the documents, or of other ``counts`` in their place, under each draw."""
         y = np.where(self.observed, self.y, np.nan) if responses and self.observed.any() else None
-        return queries.ask(query, draws, self.corpus.counts, y)
+        counts = self.corpus.counts if counts is None else counts
+        groups = () if y is None else self.groups
+        return queries.ask(query, draws, counts, self.concentrations, y, groups)
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         return np.array([s[:, 0].sum() for s in self.ask(queries.evidence, draws, responses=True)])
@@ -310,6 +408,27 @@ class BoundTopics(BoundModel):
 
     def entropy(self, values: Values) -> float:
         return float(next(self.ask(queries.evidence, one_draw(values), responses=True))[:, 1].sum())
+
+
+def _no_covariates(model: TopicSpecification[Any]) -> DataError:
+    return DataError(
+        f"prevalence={model.prevalence!r} needs the documents' covariates: pass covariates=, a "
+        "frame with a row per document."
+    )
+
+
+def _with_covariates(model: TopicSpecification[Any], corpus: Any, covariates: Any) -> Any:
+    """The corpus with the covariates that the model reads, and no others."""
+    if model.prevalence is None:
+        if covariates is not None:
+            raise DataError(
+                "This model reads no covariates. Name them in a formula, as in "
+                f"{type(model).__name__}({model.n_topics}, prevalence='party + s(year)')."
+            )
+        return corpus if corpus.covariates is None else replace(corpus, covariates=None)
+    if not (names := parse(model.prevalence).columns):
+        return replace(corpus, covariates=pd.DataFrame(index=corpus.documents))
+    return with_covariates(corpus, covariates, names)
 
 
 def _columns(name: str, table: Any) -> pd.Index:

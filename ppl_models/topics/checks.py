@@ -12,7 +12,6 @@ from ppl_models.execution.mapping import each_draw
 from ppl_models.results.checks import Checks, Variable, row_labels
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.kernel import queries
-from ppl_models.topics.simulation import draw_documents
 
 _NAME = "distinct_words"
 
@@ -47,12 +46,12 @@ class DocumentChecks(Checks[BoundTopics]):
 
     @cached_property
     def rows(self) -> dict[str, Variable]:
-        corpus, coords = self.bound.corpus, self.bound.layout.coords
+        corpus, responses = self.bound.corpus, self.bound.responses
         documents = {"document": row_labels(corpus.documents)}
         axes = {
             _NAME: documents,
             "document_frequency": {"word": row_labels(corpus.words)},
-            "y": documents | {"response": np.array(coords.get("response", ()))},
+            "y": documents | {"response": np.array(responses.names if responses else ())},
         }
         described = self._describe(corpus.counts, self.bound.y)
         return {name: Variable(axes[name], values) for name, values in described.items()}
@@ -69,7 +68,7 @@ class DocumentChecks(Checks[BoundTopics]):
     def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
         replicates = []
         for values, seed in zip(each_draw(_with_topics(draws)), seeds, strict=True):
-            drawn = draw_documents(values, self.bound.corpus.lengths, np.random.default_rng(seed))
+            drawn = self.bound.draw(values, self.bound.corpus.lengths, np.random.default_rng(seed))
             replicates.append(self._describe(drawn.counts, drawn.y))
         return {name: np.stack([one[name] for one in replicates]) for name in self.rows}
 

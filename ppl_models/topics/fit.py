@@ -17,6 +17,7 @@ class TopicFit(TopicQueries):
 
     plot_top_words = plots.plot_top_words
     plot_prevalence = plots.plot_prevalence
+    plot_effects = plots.plot_effects
 
 
 @storable("supervised_topic_fit")

@@ -35,7 +35,7 @@ from ppl_models.topics import programs
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed import em
 from ppl_models.topics.collapsed.climb import CollapsedClimb
-from ppl_models.topics.parameters import DISTINCT
+from ppl_models.topics.parameters import DISTINCT, with_log_prior
 
 MAX_MAP_COORDINATES = 5_000_000
 MAX_DRAWN_NUMBERS = 200_000_000
@@ -45,8 +45,6 @@ _LARGE = 4000
 _FIXED_RUN: dict[str, Any] = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
 _INSTEAD = "Use method='em' or 'svi'."
 _ROWS = ("topics", "proportions")
-# The joint density counts every token, so the EM that finds its modes does too.
-_race_starts = functools.partial(em.race_starts, leave_one_out=False)
 
 
 class JointData(NamedTuple):
@@ -83,11 +81,8 @@ class JointDensity(Density):
 
     def terms(self, z: Array, data: JointData, jacobian: Numbers) -> tuple[Array, Array]:
         parts, parameters = self.split(z), data.prepared.parameters
-        values, density = {name: p.fixed for name, p in parameters.items()}, jnp.zeros(())
-        for name in (name for name in parts if name not in _ROWS):
-            p = parameters[name]
-            values[name] = p.constrain(parts[name])
-            density += p.log_prior(values[name]) + jacobian * p.log_jacobian(p.embed(parts[name]))
+        others = {name: part for name, part in parts.items() if name not in _ROWS}
+        values, density = with_log_prior(parameters, others, jacobian)
         if "topics" in parts:
             p = programs.conditional_priors(parameters, values)["topics"]
             concentration = 0.0 if p.is_flat else p.concentration
@@ -96,9 +91,9 @@ class JointDensity(Density):
             )
             values["topics"] = jnp.where(p.varies, p.remainder * shares, p.fixed)
             density += prior + p.constant
-        alpha, x = values["alpha"], parts["proportions"]
+        alpha, x = programs.alpha_of(values, data.prepared), parts["proportions"]
         proportions, prior = _rows(x, np.ones(1, bool), alpha, data.totals["proportions"], jacobian)
-        density += prior + len(x) * (gammaln(alpha.sum()) - gammaln(alpha).sum())
+        density += prior + len(x) * (gammaln(alpha.sum(-1)) - gammaln(alpha).sum(-1)).mean()
         words, responses = programs.log_likelihoods(values, proportions, data.prepared)
         log_likelihood = words.sum() + responses.sum()
         return density + log_likelihood, log_likelihood
@@ -128,14 +123,16 @@ def joint_target(problem: BoundTopics, point: Values) -> Target:
     smoothing = 0 if topics.is_flat else topics.concentration * point.get("beta", 1)
     totals = {
         "topics": lengths @ proportions + (topics.varies * smoothing).sum(1) + 2,
-        "proportions": lengths + point["alpha"].sum() + 2,
+        "proportions": lengths + problem.concentrations(point).sum(1) + 2,
     }
     density = JointDensity(programs.program, _sites(problem))
-    sds = {"alpha": len(lengths) ** -0.5, "beta": np.prod(topics.shape) ** -0.5}
+    sds = dict.fromkeys(parameters, 2 * len(lengths) ** -0.5)
+    sds["beta"] = np.prod(topics.shape) ** -0.5
     if problem.responses:
-        information = (proportions**2).T @ problem.observed / point["sigma"] ** 2
-        sds["coef"] = (1 + information * parameters["coef"].unit ** 2) ** -0.5
-        sds["sigma"] = (1 + 2 * problem.observed.sum(0)) ** -0.5
+        labelled = problem.observed.any(1)
+        noise = problem.responses.sd / parameters["coef"].unit
+        sds["coef"] = (1 + ((proportions**2).T @ labelled)[:, None] / noise**2) ** -0.5
+        sds["sigma"] = sds["level_width"] = (1 + labelled.sum()) ** -0.5
 
     def constrain(z: np.ndarray) -> Values:
         parts = density.split(z)
@@ -182,15 +179,17 @@ def fit_map(
     init: Any = None,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
-    """L-BFGS from EM's estimate. Alpha and beta stay there: their joint mode is degenerate."""
+    """L-BFGS from EM's estimate. The other parameters stay there: their joint mode overfits."""
     check_limits(max_iter, tol)
     size = _n_coordinates(problem)
     require_room("For MAP, topics x (documents + words)", size, MAX_MAP_COORDINATES, _INSTEAD)
-    (best, *_), climbs = _race_starts(
+    _, climbs, _, best = em.race_starts(
         problem, rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
     )
     point = _point_of(best)
-    target = joint_target(problem.fixing(point, ("alpha", "beta")), point)
+    target = joint_target(
+        problem.fixing(point, [name for name in point if name not in _ROWS]), point
+    )
     z = target.unconstrain(point)
     gain = tol * max(1, abs(target.evaluate(z, jacobian=False).value))
     with progress_bar(progress, "MAP") as bar:
@@ -215,14 +214,14 @@ class _JointProblem(Problem):
     modes: Modes | None
 
 
-def _rivals(problem: BoundTopics, found: list[CollapsedClimb]) -> list[Values]:
+def _rivals(problem: BoundTopics, race: em.Race) -> list[Values]:
     """The distinct modes that might hold comparable mass, with their topics matched to the best's.
 
     A mode's height says little of its mass in many dimensions, so the margin grows with them.
     """
-    margin, points = 5 * _n_coordinates(problem) ** 0.5, [_point_of(found[0])]
-    labels, scores = problem.labels, em.comparable_objectives(found)
-    for point in map(_point_of, found[1 : (scores > scores[0] - margin).sum()]):
+    margin, points = 5 * _n_coordinates(problem) ** 0.5, [_point_of(race.best)]
+    labels, scores = problem.labels, race.scores
+    for point in map(_point_of, race.finalists[1 : (scores > scores[0] - margin).sum()]):
         if all(labels.distance(point, other) > DISTINCT for other in points):
             order = labels.matching(point, points[0])
             proportions = point["proportions"][:, order]
@@ -246,13 +245,13 @@ def fit_nuts(
     )
     search = {name: options.pop(name, None) for name in ("n_starts", "init")}
     checkpoint = options.get("checkpoint", NOWHERE)
-    found, climbs = _race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
-    points = _rivals(problem, found)
+    race = em.race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
+    points = _rivals(problem, race)
     target = joint_target(problem, points[0])
     assert target.scales is not None
     centers = [target.unconstrain(point) for point in points]
     gaussians = (Gaussian(z, target.scales(z), np.zeros((0, size))) for z in centers)
-    modes = Modes([GaussianMode(gaussian, 0.0) for gaussian in gaussians], points[0], climbs)
+    modes = Modes([GaussianMode(gaussian, 0.0) for gaussian in gaussians], points[0], race.climbs)
     joint = _JointProblem(target, problem.labels, problem.parameters, modes)
     given = {name: value for name, value in options.items() if value is not None}
     outcome = nuts.fit_nuts(joint, rng, progress, **(_FIXED_RUN if size > _LARGE else {}) | given)

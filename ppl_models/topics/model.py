@@ -8,7 +8,6 @@ from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.results.partitioned import bound_of
 from ppl_models.topics import programs
-from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import as_corpus, unpack
 from ppl_models.topics.fit import SupervisedFit, TopicFit
 from ppl_models.topics.problem import TopicProblem
@@ -20,13 +19,50 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
 
     program = staticmethod(programs.program)
     enumerated_program = staticmethod(programs.enumerated_program)
-    inputs = ("y",)
+    inputs = ("y", "covariates")
     dask_methods = ("em",)
 
     def bind(
-        self, data: Any, known: Mapping[str, Any] | None = None, y: Any = None
+        self,
+        data: Any,
+        known: Mapping[str, Any] | None = None,
+        y: Any = None,
+        covariates: Any = None,
     ) -> TopicProblem:
-        return TopicProblem.learn(self, *_paired(data, y), known or {})
+        counts, y = unpack(data, y)
+        corpus = None if counts is None else as_corpus(counts)
+        return TopicProblem.learn(self, corpus, y, known or {}, covariates)
+
+    def _joined(self, data: Any, y: Any, covariates: Any) -> Any:
+        """The data as one argument, whose corpus holds the covariates."""
+        counts, y = unpack(data, y)
+        if counts is None:
+            return None
+        corpus = as_corpus(counts)
+        return corpus if covariates is None else self.bind(corpus, None, y, covariates).corpus, y
+
+    def prepare(self, data: Any, y: Any = None, covariates: Any = None) -> programs.TopicData:
+        """The one argument of `program` and `enumerated_program`."""
+        return self.bind(data, None, y, covariates).prepared
+
+    def prior_predictive(
+        self, data: Any, y: Any = None, covariates: Any = None, **options: Any
+    ) -> Any:
+        """A DataTree of prior draws, data simulated from each, and the observed data."""
+        return super().prior_predictive(self._joined(data, y, covariates), **options)
+
+    def with_params(self, data: Any = None, /, **values: Any) -> Result:
+        """A fit with known parameters, for scoring, prediction and simulation.
+
+        ``data``, with its ``y=`` and ``covariates=``, is needed only where the model must learn
+        from it the levels of responses or factors. It then also serves as the training data.
+        """
+        inputs = values.pop("y", None), values.pop("covariates", None)
+        if data is None and inputs[1] is not None:
+            raise DataError(
+                "covariates describe documents. Pass those too: with_params(corpus, ...)."
+            )
+        return super().with_params(self._joined(data, *inputs), **values)
 
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> Any:
         raise DataError("Topic models take no by=. Fit each group's corpus[rows] in turn.")
@@ -57,6 +93,9 @@ class LDA(TopicModel[TopicFit]):
         The concentration of each document's proportions. By default one is learnt per topic.
     beta : float, optional
         The concentration of each topic's words. By default it is learnt.
+    prevalence : str, optional
+        A formula such as ``"party + s(year)"`` for the log of each document's alpha, in columns of
+        ``fit(..., covariates=frame)``. Its coefficients are ``prevalence_coef``.
     order_by : optional
         A parameter such as ``"alpha"``, or one entry such as ``("topics", "tax")``, that puts the
         topics in ascending order. By default the largest topic is first.
@@ -81,7 +120,7 @@ class LDA(TopicModel[TopicFit]):
 @storable("supervised_lda")
 @dataclass(frozen=True, eq=False, repr=False)
 class SupervisedLDA(SupervisedSpecification[SupervisedFit], TopicModel[SupervisedFit]):
-    """LDA with real responses, each a linear function of a document's topics plus noise.
+    """LDA with responses, each a generalised linear model in a document's topics.
 
     Fit it with ``fit(counts, y=...)``, where ``y`` has a row per document, a column per response,
     and NaN where one is missing. The responses' coefficients share a learnt covariance, so that
@@ -89,8 +128,12 @@ class SupervisedLDA(SupervisedSpecification[SupervisedFit], TopicModel[Supervise
 
     Parameters
     ----------
-    n_topics, alpha, beta, order_by, priors, fixed
+    n_topics, alpha, beta, prevalence, order_by, priors, fixed
         As for `LDA`. A Normal prior for ``"coef"``, in the responses' units, ends the sharing.
+    family : str, list or dict, optional
+        ``"normal"``, ``"bernoulli"``, ``"categorical"``, ``"ordered_logistic"`` or ``"poisson"``:
+        for all responses, for each, or for some by name. By default a response with two values is
+        Bernoulli, an ordered Categorical is ordered, labels are categorical, and numbers normal.
     mu : float or one per topic, optional
         The prior mean of each response's coefficients; by default 0.
     upsilon, Omega : optional
@@ -110,16 +153,3 @@ class SupervisedLDA(SupervisedSpecification[SupervisedFit], TopicModel[Supervise
     """
 
     fit_class = SupervisedFit
-
-    def prepare(self, data: Any, y: Any = None) -> programs.TopicData:
-        """The one argument of `program` and `enumerated_program`."""
-        return super().prepare(_paired(data, y))
-
-    def prior_predictive(self, data: Any, y: Any = None, **options: Any) -> Any:
-        """A DataTree of prior draws, data simulated from each, and the observed data."""
-        return super().prior_predictive(_paired(data, y), **options)
-
-
-def _paired(data: Any, y: Any) -> tuple[Corpus | None, Any]:
-    counts, y = unpack(data, y)
-    return None if counts is None else as_corpus(counts), y

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import jax
@@ -13,11 +14,12 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import namespace
 from ppl_models.core.codec import arguments
-from ppl_models.core.parameters import Elementwise, Simplex, Values
+from ppl_models.core.parameters import Elementwise, Parameter, Simplex, Values, log_prior
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.priors import describe
 from ppl_models.core.parameters.sites import MatrixT
 from ppl_models.inference.alignment import Permutations
+from ppl_models.regression.slopes import Slopes
 
 # Topics this far apart, by Hellinger's distance, belong to different modes.
 DISTINCT = 0.2
@@ -106,6 +108,21 @@ class PooledCoefficients(Elementwise):
         return f"{describe('Normal', mu=self.mu)} with a shared covariance ~ {wishart}"
 
 
+def with_log_prior(
+    parameters: Mapping[str, Parameter], coordinates: Mapping[str, Numbers], jacobian: Numbers
+) -> tuple[Values, Numbers]:
+    """The values at these coordinates, any others being fixed; and the log prior there.
+
+    A flat prior is flat in the coordinates, whatever the ``jacobian``.
+    """
+    values = {name: p.fixed for name, p in parameters.items()}
+    moving = {name: parameters[name] for name in coordinates}
+    values |= {name: p.constrain(coordinates[name]) for name, p in moving.items()}
+    proper = (item for item in moving.items() if not item[1].is_flat)
+    volume = sum(p.log_jacobian(p.embed(coordinates[name])) for name, p in proper)
+    return values, log_prior(moving, values) + jacobian * volume
+
+
 class TopicOrder(Permutations):
     """Topics are matched by their words alone, among those that the priors treat alike."""
 
@@ -117,7 +134,7 @@ class TopicOrder(Permutations):
         traits: list[np.ndarray] = []
         for name in self.axes:
             p = self.parameters[name]
-            assert isinstance(p, Simplex | Elementwise)
+            assert isinstance(p, Simplex | Elementwise | Slopes)
             traits += [] if p.varies.all() else [p.fixed]
             if isinstance(p, PooledCoefficients):
                 apart = p.omega[~np.eye(self.n_labels, dtype=bool)]
@@ -146,9 +163,18 @@ class TopicOrder(Permutations):
 
     def matching(self, values: Values, pivot: Values) -> Int[np.ndarray, " label"]:
         """The order that makes ``values`` most like ``pivot``."""
-        return self._match(-(np.sqrt(pivot["topics"]) @ np.sqrt(values["topics"]).T)[None])[0]
+        return self.matchings(values["topics"][None], pivot["topics"])[0]
+
+    def matchings(
+        self, draws: Float[np.ndarray, "draw topic word"], pivot: Float[np.ndarray, "topic word"]
+    ) -> Int[np.ndarray, "draw label"]:
+        return self._match(-(np.sqrt(pivot) @ np.sqrt(draws).mT))
+
+    def gaps(self, a: Values, b: Values) -> Float[np.ndarray, " label"]:
+        """The Hellinger distance from each topic of ``b`` to its match in ``a``."""
+        matched = a["topics"][self.matching(a, b)]
+        return np.sqrt(np.maximum(0, 1 - np.sqrt(matched * b["topics"]).sum(1)))
 
     def distance(self, a: Values, b: Values) -> float:
         """The largest Hellinger distance between matched topics."""
-        matched = a["topics"][self.matching(a, b)]
-        return float(np.sqrt(max(0, 1 - np.sqrt(matched * b["topics"]).sum(1).min())))
+        return float(self.gaps(a, b).max())

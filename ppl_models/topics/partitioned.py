@@ -21,7 +21,7 @@ from ppl_models.topics.specification import TopicSpecification
 
 
 def partitions(
-    model: TopicSpecification[Any], data: Any, fitted: TopicProblem | None, y: Any = None
+    model: TopicSpecification[Any], data: Any, fitted: TopicProblem | None, **inputs: Any
 ) -> Partitions:
     frame = as_dask_frame(data, "c")
     names = triplet_names(frame)
@@ -50,16 +50,18 @@ def _merged(kind: str, totals: Sequence[pd.Series], at_least: int = 0) -> pd.Ser
 
 
 def bind(
-    model: TopicSpecification[Any], source: Partitions, y: Any = None
+    model: TopicSpecification[Any], source: Partitions, y: Any = None, covariates: Any = None
 ) -> Partitioned[TopicProblem]:
     frames, _ = kept_frames(source)
     by_document, by_word, nonzeros = zip(*frames.map(_totals), strict=True)
-    y = y.compute() if is_dask(y) else y
-    lengths = _merged("documents", by_document, 0 if y is None else len(containers.read(y)[0]))
+    tables = y, covariates = [each.compute() if is_dask(each) else each for each in (y, covariates)]
+    n_rows = [len(containers.read(each)[0]) for each in tables if each is not None]
+    lengths = _merged("documents", by_document, max(n_rows, default=0))
     frequencies = _merged("words", by_word)
     totals = CorpusTotals(
         frequencies.index, lengths.index, np.array(lengths), np.array(frequencies), sum(nonzeros)
     )
-    template = TopicProblem.learn(model, totals, y, {})
-    read = functools.partial(template.without_data().on_partition, y=template.table)
+    template = TopicProblem.learn(model, totals, y, {}, covariates)
+    inputs = {"y": template.table, "covariates": template.corpus.covariates}
+    read = functools.partial(template.without_data().on_partition, **inputs)
     return Partitioned.of(template, Rows(source, read), frames, template)

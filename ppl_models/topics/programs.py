@@ -1,8 +1,10 @@
 """The topic models as NumPyro programs.
 
-topics_k ~ Dirichlet(beta)          proportions_d ~ Dirichlet(alpha)
+topics_k ~ Dirichlet(beta)          proportions_d ~ Dirichlet(alpha_d)
 z_dn ~ Categorical(proportions_d)   word_dn ~ Categorical(topics[z_dn])
-y_dj ~ Normal(coef_j . zbar_d, sigma_j), where zbar_d is the mean of the indicators of z_dn.
+y_dj ~ family_j(coef_j . zbar_d), where zbar_d is the mean of the indicators of z_dn.
+
+All documents share alpha, unless it is exp(prevalence_coef . terms_d).
 """
 
 from collections.abc import Mapping
@@ -20,8 +22,10 @@ from numpyro import handlers
 from ppl_models.core.arrays import random_key
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Parameter, Values, sample_sites
-from ppl_models.topics.kernel.sums import moments, response_log_likelihood
+from ppl_models.topics.kernel.sums import moments
 from ppl_models.topics.kernel.tiles import Tiles
+from ppl_models.topics.prevalence import concentrations
+from ppl_models.topics.responses import Groups, ResponseGroup, given_moments
 
 MAX_ENUMERATED = 2_000_000
 
@@ -44,6 +48,8 @@ class TopicData(NamedTuple):
     tiles: Tiles
     y: Float[np.ndarray, "document response"]
     observed: Float[np.ndarray, "document response"]
+    terms: Float[np.ndarray, "document term"]
+    groups: Groups
     tokens: Tokens | None
 
 
@@ -58,7 +64,7 @@ def enumerated_program(data: TopicData) -> None:
             f"The enumerated program is limited to {MAX_ENUMERATED:,} tokens x topics. Use program."
         )
     parameters = sample_priors(data.parameters)
-    alpha, topics = parameters["alpha"], parameters["topics"]
+    alpha, topics = alpha_of(parameters, data), parameters["topics"]
     documents, owner = numpyro.plate("document", len(data.y)), data.tokens.document
 
     with documents:
@@ -73,9 +79,38 @@ def enumerated_program(data: TopicData) -> None:
     if "coef" in parameters:
         joint = proportions[owner] * topics.T[words]
         mean, covariance = prediction_moments(parameters["coef"], joint, owner, len(data.y))
-        covariance += jnp.diag(parameters["sigma"] ** 2)
         with documents:
-            numpyro.sample("responses", masked_normal(mean, covariance, data.observed), obs=data.y)
+            for group in data.groups:
+                observe(group, parameters, mean, covariance, data)
+
+
+def alpha_of(values: Values, data: TopicData) -> Float[Array, "*document topic"]:
+    """The concentrations of the documents' proportions."""
+    return (
+        values["alpha"]
+        if "alpha" in values
+        else concentrations(values, data.parameters, data.terms)
+    )
+
+
+def observe(
+    group: ResponseGroup,
+    values: Values,
+    mean: Float[Array, "document column"],
+    covariance: Float[Array, "document column column"],
+    data: TopicData,
+) -> None:
+    """Observe responses of one family, given the moments of every predictor."""
+    observed, y = group.of_responses(data.observed), group.outcomes(data.y)
+    if group.family == "normal":
+        own = np.ravel(group.columns)
+        covariance = covariance[:, own[:, None], own] + jnp.diag(values["sigma"] ** 2)
+        numpyro.sample("responses", masked_normal(mean[:, own], covariance, observed), obs=y)
+        return
+    variance = group.of_columns(jnp.einsum("dcc->dc", covariance))
+    each = group.distribution(group.of_columns(mean), variance, group.auxiliary(values))
+    name = f"{group.family}_responses_{group.responses[0]}"
+    numpyro.sample(name, each.mask(observed > 0).to_event(1), obs=y)
 
 
 def prediction_moments(
@@ -114,7 +149,7 @@ def program(data: TopicData) -> None:
     """The same model, with the topic of every token summed out by the sparse kernel."""
     parameters = sample_priors(data.parameters)
     with numpyro.plate("document", len(data.y)):
-        proportions = numpyro.sample("proportions", dist.Dirichlet(parameters["alpha"]))
+        proportions = numpyro.sample("proportions", dist.Dirichlet(alpha_of(parameters, data)))
     words, responses = log_likelihoods(parameters, proportions, data)
     numpyro.factor("words", words.sum())
     if "coef" in parameters:
@@ -129,7 +164,7 @@ def conditional_priors(parameters: Mapping[str, Any], values: Values) -> dict[st
 
 
 def sample_priors(parameters: Mapping[str, Parameter]) -> Values:
-    """Sample alpha, beta and any coef and sigma, and then the topics given beta."""
+    """Sample the other parameters, and then the topics given beta."""
     values = sample_sites({name: p for name, p in parameters.items() if name != "topics"})
     return values | sample_sites({"topics": conditional_priors(parameters, values)["topics"]})
 
@@ -143,23 +178,20 @@ def log_likelihoods(values: Values, proportions: Array, data: TopicData) -> tupl
 
     The first is exact. The second takes zbar to be Gaussian, with its exact mean and covariance.
     """
-    n_topics, n_responses = len(values["alpha"]), data.y.shape[1]
-    if not n_responses:
+    n_topics = proportions.shape[1]
+    if not data.groups:
         alone = moments(proportions, values["topics"].T, np.zeros((n_topics, 0)), data.tiles)
         return alone.log_likelihood, jnp.zeros(len(proportions))
     # zbar sums to 1, so a shift can move from the coefficients to y. Large means would cancel.
     shift = data.parameters["coef"].origin[0]
     coef = values["coef"] - shift
-    narrow = n_responses < n_topics
-    basis, loadings = (coef, jnp.eye(n_responses)) if narrow else (jnp.eye(n_topics), coef)
+    n_columns = coef.shape[1]
+    narrow = n_columns < n_topics
+    basis, loadings = (coef, jnp.eye(n_columns)) if narrow else (jnp.eye(n_topics), coef)
     words, counts, products = moments(proportions, values["topics"].T, basis, data.tiles)
     lengths = jnp.maximum(data.tiles.lengths, 1)[:, None]
     squares = jnp.tensordot(counts, basis[:, :, None] * basis[:, None], 1)
-    return words, response_log_likelihood(
-        counts @ basis / lengths,
-        (squares - products) / lengths[..., None] ** 2,
-        loadings,
-        values["sigma"] ** 2,
-        data.y - shift,
-        data.observed,
+    projected = counts @ basis / lengths, (squares - products) / lengths[..., None] ** 2
+    return words, given_moments(
+        data.groups, values, projected, loadings, shift, data.y, data.observed
     )

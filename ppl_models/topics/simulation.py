@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Float
+from jaxtyping import Float
+from scipy.special import softmax
 
 from ppl_models.core.parameters import Values
+from ppl_models.topics.responses import Groups, draw_responses
 
 
 class SimulatedDocuments(NamedTuple):
@@ -15,32 +17,28 @@ class SimulatedDocuments(NamedTuple):
     y: Float[np.ndarray, "document response"]
 
 
-def dirichlet_weights(
-    concentration: Float[np.ndarray, "row entry"],
-    free: Bool[np.ndarray, "row entry"],
-    count: int,
-    rng: np.random.Generator,
-) -> Float[np.ndarray, "count row entry"]:
-    """Rows whose ``free`` entries, divided by their sum, are draws from a Dirichlet.
+def dirichlet_rows(
+    concentration: Float[np.ndarray, "row entry"], rng: np.random.Generator
+) -> Float[np.ndarray, "row entry"]:
+    """One draw from each row's Dirichlet.
 
-    Where every concentration of a row is tiny, its Gamma variates could all underflow. Such rows
-    are drawn in log space, as log Gamma(a) = log Gamma(a + 1) - Exponential(1) / a.
+    Under tiny concentrations the Gamma variates could all underflow, so they are drawn in log
+    space, as log Gamma(a) = log Gamma(a + 1) - Exponential(1) / a.
     """
-    is_tiny = free.any(1) & ~(free & (concentration >= 1)).any(1)
-    weights = rng.standard_gamma(concentration + is_tiny[:, None], (count, *concentration.shape))
-    boosted = weights[:, is_tiny]
-    with np.errstate(divide="ignore"):
-        logs = np.log(boosted) - rng.standard_exponential(boosted.shape) / concentration[is_tiny]
-    logs = np.where(free[is_tiny], logs, -np.inf)
-    weights[:, is_tiny] = np.exp(logs - logs.max(-1, keepdims=True))
-    return weights
+    logs = np.log(rng.standard_gamma(concentration + 1))
+    return softmax(logs - rng.standard_exponential(logs.shape) / concentration, 1)
 
 
 def draw_documents(
-    values: Values, lengths: np.ndarray, rng: np.random.Generator
+    values: Values,
+    alpha: Float[np.ndarray, "#document topic"],
+    groups: Groups,
+    lengths: np.ndarray,
+    rng: np.random.Generator,
 ) -> SimulatedDocuments:
     """An empty document's zbar is its proportions."""
-    proportions = rng.dirichlet(values["alpha"], len(lengths))
+    is_shared = len(alpha) == 1
+    proportions = rng.dirichlet(alpha[0], len(lengths)) if is_shared else dirichlet_rows(alpha, rng)
     assigned = rng.multinomial(lengths, proportions)
     documents = [np.repeat(np.arange(len(lengths)), column) for column in assigned.T]
     words = [
@@ -51,6 +49,4 @@ def draw_documents(
     shape = len(lengths), values["topics"].shape[1]
     counts = scipy.sparse.coo_array((np.ones(len(cells[0]), np.int32), cells), shape).tocsr()
     zbar = np.where(lengths[:, None] > 0, assigned / np.maximum(lengths, 1)[:, None], proportions)
-    if "coef" not in values:
-        return SimulatedDocuments(counts, zbar, zbar[:, :0])
-    return SimulatedDocuments(counts, zbar, rng.normal(zbar @ values["coef"], values["sigma"]))
+    return SimulatedDocuments(counts, zbar, draw_responses(groups, values, zbar, rng))

@@ -13,12 +13,7 @@ from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.topics.collapsed.parts import DividedCorpus
 from ppl_models.topics.collapsed.sweeps import WordState
 from ppl_models.topics.collapsed.trace import ObjectiveTrace
-from ppl_models.topics.collapsed.updates import (
-    SETTLING,
-    CollapsedModel,
-    GlobalState,
-    ObjectiveTerms,
-)
+from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState, ObjectiveTerms
 
 _MOMENTUM = 0.9
 # Sweeps before alpha and beta move, since topics that have not yet separated would inflate them.
@@ -64,6 +59,7 @@ class CollapsedClimb:
         self._words, self._state = collapsed.start(start)
         self._documents = collapsed.at_prior(corpus.parts, self._state)
         self._n_rises, self.trace = 0, ObjectiveTrace()
+        self._refined_from: int | None = None
 
     @property
     def objectives(self) -> np.ndarray:
@@ -71,13 +67,24 @@ class CollapsedClimb:
 
     @property
     def response_log_likelihood(self) -> float:
-        """The responses' expected log-likelihood after the latest sweep."""
+        """The log-probability of the responses, each with its document held out."""
+        assert self._state.regression is not None
         return self._state.regression.log_likelihood
 
     @property
     def converged(self) -> bool:
-        started = len(self.trace) >= max(self._forming, self._steering) + _WINDOW
+        first = self._refined_from or max(self._forming, self._steering)
+        started = len(self.trace) >= first + _WINDOW
         return self._tol > 0 and started and self.trace.has_levelled(_WINDOW, self._tol)
+
+    def refine(self, tol: float, bar: Bar) -> Self:
+        """Go on from convergence with sweeps that leave each token out, until they converge."""
+        if not (self.collapsed.refines and self.converged and len(self.trace) < self._max_iter):
+            return self
+        self._refined_from, self._tol, self._n_rises = len(self.trace), tol, 0
+        self._stages = self._stages.within("refined", tol)
+        self.trace.forget_best()
+        return self.run_to(self._max_iter, bar)
 
     def run_to(self, n_iter: int, bar: Bar) -> Self:
         stage = self._stages.within(n_iter)
@@ -93,18 +100,23 @@ class CollapsedClimb:
     def sweep(self) -> None:
         """Update every token, then the regression, the topics, and alpha and beta."""
         collapsed, done = self.collapsed, len(self.trace)
-        settling = 0 if self._fresh or done else SETTLING
-        inputs = collapsed.inputs(self._state, self._momentum(), settling, self._variance_cap())
+        is_refining = self._refined_from is not None
+        leave_one_out = collapsed.leave_one_out or is_refining
         self._documents, counts, sums = collapsed.sweep(
-            self._words, self._documents, self._corpus.parts, inputs
+            self._words,
+            self._documents,
+            self._corpus.parts,
+            collapsed.inputs(self._state, self._momentum(), self._noise_share()),
+            settles=not (self._fresh or done),
+            leave_one_out=leave_one_out,
         )
         if not np.isfinite(sums.fit):
             raise DataError("Some word is impossible in every topic. Check fixed= and init=.")
         state = collapsed.update_regression(self._state, sums)
-        terms = ObjectiveTerms(
-            sums.fit + state.regression.objective, sums.log_proportions, self._words.log_topics
-        )
-        gain = self.trace.record(collapsed, terms, state)
+        terms = collapsed.terms(sums, state, self._words.log_topics, leave_one_out=leave_one_out)
+        steps = float(sums.gain) + state.gain + (state.regression.gain if state.regression else 0)
+        seeks_fixed_point = is_refining or state.regression or state.prevalence
+        gain = self.trace.record(collapsed, terms, state, steps if seeks_fixed_point else None)
         self._n_rises = self._n_rises + 1 if gain >= 0 or done < self._steering else 0
         self._words = collapsed.update_words(counts, 1, self._words.counts, state, self._momentum())
         if done >= self._forming:
@@ -117,18 +129,17 @@ class CollapsedClimb:
         """Return how far to extrapolate, which grows with each rise and resets after a fall."""
         return min(_MOMENTUM, max(self._n_rises - 1, 0) / 3) * self._accelerate
 
-    def _variance_cap(self) -> np.ndarray | float:
-        """Return the limit on the responses' noise variance while they steer the topics.
+    def _noise_share(self) -> float:
+        """Return how much of the responses' variance counts as noise while they steer the topics.
 
-        It starts where they weigh as much as the words, and rises to their whole variance.
+        It starts where they weigh as much as the words, and rises to the whole.
         """
-        bound, regression = self.collapsed.bound, self.collapsed.regression
-        if len(self.trace) >= self._steering or not (regression and bound.responses):
-            return np.inf
+        bound = self.collapsed.bound
+        if len(self.trace) >= self._steering or not bound.responses:
+            return 1.0
         length = bound.corpus.n_tokens / len(bound.corpus)
-        least = min(1, len(regression.unit) ** 0.5 / length)
-        share = least ** (1 - len(self.trace) / self._steering)
-        return share * (bound.responses.sd / regression.unit) ** 2
+        least = min(1, len(bound.responses.sd) ** 0.5 / length)
+        return least ** (1 - len(self.trace) / self._steering)
 
     def _restore(self, now: tuple, best: tuple, trace: tuple) -> None:
         like = self._corpus.parts.like
@@ -153,15 +164,15 @@ class CollapsedClimb:
     def document_counts(self) -> np.ndarray:
         """Return the best sweep's documents x topics counts, with the topics in `order`."""
         parts = zip(self.best.documents.collect(), self._corpus.rows, strict=True)
-        counts = np.concatenate([own[: len(rows)] for (own, *_), rows in parts], dtype=float)
+        counts = np.concatenate([state[0][0][: len(rows)] for state, rows in parts], dtype=float)
         return counts[:, self.order()]
 
     def proportions(self) -> np.ndarray:
-        weights = self.document_counts() + self.best.state.alpha.value[self.order()]
+        weights = self.document_counts() + self.collapsed.bound.concentrations(self.values())
         return weights / weights.sum(1, keepdims=True)
 
     def outcome(self) -> Outcome:
         options = {"max_iter": self._max_iter, "tol": self._tol}
-        options["leave_one_out"] = self.collapsed.leave_one_out
+        options["leave_one_out"] = self.collapsed.leave_one_out or bool(self._refined_from)
         report = Report("em", self.converged, len(self.trace), self.objectives, options)
         return Outcome(self.values(), None, report)

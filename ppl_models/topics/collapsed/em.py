@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,20 +21,31 @@ from ppl_models.topics.collapsed.updates import CollapsedModel
 
 # Topics take tens of sweeps to form, so there is one long round, which only the finalists survive.
 _ROUND = Round(70, 0)
+# The default tolerance of climbs that only have to be ranked, since the best will be refined.
+_RANKING_TOL = 1e-6
 
 
 def comparable_objectives(climbs: list[CollapsedClimb]) -> np.ndarray:
     """Score climbs at their mean alpha and beta, since small ones flatter a climb's objective."""
     states = [climb.best.state for climb in climbs]
-    alpha = np.mean([np.sort(state.alpha.value) for state in states], 0)
-    beta = np.mean([state.beta.value for state in states], 0)
-    ranks = [state.alpha.value.argsort().argsort() for state in states]
+    alpha = np.mean([np.sort(state.alpha) for state in states], 0)
+    beta = np.mean([state.beta for state in states], 0)
+    ranks = [state.alpha.argsort().argsort() for state in states]
     return np.array(
         [
             climb.collapsed.objective(climb.best.terms, alpha[rank], beta)
             for climb, rank in zip(climbs, ranks, strict=True)
         ]
     )
+
+
+class Race(NamedTuple):
+    """The finalists, best first, with their scores; and every start's objectives until then."""
+
+    finalists: list[CollapsedClimb]
+    climbs: list[np.ndarray]
+    scores: np.ndarray
+    best: CollapsedClimb
 
 
 def _rank(climbs: list[CollapsedClimb], _: int) -> list[CollapsedClimb]:
@@ -55,23 +66,26 @@ def race_starts(
     exact_second_moment: bool = True,
     leave_one_out: bool | None = None,
     checkpoint: Checkpoint = NOWHERE,
-) -> tuple[list[CollapsedClimb], list[np.ndarray]]:
-    """Return the climbs that were carried to the end, best first, and every start's objectives.
+) -> Race:
+    """Climb from every start, and carry the ``finalists`` to the end.
 
-    A climb stops when its last few sweeps gain under ``tol`` times the objective, on average.
+    A climb stops when its last few sweeps gain under ``tol`` times the objective, on average. Then
+    the best is refined.
     """
     check_limits(max_iter, tol)
     bound = bound_of(problem)
     collapsed = CollapsedModel(bound, exact_second_moment, leave_one_out)
     # Tight where sweeps are cheap; on a large corpus, where held-out fit has stopped improving.
     default_tol = max(1e-9, 2e-5 * min(1, collapsed.work / 5e5) ** 2)
+    last_tol = default_tol if tol is None else tol
+    first_tol = max(last_tol, _RANKING_TOL) if collapsed.refines and tol is None else last_tol
     starts = list(starting_values(bound, rng, n_starts, init))
     corpus = divide(problem, collapsed.layout, len(starts))
     checkpoint = checkpoint.within(
         exact_second_moment, collapsed.leave_one_out, len(starts), n_cores()
     )
 
-    def run() -> tuple[list[CollapsedClimb], list[np.ndarray]]:
+    def run() -> Race:
         climbs = [
             CollapsedClimb(
                 collapsed,
@@ -79,14 +93,17 @@ def race_starts(
                 start,
                 fresh=i > 0 or not bound.gives_topics(init),
                 max_iter=max_iter,
-                tol=default_tol if tol is None else tol,
+                tol=first_tol,
                 accelerate=accelerate,
                 checkpoint=checkpoint,
             )
             for i, start in enumerate(starts)
         ]
         rounds = [_ROUND] if len(climbs) > finalists else []
-        return drive(race(climbs, _rank, rounds, finalists, max_iter), bar)
+        ranked, histories = drive(race(climbs, _rank, rounds, finalists, max_iter), bar)
+        return Race(
+            ranked, histories, comparable_objectives(ranked), ranked[0].refine(last_tol, bar)
+        )
 
     with progress_bar(progress, "Collapsed EM") as bar:
         return corpus.parts.retrying(run)
@@ -99,7 +116,7 @@ def fit_em(
     progress: bool | None,
     **options: Any,
 ) -> Outcome:
-    (best, *_), climbs = race_starts(problem, rng, progress, **options)
+    _, climbs, _, best = race_starts(problem, rng, progress, **options)
     values, _, report = best.outcome()
     # The file of a fit on Dask holds no counts, so it could not compute its log-likelihood later.
     scores = problem.log_likelihoods(one_draw(values)) if isinstance(problem, Partitioned) else None

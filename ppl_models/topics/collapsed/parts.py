@@ -1,5 +1,6 @@
 """Divide a corpus into the parts that one sweep updates side by side, in memory or on Dask."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,40 +19,25 @@ _MOST_WORK, _LEAST_WORK = 4e8, 2e5
 
 
 class PartLayout(NamedTuple):
-    """How documents become a `CorpusPart`.
-
-    Responses are standardised by ``origin`` and ``unit``, and ``masks`` picks those whose patterns
-    of missing values differ.
-    """
+    """How documents become a `CorpusPart`. ``tables`` are their y, observed and terms."""
 
     n_topics: int
     n_words: int
     dtype: type[np.floating]
-    origin: np.ndarray | float = 0.0
-    unit: np.ndarray | float = 1.0
-    masks: np.ndarray | slice = slice(0)
 
     def part(
-        self,
-        tiler: Tiler,
-        y: np.ndarray,
-        observed: np.ndarray,
-        rows: np.ndarray,
-        shape: tuple[int, int],
+        self, tiler: Tiler, tables: Sequence[np.ndarray], rows: np.ndarray, shape: tuple[int, int]
     ) -> CorpusPart:
-        y = np.where(observed[rows], (y[rows] - self.origin) / self.unit, 0)
-        seen = observed[rows] * 1.0
-        columns = (padded(each, shape[1]) for each in (y, seen, seen[:, self.masks]))
-        return CorpusPart(tiler.tiles(rows, shape), *columns)
+        return CorpusPart(tiler.tiles(rows, shape), *(padded(t[rows], shape[1]) for t in tables))
 
     def cut(
-        self, counts: scipy.sparse.csr_array, y: np.ndarray, observed: np.ndarray, cores: int
+        self, counts: scipy.sparse.csr_array, tables: Sequence[np.ndarray], cores: int
     ) -> tuple[list[CorpusPart], list[np.ndarray]]:
         """Return parts of one shape, a multiple of ``cores`` in number, and the rows of each."""
         tiler, work = Tiler(counts, self.n_topics, self.dtype), counts.nnz * self.n_topics
         rows = tiler.split(cores * int(work // (cores * _MOST_WORK) + 1))
         shape = tiler.shape_for(rows)
-        return in_parallel(lambda own: self.part(tiler, y, observed, own, shape), rows), rows
+        return in_parallel(lambda own: self.part(tiler, tables, own, shape), rows), rows
 
 
 class DividedCorpus(NamedTuple):
@@ -71,11 +57,10 @@ def divide(
     counts = problem.corpus.counts
     useful = min(counts.nnz * layout.n_topics // _LEAST_WORK, counts.nnz // (4 * layout.n_words))
     cores = int(np.clip(useful, 1, n_cores())) if n_starts == 1 else 1
-    parts, rows = layout.cut(counts, problem.y, problem.observed, cores)
+    parts, rows = layout.cut(counts, problem.tables, cores)
     return DividedCorpus(Parts(on_device(parts.pop(0)) for _ in rows), rows)
 
 
 def _cut_partition(arrays: tuple[np.ndarray, ...], layout: PartLayout) -> list[CorpusPart]:
-    *sparse, y, observed = arrays
-    counts = scipy.sparse.csr_array(tuple(sparse), (len(y), layout.n_words))
-    return layout.cut(counts, y, observed, 1)[0]
+    counts = scipy.sparse.csr_array(arrays[:3], (len(arrays[3]), layout.n_words))
+    return layout.cut(counts, arrays[3:], 1)[0]

@@ -1,7 +1,5 @@
 """Updates of positive parameters (alpha, beta, sigma) under any prior that a user may give them."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,12 +17,19 @@ def _log_prior(_: None, parameter: Elementwise, values: Array) -> Array:
     return jnp.broadcast_to(parameter.prior.log_prob(values), values.shape)
 
 
-class PositiveMode(NamedTuple):
-    """The best value of each entry, the sd of its coordinate there, and its log prior."""
+def _log_priors(parameter: Elementwise, values: np.ndarray) -> np.ndarray:
+    if parameter.is_flat or not parameter.size:
+        return np.zeros_like(values)
+    return np.where(parameter.varies, _log_prior(None, parameter, values), 0)
 
-    value: np.ndarray
-    sd: np.ndarray
-    log_prior: float
+
+def prior_slopes(parameter: Elementwise, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The slope of each entry's log prior, and its curvature where that is downwards."""
+    step = 1e-4 * value
+    below, at, above = _log_priors(parameter, value + np.outer([-1, 0, 1], step))
+    slopes = np.array([(above - below) / (2 * step), (2 * at - below - above).clip(0) / step**2])
+    slope, bend = np.where(np.isfinite(slopes), slopes, 0)
+    return slope, bend
 
 
 class PositiveUpdate:
@@ -37,34 +42,18 @@ class PositiveUpdate:
     def __init__(self, parameter: Elementwise, exponent: int) -> None:
         self._parameter = parameter
         values = parameter.from_grid(np.multiply.outer(_GRID, np.ones(parameter.movable.shape)))
-        log_prior = np.zeros_like(values)
-        if parameter.size and not parameter.is_flat:
-            log_prior = np.where(parameter.varies, _log_prior(None, parameter, values), 0)
         self._logs, self._powers, self._log_prior = (
-            part.reshape(len(_GRID), -1) for part in (np.log(values), values**exponent, log_prior)
+            part.reshape(len(_GRID), -1)
+            for part in (np.log(values), values**exponent, _log_priors(parameter, values))
         )
 
-    def best(self, power: np.ndarray | float, rate: np.ndarray | float) -> PositiveMode:
+    def best(self, power: np.ndarray | float, rate: np.ndarray | float) -> np.ndarray:
         p = self._parameter
         if not p.size:
-            return PositiveMode(p.fixed, np.zeros(p.shape), 0.0)
+            return p.fixed
         scores = power * self._logs - rate * self._powers + self._log_prior
         middle = scores.argmax(0).clip(1, len(_GRID) - 2)
-        around = middle + np.arange(-1, 2)[:, None]
-        below, at, above = np.take_along_axis(scores, around, 0)
+        below, at, above = np.take_along_axis(scores, middle + np.arange(-1, 2)[:, None], 0)
         bend = np.maximum(2 * at - below - above, _STEP**2 / 9)
         offset = ((above - below) / (2 * bend)).clip(-1, 1)
-        below, at, above = np.take_along_axis(self._log_prior, around, 0)
-        log_prior = at + offset * (above - below + offset * (above + below - 2 * at)) / 2
-        return PositiveMode(
-            p.from_grid((_GRID[middle] + offset * _STEP).reshape(p.movable.shape)),
-            (_STEP / np.sqrt(bend)).reshape(p.shape),
-            float(log_prior.sum()),
-        )
-
-    def sample(
-        self, mode: PositiveMode, lead: tuple[int, ...], rng: np.random.Generator
-    ) -> np.ndarray:
-        p = self._parameter
-        noise = rng.standard_normal(lead + p.movable.shape) * mode.sd.reshape(p.movable.shape)
-        return p.from_grid(p.to_grid(mode.value) + noise)
+        return p.from_grid((_GRID[middle] + offset * _STEP).reshape(p.movable.shape))

@@ -11,17 +11,16 @@ from ppl_models.execution.progress import progress_bar
 from ppl_models.inference import laplace
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import Outcome, Report
+from ppl_models.topics import gibbs
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed import em
 from ppl_models.topics.collapsed.sweeps import DocumentSums, WordState
 from ppl_models.topics.collapsed.trace import ObjectiveTrace
-from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState, ObjectiveTerms
+from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState
 
 BATCH_SIZE = 512
 # The nonzeros in the sample of documents on which EM finds the start.
 _PILOT = 300_000
-# The most numbers in the draws of the topics, and the fewest draws per chain that are worth making.
-_DRAWN_ENTRIES, _FEWEST_DRAWS = 2**24, 50
 
 
 def _mix(weight: float, a: DocumentSums, other: float, b: DocumentSums) -> DocumentSums:
@@ -59,31 +58,6 @@ class _Epoch:
         )
 
 
-def _draws(
-    collapsed: CollapsedModel,
-    counts: np.ndarray,
-    state: GlobalState,
-    most: int,
-    rng: np.random.Generator,
-) -> Values:
-    """Draw the parameters. A large vocabulary gets fewer draws, or none of the topics."""
-    room = _DRAWN_ENTRIES // (laplace.CHAINS * counts.size)
-    if room < min(most, _FEWEST_DRAWS):
-        return collapsed.sample(None, state, (laplace.CHAINS, most), rng)
-    return collapsed.sample(counts, state, (laplace.CHAINS, min(most, room)), rng)
-
-
-def conditional_draws(problem: BoundTopics, values: Values, rng: np.random.Generator) -> Values:
-    """Draws around a point estimate, given the expected counts that it implies."""
-    collapsed = CollapsedModel(problem)
-    words, state = collapsed.start(values)
-    epoch = _Epoch(collapsed, np.arange(len(problem.corpus)), 4 * BATCH_SIZE)
-    for batch in epoch.batches:
-        epoch.visit(batch, words, state)
-    words, state = epoch.estimate(state)
-    return _draws(collapsed, words.counts, state, laplace.DRAWS, rng)
-
-
 def _start_from_sample(
     problem: BoundTopics,
     rng: np.random.Generator,
@@ -98,9 +72,7 @@ def _start_from_sample(
     if nonzeros > _PILOT:
         rows = rng.choice(n_documents, -(-n_documents * _PILOT // nonzeros), replace=False)
         problem = problem.subset(np.sort(rows))
-    return em.fit_em(
-        problem, rng, progress, n_starts=n_starts, init=init, leave_one_out=False
-    ).values
+    return em.fit_em(problem, rng, progress, n_starts=n_starts, init=init).values
 
 
 def fit_svi(
@@ -110,21 +82,24 @@ def fit_svi(
     *,
     guide: str | None = None,
     batch_size: int | None = None,
-    draws: int = laplace.DRAWS,
+    draws: int | None = None,
     max_iter: int = 300,
     tol: float = 1e-4,
     n_starts: int | None = None,
     init: Any = None,
 ) -> Outcome:
-    """Natural-gradient steps, until a pass gains under ``tol`` times the objective."""
+    """Natural-gradient steps, until a pass gains under ``tol`` times the objective.
+
+    The guide takes the tokens' topics as given, so the draws come from Gibbs sweeps that start at it.
+    """
     laplace.require_proper(problem, "SVI")
     require_known("guide", str(guide or "mean_field").replace("-", "_"), ["mean_field"])
     batch_size = BATCH_SIZE if batch_size is None else batch_size
     require_count("batch_size", batch_size)
-    require_count("draws", draws, 25)
+    require_count("draws", 25 if draws is None else draws, 25)
     check_limits(max_iter, tol)
     start = _start_from_sample(problem, rng, progress, n_starts, init)
-    collapsed, n_documents = CollapsedModel(problem), len(problem.corpus)
+    collapsed, n_documents = CollapsedModel(problem, leave_one_out=None), len(problem.corpus)
     words, state = collapsed.start(start)
     trace, running, n_steps, converged = ObjectiveTrace(), None, 0, False
     with progress_bar(progress, "SVI") as bar:
@@ -147,22 +122,16 @@ def fit_svi(
             words, state = epoch.estimate(state)
             running = epoch.sums
             assert running is not None
-            terms = ObjectiveTerms(
-                running.fit + state.regression.objective, running.log_proportions, log_topics
-            )
+            terms = collapsed.terms(running, state, log_topics, leave_one_out=collapsed.refines)
             trace.record(collapsed, terms, state)
             if trace.last_is_best:
                 best = words.counts, state
             converged = tol > 0 and trace.has_levelled(2, tol)
 
-    values, sample = collapsed.values(*best), _draws(collapsed, *best, draws, rng)
+    values = collapsed.values(*best)
     if init is None:
-        order = problem.labels.by_size(best[0].sum(0))
-        values = problem.labels.reorder(values, order)
-        sample = {
-            name: np.take(value, order, 2) if name in problem.labels.axes else value
-            for name, value in sample.items()
-        }
+        values = problem.labels.reorder(values, problem.labels.by_size(best[0].sum(0)))
+    sample = gibbs.draws_about(problem, values, rng, progress, draws)
     options = {"guide": "mean_field", "batch_size": batch_size, "max_iter": max_iter, "tol": tol}
     return Outcome(
         values, sample, Report("svi", converged, len(trace), np.array(trace.objectives), options)

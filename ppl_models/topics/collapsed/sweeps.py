@@ -2,10 +2,14 @@
 
 With the topics and proportions integrated out, the zero-order variational update of a token is
 
-    r_k  proportional to  (n_dk + alpha_k) (n_wk + beta) / (n_k + V beta)  exp(tilt_dk),
+    r_k  proportional to  (n_dk + alpha_dk) (n_wk + beta) / (n_k + V beta)  exp(tilt_dk),
 
 where the n are expected counts and the tilt is the pull of the document's responses. Nothing
 is stored per token, so its own share of the n either stays in them or is estimated afresh.
+
+A supervised sweep also updates each document as if it were held out: from its words alone, under
+topics that lack its own tokens. The responses are regressed on those counts, which they have not
+shaped, so that noise cannot explain itself.
 """
 
 from typing import NamedTuple
@@ -13,42 +17,65 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import digamma
 from jaxtyping import Float
 
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.runtime import compiled
-from ppl_models.topics.kernel.sums import OwnShare, document_counts, expected_counts
+from ppl_models.topics.collapsed import response_sums
+from ppl_models.topics.collapsed.response_sums import GroupSums, ResponseInputs
+from ppl_models.topics.kernel import sums
 from ppl_models.topics.kernel.tiles import Tiles
+from ppl_models.topics.prevalence import alpha_at
+from ppl_models.topics.responses import Groups
 
 _SETTLING_MOMENTUM = 0.7
+# Passes that bring documents from the prior's proportions to those that suit the topics. Where a
+# sweep is more than a plain pass, fewer plain ones are followed by some whole ones.
+_PLAIN_PASSES, _FIRST_PASSES, _WHOLE_PASSES = 25, 10, 10
 
 
 class CorpusPart(NamedTuple):
-    """Some documents, with their standardised responses, which are zero where not observed."""
+    """Some documents. Responses are zero where not observed, and ``terms`` are standardised."""
 
     tiles: Tiles
     y: Float[Numbers, "document response"]
     observed: Float[Numbers, "document response"]
-    masks: Float[Numbers, "document mask"]
+    terms: Float[Numbers, "document term"]
 
 
-class DocumentState(NamedTuple):
-    """Expected counts from the last two sweeps, and each response's residual over its variance."""
+class TopicCounts(NamedTuple):
+    """Documents' expected counts from the last two sweeps, and the last one's sums of r^2."""
 
     counts: Float[Numbers, "document topic"]
     before: Float[Numbers, "document topic"]
-    pulls: Float[Numbers, "document response"]
+    squares: Float[Numbers, "document topic"]
+
+
+class DocumentState(NamedTuple):
+    """``pulls`` are the slopes of the responses' log-likelihood in their predictors."""
+
+    fitted: TopicCounts
+    held_out: TopicCounts | None
+    pulls: Float[Numbers, "document column"] | None
+
+    @classmethod
+    def of(cls, fitted: tuple, held_out: tuple | None, pulls: Numbers) -> "DocumentState":
+        """From the plain tuples that a checkpoint gives back."""
+        return cls(TopicCounts(*fitted), held_out and TopicCounts(*held_out), pulls)
 
 
 class SweepInputs(NamedTuple):
-    """What a sweep reads besides the topics. ``settling`` counts passes over documents alone."""
+    """What a sweep reads besides the topics.
 
-    alpha: Float[Numbers, " topic"]
-    coef: Float[Numbers, "topic response"]
-    variance: Float[Numbers, " response"]
+    ``prior`` is alpha, or with covariates its standardised coefficients. ``least`` is the smallest
+    concentration in the topics' prior.
+    """
+
+    prior: Float[Numbers, "topic *term"]
+    responses: ResponseInputs | None
     momentum: np.float64
-    settling: np.int64
-    beta: np.float64
+    least: np.float64
 
 
 class SweepOptions(NamedTuple):
@@ -57,17 +84,36 @@ class SweepOptions(NamedTuple):
     settles: bool
     exact_moment: bool
     leave_one_out: bool
+    groups: Groups
+
+
+class PrevalenceSums(NamedTuple):
+    """Per topic, a quadratic model pull . b - b' curvature b / 2 in its coefficients b.
+
+    The curvature is that of complete data, and so gives safe steps. ``information`` is what the
+    documents really tell. ``alpha`` is the sum of their concentrations.
+    """
+
+    pull: Float[Numbers, "topic term"]
+    curvature: Float[Numbers, "topic term term"]
+    information: Float[Numbers, "topic term term"]
+    alpha: Float[Numbers, " topic"]
 
 
 class DocumentSums(NamedTuple):
-    """Sums over documents. ``fit`` is the tokens' expected log-probability plus their entropy."""
+    """Sums over documents. ``fit`` is the tokens' expected log-probability plus their entropy.
+
+    ``gain`` is the product of the counts' step with the slope that they followed. It is negative
+    when an extrapolation has overshot, and falls to zero at a fixed point.
+    """
 
     fit: Float[Numbers, ""]
+    gain: Float[Numbers, ""]
     sizes: Float[Numbers, " topic"]
     log_proportions: Float[Numbers, " topic"]
     tables: Float[Numbers, " topic"]
-    cross: Float[Numbers, "topic response"]
-    second: Float[Numbers, "mask topic topic"]
+    responses: tuple[GroupSums, ...]
+    prevalence: PrevalenceSums | None
 
 
 def _extrapolated(counts: Array, before: Array, prior: Array, momentum: Array) -> Array:
@@ -81,15 +127,21 @@ def _digamma_gap(low: Array, high: Array) -> Array:
     return jnp.log(high / low) + (1 / (high**2 + 0.11) - 1 / (low**2 + 0.11)) / 24
 
 
-def _tables(counts: Array, squares: Array, alpha: Array) -> Array:
-    """alpha E[digamma(alpha + n) - digamma(alpha)], from the sums of r and of r^2 that make up n.
+def _tables(counts: Array, certain: Array, alpha: Array) -> Array:
+    """alpha E[digamma(alpha + n) - digamma(alpha)], for expected counts of which some are certain.
 
     A topic's weight in a document is close to a Gamma of mean alpha + counts and shape alpha +
-    squares. That is exact both when every token is sure of its topic and when none has any idea.
+    certain. That is exact both when every token is sure of its topic and when none has any idea.
     """
-    shape = alpha + squares
+    shape = alpha + certain
     logs = jnp.log((alpha + counts) / shape) + _digamma_gap(alpha, shape)
-    return alpha * logs + squares / shape
+    return alpha * logs + certain / shape
+
+
+def _doubt(own: TopicCounts, lengths: Array) -> Float[Array, "document topic"]:
+    """The variance of each count, as a share of what it would be if words said nothing of topics."""
+    blind = own.counts * (1 - own.counts / lengths)
+    return jnp.clip((own.counts - own.squares) / jnp.maximum(blind, 1e-6), 0, 1)
 
 
 def _total(values: Array) -> Array:
@@ -97,26 +149,21 @@ def _total(values: Array) -> Array:
     return (jnp.ones(len(values), values.dtype) @ values).astype(float)
 
 
-def _pulled(
-    documents: DocumentState, part: CorpusPart, inputs: SweepInputs, proportions: Array
-) -> tuple[Array, Array]:
-    """Return the next pulls, and the log factor by which they favour each topic.
+def _prevalence_sums(
+    standardised: Array, part: CorpusPart, alpha: Array, tables: Array
+) -> PrevalenceSums:
+    """The slope of the evidence in log alpha is the tables less their expected number."""
+    lengths, terms = part.tiles.lengths[:, None].astype(float), part.terms
+    alpha, tables = jnp.where(lengths > 0, alpha, 0).astype(float), tables.astype(float)
+    total = jnp.where(lengths > 0, alpha.sum(1, keepdims=True), 1)
+    expected = alpha * (digamma(lengths + total) - digamma(total))
 
-    All of a document's tokens respond to its residual at once and would overshoot, so the step
-    is divided by a bound on how far they can move the prediction.
-    """
-    coef, precision = inputs.coef, part.observed / inputs.variance
-    lengths = jnp.maximum(part.tiles.lengths, 1)[:, None]
-    reach = (proportions @ coef**2 - (proportions @ coef) ** 2) * precision / lengths
-    wanted = (part.y - documents.counts @ coef / lengths) * precision
-    pulls = documents.pulls + (wanted - documents.pulls) / (
-        1 + jnp.abs(reach.sum(1, keepdims=True))
-    )
-    # A token's own share of the prediction, which makes the tilt exact in a one-token document.
-    fitted = part.y - pulls * inputs.variance
-    own = (fitted * precision) @ coef.T - precision @ coef.T**2 / 2
-    tilt = (pulls @ coef.T + own / lengths) / lengths
-    return pulls, jnp.maximum(tilt - tilt.max(1, keepdims=True), -15)
+    def gram(weights: Array) -> Array:
+        return lax.map(lambda column: (terms.T * column) @ terms, weights.T)
+
+    curvature = gram((tables + expected) / 2)
+    pull = (tables - expected).T @ terms + (curvature * standardised[:, None]).sum(2)
+    return PrevalenceSums(pull, curvature, gram((tables - expected) ** 2), _total(alpha))
 
 
 @compiled
@@ -129,46 +176,80 @@ def document_step(
     inputs: SweepInputs,
 ) -> tuple[DocumentState, Float[Array, "word topic"], DocumentSums]:
     """One update of every token in a part: the documents' new state, word counts and sums."""
-    (settles, exact_moment, leave_one_out), tiles, dtype = options, part.tiles, topics.dtype
-    alpha, lengths = inputs.alpha.astype(dtype), jnp.maximum(tiles.lengths, 1)[:, None]
+    (settles, exact_moment, leave_one_out, groups), tiles, dtype = options, part.tiles, topics.dtype
+    has_covariates = inputs.prior.ndim == 2
+    alpha = (alpha_at(inputs.prior, part.terms) if has_covariates else inputs.prior).astype(dtype)
+    lengths = jnp.maximum(tiles.lengths, 1)[:, None]
+    totals = tiles.lengths[:, None] + alpha.sum(-1, keepdims=True)
+    own_words = sums.OwnWords(unit, inputs.least.astype(dtype))
 
-    def prepare(documents: DocumentState, momentum: float) -> tuple[Array, Array, Array]:
-        guess = _extrapolated(
-            documents.counts, documents.before, alpha, jnp.asarray(momentum, dtype)
-        )
-        guess *= tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20)
-        proportions = (guess + alpha) / (tiles.lengths[:, None] + alpha.sum())
-        if not part.y.shape[1]:
-            return proportions, jnp.zeros((), dtype), documents.pulls
-        pulls, tilt = _pulled(documents, part, inputs, proportions)
-        return proportions, tilt.astype(dtype), pulls
+    def guessed(own: TopicCounts, momentum: Numbers) -> Array:
+        guess = _extrapolated(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
+        return guess * (tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20))
 
-    def settle(_: Array, documents: DocumentState) -> DocumentState:
-        proportions, tilt, pulls = prepare(documents, _SETTLING_MOMENTUM)
-        counts = document_counts(proportions * jnp.exp(tilt), topics, tiles)
-        return DocumentState(counts, documents.counts, pulls)
+    def update(
+        documents: DocumentState, momentum: Numbers
+    ) -> tuple[DocumentState, sums.ExpectedCounts, Array, Array]:
+        """Returns the new state, the tokens' sums, the guess that it began from, and the tilt."""
+        fitted, held_out, pulls = documents
+        guess, tilt, alone = guessed(fitted, momentum), jnp.zeros((), dtype), None
+        proportions = (guess + alpha) / totals
+        if held_out and inputs.responses:
+            zbar = fitted.counts / lengths
+            pulls, tilt = response_sums.pulled(
+                groups, inputs.responses, part.y, part.observed, pulls, zbar, proportions, lengths
+            )
+            tilt = tilt.astype(dtype)
+            weights = guessed(held_out, momentum) + alpha
+            alone = sums.DocumentWeights(weights, 1 / (alpha + held_out.squares))
+        own = 1 / (alpha + fitted.squares) if leave_one_out else None
+        weighted = sums.DocumentWeights(proportions * jnp.exp(tilt), own)
+        found = sums.expected_counts(weighted, topics, tiles, own_words, alone)
+        fitted = TopicCounts(found.by_document[0], fitted.counts, found.by_document[1])
+        held_out = held_out and TopicCounts(found.held_out[0], held_out.counts, found.held_out[1])
+        return DocumentState(fitted, held_out, pulls), found, guess, tilt
+
+    def plain_pass(_: Array, own: TopicCounts) -> TopicCounts:
+        weights = (guessed(own, _SETTLING_MOMENTUM) + alpha) / totals
+        counts = sums.document_counts(weights, topics, tiles)
+        return TopicCounts(counts, own.counts, counts)
 
     if settles:
-        documents = lax.fori_loop(0, inputs.settling, settle, documents)
-    proportions, tilt, pulls = prepare(documents, inputs.momentum)
-    masks = (part.masks / lengths**2).astype(dtype) if exact_moment else part.masks[:, :0]
-    weights, own = proportions * jnp.exp(tilt), None
-    if leave_one_out:
-        others = lengths - 1 + alpha.sum()
-        weights *= (others + 1) / others
-        own = OwnShare(jnp.exp(tilt) / others, unit, alpha, inputs.beta.astype(dtype))
-    counts, squares, by_word, fit, products = expected_counts(weights, topics, tiles, masks, own)
-    n_topics, present = len(alpha), tiles.lengths[:, None] > 0
-    cross, second = jnp.zeros((n_topics, 0)), jnp.zeros((0, n_topics, n_topics))
-    if part.y.shape[1]:
-        zbar = counts.astype(float) / lengths
-        fit, cross = fit - (counts * tilt).sum(dtype=float), zbar.T @ part.y
-        second = jnp.einsum("dmk,dl->mkl", part.masks[..., None] * zbar[:, None], zbar)
-        if exact_moment:
-            second += (part.masks.T @ (zbar / lengths))[..., None] * jnp.eye(n_topics) - products
-    by_topic = counts, jnp.where(present, jnp.log(proportions), 0), _tables(counts, squares, alpha)
-    sums = DocumentSums(fit, *map(_total, by_topic), cross, second)  # type: ignore[call-arg]
-    return DocumentState(counts, documents.counts, pulls), by_word, sums
+        is_plain = not (groups or leave_one_out)
+        passes = _PLAIN_PASSES if is_plain else _FIRST_PASSES
+        fitted = lax.fori_loop(0, passes, plain_pass, documents.fitted)
+        documents = DocumentState(fitted, documents.held_out and fitted, documents.pulls)
+        if not is_plain:
+            documents = lax.fori_loop(
+                0, _WHOLE_PASSES, lambda _, old: update(old, _SETTLING_MOMENTUM)[0], documents
+            )
+    documents, found, guess, tilt = update(documents, inputs.momentum)
+    (counts, before, squares), held_out = documents.fitted, documents.held_out
+
+    fit, by_group, by_term = found.log_likelihood, (), None
+    if held_out and inputs.responses:
+        fit -= (counts * tilt).sum(dtype=float)
+        # The doubt about the proportions multiplies that about the tokens.
+        variances = held_out.counts * _doubt(held_out, lengths)
+        variances *= (held_out.counts + alpha) / jnp.maximum(
+            held_out.counts + alpha - variances, alpha
+        )
+        zbar = response_sums.Zbar(held_out.counts / lengths, variances / lengths**2)
+        by_group = response_sums.of_groups(
+            groups, inputs.responses, part.y, part.observed, zbar, exact_moment
+        )
+    certain = counts * (1 - _doubt(documents.fitted, lengths)) if leave_one_out else squares
+    tables = _tables(counts, certain, alpha)
+    logs = jnp.where(tiles.lengths[:, None] > 0, jnp.log((guess + alpha) / totals), 0)
+    if has_covariates:
+        by_term = _prevalence_sums(inputs.prior, part, alpha, tables)
+        expected = jnp.log(alpha / alpha.sum(1, keepdims=True))
+        logs = jnp.where(tiles.lengths[:, None] > 0, alpha * (logs - expected), 0)
+    gain = jnp.zeros(())
+    if leave_one_out or groups or has_covariates:
+        gain = _total((counts - guess) * (counts - before) / (counts + alpha)).sum()
+    by_topic = _total(counts), _total(logs), _total(tables)
+    return documents, found.by_word, DocumentSums(fit, gain, *by_topic, by_group, by_term)
 
 
 class WordState(NamedTuple):
@@ -213,7 +294,8 @@ def word_step(
     topics = guess * unit
     log_topics = _total(prior.weights * jnp.log(jnp.where(free, topics, 1))).sum()
     if prior.fixed is not None:
-        topics = jnp.where(free, topics * (1 - jnp.nansum(prior.fixed, 0)), prior.fixed)
+        remainder = jnp.where(jnp.any(free, 0), 1 - jnp.nansum(prior.fixed, 0), 0)
+        topics, unit = jnp.where(free, topics * remainder, prior.fixed), unit * remainder
     # Summing r^2 by word would double a sweep's cost. This is exact for a word that occurs once.
     squares = counts**2 / jnp.maximum(counts @ jnp.ones(counts.shape[1], dtype), 1e-9)[:, None]
     tables = _total(jnp.where(free, _tables(counts, squares, concentration), 0)).sum()

@@ -13,7 +13,8 @@ class ObjectiveTrace:
     Alpha and beta are not chosen to raise the objective, so its values at different ones say little
     about which sweep is better. Sweeps are therefore judged by ``progress``, the running sum of
     each one's gain over the sweep before, when both are measured at the same alpha and beta. With
-    those two fixed, it equals the objective.
+    those two fixed, it equals the objective. Sweeps that seek a fixed point, and climb nothing,
+    give their own gain.
     """
 
     objectives: list[float] = field(default_factory=list)
@@ -24,18 +25,27 @@ class ObjectiveTrace:
     def __len__(self) -> int:
         return len(self.objectives)
 
-    def record(self, collapsed: CollapsedModel, terms: ObjectiveTerms, state: GlobalState) -> float:
+    def record(
+        self,
+        collapsed: CollapsedModel,
+        terms: ObjectiveTerms,
+        state: GlobalState,
+        gain: float | None = None,
+    ) -> float:
         """Add a sweep, and return its gain."""
-        now, before = (
-            collapsed.objective(each, state.alpha.value, state.beta.value)
-            for each in (terms, self.last_terms or terms)
-        )
-        self.last_terms, gain = terms, now - before
+        now = collapsed.objective(terms, state.alpha, state.beta)
+        if gain is None:
+            gain = now - collapsed.objective(self.last_terms or terms, state.alpha, state.beta)
+        self.last_terms = terms
         self.objectives.append(now)
         self.progress.append(self.progress[-1] + gain if self.progress else now)
         if self.progress[-1] >= self.progress[self.best]:
             self.best = len(self) - 1
         return gain
+
+    def forget_best(self) -> None:
+        """Count the progress of later sweeps from the best so far, so that they can overtake it."""
+        self.progress[-1] = self.progress[self.best]
 
     @property
     def last_is_best(self) -> bool:

@@ -1,67 +1,74 @@
 """What EM and SVI share: the state of a collapsed fit, its objective, and its M-step."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import digamma, xlogy
 
-from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Values
 from ppl_models.execution.parts import Parts, added
 from ppl_models.execution.runtime import on_device
-from ppl_models.execution.workers import check_stop, in_parallel, n_cores
+from ppl_models.execution.workers import check_stop, n_cores
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.collapsed import sweeps
+from ppl_models.topics.collapsed import prevalence_step, sweeps
 from ppl_models.topics.collapsed.parts import PartLayout
-from ppl_models.topics.collapsed.positive import PositiveMode, PositiveUpdate
+from ppl_models.topics.collapsed.positive import PositiveUpdate
 from ppl_models.topics.collapsed.regression import RegressionState, ResponseRegression
 from ppl_models.topics.collapsed.sweeps import (
     CorpusPart,
     DocumentState,
     DocumentSums,
     SweepInputs,
+    TopicCounts,
     WordPrior,
     WordState,
 )
 from ppl_models.topics.kernel.tiles import Tiler
-from ppl_models.topics.simulation import dirichlet_weights
+from ppl_models.topics.prevalence import COEF
 
-# Passes that bring documents from the prior's proportions to those that suit the topics.
-SETTLING = 25
 # Above this many nonzeros x topics, counts are held in float32; their sums stay in float64.
 _SINGLE_PRECISION = 2_000_000
 # What stands in for beta under a flat prior, so that no word is impossible.
 _NO_SMOOTHING = 1e-9
+# Documents of fewer tokens than this, on average, are short.
+_SHORT = 75
 
 
 class GlobalState(NamedTuple):
-    """The parameters other than the topics. Alpha and beta carry their last update's curvature."""
+    """The parameters other than the topics, and the ``gain`` that their last update promised.
 
-    alpha: PositiveMode
-    beta: PositiveMode
-    regression: RegressionState
+    With covariates, ``alpha`` is the documents' mean, and ``prevalence`` holds the parameters.
+    """
+
+    alpha: np.ndarray
+    beta: np.ndarray
+    regression: RegressionState | None
+    prevalence: Values
+    gain: float = 0.0
 
     @classmethod
-    def restored(cls, alpha: tuple, beta: tuple, regression: tuple) -> "GlobalState":
+    def restored(cls, *fields: Any) -> "GlobalState":
         """Rebuild the state from the plain tuples that a checkpoint gives back."""
-        state = RegressionState(*regression)
-        sigma = state.sigma and PositiveMode(*state.sigma)
-        return cls(PositiveMode(*alpha), PositiveMode(*beta), state._replace(sigma=sigma))
+        state = cls(*fields)
+        return state._replace(regression=state.regression and RegressionState(*state.regression))
 
 
 class ObjectiveTerms(NamedTuple):
     """The parts of the objective, from which it follows for any alpha and beta."""
 
     fit: float
-    log_proportions: np.ndarray
+    log_proportions: np.ndarray | None
     log_topics: float
 
 
-def _at_prior(part: CorpusPart, share: np.ndarray) -> DocumentState:
+def _at_prior(part: CorpusPart, share: np.ndarray, n_columns: int) -> DocumentState:
     counts = np.outer(part.tiles.lengths, share)
-    return DocumentState(counts, counts, np.zeros(part.y.shape))
+    fitted = TopicCounts(counts, counts, counts)
+    if not n_columns:
+        return DocumentState(fitted, None, None)
+    return DocumentState(fitted, fitted, np.zeros((len(counts), n_columns)))
 
 
 def _update(
@@ -74,13 +81,18 @@ def _update(
 ) -> tuple[tuple[np.ndarray, DocumentSums], DocumentState]:
     check_stop()
     documents, by_word, sums = sweeps.document_step(
-        options, topics, unit, DocumentState(*documents), part, inputs
+        options, topics, unit, DocumentState.of(*documents), part, inputs
     )
     return (by_word, sums), documents
 
 
 class CollapsedModel:
-    """A corpus and its priors, ready for collapsed updates."""
+    """A corpus and its priors, ready for collapsed updates.
+
+    A token that is counted as evidence for its own topic biases alpha and the coefficients. Sweeps
+    that ``leave_one_out`` avoid that, and cost more, so by default only the last ones do so, if the
+    model ``refines``.
+    """
 
     def __init__(
         self, bound: BoundTopics, exact_moment: bool = True, leave_one_out: bool | None = False
@@ -89,28 +101,33 @@ class CollapsedModel:
         self.bound, self.exact_moment = bound, exact_moment
         self.n_topics = bound.model.n_topics
         self.work = corpus.nnz * self.n_topics
-        self.dtype = np.float32 if self.work > _SINGLE_PRECISION else np.float64
-        self.regression = regression = ResponseRegression(bound) if bound.responses else None
-        units = (regression.origin, regression.unit, regression.mask_columns) if regression else ()
-        self.layout = PartLayout(self.n_topics, corpus.shape[1], self.dtype, *units)
-        self._alpha = PositiveUpdate(parameters["alpha"], 1)
+        is_large, length = self.work > _SINGLE_PRECISION, corpus.n_tokens / len(corpus)
+        self.dtype = np.float32 if is_large else np.float64
+        self.regression = ResponseRegression(bound) if bound.responses else None
+        self.layout = PartLayout(self.n_topics, corpus.shape[1], self.dtype)
+        self._alpha = PositiveUpdate(parameters["alpha"], 1) if "alpha" in parameters else None
         self._beta = PositiveUpdate(parameters["beta"], 1) if "beta" in parameters else None
         self._lengths = np.unique(corpus.lengths[corpus.lengths > 0], return_counts=True)
+        self._n_documents = self._lengths[1].sum()
 
         topics = parameters["topics"]
         self._weights = np.ones((1, 1))
         if not self._beta and not topics.is_flat:
             self._weights = topics.concentration.T
+        self._least_weight = self._weights.min()
         fixed = None if topics.varies.all() else topics.fixed.T.astype(self.dtype, order="C")
         self._prior = on_device(WordPrior(self._weights.astype(self.dtype, order="C"), fixed))
-        if leave_one_out and (fixed is not None or not self._beta):
-            raise DataError(
-                "leave_one_out needs topics with no fixed entries and no prior of their own."
-            )
-        # A token's own share matters once a document has few tokens per topic.
-        thin = corpus.n_tokens < 3 * self.n_topics * len(corpus) and self.work > _SINGLE_PRECISION
-        by_default = bool(thin and fixed is None and self._beta)
-        self.leave_one_out = by_default if leave_one_out is None else bool(leave_one_out)
+        # With few tokens per topic in a document, leaving out also forms better topics.
+        is_thin = bool(is_large and length < 3 * self.n_topics and fixed is None and self._beta)
+        self.leave_one_out = is_thin if leave_one_out is None else bool(leave_one_out)
+        is_biased = any(p.size for name, p in parameters.items() if name not in ("topics", "beta"))
+        self.refines = bool(
+            leave_one_out is None
+            and is_biased
+            and self.n_topics > 1
+            and (length < _SHORT or not is_large)
+            and not (is_thin or (topics.is_flat and not self._beta))
+        )
         self._n_free = topics.varies.sum(1)
         self._evenness = -xlogy(self._n_free, self._n_free).sum()
         if self._weights.size > 1:
@@ -123,36 +140,46 @@ class CollapsedModel:
 
     def at_prior(self, parts: Parts, state: GlobalState) -> Parts:
         """Put every document at the prior's mean proportions."""
-        return parts.derive(
-            _at_prior, (state.alpha.value / state.alpha.value.sum()).astype(self.dtype)
-        )
+        n_columns = state.regression.coef.shape[1] if state.regression else 0
+        share = (state.alpha / state.alpha.sum()).astype(self.dtype)
+        return parts.derive(_at_prior, share, n_columns)
 
     def start(self, values: Values) -> tuple[WordState, GlobalState]:
-        topics = values["topics"].T.astype(self.dtype, order="C")
+        topics, varies = values["topics"].T.astype(self.dtype, order="C"), self._n_free > 0
         beta = values.get("beta", np.asarray(1.0 if self._weights.size > 1 else _NO_SMOOTHING))
         logs = self.bound.parameters["topics"].varies.T * np.log(np.maximum(topics, 1e-30))
-        regression = RegressionState(np.zeros((self.n_topics, 0)), np.zeros(0))
         state = GlobalState(
-            PositiveMode(values["alpha"], np.zeros(self.n_topics), 0.0),
-            PositiveMode(beta, np.zeros(()), 0.0),
-            self.regression.start(values) if self.regression else regression,
+            self.bound.typical_alpha(values),
+            beta,
+            self.regression and self.regression.start(values),
+            {name: values[name] for name in self.bound.model.prevalence_names},
         )
         unit = np.full(self.n_topics, self.n_topics / self.bound.corpus.n_tokens, self.dtype)
-        return WordState(topics / unit, topics, (logs * self._weights).sum(), 0.0, unit), state
+        log_topics = (logs * self._weights).sum()
+        return WordState(topics / unit, topics, log_topics, 0.0, unit * varies), state
 
-    def inputs(
-        self, state: GlobalState, momentum: float, settling: int, most: np.ndarray | float = np.inf
-    ) -> SweepInputs:
-        """Gather a sweep's inputs. ``most`` caps the noise variances, so responses pull harder."""
-        coef, variance = state.regression.coef, np.minimum(state.regression.variance, most)
-        numbers = np.float64(momentum), np.int64(settling), np.float64(state.beta.value)
-        return SweepInputs(state.alpha.value, coef, variance, *numbers)
+    def inputs(self, state: GlobalState, momentum: float, share: float = 1.0) -> SweepInputs:
+        """Gather a sweep's inputs. A ``share`` under 1 makes the responses pull harder."""
+        prior, responses = state.alpha, None
+        if state.prevalence:
+            prior = self.bound.parameters[COEF].standardised(state.prevalence[COEF])
+        if self.regression and state.regression:
+            responses = self.regression.inputs(state.regression, share)
+        least = np.float64(state.beta * self._least_weight)
+        return SweepInputs(prior, responses, np.float64(momentum), least)
 
     def sweep(
-        self, words: WordState, documents: Parts, parts: Parts, inputs: SweepInputs
+        self,
+        words: WordState,
+        documents: Parts,
+        parts: Parts,
+        inputs: SweepInputs,
+        *,
+        settles: bool,
+        leave_one_out: bool,
     ) -> tuple[Parts, list[np.ndarray], DocumentSums]:
         """Update some parts at once. Returns their states, their word counts and their sums."""
-        options = sweeps.SweepOptions(bool(inputs.settling), self.exact_moment, self.leave_one_out)
+        options = sweeps.SweepOptions(settles, self.exact_moment, leave_one_out, self.bound.groups)
         topics = parts.share(words.topics)
         terms, documents = parts.step(_update, documents, options, topics, words.unit, inputs)
         return documents, [by_word for by_word, _ in terms], added(sums for _, sums in terms)
@@ -161,10 +188,12 @@ class CollapsedModel:
         self, words: WordState, state: GlobalState, rows: np.ndarray, shape: tuple[int, int]
     ) -> tuple[list[np.ndarray], DocumentSums]:
         """Fit some documents afresh to the topics, and return their word counts and sums."""
-        whole = self.tiler, self.bound.y, self.bound.observed
+        whole = self.tiler, self.bound.tables
         parts = Parts(self.layout.part(*whole, own, shape) for own in self.by_core(rows))
-        inputs = self.inputs(state, 0, SETTLING)
-        return self.sweep(words, self.at_prior(parts, state), parts, inputs)[1:]
+        documents, inputs = self.at_prior(parts, state), self.inputs(state, 0)
+        return self.sweep(
+            words, documents, parts, inputs, settles=True, leave_one_out=self.refines
+        )[1:]
 
     def by_core(self, rows: np.ndarray) -> list[np.ndarray]:
         """Divide a batch into one part per core, if it has the work for that."""
@@ -181,79 +210,69 @@ class CollapsedModel:
     ) -> WordState:
         """Add up ``shares`` of some word counts, and turn them into the next sweep's topics."""
         shares = np.full(len(counts), shares, float)
-        beta = np.float64(state.beta.value)
+        beta = np.float64(state.beta)
         return sweeps.word_step(
             None, counts, shares, before, self._prior, beta, np.float64(momentum)
         )
 
     def update_regression(self, state: GlobalState, sums: DocumentSums) -> GlobalState:
-        if not self.regression:
+        if not (self.regression and state.regression):
             return state
-        regression = self.regression.update(state.regression, sums.cross, sums.second)
-        return state._replace(regression=regression)
+        return state._replace(regression=self.regression.update(state.regression, sums.responses))
+
+    def _update_alpha(self, state: GlobalState, sums: DocumentSums) -> GlobalState:
+        if self._alpha:
+            (lengths, repeats), total = self._lengths, state.alpha.sum()
+            rate = repeats @ (digamma(lengths + total) - digamma(total))
+            alpha = self._alpha.best(sums.tables + 1, rate)
+            return state._replace(alpha=alpha, gain=sums.tables @ np.log(alpha / state.alpha) ** 2)
+        assert sums.prevalence is not None
+        parameters = {name: self.bound.parameters[name] for name in state.prevalence}
+        values, gain = prevalence_step.improved(None, parameters, state.prevalence, sums.prevalence)
+        alpha = sums.prevalence.alpha / self._n_documents
+        return state._replace(alpha=alpha, prevalence=values, gain=float(gain))
 
     def update_concentrations(
         self, state: GlobalState, sums: DocumentSums, words: WordState
     ) -> GlobalState:
         """Take one of Minka's fixed-point steps for alpha and beta, on the log scale."""
-        (lengths, repeats), total = self._lengths, state.alpha.value.sum()
-        rate = repeats @ (digamma(lengths + total) - digamma(total))
-        state = state._replace(alpha=self._alpha.best(sums.tables + 1, rate))
+        state = self._update_alpha(state, sums)
         if not self._beta:
             return state
-        totals = np.maximum(self._n_free, 1) * state.beta.value
+        totals = np.maximum(self._n_free, 1) * state.beta
         sizes = sums.sizes
         if self._prior.fixed is not None:
             sizes = (words.counts.T * self.bound.parameters["topics"].varies).sum(1)
         rate = self._n_free @ (digamma(sizes + totals) - digamma(totals))
         return state._replace(beta=self._beta.best(words.tables + 1, rate))
 
-    def objective(self, terms: ObjectiveTerms, alpha: np.ndarray, beta: np.ndarray) -> float:
-        """Return the fit, less each document's and topic's divergence from its prior's mean.
+    def terms(
+        self, sums: DocumentSums, state: GlobalState, log_topics: float, *, leave_one_out: bool
+    ) -> ObjectiveTerms:
+        """A fit that leaves each token out cannot gain by overfitting, and needs no penalty."""
+        fit = float(sums.fit) + (state.regression.objective if state.regression else 0)
+        if leave_one_out:
+            return ObjectiveTerms(fit, None, 0.0)
+        logs = sums.log_proportions
+        if sums.prevalence:
+            # As for documents that share one alpha, and lie as far from it as these do from theirs.
+            alpha = sums.prevalence.alpha
+            logs = self._n_documents * (logs / alpha + np.log(alpha / alpha.sum()))
+        return ObjectiveTerms(fit, logs, log_topics)
 
-        A fit that leaves each token out cannot gain by overfitting, and needs no such penalty.
-        """
-        if self.leave_one_out:
-            return float(terms.fit)
-        evenness = self._lengths[1].sum() * np.log(alpha / alpha.sum())
+    def objective(self, terms: ObjectiveTerms, alpha: np.ndarray, beta: np.ndarray) -> float:
+        """Return the fit, less each document's and topic's divergence from its prior's mean."""
+        if terms.log_proportions is None:
+            return terms.fit
+        evenness = self._n_documents * np.log(alpha / alpha.sum())
         documents = alpha @ (terms.log_proportions - evenness)
         return float(terms.fit + documents + beta * (terms.log_topics - self._evenness))
 
-    def _concentration(self, counts: np.ndarray, state: GlobalState) -> np.ndarray:
-        return np.ascontiguousarray((counts + state.beta.value * self._weights).T, np.float64)
-
     def values(self, counts: np.ndarray, state: GlobalState) -> Values:
-        topics = self.bound.parameters["topics"].normalise(self._concentration(counts, state))
-        values = {"topics": topics, "alpha": np.array(state.alpha.value)}
-        values |= {"beta": np.array(state.beta.value)} if self._beta else {}
-        return values | (self.regression.values(state.regression) if self.regression else {})
-
-    def _topic_draws(
-        self, shape: np.ndarray, lead: tuple[int, ...], rng: np.random.Generator
-    ) -> np.ndarray:
-        """Draw topics a few at a time on every core, since there may be millions of numbers."""
-        draws, topics = np.empty(lead + shape.shape), self.bound.parameters["topics"]
-        flat = draws.reshape(-1, *shape.shape)
-        chunks = np.array_split(flat, min(len(flat), flat.size // 2**16 + 1))
-
-        def fill(job: tuple[np.ndarray, np.random.Generator]) -> None:
-            job[0][:] = topics.nearest(dirichlet_weights(shape, topics.varies, len(job[0]), job[1]))
-
-        in_parallel(fill, zip(chunks, rng.spawn(len(chunks)), strict=True))
-        return draws
-
-    def sample(
-        self,
-        counts: np.ndarray | None,
-        state: GlobalState,
-        lead: tuple[int, ...],
-        rng: np.random.Generator,
-    ) -> Values:
-        """Draws of each parameter given the expected counts; of the topics only with ``counts``."""
-        draws = {"alpha": self._alpha.sample(state.alpha, lead, rng)}
-        if counts is not None:
-            draws["topics"] = self._topic_draws(self._concentration(counts, state), lead, rng)
-        draws |= {"beta": self._beta.sample(state.beta, lead, rng)} if self._beta else {}
-        return draws | (
-            self.regression.sample(state.regression, lead, rng) if self.regression else {}
-        )
+        concentration = np.ascontiguousarray((counts + state.beta * self._weights).T, np.float64)
+        values = {"topics": self.bound.parameters["topics"].normalise(concentration)}
+        values |= state.prevalence or {"alpha": np.array(state.alpha)}
+        values |= {"beta": np.array(state.beta)} if self._beta else {}
+        if self.regression and state.regression:
+            values |= self.regression.values(state.regression)
+        return values

@@ -127,3 +127,49 @@ def positions(column: pd.Series, labels: Any, size: int | None) -> tuple[np.ndar
     else:
         codes, labels = coded(unified(column) if kind == "documents" else column, labels)
     return codes, labels_for(kind, labels, len(labels) if size is None else size)
+
+
+def by_document(frame: pd.DataFrame, documents: pd.Index, name: str) -> pd.DataFrame:
+    """Match a pandas table's rows by label, unless the documents have none."""
+    if frame.index.equals(documents):
+        return frame
+    if _are_unlabelled(documents):
+        if frame.index.inferred_type == "integer" and frame.index.sort_values().equals(documents):
+            raise DataError(
+                f"The index of {name} numbers the documents in another order. Pass "
+                f"{name}.sort_index() to go by those numbers, or {name}.reset_index(drop=True) to "
+                "go by position."
+            )
+        return frame
+    rows = _rows_of(documents, frame)
+    if (rows >= 0).all() and documents.is_unique:
+        return frame.iloc[rows]
+    if is_positional(frame.index):
+        return frame
+    raise DataError(
+        f"The index of {name} does not match the documents' labels one to one (see "
+        f"{plain(documents[rows.argmin()])!r}). Reindex {name}, or pass "
+        f"{name}.reset_index(drop=True) to go by position."
+    )
+
+
+def _are_unlabelled(documents: pd.Index) -> bool:
+    return isinstance(documents, pd.RangeIndex) and is_positional(documents)
+
+
+def _rows_of(documents: pd.Index, frame: pd.DataFrame) -> np.ndarray:
+    return positions_among(frame.index, documents) if frame.index.is_unique else np.array([-1])
+
+
+def per_document(given: Any, documents: pd.Index, name: str) -> pd.DataFrame:
+    """Any table, with a row per document. In pandas it may describe other labelled documents too."""
+    frame, is_pandas = containers.read(given)[0], isinstance(given, pd.DataFrame | pd.Series)
+    if is_pandas and len(frame) != len(documents) and not _are_unlabelled(documents):
+        rows = _rows_of(documents, frame)
+        frame = frame.iloc[rows].set_axis(documents) if (rows >= 0).all() else frame
+    if len(frame) != len(documents):
+        raise DataError(
+            f"{name} has {len(frame):,} rows, but there are {len(documents):,} documents. Give "
+            "one row per document."
+        )
+    return (by_document(frame, documents, name) if is_pandas else frame).set_axis(documents)

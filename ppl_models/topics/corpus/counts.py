@@ -21,6 +21,7 @@ from ppl_models.topics.corpus.axes import (
     coded,
     distinct_words,
     labels_for,
+    per_document,
     positions,
     whole_numbers,
 )
@@ -46,6 +47,8 @@ class Corpus(Frozen):
         documents. A longer ``y`` then adds them.
     splitting : dict, optional
         How `from_texts` split the texts, by which a fit splits new ones.
+    covariates : frame, optional
+        A row per document, in their order, for a model's ``prevalence``. Slices keep their rows.
 
     Examples
     --------
@@ -59,6 +62,7 @@ class Corpus(Frozen):
     documents: Any = None
     open_ended: bool = False
     splitting: dict[str, Any] | None = None
+    covariates: Any = None
 
     @classmethod
     def _converted(cls, given: Fields) -> Fields:
@@ -71,7 +75,10 @@ class Corpus(Frozen):
         documents = labels_for("documents", documents, counts.shape[0])
         words = distinct_words(labels_for("words", words, counts.shape[1]))
         counts = _canonical(counts, documents, words)
-        return {"counts": counts, "words": words, "documents": documents}
+        kept = {"counts": counts, "words": words, "documents": documents}
+        if given.get("covariates") is not None:
+            kept["covariates"] = per_document(given["covariates"], documents, "covariates")
+        return kept
 
     @classmethod
     def from_texts(cls, texts: Iterable[str], *, documents: Any = None, **options: Any) -> "Corpus":
@@ -214,9 +221,9 @@ class Corpus(Frozen):
     def __getitem__(self, rows: Any) -> "Corpus":
         """Some documents, chosen by position, slice or mask, with the whole vocabulary."""
         rows = np.atleast_1d(np.arange(len(self))[rows])
-        return Corpus(
-            self.counts[rows], self.words, self.documents.take(rows), False, self.splitting
-        )
+        documents = self.documents.take(rows)
+        covariates = None if self.covariates is None else self.covariates.iloc[rows]
+        return Corpus(self.counts[rows], self.words, documents, False, self.splitting, covariates)
 
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} documents, {self.shape[1]:,} words, {self.n_tokens:,} tokens)"

@@ -1,6 +1,7 @@
 """What users pass as data, matched to a fit's vocabulary."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ def in_vocabulary(
         return corpus
     moves = (np.ones(kept.sum(), np.int32), (np.flatnonzero(kept), target[kept]))
     counts = corpus.counts @ scipy.sparse.csr_array(moves, (len(kept), len(words)))
-    return Corpus(counts, words, corpus.documents, corpus.open_ended, corpus.splitting)
+    return replace(corpus, counts=counts, words=words)
 
 
 def halves(counts: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, ...]:

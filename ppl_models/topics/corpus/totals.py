@@ -26,6 +26,7 @@ class CorpusTotals:
     lengths: np.ndarray
     frequencies: np.ndarray
     nnz: int
+    covariates: pd.DataFrame | None = None
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from ppl_models.execution.runtime import compiled, on_device
 from ppl_models.execution.workers import check_stop, in_parallel, n_cores
 from ppl_models.topics.kernel import sums
 from ppl_models.topics.kernel.tiles import Tiler, Tiles, padded
+from ppl_models.topics.responses import Groups, given_moments
 
 # Updates of a document's proportions. The likelihood is flat in their last digits, and takes fewer.
 PASSES, LIKELIHOOD_PASSES = 100, 30
@@ -29,8 +30,10 @@ class TiledDocuments(NamedTuple):
     tiles: Tiles
     y: Float[np.ndarray | Array, "document response"]
     observed: Float[np.ndarray | Array, "document response"]
+    groups: Groups
 
 
+# Its values hold the topics as [word, topic], and alpha as [document or 1, topic].
 type Query = Callable[[Values, TiledDocuments], Array]
 
 
@@ -42,12 +45,17 @@ def _fold_in(values: Values, tiles: Tiles, passes: int) -> tuple[Array, Array]:
         weights = state[1] + alpha
         return weights, sums.document_counts(weights, topics, tiles)
 
-    even = jnp.ones((len(tiles.lengths), len(alpha)))
+    even = jnp.ones((len(tiles.lengths), alpha.shape[1]))
     return lax.fori_loop(0, passes, update, (even, even - alpha))
 
 
 def topic_counts(values: Values, documents: TiledDocuments) -> Float[Array, "document topic"]:
     return _fold_in(values, documents.tiles, PASSES)[1]
+
+
+def rough_counts(values: Values, documents: TiledDocuments) -> Float[Array, "document topic"]:
+    """Good enough to start a sampler from."""
+    return _fold_in(values, documents.tiles, LIKELIHOOD_PASSES)[1]
 
 
 def _zbar(values: Values, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
@@ -56,14 +64,21 @@ def _zbar(values: Values, tiles: Tiles, weights: Array) -> tuple[Array, Array]:
     With C the counts' covariance at fixed proportions, the uncertainty in the proportions widens it
     to (I - C diag(1 / (n + alpha)))^-1 C. An empty document stands for one unseen token.
     """
-    alpha, eye = values["alpha"], jnp.eye(len(values["alpha"]))
+    alpha, eye = values["alpha"], jnp.eye(weights.shape[1])
     _, counts, products = sums.moments(weights, values["topics"], eye, tiles)
     covariance = counts[..., None] * eye - products
     covariance = jnp.linalg.solve(eye - covariance / (counts + alpha)[:, None], covariance)
-    prior, lengths = alpha / alpha.sum(), tiles.lengths[:, None]
+    prior, lengths = alpha / alpha.sum(1, keepdims=True), tiles.lengths[:, None]
     mean = jnp.where(lengths > 0, counts / lengths, prior)
-    single = jnp.diag(prior) - jnp.outer(prior, prior)
+    single = prior[..., None] * (eye - prior[:, None])
     return mean, jnp.where(lengths[..., None] > 0, covariance / lengths[..., None] ** 2, single)
+
+
+def count_moments(values: Values, documents: TiledDocuments) -> Float[Array, "document 2 topic"]:
+    """The mean and variance of each topic's count."""
+    weights, counts = _fold_in(values, documents.tiles, PASSES)
+    variance = jnp.einsum("dkk->dk", _zbar(values, documents.tiles, weights)[1])
+    return jnp.stack([counts, jnp.maximum(variance, 0) * documents.tiles.lengths[:, None] ** 2], 1)
 
 
 def prediction(values: Values, documents: TiledDocuments) -> Float[Array, "document 2 response"]:
@@ -89,25 +104,21 @@ def evidence(values: Values, documents: TiledDocuments) -> Float[Array, "documen
     # The trigamma function, to within 2% from 1 upwards.
     trigamma = 1 / (alpha + mean - 0.5 + 1 / (12 * (alpha + mean) - 3))
     gained = used * (gammaln(alpha + mean) + used_variance * trigamma / 2 - gammaln(alpha))
-    assignments = gained.sum(1) + gammaln(alpha.sum()) - gammaln(alpha.sum() + tiles.lengths)
-    words = sums.moments(weights, topics, jnp.zeros((len(alpha), 0)), tiles).log_likelihood
+    assignments = gained.sum(1) + gammaln(alpha.sum(1)) - gammaln(alpha.sum(1) + tiles.lengths)
+    words = sums.moments(weights, topics, jnp.zeros((alpha.shape[1], 0)), tiles).log_likelihood
     words -= (counts * jnp.log(weights)).sum(1)
     total = words + assignments
-    if documents.y.shape[1]:
-        shift = values["coef"].mean(0)
-        total += sums.response_log_likelihood(
-            *_zbar(values, tiles, weights),
-            values["coef"] - shift,
-            values["sigma"] ** 2,
-            documents.y - shift,
-            documents.observed,
+    if documents.groups:
+        shift, moments = values["coef"].mean(0), _zbar(values, tiles, weights)
+        total += given_moments(
+            documents.groups, values, moments, values["coef"] - shift, shift, *documents[1:3]
         )
     return jnp.stack([total, words - log_topics.sum(1)], 1)
 
 
 def held_out(values: Values, documents: TiledDocuments) -> Float[Array, " document"]:
     """The words' log-probability under the proportions in ``y``."""
-    basis = jnp.zeros((len(values["alpha"]), 0))
+    basis = jnp.zeros((documents.y.shape[1], 0))
     return sums.moments(documents.y, values["topics"], basis, documents.tiles).log_likelihood
 
 
@@ -120,31 +131,41 @@ def ask(
     query: Query,
     draws: Values,
     counts: scipy.sparse.csr_array,
+    alpha_of: Callable[[Values], np.ndarray],
     y: np.ndarray | None = None,
+    groups: Groups = (),
 ) -> Iterator[np.ndarray]:
     """Yield ``query`` of every document for each draw in turn. NaN in ``y`` is missing."""
-    n_draws, n_topics = draws["alpha"].shape
+    n_draws, n_topics = draws["topics"].shape[:2]
     y = np.zeros((counts.shape[0], 0)) if y is None else y
     tiler, work = Tiler(counts, n_topics, np.float64), counts.nnz * n_topics
     cores = n_cores() if work > _PART_WORK / 8 else 1
-    most = max(256, _PART_ENTRIES // n_topics**2) if "coef" in draws else None
+    most = (
+        max(256, _PART_ENTRIES // n_topics**2)
+        if "coef" in draws or query is count_moments
+        else None
+    )
     parts = tiler.split(cores * int(work // (cores * _PART_WORK) + 1), most)
     shape = tiler.shape_for(parts)
 
     def lay_out(rows: np.ndarray) -> TiledDocuments:
         columns = np.nan_to_num(y[rows]), ~np.isnan(y[rows]) * 1.0
         tiles = tiler.tiles(rows, shape)
-        return on_device(TiledDocuments(tiles, *(padded(each, shape[1]) for each in columns)))
+        y_part, observed = (padded(each, shape[1]) for each in columns)
+        return on_device(TiledDocuments(tiles, y_part, observed, groups))
 
     kept = [lay_out(rows) for rows in parts] if n_draws > 1 else None
 
     def of_draw(i: int) -> np.ndarray:
         values = take_draws(draws, i)
+        alpha = alpha_of(values)
         values = on_device(values | {"topics": np.ascontiguousarray(values["topics"].T)})
 
         def of_part(j: int) -> np.ndarray:
             check_stop()
-            return _ask(query, values, kept[j] if kept else lay_out(parts[j]))[: len(parts[j])]
+            own = alpha if len(alpha) == 1 else padded(alpha[parts[j]], shape[1], 1.0)
+            documents = kept[j] if kept else lay_out(parts[j])
+            return _ask(query, values | {"alpha": own}, documents)[: len(parts[j])]
 
         return np.concatenate(in_parallel(of_part, range(len(parts))))
 

@@ -42,13 +42,25 @@ def _log_probability(counts: Array, probability: Array) -> Array:
     return counts * jnp.log(jnp.where(counts > 0, probability, 1))
 
 
-class OwnShare(NamedTuple):
-    """What one token adds to a document's weights and to a topic, and what the priors add."""
+class DocumentWeights(NamedTuple):
+    """Documents' weights of the topics. With ``own``, each token is to be left out of them.
 
-    weight: Float[Array, "document topic"]
-    topic: Float[Array, " topic"]
-    alpha: Float[Array, " topic"]
-    beta: Float[Array, ""]
+    A token with responsibility r has raised a weight by the factor 1 + r own.
+    """
+
+    weights: Float[Array, "document topic"]
+    own: Float[Array, "document topic"] | None
+
+
+class OwnWords(NamedTuple):
+    """What one token adds to its word's probability in each topic, and the least that priors add."""
+
+    unit: Float[Array, " topic"]
+    least: Float[Array, ""]
+
+    def without(self, topics: Array, counts: Array) -> Array:
+        floor = jnp.minimum(topics, self.least * self.unit)
+        return jnp.maximum(topics - counts * self.unit, floor)
 
 
 def _normalised(joint: Array) -> tuple[Array, Array]:
@@ -57,16 +69,10 @@ def _normalised(joint: Array) -> tuple[Array, Array]:
 
 
 def _responsibilities(
-    weights: Array, topics: Array, words: Array, owners: Array, own: OwnShare | None = None
+    weights: Array, topics: Array, words: Array, owners: Array
 ) -> tuple[Float[Array, "tile slot topic"], Float[Array, "tile slot"]]:
-    """Return each token's responsibilities and probability; with ``own``, given the others."""
-    weights, topics = _rows(weights, owners)[:, None], _rows(topics, words)
-    shares, probability = _normalised(topics * weights)
-    if own is None:
-        return shares, probability
-    weight = _rows(own.weight, owners)[:, None]
-    weights = jnp.maximum(weights - shares * weight, own.alpha * weight)
-    return _normalised(weights * jnp.maximum(topics - shares * own.topic, own.beta * own.topic))
+    """Return each token's responsibilities and probability."""
+    return _normalised(_rows(topics, words) * _rows(weights, owners)[:, None])
 
 
 def document_counts(
@@ -82,44 +88,55 @@ def document_counts(
 
 
 class ExpectedCounts(NamedTuple):
-    """Sums over tokens: of r, of r^2, and per column m of ``masks``, of masks[d, m] r r'."""
+    """Sums over tokens. By document there are two: of r, and of r^2."""
 
-    by_document: Float[Array, "document topic"]
-    squares: Float[Array, "document topic"]
+    by_document: tuple[Float[Array, "document topic"], ...]
+    held_out: tuple[Float[Array, "document topic"], ...]
     by_word: Float[Array, "word topic"]
     log_likelihood: Float[Array, ""]
-    products: Float[Array, "mask topic topic"]
 
 
 def expected_counts(
-    weights: Float[Array, "document topic"],
+    fitted: DocumentWeights,
     topics: Float[Array, "word topic"],
     tiles: Tiles,
-    masks: Float[Array, "document mask"],
-    own: OwnShare | None = None,
+    own_words: OwnWords | None = None,
+    held_out: DocumentWeights | None = None,
 ) -> ExpectedCounts:
-    """The E-step. ``weights`` are the documents' proportions, times any factor from responses."""
-    n_masks, n_topics = masks.shape[1], topics.shape[1]
+    """The E-step. The ``fitted`` weights are proportions, times any factor from responses.
+
+    With ``held_out`` weights, documents are also read under topics that lack their own tokens.
+    """
 
     def step(total: ExpectedCounts, words: Array, counts: Array, owners: Array) -> ExpectedCounts:
-        shares, probability = _responsibilities(weights, topics, words, owners, own)
-        expected, products = once(shares * counts[..., None]), total.products
-        if n_masks:
-            each = jnp.unstack(_rows(masks, owners)[:, None, None], axis=-1)
-            masked = once(jnp.concatenate([mask * shares for mask in each], -1))
-            flat = masked.reshape(words.size, -1).T @ expected.reshape(words.size, -1)
-            products += flat.reshape(products.shape)
+        def added(sums: tuple[Array, ...], shares: Array, expected: Array) -> tuple[Array, ...]:
+            terms = zip(sums, (expected, expected * shares), strict=True)
+            return tuple(_add_rows(table, owners, _sum(term, 1)) for table, term in terms)
+
+        weights, rows = _rows(fitted.weights, owners)[:, None], _rows(topics, words)
+        shares, probability = _normalised(rows * weights)
+        if fitted.own is not None and own_words:
+            ones = jnp.ones(shares.shape[-1], shares.dtype)
+            others = once(weights / (1 + shares * _rows(fitted.own, owners)[:, None]))
+            shares, probability = _normalised(others * own_words.without(rows, shares))
+            probability *= (weights @ ones) / (others @ ones)
+        expected, alone = once(shares * counts[..., None]), total.held_out
+        if held_out and held_out.own is not None and own_words:
+            joint = once(
+                own_words.without(rows, expected) * _rows(held_out.weights, owners)[:, None]
+            )
+            raised = 1 + _normalised(joint)[0] * _rows(held_out.own, owners)[:, None]
+            unseen, _ = _normalised(once(joint / raised))
+            alone = added(alone, unseen, unseen * counts[..., None])
         return ExpectedCounts(
-            _add_rows(total.by_document, owners, _sum(expected, 1)),
-            _add_rows(total.squares, owners, _sum(expected * shares, 1)),
+            added(total.by_document, shares, expected),
+            alone,
             _add_rows(total.by_word, words, expected),
             total.log_likelihood + _log_probability(counts, probability).sum(),
-            products,
         )
 
-    products = jnp.zeros((n_masks, n_topics, n_topics))
-    zeros = jnp.zeros_like(weights)
-    empty = ExpectedCounts(zeros, zeros, jnp.zeros_like(topics), jnp.zeros(()), products)
+    zeros = (jnp.zeros_like(fitted.weights),) * 2
+    empty = ExpectedCounts(zeros, zeros if held_out else (), jnp.zeros_like(topics), jnp.zeros(()))
     return _over_blocks(step, empty, tiles)
 
 

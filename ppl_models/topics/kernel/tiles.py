@@ -60,10 +60,12 @@ class Tiler:
             for start in range(first, end, step)
         ]
 
-    def shape_for(self, parts: list[np.ndarray]) -> tuple[int, int]:
+    def shape_for(
+        self, parts: list[np.ndarray], least_blocks: int = _LEAST_BLOCKS
+    ) -> tuple[int, int]:
         """Numbers of blocks and documents that leave room for any of ``parts``."""
         blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in parts)
-        return _rounded_up(blocks, _LEAST_BLOCKS), _rounded_up(max(map(len, parts)), 256)
+        return _rounded_up(blocks, least_blocks), _rounded_up(max(map(len, parts)), 256)
 
     def tiles(self, rows: np.ndarray | None = None, shape: tuple[int, int] | None = None) -> Tiles:
         """Some documents, or all, padded to ``shape`` with tiles that the kernel never visits."""
@@ -83,6 +85,7 @@ class Tiler:
         return Tiles(words, weights, owners, np.int32(used), lengths)
 
 
-def padded(rows: np.ndarray, n_documents: int) -> np.ndarray:
-    """Per-document values, with zeros for the documents that pad a part."""
-    return np.pad(rows, [(0, n_documents - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+def padded(rows: np.ndarray, n_documents: int, fill: float = 0) -> np.ndarray:
+    """Per-document values, with ``fill`` for the documents that pad a part."""
+    spare = np.full((n_documents - len(rows), *rows.shape[1:]), fill, rows.dtype)
+    return np.concatenate([rows, spare])

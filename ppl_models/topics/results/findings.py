@@ -1,6 +1,7 @@
 """What may be wrong with a topic model's fit, beyond the engine's own run."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -62,13 +63,6 @@ def of_estimate(
     bound: BoundTopics, problem: ModelProblem, values: Values, report: Report
 ) -> Iterator[Finding]:
     """Look for empty topics and unused responses. On Dask only ``problem`` can read the counts."""
-    if report.method == "svi":
-        yield Finding(
-            "mean_field",
-            False,
-            "The guide takes the tokens' expected topics as given, so its intervals are narrow.",
-            "Use method='nuts' for intervals that include the uncertainty in the topics.",
-        )
     if unused := int((~np.isnan(bound.y) & ~bound.observed).any(1).sum()):
         yield Finding(
             "empty_documents",
@@ -100,8 +94,8 @@ def _surplus(bound: BoundTopics, values: Values, sizes: np.ndarray) -> Iterator[
     """
     from scipy.optimize import linear_sum_assignment
 
-    def score(values: Values) -> float:
-        answers = queries.ask(queries.evidence, one_draw(values), bound.corpus.counts)
+    def score(model: BoundTopics, values: Values) -> float:
+        answers = model.ask(queries.evidence, one_draw(values))
         return float(next(answers)[:, 0].sum())
 
     n_topics, smallest = len(sizes), sizes.argmin()
@@ -109,11 +103,14 @@ def _surplus(bound: BoundTopics, values: Values, sizes: np.ndarray) -> Iterator[
     fixed = {
         name: values[name].flat[0] for name in bound.model.all_fixed.keys() & {"alpha", "beta"}
     }
-    full, enough = score(values), None
+    full, enough = score(bound, values), None
     for n_kept in range(n_topics - 1, max(0, n_topics - 1 - _MOST_REFITS), -1):
-        smaller = TopicProblem.learn(TopicSpecification(n_kept, **fixed), bound.corpus, None, {})
+        model: TopicSpecification[Any] = TopicSpecification(
+            n_kept, **fixed, prevalence=bound.model.prevalence
+        )
+        smaller = TopicProblem.learn(model, bound.corpus, None, {})
         refit = engines.run(smaller, "em", 0, False).values
-        change = score(refit) - full
+        change = score(smaller, refit) - full
         if change < -price * (n_topics - n_kept):
             break
         enough = refit["topics"], change

@@ -1,15 +1,26 @@
 """What users ask of a fitted topic model."""
 
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+from scipy.special import betaincinv
 
-from ppl_models.core.errors import DataError, require_count, require_known, require_room
+from ppl_models.core.errors import (
+    DataError,
+    require_count,
+    require_known,
+    require_probability,
+    require_room,
+)
 from ppl_models.core.limits import MAX_TOKENS
 from ppl_models.core.parameters import Values
-from ppl_models.execution.mapping import one_draw
+from ppl_models.execution.mapping import each_draw, one_draw, pooled
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.inference import laplace
 from ppl_models.inference.engines import random_state
@@ -18,16 +29,26 @@ from ppl_models.results import diagnostics, lazy
 from ppl_models.results.findings import Diagnosis, Finding
 from ppl_models.results.fit import Fit
 from ppl_models.results.partitioned import Partitioned
-from ppl_models.topics.collapsed import svi
+from ppl_models.topics import gibbs
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.reading import are_documents, halves, in_vocabulary, unpack
 from ppl_models.topics.corpus.responses import Labelled
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.problem import TopicProblem
-from ppl_models.topics.results import findings, summaries
-from ppl_models.topics.simulation import draw_documents
+from ppl_models.topics.results import findings, shares, stability, summaries
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 DRAWS = 100
+PARTS = ("mean", "lower", "upper")
+# The draws behind intervals of shares; and of proportions, where each costs a pass over the words.
+_SHARE_DRAWS, _PROPORTION_DRAWS = 1000, 20
+
+
+def _no_proportions(fit: "TopicQueries", _: object, options: dict[str, Any]) -> pd.DataFrame:
+    table = pd.DataFrame(columns=fit._topics, dtype=float)
+    return table if options["prob"] is None else pd.concat(dict.fromkeys(PARTS, table), axis=1)
 
 
 class TopicQueries(Fit[TopicProblem]):
@@ -53,11 +74,59 @@ class TopicQueries(Fit[TopicProblem]):
         require_count("draws", draws)
         return self._sample(draws) if self.method == "nuts" else one_draw(self.values)
 
-    @lazy.per_group(lambda fit, *_: pd.DataFrame(columns=fit._topics, dtype=float))
-    def transform(self, data: Any = None, *, draws: int = DRAWS) -> pd.DataFrame:
-        """Each document's expected topic proportions, given its words alone.
+    def _documents(self, data: Any, covariates: Any) -> TopicProblem:
+        if covariates is None:
+            return self._on(data)
+        return self.bound.on(self.bound.corpus if data is None else data, covariates)
 
-        An empty document gets the prior's mean. A NUTS fit averages over ``draws`` draws.
+    def _portable(self, options: dict[str, Any]) -> Self:
+        fit = super()._portable(options)
+        if options.get("prob") and self.draws is None and self._has_uncertainty:
+            few = pooled(self.sampled, _PROPORTION_DRAWS)
+            return replace(fit, draws=one_draw(few))
+        return fit
+
+    def _proportions(self, bound: TopicProblem, sample: Values) -> Iterator[np.ndarray]:
+        answers = bound.ask(queries.topic_counts, sample)
+        for counts, values in zip(answers, each_draw(sample), strict=True):
+            weights = counts + bound.concentrations(values)
+            yield weights / weights.sum(1, keepdims=True)
+
+    def _proportion_variances(self, bound: TopicProblem) -> np.ndarray:
+        """Of the Dirichlet given the counts, of the counts, and from the doubt about the topics."""
+        counts, spread = next(bound.ask(queries.count_moments, one_draw(self.values))).swapaxes(
+            0, 1
+        )
+        weights = counts + bound.concentrations(self.values)
+        total = weights.sum(1, keepdims=True)
+        variances = (weights * (1 - weights / total) + spread) / (total * (total + 1))
+        sample = self._uncertain(_PROPORTION_DRAWS) or {}
+        if "topics" in sample:
+            variances += np.var(list(self._proportions(bound, sample)), 0, ddof=1)
+        return variances
+
+    @lazy.per_group(_no_proportions)
+    def transform(
+        self,
+        data: Any = None,
+        *,
+        covariates: Any = None,
+        prob: float | None = None,
+        draws: int = DRAWS,
+    ) -> pd.DataFrame:
+        """Each document's expected topic proportions, given its words and never its responses.
+
+        An empty document gets the prior's mean.
+
+        Parameters
+        ----------
+        covariates : frame, optional
+            Those of ``prevalence``. New documents without them get an average document's prior.
+        prob : float, optional
+            The probability of a central interval for each proportion. The columns then have
+            ``"mean"``, ``"lower"`` and ``"upper"`` as their outer level.
+        draws : int
+            How many of a NUTS fit's draws to average over.
 
         Examples
         --------
@@ -66,14 +135,130 @@ class TopicQueries(Fit[TopicProblem]):
         >>> known.transform([[4, 3, 1], [0, 0, 0]]).to_numpy().round(2).tolist()
         [[0.8, 0.2], [0.5, 0.5]]
         """
-        bound, sample = self._on(data), self._averaged(draws)
-        total = np.zeros((len(bound.corpus), self.model.n_topics))
-        answers = bound.ask(queries.topic_counts, sample)
-        for counts, alpha in zip(answers, sample["alpha"], strict=True):
-            total += (counts + alpha) / (counts + alpha).sum(1, keepdims=True)
-        return pd.DataFrame(total / len(sample["alpha"]), bound.corpus.documents, self._topics)
+        bound, sample = self._documents(data, covariates), self._averaged(draws)
+        mean = sum(self._proportions(bound, sample), np.zeros(())) / len(sample["topics"])
 
-    def perplexity(self, data: Any = None) -> float:
+        def table(values: np.ndarray) -> pd.DataFrame:
+            return pd.DataFrame(values, bound.corpus.documents, self._topics)
+
+        if prob is None:
+            return table(mean)
+        require_probability("prob", prob)
+        # The limits are those of the Beta distribution with the same mean and variance.
+        inside = mean.clip(1e-12, 1 - 1e-12)
+        size = inside * (1 - inside) / self._proportion_variances(bound).clip(1e-24) - 1
+        shapes = inside * size.clip(1e-3), (1 - inside) * size.clip(1e-3)
+        lower, upper = (betaincinv(*shapes, (1 + side * prob) / 2) for side in (-1, 1))
+        parts = mean, np.minimum(lower, mean), np.maximum(upper, mean)
+        return pd.concat(map(table, parts), axis=1, keys=PARTS)
+
+    def _share_table(
+        self, quantity: Callable[[Values], np.ndarray], prob: float | None
+    ) -> dict[str, np.ndarray]:
+        """A function of the expected shares: its ``estimate``, and with ``prob`` its interval."""
+        if prob is None:
+            return {"estimate": quantity(self._sample(_SHARE_DRAWS)).mean(0)}
+        return self._with_interval(quantity, prob, _SHARE_DRAWS)
+
+    def prevalence(
+        self, newdata: Any = None, prob: float | None = None
+    ) -> "xr.DataArray | xr.Dataset":
+        """The expected topic shares ``(row, topic)`` of a document with each row's covariates.
+
+        Parameters
+        ----------
+        newdata : frame or dict, optional
+            By default, the training documents' covariates.
+        prob : float, optional
+            The probability of an equal-tailed interval. The result is then a Dataset of
+            ``estimate``, ``lower`` and ``upper``. Known parameters have only the first.
+
+        Examples
+        --------
+        >>> import numpy as np, ppl_models as ppl
+        >>> model, coef = ppl.LDA(2, prevalence="x"), [[0, np.log(3)], [0, 0]]
+        >>> known = model.with_params(topics=[[1, 0], [0, 1]], prevalence_coef=coef)
+        >>> known.prevalence({"x": [0, 1]}).round(2).values.tolist()
+        [[0.5, 0.5], [0.75, 0.25]]
+        """
+        import xarray as xr
+
+        bound = self.bound
+        if newdata is None:
+            newdata = shares.training_covariates(bound) if bound.prevalence else {}
+        rows = shares.rows_of(bound, newdata)
+        terms = shares.terms_at(bound, rows)
+        blocks = np.array_split(terms, -(-len(terms) * self.model.n_topics // 10_000) or 1)
+        tables = [
+            self._share_table(functools.partial(shares.expected_shares, bound, terms=own), prob)
+            for own in blocks
+            if len(own)
+        ]
+        dims = "row", "topic"
+        result = xr.Dataset(
+            {name: (dims, np.vstack([own[name] for own in tables])) for name in tables[0]},
+            {"row": rows.index.to_flat_index().rename("row"), "topic": self._topics},
+        )
+        return result["estimate"].rename("prevalence") if prob is None else result
+
+    def prevalence_effects(
+        self, covariate: str | None = None, values: Any = None, *, prob: float = 0.89
+    ) -> pd.DataFrame:
+        """How much each topic's expected share changes with a covariate, with intervals.
+
+        The change is averaged over the training documents, which keep their other covariates.
+
+        Parameters
+        ----------
+        covariate : str, optional
+            By default, each in turn.
+        values : list, optional
+            A baseline, then the values to compare with it. By default these are a factor's levels,
+            or the lower and upper quartiles of a number.
+
+        Returns
+        -------
+        DataFrame
+            A row for each ``covariate``, ``value`` and ``topic``, with the ``baseline``, and the
+            difference's ``estimate``, ``lower`` and ``upper``.
+        """
+        if covariate is None:
+            if values is not None:
+                raise DataError("values belong to one covariate. Name it first.")
+            if not (names := shares.covariate_names(self.bound)):
+                raise shares.no_formula()
+            return pd.concat([self.prevalence_effects(name, prob=prob) for name in names])
+        usual = shares.contrasts(self.bound, covariate)
+        values = usual if values is None else list(values) if np.ndim(values) else [values]
+        if len(values) < 2:
+            raise DataError(f"An effect of {covariate!r} needs a baseline and another value.")
+
+        def differences(draws: Values) -> np.ndarray:
+            found = shares.averaged_shares(self.bound, draws, covariate, values)
+            return (found[:, 1:] - found[:, :1]).reshape(len(found), -1)
+
+        rows = [(covariate, value, values[0], k) for value in values[1:] for k in self._topics]
+        table = pd.DataFrame(rows, columns=["covariate", "value", "baseline", "topic"])
+        return table.assign(**self._share_table(differences, prob))
+
+    def stability(self, n_starts: int = stability.REFITS, *, seed: int | None = 0) -> pd.DataFrame:
+        """How well each topic recurs in ``n_starts`` default fits by EM from other starts.
+
+        Returns
+        -------
+        DataFrame
+            A row per topic. ``distance`` is the largest Hellinger distance, from 0 to 1, to its
+            match in a refit, and ``recurrence`` the share of refits in which that is under 0.2.
+            ``coef_shift`` is the furthest that one of its coefficients moves, in posterior sds. A
+            topic is ``stable`` if it always recurs and none moves by 2.
+        """
+        require_count("n_starts", n_starts)
+        if self._run and not self.bound.has_rows:
+            raise DataError("Refits need the training counts in memory. Fit a sample that fits.")
+        seeds = random_state(seed).integers(2**20, 2**31, n_starts).tolist()
+        return stability.compare_refits(self.bound, self.values, seeds, lambda: self.sampled)
+
+    def perplexity(self, data: Any = None, *, covariates: Any = None) -> float:
         """Perplexity at `params` by document completion; lower is better.
 
         With a document's tokens listed in the vocabulary's order, the first, third, ... give its
@@ -86,25 +271,29 @@ class TopicQueries(Fit[TopicProblem]):
         >>> round(known.perplexity([[3, 1, 0, 2]]), 6)
         4.0
         """
-        total, n_tokens = self._completed(data)
+        total, n_tokens = self._completed(data, covariates)
         if not n_tokens:
             raise DataError("Perplexity needs a document with at least two known tokens.")
         return float(np.exp(-total / n_tokens))
 
     @lazy.summed
-    def _completed(self, data: Any = None) -> tuple[float, int]:
+    def _completed(self, data: Any = None, covariates: Any = None) -> tuple[float, int]:
         """The log-probability of the hidden tokens, and their number."""
-        shown, hidden = halves(self._on(data).corpus.counts)
+        bound = self._documents(data, covariates)
+        shown, hidden = halves(bound.corpus.counts)
         if not hidden.nnz:
             return 0.0, 0
         topics = self.values["topics"] * self.bound.known
         values = one_draw(self.values | {"topics": topics / topics.sum(1, keepdims=True)})
-        weights = next(queries.ask(queries.topic_counts, values, shown)) + self.values["alpha"]
+        weights = next(bound.ask(queries.topic_counts, values, counts=shown))
+        weights += bound.concentrations(self.values)
         proportions = weights / weights.sum(1, keepdims=True)
-        total = next(queries.ask(queries.held_out, values, hidden, proportions)).sum()
+        total = next(
+            queries.ask(queries.held_out, values, hidden, bound.concentrations, proportions)
+        ).sum()
         return float(total), int(hidden.data.sum(dtype=np.int64))
 
-    def score(self, data: Any = None, y: Any = None) -> float:
+    def score(self, data: Any = None, y: Any = None, *, covariates: Any = None) -> float:
         """The total log-likelihood at `params`, with each document's proportions integrated out.
 
         The integral is approximated from below. New responses count only if they are given.
@@ -113,7 +302,11 @@ class TopicQueries(Fit[TopicProblem]):
             require_in_memory(data)
             counts, y = unpack(self.bound.corpus if data is None else data, y)
             data = self._on(counts).corpus, y
-        return super().score(data)
+        return self._scored(data, covariates)
+
+    @lazy.summed
+    def _scored(self, data: Any = None, covariates: Any = None) -> float:
+        return float(self._documents(data, covariates).log_likelihoods(one_draw(self.values))[0])
 
     def _top(self, n: int, method: str, weight: float | None) -> np.ndarray:
         require_count("n", n)
@@ -123,7 +316,8 @@ class TopicQueries(Fit[TopicProblem]):
             raise DataError(f"weight must lie between 0 and 1, not {weight!r}.")
         bound, topics = self.bound, self.values["topics"]
         known = np.flatnonzero(bound.known)
-        expected = self.values["alpha"] @ topics
+        is_blind = bound.prevalence and bound.source is None
+        expected = (np.ones(len(topics)) if is_blind else bound.typical_alpha(self.values)) @ topics
         seen = expected if bound.source is None else bound.corpus.frequencies
         marginal = np.where(seen > 0, seen / seen.sum(), expected / expected.sum())
         scores = summaries.word_scores(topics[:, known], marginal[known], method, weight)
@@ -211,11 +405,12 @@ class TopicQueries(Fit[TopicProblem]):
             "start_index": 1,
         }
 
-    def simulate(self, lengths: Any = None, *, seed: int | None = 0) -> Any:
+    def simulate(self, lengths: Any = None, *, covariates: Any = None, seed: int | None = 0) -> Any:
         """A new `Corpus` drawn at `params`; for a supervised fit, the pair ``(corpus, y)``.
 
         ``lengths`` gives each document's number of tokens, or is a corpus whose lengths and labels
         are copied. By default that is the training corpus, whose missing responses stay missing.
+        The new corpus holds any ``covariates``, which are by default those of the one copied.
 
         Examples
         --------
@@ -226,7 +421,8 @@ class TopicQueries(Fit[TopicProblem]):
         bound, documents, missing = self.bound, None, np.zeros((), bool)
         counts = unpack(lengths)[0]
         if counts is None or are_documents(counts) or np.ndim(counts) == 2:
-            template = self._on(lengths)
+            template = self._documents(lengths, covariates)
+            covariates = template.corpus.covariates
             lengths, documents = template.corpus.lengths, template.corpus.documents
             missing = np.isnan(template.y) & (template.table is not None)
         lengths = np.asarray(lengths)
@@ -235,12 +431,16 @@ class TopicQueries(Fit[TopicProblem]):
         require_room(
             "The number of tokens", lengths.sum(dtype=float), MAX_TOKENS, "Simulate in parts."
         )
-        drawn = draw_documents(self.values, lengths, random_state(seed))
-        corpus = Corpus(drawn.counts, bound.words, documents)
+        empty = Corpus(
+            scipy.sparse.csr_array((len(lengths), len(bound.words))), bound.words, documents
+        )
+        setting = bound.on(empty, covariates)
+        drawn = setting.draw(self.values, lengths, random_state(seed))
+        corpus = replace(setting.corpus, counts=drawn.counts)
         if not bound.responses:
             return corpus
         y = np.where(missing, np.nan, drawn.y)
-        return Labelled(corpus, pd.DataFrame(y, corpus.documents, list(bound.responses.names)))
+        return Labelled(corpus, bound.responses.write(y, corpus.documents))
 
     @property
     def _has_uncertainty(self) -> bool:
@@ -248,9 +448,9 @@ class TopicQueries(Fit[TopicProblem]):
 
     @cached_property
     def _approximation(self) -> laplace.Approximation:
-        """A point fit's curvature is taken with the tokens' expected topics held as they are."""
-        draws = self.draws or svi.conditional_draws(
-            self.bound, self.values, random_state(self._run.options["seed"] or 0)
+        """A point fit's draws come from a short run of a Gibbs sampler."""
+        draws = self.draws or gibbs.draws_about(
+            self.bound, self.values, random_state(self._run.options["seed"] or 0), None
         )
         # A file gives topics that were too large to draw back as one array repeated.
         repeated = "topics" in draws and self.bound.parameters["topics"].size
@@ -269,9 +469,10 @@ class TopicQueries(Fit[TopicProblem]):
 
     def diagnose(self) -> Diagnosis:
         """What may be wrong with the fit, each finding in one sentence with a remedy."""
-        notes = (
-            findings.of_estimate(self.bound, self.problem, self.values, self.report)
-            if self.report
-            else ()
-        )
+        notes = list[Finding]()
+        if self.report:
+            notes += findings.of_estimate(self.bound, self.problem, self.values, self.report)
+            # Chains are compared with each other instead.
+            if self.bound.has_rows and self.method != "nuts" and self.converged:
+                notes += stability.findings(self.bound, self.stability())
         return Diagnosis(sorted([*self._run_findings, *notes], key=lambda f: not f.serious))

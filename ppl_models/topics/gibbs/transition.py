@@ -1,0 +1,219 @@
+"""One sweep of the blocked Gibbs sampler.
+
+1. All tokens draw their topics at once, given the proportions and the topics. A document with
+   responses accepts its draw by their likelihood ratio, which makes the step exact for any family.
+2. With the proportions and the topics integrated out, beta takes a Metropolis step, and the other
+   parameters one of Hamiltonian Monte Carlo.
+3. The proportions and the topics are drawn from their Dirichlets.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from ppl_models.core.arrays import Numbers, random_key
+from ppl_models.core.layouts import fold, once
+from ppl_models.core.newton import derivatives
+from ppl_models.core.parameters import Values
+from ppl_models.execution.runtime import compiled
+from ppl_models.topics.gibbs.variates import dirichlet_variates, log_rising
+from ppl_models.topics.kernel.tiles import Tiles
+from ppl_models.topics.parameters import with_log_prior
+from ppl_models.topics.prevalence import concentrations
+from ppl_models.topics.responses import Groups, given_zbar
+
+CHUNK = 64
+# The acceptance rates aimed at by the Hamiltonian step and by beta's, and the former's longest step.
+_ACCEPTANCE, _LONGEST_STEP = np.array([0.8, 0.45]), 0.8
+
+
+class GibbsData(NamedTuple):
+    """``tokens`` has a slot for each token. The topics' prior is Dirichlet(beta x ``weights``).
+
+    The weight of a fixed entry is zero, and ``fixed`` is zero elsewhere.
+    """
+
+    parameters: Mapping[str, Any]
+    beta: Mapping[str, Any]
+    tokens: Tiles
+    y: Float[Numbers, "document response"]
+    observed: Float[Numbers, "document response"]
+    terms: Float[Numbers, "document term"]
+    groups: Groups
+    weights: Float[Numbers, "#word #topic"]
+    fixed: Float[Numbers, "#word #topic"]
+
+
+class GibbsState(NamedTuple):
+    """``position`` holds the coordinates of the data's ``parameters``, and ``beta`` that of beta."""
+
+    assignments: Int[Numbers, "block tile slot"]
+    counts: Float[Numbers, "document topic"]
+    proportions: Float[Numbers, "document topic"]
+    topics: Float[Numbers, "word topic"]
+    position: Float[Numbers, " coordinate"]
+    beta: Float[Numbers, " coordinate"]
+    log_steps: Float[Numbers, " 2"]
+    iteration: Int[Numbers, ""]
+
+
+class GibbsSettings(NamedTuple):
+    """``factor`` is a root of the parameters' covariance. Steps are tuned until sweep ``warmup``."""
+
+    seed: Int[Numbers, ""]
+    factor: Float[Numbers, "coordinate coordinate"]
+    warmup: Int[Numbers, ""]
+
+
+def split(parameters: Mapping[str, Any], position: Numbers) -> dict[str, Numbers]:
+    """The coordinates of each parameter that has any."""
+    ends = np.cumsum([p.size for p in parameters.values()])
+    pairs = zip(parameters.items(), ends, strict=True)
+    return {name: position[..., end - p.size : end] for (name, p), end in pairs if p.size}
+
+
+def _values(parameters: Mapping[str, Any], position: Array) -> tuple[Values, Array]:
+    return with_log_prior(parameters, split(parameters, position), 1.0)
+
+
+def _responses(data: GibbsData, values: Values, counts: Array) -> Float[Array, " document"]:
+    zbar = counts / jnp.maximum(data.tokens.lengths, 1)[:, None]
+    return given_zbar(data.groups, values, zbar, data.y, data.observed)
+
+
+def _log_density(data: GibbsData, counts: Array, position: Array) -> Array:
+    """Of the parameters given the documents' counts, which are Dirichlet-multinomial."""
+    values, density = _values(data.parameters, position)
+    alpha = concentrations(values, data.parameters, data.terms)
+    by_topic = fold(jnp.add, log_rising(alpha, counts), 1)
+    density += (by_topic - log_rising(alpha.sum(1), data.tokens.lengths)).sum()
+    return density + _responses(data, values, counts).sum() if data.groups else density
+
+
+@compiled
+def curvature(_: None, data: GibbsData, counts: Array, position: Array) -> Array:
+    free = jnp.ones((1, len(position)), bool)
+    return -derivatives(lambda z: _log_density(data, counts, z[0]), free, position[None])[2][0]
+
+
+def _assignments(key: Array, state: GibbsState, tokens: Tiles) -> Int[Array, "block tile slot"]:
+    n_topics = state.topics.shape[1]
+    uniform = once(jax.random.uniform(key, tokens.words.shape, jnp.float32))
+    running = np.triu(np.ones((n_topics, n_topics), np.float32))
+
+    def block(i: Array, drawn: Array) -> Array:
+        topics = state.topics.at[tokens.words[i]].get(mode="promise_in_bounds")
+        weights = state.proportions.at[tokens.owners[i]].get(mode="promise_in_bounds")
+        totals = once(once(topics * weights[:, None]) @ running)
+        passed = totals <= (uniform[i] * totals[..., -1])[..., None]
+        topic = fold(jnp.add, passed.astype(jnp.int32), -1)
+        return drawn.at[i].set(jnp.minimum(topic, n_topics - 1).astype(drawn.dtype))
+
+    return lax.fori_loop(0, tokens.n_blocks, block, state.assignments)
+
+
+def _tally(rows: Array, assignments: Array, tokens: Tiles, shape: tuple[int, ...]) -> Array:
+    cells = (rows * shape[1] + assignments).ravel()
+    counts = jnp.zeros(math.prod(shape), jnp.float32)
+    counts = counts.at[cells].add(
+        tokens.counts.ravel(), mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    return counts.reshape(shape).astype(float)
+
+
+def _hamiltonian(
+    key: Array, data: GibbsData, counts: Array, position: Array, factor: Array, step: Array
+) -> tuple[Array, Array]:
+    """Return the next position, and the probability of acceptance."""
+    keys, n_steps = jax.random.split(key), math.ceil(max(len(position), 2) ** 0.25)
+    start = jax.random.normal(keys[0], position.shape)
+
+    def leap(state: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], Array]:
+        z = state[0] + sizes[0] * factor @ state[1]
+        value, gradient = jax.value_and_grad(lambda z: _log_density(data, counts, z))(z)
+        return (z, state[1] + sizes[1] * gradient @ factor), value
+
+    sizes = np.array([(0, 0.5), *[(1, 1)] * (n_steps - 1), (1, 0.5)])
+    (end, momentum), values = lax.scan(leap, (position, start), step * sizes)
+    change = values[-1] - values[0] + (start @ start - momentum @ momentum) / 2
+    chance = jnp.where(jnp.isfinite(change) & (jnp.abs(end) < 1e3).all(), jnp.exp(change), 0)
+    return jnp.where(jax.random.uniform(keys[1]) < chance, end, position), jnp.minimum(chance, 1)
+
+
+def _beta_step(
+    key: Array, data: GibbsData, by_word: Array, position: Array, step: Array
+) -> tuple[Array, Array]:
+    is_free = jnp.broadcast_to(data.weights > 0, by_word.shape)
+    counts, n_free = by_word * is_free, jnp.maximum(is_free.sum(0), 1)
+
+    def log_density(position: Array) -> Array:
+        values, density = _values(data.beta, position)
+        words = log_rising(values["beta"], counts).sum()
+        return density + words - log_rising(n_free * values["beta"], counts.sum(0)).sum()
+
+    keys = jax.random.split(key)
+    proposal = position + step * jax.random.normal(keys[0], position.shape)
+    chance = jnp.nan_to_num(jnp.exp(log_density(proposal) - log_density(position)))
+    return jnp.where(jax.random.uniform(keys[1]) < chance, proposal, position), jnp.minimum(
+        chance, 1
+    )
+
+
+def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> GibbsState:
+    keys = jax.random.split(
+        jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration), 6
+    )
+    tokens, position, beta = data.tokens, state.position, state.beta
+    assignments = _assignments(keys[0], state, tokens)
+    counts = _tally(tokens.owners[..., None], assignments, tokens, state.counts.shape)
+    if data.groups:
+        values = _values(data.parameters, position)[0]
+        new, old = lax.map(lambda n: _responses(data, values, n), jnp.stack([counts, state.counts]))
+        accepted = (jnp.log(jax.random.uniform(keys[1], new.shape)) < new - old) | (
+            state.iteration == 0
+        )
+        counts = jnp.where(accepted[:, None], counts, state.counts)
+        assignments = jnp.where(accepted[tokens.owners][..., None], assignments, state.assignments)
+    by_word = _tally(tokens.words, assignments, tokens, state.topics.shape)
+
+    steps, chances = jnp.exp(state.log_steps), jnp.asarray(_ACCEPTANCE)
+    if len(position):
+        position, chance = _hamiltonian(keys[2], data, counts, position, settings.factor, steps[0])
+        chances = chances.at[0].set(chance)
+    if len(beta):
+        beta, chance = _beta_step(keys[3], data, by_word, beta, steps[1])
+        chances = chances.at[1].set(chance)
+    log_steps = state.log_steps + (state.iteration < settings.warmup) * (chances - _ACCEPTANCE) / 4
+    log_steps = jnp.minimum(log_steps, np.log([_LONGEST_STEP, 3]))
+
+    alpha = concentrations(_values(data.parameters, position)[0], data.parameters, data.terms)
+    smoothing = data.weights * _values(data.beta, beta)[0].get("beta", 1)
+    shares = dirichlet_variates(keys[4], jnp.where(data.weights > 0, by_word + smoothing, 0), 0)
+    topics = data.fixed + (1 - data.fixed.sum(0)) * shares
+    proportions = dirichlet_variates(keys[5], counts + alpha, 1)
+    return GibbsState(
+        assignments, counts, proportions, topics, position, beta, log_steps, state.iteration + 1
+    )
+
+
+@compiled
+def sweeps(
+    keeps_topics: bool, data: GibbsData, settings: GibbsSettings, state: GibbsState, n: Array
+) -> tuple[GibbsState, tuple[Array, ...]]:
+    """Up to `CHUNK` sweeps. Returns the last state, and each one's position, beta and topics."""
+
+    def kept(state: GibbsState) -> tuple[Array, ...]:
+        return state.position, state.beta, state.topics.T if keeps_topics else state.topics[:0]
+
+    def step(i: Array, loop: tuple[GibbsState, Any]) -> tuple[GibbsState, Any]:
+        state = _sweep(data, settings, loop[0])
+        return state, jax.tree.map(lambda rows, row: rows.at[i].set(row), loop[1], kept(state))
+
+    empty = tuple(jnp.zeros((CHUNK, *row.shape), row.dtype) for row in kept(state))
+    return lax.fori_loop(0, n, step, (state, empty))
