@@ -201,7 +201,7 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def terms(self) -> Float[np.ndarray, "document term"]:
-        """The standardised design matrix of prevalence, without columns if there are no covariates."""
+        """The standardised design matrix of prevalence; without covariates it has no columns."""
         if self.prevalence is None or self.corpus.covariates is None:
             return np.zeros((len(self.corpus), 0))
         return self.prevalence.design.matrix(self.corpus.covariates)

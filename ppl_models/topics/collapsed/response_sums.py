@@ -30,7 +30,7 @@ class ResponseInputs(NamedTuple):
 
 
 class Zbar(NamedTuple):
-    """Documents' expected zbar. coef . zbar has the variance sum_k spread_k (coef_k - its mean)^2."""
+    """The mean of zbar. The variance of coef . zbar is sum_k spread_k (coef_k - its mean)^2."""
 
     mean: Float[Array, "document topic"]
     spread: Float[Array, "document topic"]

@@ -90,7 +90,7 @@ def fit_svi(
 ) -> Outcome:
     """Natural-gradient steps, until a pass gains under ``tol`` times the objective.
 
-    The guide takes the tokens' topics as given, so the draws come from Gibbs sweeps that start at it.
+    The guide takes the tokens' topics as given, so the draws come from Gibbs sweeps instead.
     """
     laplace.require_proper(problem, "SVI")
     require_known("guide", str(guide or "mean_field").replace("-", "_"), ["mean_field"])

@@ -139,9 +139,16 @@ def _tables(counts: Array, certain: Array, alpha: Array) -> Array:
 
 
 def _doubt(own: TopicCounts, lengths: Array) -> Float[Array, "document topic"]:
-    """The variance of each count, as a share of what it would be if words said nothing of topics."""
+    """Each count's variance, as a share of what it would be if words said nothing of topics."""
     blind = own.counts * (1 - own.counts / lengths)
     return jnp.clip((own.counts - own.squares) / jnp.maximum(blind, 1e-6), 0, 1)
+
+
+def _certain(own: TopicCounts, alpha: Array, totals: Array) -> Float[Array, "document topic"]:
+    """The sums of r^2, less what the doubt about the other topics' weight takes from them."""
+    shared = own.counts - own.squares
+    others = jnp.maximum(totals - alpha - own.counts - shared, 1e-6)
+    return jnp.maximum(own.squares - shared**2 / others, 0)
 
 
 def _total(values: Array) -> Array:
@@ -187,6 +194,10 @@ def document_step(
         guess = _extrapolated(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
         return guess * (tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20))
 
+    def weighted(own: TopicCounts, guess: Array, unit: Array, leaves: bool) -> sums.DocumentWeights:
+        left_out = sums.OwnTopics(unit, alpha * unit, 1 / (alpha + own.squares))
+        return sums.DocumentWeights((guess + alpha) * unit, left_out if leaves else None)
+
     def update(
         documents: DocumentState, momentum: Numbers
     ) -> tuple[DocumentState, sums.ExpectedCounts, Array, Array]:
@@ -200,11 +211,9 @@ def document_step(
                 groups, inputs.responses, part.y, part.observed, pulls, zbar, proportions, lengths
             )
             tilt = tilt.astype(dtype)
-            weights = guessed(held_out, momentum) + alpha
-            alone = sums.DocumentWeights(weights, 1 / (alpha + held_out.squares))
-        own = 1 / (alpha + fitted.squares) if leave_one_out else None
-        weighted = sums.DocumentWeights(proportions * jnp.exp(tilt), own)
-        found = sums.expected_counts(weighted, topics, tiles, own_words, alone)
+            alone = weighted(held_out, guessed(held_out, momentum), 1 / totals, True)
+        weights = weighted(fitted, guess, jnp.exp(tilt) / totals, leave_one_out)
+        found = sums.expected_counts(weights, topics, tiles, own_words, alone)
         fitted = TopicCounts(found.by_document[0], fitted.counts, found.by_document[1])
         held_out = held_out and TopicCounts(found.held_out[0], held_out.counts, found.held_out[1])
         return DocumentState(fitted, held_out, pulls), found, guess, tilt
@@ -238,7 +247,7 @@ def document_step(
         by_group = response_sums.of_groups(
             groups, inputs.responses, part.y, part.observed, zbar, exact_moment
         )
-    certain = counts * (1 - _doubt(documents.fitted, lengths)) if leave_one_out else squares
+    certain = _certain(documents.fitted, alpha, totals) if leave_one_out else squares
     tables = _tables(counts, certain, alpha)
     logs = jnp.where(tiles.lengths[:, None] > 0, jnp.log((guess + alpha) / totals), 0)
     if has_covariates:

@@ -162,7 +162,7 @@ def _rows_of(documents: pd.Index, frame: pd.DataFrame) -> np.ndarray:
 
 
 def per_document(given: Any, documents: pd.Index, name: str) -> pd.DataFrame:
-    """Any table, with a row per document. In pandas it may describe other labelled documents too."""
+    """Any table, with a row per document. In pandas it may have other labelled rows too."""
     frame, is_pandas = containers.read(given)[0], isinstance(given, pd.DataFrame | pd.Series)
     if is_pandas and len(frame) != len(documents) and not _are_unlabelled(documents):
         rows = _rows_of(documents, frame)

@@ -265,7 +265,7 @@ class Responses:
 
     @cached_property
     def outcomes(self) -> list[list[Hashable]]:
-        """For each response, its name; or if its levels are predicted one by one, a name for each."""
+        """Each response's name; or if its levels are predicted one by one, a name for each."""
         taken, outcomes = list(self.names), []
         for name, family, levels in self.each:
             by_level = family in ("categorical", "ordered_logistic")

@@ -29,7 +29,7 @@ from ppl_models.topics.prevalence import concentrations
 from ppl_models.topics.responses import Groups, given_zbar
 
 CHUNK = 64
-# The acceptance rates aimed at by the Hamiltonian step and by beta's, and the former's longest step.
+# The target acceptance rates of the Hamiltonian step and of beta's, and the former's longest step.
 _ACCEPTANCE, _LONGEST_STEP = np.array([0.8, 0.45]), 0.8
 
 
@@ -51,7 +51,7 @@ class GibbsData(NamedTuple):
 
 
 class GibbsState(NamedTuple):
-    """``position`` holds the coordinates of the data's ``parameters``, and ``beta`` that of beta."""
+    """``position`` holds the coordinates of the data's ``parameters``, and ``beta`` its own."""
 
     assignments: Int[Numbers, "block tile slot"]
     counts: Float[Numbers, "document topic"]
@@ -64,7 +64,7 @@ class GibbsState(NamedTuple):
 
 
 class GibbsSettings(NamedTuple):
-    """``factor`` is a root of the parameters' covariance. Steps are tuned until sweep ``warmup``."""
+    """``factor`` is a root of the parameters' covariance. Steps are tuned during ``warmup``."""
 
     seed: Int[Numbers, ""]
     factor: Float[Numbers, "coordinate coordinate"]

@@ -42,18 +42,26 @@ def _log_probability(counts: Array, probability: Array) -> Array:
     return counts * jnp.log(jnp.where(counts > 0, probability, 1))
 
 
-class DocumentWeights(NamedTuple):
-    """Documents' weights of the topics. With ``own``, each token is to be left out of them.
+class OwnTopics(NamedTuple):
+    """How to take a token with responsibilities r out of its document's weights, n + alpha.
 
-    A token with responsibility r has raised a weight by the factor 1 + r own.
+    It has added r itself. By raising a weight it has also drawn other tokens to that topic, which
+    together multiply the weight by about 1 + r / (alpha + the sum of r^2). Whichever is more is
+    taken out. ``unit`` is the weight of one token, and ``prior`` that of alpha.
     """
 
-    weights: Float[Array, "document topic"]
-    own: Float[Array, "document topic"] | None
+    unit: Float[Array, "document topic"]
+    prior: Float[Array, "document topic"]
+    leverage: Float[Array, "document topic"]
+
+    def without(self, weights: Array, shares: Array, owners: Array) -> Array:
+        unit, prior, leverage = (_rows(table, owners)[:, None] for table in self)
+        lowered = jnp.minimum(weights - shares * unit, weights / (1 + shares * leverage))
+        return jnp.maximum(lowered, prior)
 
 
 class OwnWords(NamedTuple):
-    """What one token adds to its word's probability in each topic, and the least that priors add."""
+    """What a token adds to its word's probability in each topic, and the least that priors add."""
 
     unit: Float[Array, " topic"]
     least: Float[Array, ""]
@@ -61,6 +69,13 @@ class OwnWords(NamedTuple):
     def without(self, topics: Array, counts: Array) -> Array:
         floor = jnp.minimum(topics, self.least * self.unit)
         return jnp.maximum(topics - counts * self.unit, floor)
+
+
+class DocumentWeights(NamedTuple):
+    """Documents' weights of the topics. With ``own``, each token is to be left out of them."""
+
+    weights: Float[Array, "document topic"]
+    own: OwnTopics | None = None
 
 
 def _normalised(joint: Array) -> tuple[Array, Array]:
@@ -117,16 +132,17 @@ def expected_counts(
         shares, probability = _normalised(rows * weights)
         if fitted.own is not None and own_words:
             ones = jnp.ones(shares.shape[-1], shares.dtype)
-            others = once(weights / (1 + shares * _rows(fitted.own, owners)[:, None]))
+            others = once(fitted.own.without(weights, shares, owners))
             shares, probability = _normalised(others * own_words.without(rows, shares))
             probability *= (weights @ ones) / (others @ ones)
         expected, alone = once(shares * counts[..., None]), total.held_out
         if held_out and held_out.own is not None and own_words:
-            joint = once(
-                own_words.without(rows, expected) * _rows(held_out.weights, owners)[:, None]
+            weights, rows = (
+                _rows(held_out.weights, owners)[:, None],
+                once(own_words.without(rows, expected)),
             )
-            raised = 1 + _normalised(joint)[0] * _rows(held_out.own, owners)[:, None]
-            unseen, _ = _normalised(once(joint / raised))
+            first, _ = _normalised(rows * weights)
+            unseen, _ = _normalised(once(rows * held_out.own.without(weights, first, owners)))
             alone = added(alone, unseen, unseen * counts[..., None])
         return ExpectedCounts(
             added(total.by_document, shares, expected),

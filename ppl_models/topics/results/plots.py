@@ -84,7 +84,7 @@ def plot_prevalence(
     """Each topic's share of the tokens; or, if ``data`` names a covariate, its share against that.
 
     Against a covariate there is a panel for each of ``topics``, with intervals, and the shares are
-    averaged over the training documents' other covariates. For shares of tokens, NUTS adds intervals.
+    averaged over the training documents' other covariates. Shares of tokens have NUTS's intervals.
     """
     if isinstance(data, str):
         return _plot_against(fit, data, _chosen(fit, topics), prob, ax)
