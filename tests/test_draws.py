@@ -10,7 +10,7 @@ from scipy import stats
 import ppl_models as ppl
 from ppl_models.core.parameters import Elementwise, Simplex
 from ppl_models.inference.convergence import mixing
-from ppl_models.topics.simulation import dirichlet_weights, draw_documents
+from ppl_models.topics.simulation import dirichlet_rows, draw_documents
 
 
 def prior_draws(parameter, count=4000):
@@ -71,10 +71,9 @@ def test_a_prior_with_a_tiny_shape_keeps_its_tail(prior, domain, floor, point, e
 
 def test_topics_and_documents_under_tiny_concentrations():
     rng, concentration = np.random.default_rng(0), np.array([[1e-4, 1e-4, 2e-4], [1e-4, 2, 3]])
-    weights = dirichlet_weights(concentration, np.ones((2, 3), bool), 5000, rng)
-    values = {"alpha": concentration[0], "topics": np.eye(3)}
-    proportions = draw_documents(values, np.zeros(5000, int), rng).zbar
-    rows = [*np.moveaxis(weights / weights.sum(-1, keepdims=True), 1, 0), proportions]
+    rows = [dirichlet_rows(np.tile(own, (5000, 1)), rng) for own in concentration]
+    lengths = np.zeros(5000, int)
+    rows.append(draw_documents({"topics": np.eye(3)}, concentration[:1], (), lengths, rng).zbar)
     for shares, own in zip(rows, concentration[[0, 1, 0]], strict=True):
         np.testing.assert_allclose(shares.mean(0), own / own.sum(), atol=0.025)
         assert (shares**2).sum(1).mean() == pytest.approx(mean_square(own), abs=0.01)

@@ -120,7 +120,8 @@ def with_log_prior(
     values |= {name: p.constrain(coordinates[name]) for name, p in moving.items()}
     proper = (item for item in moving.items() if not item[1].is_flat)
     volume = sum(p.log_jacobian(p.embed(coordinates[name])) for name, p in proper)
-    return values, log_prior(moving, values) + jacobian * volume
+    present = {name: p for name, p in parameters.items() if name in moving or not p.size}
+    return values, log_prior(present, values) + jacobian * volume
 
 
 class TopicOrder(Permutations):

@@ -102,3 +102,9 @@ def newsgroups(folder, part):
     groups = pd.read_csv(next((folder / "data").glob(f"newsgroups_{part}_labels.*")))["top_level"]
     y = groups.to_numpy()[:, None] == np.array(["comp", "rec", "sci", "talk"])
     return ppl.Corpus.from_triplets(triplets, n_words=61_188).counts, y * 1.0
+
+
+def gadarian(folder):
+    """The survey's columns, and its answers as a corpus."""
+    frame = pd.read_csv(folder / "data/gadarian.csv")
+    return frame, ppl.Corpus.from_texts(frame["text"], stop_words="english", min_df=3)

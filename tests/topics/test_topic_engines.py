@@ -7,6 +7,7 @@ import pytest
 import ppl_models as ppl
 from ppl_models.inference.protocol import Report
 from ppl_models.topics.collapsed import parts, svi, updates
+from ppl_models.topics.gibbs import run
 from ppl_models.topics.results import findings
 from tests.topics.helpers import (
     CORPUS,
@@ -43,7 +44,8 @@ def test_every_engine_recovers_topics_coefficients_and_noise(method):
 
 
 def test_em_and_map_reach_one_optimum_of_lda():
-    assert_same(fitted("em", False), ppl.LDA(3).fit(CORPUS, "map", seed=1, tol=1e-11), 2e-3)
+    model = ppl.LDA(3, 0.3)
+    assert_same(model.fit(CORPUS), model.fit(CORPUS, "map", seed=1, tol=1e-11), 2e-3)
 
 
 def test_seeds_differ_in_their_starts_and_agree_in_their_labels():
@@ -89,7 +91,7 @@ def test_svi_climbs_from_a_poor_pilot_to_ems_answer(monkeypatch):
 
 
 def test_svi_without_room_for_draws_of_the_topics(monkeypatch, tmp_path):
-    monkeypatch.setattr(svi, "_DRAWN_ENTRIES", 100)
+    monkeypatch.setattr(run, "_DRAWN_ENTRIES", 100)
     fit = ppl.SupervisedLDA(3).fit(CORPUS, "svi", y=Y, batch_size=50, draws=50)
     fit.save(tmp_path / "fit.nc")
     loaded = ppl.load(tmp_path / "fit.nc")

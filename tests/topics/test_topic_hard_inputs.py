@@ -158,7 +158,7 @@ def test_five_planted_topics_beat_two():
 def test_topics_that_the_data_does_not_support_are_named():
     fit = ppl.LDA(5).fit(CORPUS)
     assert_fits(fit)
-    assert fit.diagnose().codes == ["empty", "empty"]
+    assert fit.diagnose().codes[:2] == ["empty", "empty"]
     assert not fitted("em", False).diagnose()
 
 

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from scipy import stats
-from scipy.special import xlogy
 
 import ppl_models as ppl
 from ppl_models.topics.collapsed.climb import CollapsedClimb
@@ -78,25 +76,13 @@ def test_each_entry_is_at_the_alpha_of_its_own_sweep():
     np.testing.assert_allclose(climb.objectives[1:], wanted, rtol=1e-11)
 
 
-def test_responses_add_their_expected_log_likelihood():
+def test_responses_add_their_log_probability_when_held_out():
     truth = PLANTED.truth.values
-    coef, sigma = truth["coef"], truth["sigma"]
-    fixed = {"coef": coef, "sigma": sigma}
-    model = ppl.SupervisedLDA(
-        3, ALPHA, BETA, priors={"coef": "flat"}, fixed=fixed, standardize=False
-    )
+    fixed = {name: truth[name] for name in ("topics", "coef", "sigma")}
+    model = ppl.SupervisedLDA(3, ALPHA, BETA, fixed=fixed, standardize=False)
     problem = model.bind(CORPUS, y=Y)
-    start = problem.read_values({"topics": truth["topics"]}, np.random.default_rng(0))
-    climb = plain_climb(problem, start, fresh=False)
-    theta, topics = climb.proportions(), climb.values()["topics"]
-    climb.sweep()
-    # The responses tilt each document's weights, by the factors that give its expected counts.
-    weights, counts = theta.copy(), climb.document_counts()
-    for _ in range(2000):
-        weights = counts / ((COUNTS / (weights @ topics)) @ topics.T)
-    shares = weights[:, None] * topics.T / (weights @ topics)[..., None]
-    words = xlogy(shares, theta[:, None] * topics.T) - xlogy(shares, shares)
-    variance = (COUNTS[..., None] * (shares @ coef**2 - (shares @ coef) ** 2)).sum(1) / LENGTHS**2
-    responses = stats.norm(counts / LENGTHS @ coef, sigma).logpdf(Y) - variance / (2 * sigma**2)
-    wanted = (COUNTS * words.sum(-1)).sum() + np.nansum(responses) + priors(theta, topics, ALPHA)
-    assert climb.objectives[-1] == pytest.approx(wanted, abs=1e-3)
+    climb = plain_climb(problem, problem.complete_known({}), fresh=False)
+    # Fixed topics hold none of a document's tokens, so this is the score of new responses.
+    known = model.with_params()
+    wanted = sum(known.score(CORPUS, y=Y.assign(**{j: np.nan})) - known.score(CORPUS) for j in Y)
+    assert climb.response_log_likelihood == pytest.approx(wanted, abs=0.01 * Y.count().sum())

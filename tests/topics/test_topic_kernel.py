@@ -59,7 +59,7 @@ def test_moments_equal_those_over_every_assignment():
 
 
 @compiled
-def _both_ways(_, theta, topics, basis, counts, tiles, masks):
+def _both_ways(_, theta, topics, basis, counts, tiles):
     def dense(theta, topics, basis):
         probability = theta @ topics.T
         shares = theta[:, None] * topics / probability[..., None]
@@ -74,7 +74,7 @@ def _both_ways(_, theta, topics, basis, counts, tiles, masks):
         return jax.value_and_grad(scalar, (0, 1, 2))(theta, topics, basis)
 
     sparse = gradient(lambda *args: sums.moments(*args, tiles))
-    return sparse, gradient(dense), sums.expected_counts(theta, topics, tiles, masks)
+    return sparse, gradient(dense), sums.expected_counts(sums.DocumentWeights(theta), topics, tiles)
 
 
 @given(st.integers(0, 2**31), st.floats(0, 1))
@@ -83,15 +83,13 @@ def test_any_ragged_corpus_gives_the_dense_values_and_gradients(seed, density):
     counts = rng.integers(1, 4, (60, 50)) * (rng.random((60, 50)) < density * rng.random((60, 1)))
     theta, topics = rng.dirichlet(np.ones(3), 60), rng.dirichlet(np.ones(50), 3).T
     tiles = Tiler(scipy.sparse.csr_array(counts), 3, np.float64).tiles(shape=(4, 60))
-    masks = rng.random((60, 2))
-    sparse, dense, expected = _both_ways(None, theta, topics, COEF, counts, tiles, masks)
+    sparse, dense, expected = _both_ways(None, theta, topics, COEF, counts, tiles)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-8, 1e-8), sparse, dense)
     shares = theta[:, None] * topics / (theta @ topics.T)[..., None]
     for found, wanted in (
-        (expected.by_document, np.einsum("dw,dwk->dk", counts, shares)),
-        (expected.squares, np.einsum("dw,dwk->dk", counts, shares**2)),
+        (expected.by_document[0], np.einsum("dw,dwk->dk", counts, shares)),
+        (expected.by_document[1], np.einsum("dw,dwk->dk", counts, shares**2)),
         (expected.by_word, np.einsum("dw,dwk->wk", counts, shares)),
-        (expected.products, np.einsum("dm,dw,dwk,dwl->mkl", masks, counts, shares, shares)),
         (expected.log_likelihood, (counts * np.log(theta @ topics.T)).sum()),
     ):
         np.testing.assert_allclose(found, wanted, rtol=1e-10)

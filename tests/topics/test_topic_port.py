@@ -33,33 +33,39 @@ def test_the_fields_are_consistent_with_missing_responses():
     assert 50 <= result.n_iter == len(result.elbo_trace) == len(result.label_loglik_trace) < 200
     errors = Y.to_numpy() - result.nd / result.ndsum[:, None] @ result.eta
     plugged_in = np.nansum(stats.norm(0, np.sqrt(result.sigma2)).logpdf(errors))
-    # The uncertainty in eta costs about half a unit for each of its six entries.
-    assert plugged_in - result.label_loglik == pytest.approx(3, abs=0.2)
+    # Held out, a document's topics have not been drawn towards its responses.
+    assert 0 < plugged_in - result.label_loglik < 0.2 * Y.count().sum()
     order = matching(TRUTH["topics"], result.phi.T)
     np.testing.assert_allclose(result.eta[order], TRUTH["coef"], atol=0.25)
     np.testing.assert_array_equal(result.fit.params["coef"], result.eta)
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_eta_solves_the_ridge_with_the_learnt_precision_and_the_chosen_moment(exact):
+def held_out_zbar(result):
+    """Each document's zbar from its words alone, under topics that lack its own tokens."""
+    counts = CORPUS.counts.toarray()[..., None]
+    own = result.theta[:, None] * result.phi
+    own *= counts / own.sum(2, keepdims=True)
+    topics, zbar = (result.nw.T - own + 0.2).clip(0.2) / (result.nwsum + 6), result.theta
+    for _ in range(200):
+        shares = (zbar * result.ndsum[:, None] + 0.3)[:, None] * topics
+        zbar = (counts * shares / shares.sum(2, keepdims=True)).sum(1) / result.ndsum[:, None]
+    return zbar
+
+
+def test_eta_solves_the_ridge_on_held_out_documents_with_the_learnt_precision():
     mu = np.array([1.0, 0, -1])
-    result = run(
-        exact_second_moment=exact, mu=mu, Omega=0.01 * np.eye(3), tol_elbo=1e-8, max_iter=999
-    )
-    zbar, counts = result.nd / result.ndsum[:, None], CORPUS.counts.toarray()
-    shares = result.theta[:, None] * result.phi / (result.theta @ result.phi.T)[..., None]
-    spread = result.nd[..., None] * np.eye(3) - np.einsum("dw,dwk,dwl->dkl", counts, shares, shares)
-    spread /= result.ndsum[:, None, None] ** 2
+    result = run(mu=mu, Omega=0.01 * np.eye(3), tol_elbo=1e-8, max_iter=999)
+    seen, variance = Y["y0"].notna().to_numpy(), result.sigma2[0]
+    zbar = held_out_zbar(result)[seen]
 
-    def error(exact, precision):
-        seen, variance = Y["y0"].notna().to_numpy(), result.sigma2[0]
-        second = zbar[seen].T @ zbar[seen] + exact * spread[seen].sum(0)
-        pull = zbar[seen].T @ Y["y0"][seen] / variance + precision @ mu
-        return np.abs(np.linalg.solve(second / variance + precision, pull) - result.eta[:, 0]).max()
+    def error(precision):
+        pull = zbar.T @ Y["y0"][seen] / variance + precision @ mu
+        solved = np.linalg.solve(zbar.T @ zbar / variance + precision, pull)
+        return np.abs(solved - result.eta[:, 0]).max()
 
-    assert error(exact, result.Lambda_E) < 1e-3
-    assert error(not exact, result.Lambda_E) > 3e-3
-    assert error(exact, 500 * np.eye(3)) > 0.05
+    assert error(result.Lambda_E) < 0.02 < 0.05 < error(500 * np.eye(3))
+    weighted = run(mu=mu, Omega=0.01 * np.eye(3), exact_second_moment=True)
+    assert 1e-4 < np.abs(weighted.eta - result.eta).max() < 0.03
 
 
 def test_row_order_and_the_arguments_that_tuned_cpp_change_nothing():

@@ -106,9 +106,10 @@ class CollapsedClimb:
             self._words,
             self._documents,
             self._corpus.parts,
-            collapsed.inputs(self._state, self._momentum(), self._noise_share()),
+            collapsed.inputs(
+                self._state, self._momentum(), self._noise_share(), leave_one_out=leave_one_out
+            ),
             settles=not (self._fresh or done),
-            leave_one_out=leave_one_out,
         )
         if not np.isfinite(sums.fit):
             raise DataError("Some word is impossible in every topic. Check fixed= and init=.")

@@ -74,6 +74,7 @@ class SweepInputs(NamedTuple):
 
     prior: Float[Numbers, "topic *term"]
     responses: ResponseInputs | None
+    leaves_out: np.bool_
     momentum: np.float64
     least: np.float64
 
@@ -83,7 +84,7 @@ class SweepOptions(NamedTuple):
 
     settles: bool
     exact_moment: bool
-    leave_one_out: bool
+    may_leave_out: bool
     groups: Groups
 
 
@@ -183,7 +184,7 @@ def document_step(
     inputs: SweepInputs,
 ) -> tuple[DocumentState, Float[Array, "word topic"], DocumentSums]:
     """One update of every token in a part: the documents' new state, word counts and sums."""
-    (settles, exact_moment, leave_one_out, groups), tiles, dtype = options, part.tiles, topics.dtype
+    (settles, exact_moment, may_leave_out, groups), tiles, dtype = options, part.tiles, topics.dtype
     has_covariates = inputs.prior.ndim == 2
     alpha = (alpha_at(inputs.prior, part.terms) if has_covariates else inputs.prior).astype(dtype)
     lengths = jnp.maximum(tiles.lengths, 1)[:, None]
@@ -212,8 +213,17 @@ def document_step(
             )
             tilt = tilt.astype(dtype)
             alone = weighted(held_out, guessed(held_out, momentum), 1 / totals, True)
-        weights = weighted(fitted, guess, jnp.exp(tilt) / totals, leave_one_out)
-        found = sums.expected_counts(weights, topics, tiles, own_words, alone)
+
+        def counted(leaves: bool) -> sums.ExpectedCounts:
+            weights = weighted(fitted, guess, jnp.exp(tilt) / totals, leaves)
+            return sums.expected_counts(weights, topics, tiles, own_words, alone)
+
+        # One program serves both stages of a climb, since compiling takes longer than a small fit.
+        found = (
+            lax.cond(inputs.leaves_out, lambda: counted(True), lambda: counted(False))
+            if may_leave_out and not settles
+            else counted(may_leave_out)
+        )
         fitted = TopicCounts(found.by_document[0], fitted.counts, found.by_document[1])
         held_out = held_out and TopicCounts(found.held_out[0], held_out.counts, found.held_out[1])
         return DocumentState(fitted, held_out, pulls), found, guess, tilt
@@ -224,7 +234,7 @@ def document_step(
         return TopicCounts(counts, own.counts, counts)
 
     if settles:
-        is_plain = not (groups or leave_one_out)
+        is_plain = not (groups or may_leave_out)
         passes = _PLAIN_PASSES if is_plain else _FIRST_PASSES
         fitted = lax.fori_loop(0, passes, plain_pass, documents.fitted)
         documents = DocumentState(fitted, documents.held_out and fitted, documents.pulls)
@@ -247,7 +257,9 @@ def document_step(
         by_group = response_sums.of_groups(
             groups, inputs.responses, part.y, part.observed, zbar, exact_moment
         )
-    certain = _certain(documents.fitted, alpha, totals) if leave_one_out else squares
+    certain = squares
+    if may_leave_out:
+        certain = jnp.where(inputs.leaves_out, _certain(documents.fitted, alpha, totals), squares)
     tables = _tables(counts, certain, alpha)
     logs = jnp.where(tiles.lengths[:, None] > 0, jnp.log((guess + alpha) / totals), 0)
     if has_covariates:
@@ -255,7 +267,7 @@ def document_step(
         expected = jnp.log(alpha / alpha.sum(1, keepdims=True))
         logs = jnp.where(tiles.lengths[:, None] > 0, alpha * (logs - expected), 0)
     gain = jnp.zeros(())
-    if leave_one_out or groups or has_covariates:
+    if may_leave_out or groups or has_covariates:
         gain = _total((counts - guess) * (counts - before) / (counts + alpha)).sum()
     by_topic = _total(counts), _total(logs), _total(tables)
     return documents, found.by_word, DocumentSums(fit, gain, *by_topic, by_group, by_term)

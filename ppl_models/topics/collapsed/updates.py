@@ -158,7 +158,9 @@ class CollapsedModel:
         log_topics = (logs * self._weights).sum()
         return WordState(topics / unit, topics, log_topics, 0.0, unit * varies), state
 
-    def inputs(self, state: GlobalState, momentum: float, share: float = 1.0) -> SweepInputs:
+    def inputs(
+        self, state: GlobalState, momentum: float, share: float = 1.0, *, leave_one_out: bool
+    ) -> SweepInputs:
         """Gather a sweep's inputs. A ``share`` under 1 makes the responses pull harder."""
         prior, responses = state.alpha, None
         if state.prevalence:
@@ -166,7 +168,7 @@ class CollapsedModel:
         if self.regression and state.regression:
             responses = self.regression.inputs(state.regression, share)
         least = np.float64(state.beta * self._least_weight)
-        return SweepInputs(prior, responses, np.float64(momentum), least)
+        return SweepInputs(prior, responses, np.bool_(leave_one_out), np.float64(momentum), least)
 
     def sweep(
         self,
@@ -176,10 +178,10 @@ class CollapsedModel:
         inputs: SweepInputs,
         *,
         settles: bool,
-        leave_one_out: bool,
     ) -> tuple[Parts, list[np.ndarray], DocumentSums]:
         """Update some parts at once. Returns their states, their word counts and their sums."""
-        options = sweeps.SweepOptions(settles, self.exact_moment, leave_one_out, self.bound.groups)
+        may_leave_out = bool(inputs.leaves_out) or (self.refines and not settles)
+        options = sweeps.SweepOptions(settles, self.exact_moment, may_leave_out, self.bound.groups)
         topics = parts.share(words.topics)
         terms, documents = parts.step(_update, documents, options, topics, words.unit, inputs)
         return documents, [by_word for by_word, _ in terms], added(sums for _, sums in terms)
@@ -190,10 +192,8 @@ class CollapsedModel:
         """Fit some documents afresh to the topics, and return their word counts and sums."""
         whole = self.tiler, self.bound.tables
         parts = Parts(self.layout.part(*whole, own, shape) for own in self.by_core(rows))
-        documents, inputs = self.at_prior(parts, state), self.inputs(state, 0)
-        return self.sweep(
-            words, documents, parts, inputs, settles=True, leave_one_out=self.refines
-        )[1:]
+        inputs = self.inputs(state, 0, leave_one_out=self.refines)
+        return self.sweep(words, self.at_prior(parts, state), parts, inputs, settles=True)[1:]
 
     def by_core(self, rows: np.ndarray) -> list[np.ndarray]:
         """Divide a batch into one part per core, if it has the work for that."""

@@ -22,7 +22,7 @@ from ppl_models.core.layouts import fold, once
 from ppl_models.core.newton import derivatives
 from ppl_models.core.parameters import Values
 from ppl_models.execution.runtime import compiled
-from ppl_models.topics.gibbs.variates import dirichlet_variates, log_rising
+from ppl_models.topics.gibbs.variates import log_gamma_variates, log_rising, normal_variates, shares
 from ppl_models.topics.kernel.tiles import Tiles
 from ppl_models.topics.parameters import with_log_prior
 from ppl_models.topics.prevalence import concentrations
@@ -102,9 +102,8 @@ def curvature(_: None, data: GibbsData, counts: Array, position: Array) -> Array
     return -derivatives(lambda z: _log_density(data, counts, z[0]), free, position[None])[2][0]
 
 
-def _assignments(key: Array, state: GibbsState, tokens: Tiles) -> Int[Array, "block tile slot"]:
+def _assignments(uniform: Array, state: GibbsState, tokens: Tiles) -> Int[Array, "block tile slot"]:
     n_topics = state.topics.shape[1]
-    uniform = once(jax.random.uniform(key, tokens.words.shape, jnp.float32))
     running = np.triu(np.ones((n_topics, n_topics), np.float32))
 
     def block(i: Array, drawn: Array) -> Array:
@@ -128,11 +127,11 @@ def _tally(rows: Array, assignments: Array, tokens: Tiles, shape: tuple[int, ...
 
 
 def _hamiltonian(
-    key: Array, data: GibbsData, counts: Array, position: Array, factor: Array, step: Array
+    uniform: Array, data: GibbsData, counts: Array, position: Array, factor: Array, step: Array
 ) -> tuple[Array, Array]:
     """Return the next position, and the probability of acceptance."""
-    keys, n_steps = jax.random.split(key), math.ceil(max(len(position), 2) ** 0.25)
-    start = jax.random.normal(keys[0], position.shape)
+    start = normal_variates(uniform[1:].astype(float))
+    n_steps = math.ceil(max(len(position), 2) ** 0.25)
 
     def leap(state: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], Array]:
         z = state[0] + sizes[0] * factor @ state[1]
@@ -143,11 +142,11 @@ def _hamiltonian(
     (end, momentum), values = lax.scan(leap, (position, start), step * sizes)
     change = values[-1] - values[0] + (start @ start - momentum @ momentum) / 2
     chance = jnp.where(jnp.isfinite(change) & (jnp.abs(end) < 1e3).all(), jnp.exp(change), 0)
-    return jnp.where(jax.random.uniform(keys[1]) < chance, end, position), jnp.minimum(chance, 1)
+    return jnp.where(uniform[0] < chance, end, position), jnp.minimum(chance, 1)
 
 
 def _beta_step(
-    key: Array, data: GibbsData, by_word: Array, position: Array, step: Array
+    uniform: Array, data: GibbsData, by_word: Array, position: Array, step: Array
 ) -> tuple[Array, Array]:
     is_free = jnp.broadcast_to(data.weights > 0, by_word.shape)
     counts, n_free = by_word * is_free, jnp.maximum(is_free.sum(0), 1)
@@ -157,46 +156,62 @@ def _beta_step(
         words = log_rising(values["beta"], counts).sum()
         return density + words - log_rising(n_free * values["beta"], counts.sum(0)).sum()
 
-    keys = jax.random.split(key)
-    proposal = position + step * jax.random.normal(keys[0], position.shape)
-    chance = jnp.nan_to_num(jnp.exp(log_density(proposal) - log_density(position)))
-    return jnp.where(jax.random.uniform(keys[1]) < chance, proposal, position), jnp.minimum(
-        chance, 1
-    )
+    proposal = position + step * normal_variates(uniform[1:])
+    new, old = lax.map(log_density, jnp.stack([proposal, position]))
+    chance = jnp.nan_to_num(jnp.exp(new - old))
+    return jnp.where(uniform[0] < chance, proposal, position), jnp.minimum(chance, 1)
+
+
+def _uniforms(key: Array, *shapes: tuple[int, ...]) -> list[Array]:
+    """Arrays of uniforms inside (0, 1), from one call of the generator, which compiles slowly."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    bits = jax.random.bits(key, (-(-int(ends[-1]) // 2),), jnp.uint64)
+    bits = once(lax.bitcast_convert_type(once(bits), jnp.uint32).ravel())
+    parts = zip(jnp.split(bits, ends)[:-1], shapes, strict=True)
+    return [
+        (((part >> 9).astype(jnp.float32) + 0.5) / 2**23).reshape(shape) for part, shape in parts
+    ]
 
 
 def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> GibbsState:
-    keys = jax.random.split(
-        jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration), 6
-    )
     tokens, position, beta = data.tokens, state.position, state.beta
-    assignments = _assignments(keys[0], state, tokens)
+    (n_documents, n_topics), n_words = state.counts.shape, len(state.topics)
+    for_tokens, for_documents, for_position, for_beta, for_gammas = _uniforms(
+        jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration),
+        tokens.words.shape,
+        (n_documents,),
+        (1 + len(position),),
+        (2,),
+        (5, n_documents + n_words, n_topics),
+    )
+    assignments = _assignments(for_tokens, state, tokens)
     counts = _tally(tokens.owners[..., None], assignments, tokens, state.counts.shape)
     if data.groups:
         values = _values(data.parameters, position)[0]
         new, old = lax.map(lambda n: _responses(data, values, n), jnp.stack([counts, state.counts]))
-        accepted = (jnp.log(jax.random.uniform(keys[1], new.shape)) < new - old) | (
-            state.iteration == 0
-        )
+        accepted = (jnp.log(for_documents) < new - old) | (state.iteration == 0)
         counts = jnp.where(accepted[:, None], counts, state.counts)
         assignments = jnp.where(accepted[tokens.owners][..., None], assignments, state.assignments)
     by_word = _tally(tokens.words, assignments, tokens, state.topics.shape)
 
     steps, chances = jnp.exp(state.log_steps), jnp.asarray(_ACCEPTANCE)
     if len(position):
-        position, chance = _hamiltonian(keys[2], data, counts, position, settings.factor, steps[0])
+        position, chance = _hamiltonian(
+            for_position, data, counts, position, settings.factor, steps[0]
+        )
         chances = chances.at[0].set(chance)
     if len(beta):
-        beta, chance = _beta_step(keys[3], data, by_word, beta, steps[1])
+        beta, chance = _beta_step(for_beta, data, by_word, beta, steps[1])
         chances = chances.at[1].set(chance)
     log_steps = state.log_steps + (state.iteration < settings.warmup) * (chances - _ACCEPTANCE) / 4
     log_steps = jnp.minimum(log_steps, np.log([_LONGEST_STEP, 3]))
 
     alpha = concentrations(_values(data.parameters, position)[0], data.parameters, data.terms)
     smoothing = data.weights * _values(data.beta, beta)[0].get("beta", 1)
-    shares = dirichlet_variates(keys[4], jnp.where(data.weights > 0, by_word + smoothing, 0), 0)
-    topics = data.fixed + (1 - data.fixed.sum(0)) * shares
-    proportions = dirichlet_variates(keys[5], counts + alpha, 1)
+    shapes = jnp.concatenate([counts + alpha, jnp.where(data.weights > 0, by_word + smoothing, 0)])
+    logs = log_gamma_variates(for_gammas, shapes)
+    proportions = shares(logs[:n_documents], 1)
+    topics = data.fixed + (1 - data.fixed.sum(0)) * shares(logs[n_documents:], 0)
     return GibbsState(
         assignments, counts, proportions, topics, position, beta, log_steps, state.iteration + 1
     )

@@ -1,8 +1,7 @@
 """Log-gamma and Dirichlet variates without loops, which are many times faster than JAX's own."""
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.core.layouts import once
@@ -21,30 +20,32 @@ def log_rising(start: Array, count: Array) -> Array:
     return series(end) - series(start) - count + jnp.log(steps)
 
 
-def log_gamma_variates(key: Array, shape: Float[Array, "row entry"]) -> Float[Array, "row entry"]:
+def normal_variates(uniform: Array) -> Array:
+    return 2**0.5 * lax.erf_inv(2 * uniform - 1)
+
+
+def log_gamma_variates(
+    uniform: Float[Array, "5 row entry"], shape: Float[Array, "row entry"]
+) -> Float[Array, "row entry"]:
     """The logs of Gamma(shape) variates, as log Gamma(shape + 1) - Exponential(1) / shape.
 
     Marsaglia and Tsang's method accepts over 95% of its tries. The at most one variate in 400 that
-    fails twice takes the value at which a try is centred.
+    fails twice takes the value at which a try is centred. A shape of zero gives minus infinity.
     """
-    shape = shape.astype(jnp.float32)
-    uniform = once(jax.random.uniform(key, (5, *shape.shape), jnp.float32, 1e-7, 1 - 1e-7))
-    centre, found = shape + 2 / 3, jnp.zeros_like(shape)
-    for i in (0, 2):
-        normal = 2**0.5 * jax.lax.erf_inv(2 * uniform[i] - 1)
-        step = jnp.maximum(normal / jnp.sqrt(9 * centre), -0.999)
-        log_cube = 3 * jnp.log1p(step)
-        excess = log_cube - step * (3 + step * (3 + step))
-        found = jnp.where(
-            jnp.log(uniform[i + 1]) < normal**2 / 2 + centre * excess, log_cube, found
-        )
+    shape = shape.astype(uniform.dtype)
+    centre, normal = shape + 2 / 3, once(normal_variates(uniform[:2]))
+    step = jnp.maximum(normal / jnp.sqrt(9 * centre), -0.999)
+    log_cube = 3 * jnp.log1p(step)
+    excess = log_cube - step * (3 + step * (3 + step))
+    tries = once(
+        jnp.where(jnp.log(uniform[2:4]) < normal**2 / 2 + centre * excess, log_cube, jnp.nan)
+    )
+    found = jnp.where(jnp.isnan(tries[0]), jnp.where(jnp.isnan(tries[1]), 0, tries[1]), tries[0])
     return once(jnp.log(centre) + found + jnp.log(uniform[4]) / shape)
 
 
-def dirichlet_variates(key: Array, concentration: Array, axis: int) -> Array:
-    """Entries without concentration are zero, and so is a row that has none."""
-    is_free = concentration > 0
-    logs = log_gamma_variates(key, jnp.where(is_free, concentration, 1))
-    logs = jnp.where(is_free, logs, -1e30)
-    weights = once(jnp.exp(jnp.maximum(logs - logs.max(axis, keepdims=True), -40)) * is_free)
+def shares(logs: Float[Array, "row entry"], axis: int) -> Float[Array, "row entry"]:
+    """Gamma variates over their total, which are Dirichlet. Only minus infinity gives zero."""
+    lowered = jnp.maximum(logs - logs.max(axis, keepdims=True), -40)
+    weights = once(jnp.where(logs > -jnp.inf, jnp.exp(lowered), 0))
     return weights / jnp.maximum(weights.sum(axis, keepdims=True), 1e-30)
