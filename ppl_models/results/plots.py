@@ -204,7 +204,7 @@ def plot_selection(table: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
         gaps, places, c=np.where(trusted, canvas.MODEL, "white"), edgecolors=canvas.MODEL, zorder=3
     )
     ax.axvline(0, color=canvas.DATA, zorder=0)
-    criterion = column.removesuffix("_diff").upper()
+    criterion = "Perplexity" if "perplexity" in table else column.removesuffix("_diff").upper()
     doubt = "" if trusted.all() else "; hollow fits should not be trusted"
     ax.set_xlabel(f"{criterion} {'below' if criterion == 'ELPD' else 'above'} the best{doubt}")
     return ax

@@ -1,8 +1,10 @@
 """The topic models that users construct and fit."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import pandas as pd
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
@@ -11,6 +13,7 @@ from ppl_models.topics import programs
 from ppl_models.topics.corpus.reading import as_corpus, unpack
 from ppl_models.topics.fit import SupervisedFit, TopicFit
 from ppl_models.topics.problem import TopicProblem
+from ppl_models.topics.results.selection import by_perplexity
 from ppl_models.topics.specification import SupervisedSpecification, TopicSpecification
 
 
@@ -21,6 +24,7 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
     enumerated_program = staticmethod(programs.enumerated_program)
     inputs = ("y", "covariates")
     dask_methods = ("em",)
+    criteria = ("perplexity",)
 
     def bind(
         self,
@@ -63,6 +67,10 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
                 "covariates describe documents. Pass those too: with_params(corpus, ...)."
             )
         return super().with_params(self._joined(data, *inputs), **values)
+
+    @classmethod
+    def ranked(cls, fits: Mapping[Hashable, Any], options: Mapping[str, Any]) -> pd.DataFrame:
+        return by_perplexity(fits, options)
 
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> Any:
         raise DataError("Topic models take no by=. Fit each group's corpus[rows] in turn.")

@@ -83,7 +83,8 @@ class ResponseGroup:
             probs = jax.nn.softmax(_after_zero(logits))
             return FAMILIES["categorical"].distribution({"probs": probs})
         cutpoints = shrink * jnp.cumsum(_after_zero(auxiliary), -1)
-        return dist.OrderedLogistic(logits[..., 0], cutpoints, validate_args=False)
+        arguments = {"predictor": logits[..., 0], "cutpoints": cutpoints}
+        return FAMILIES["ordered_logistic"].distribution(arguments)
 
     def outcomes(self, y: Float[Numbers, "document response"]) -> Numbers:
         """The group's columns of ``y``, as values of its distribution."""

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, FitWarning, listed, require_known, warn
 from ppl_models.core.parameters import collapsed
+from ppl_models.execution.parts import is_dask
 from ppl_models.inference.engines import require_method
 from ppl_models.results.checks import common_unit
 from ppl_models.results.display import table_html
@@ -55,12 +56,7 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
     )
     require_known("criterion", criterion, CRITERIA)
     _require_same_data({name: fit.problem for name, fit in fits.items()})
-    trusted = pd.Series({name: fit.trustworthy for name, fit in fits.items()})
-    if not trusted.all():
-        warn(
-            f"The fits {listed(trusted.index[~trusted])} should not be trusted, so neither should "
-            "their ranks. See their diagnose()."
-        )
+    trusted = _trusted(fits)
     if criterion == "elpd":
         import arviz as az
 
@@ -86,6 +82,17 @@ def compare(fits: Mapping[Hashable, Fit[Any]], criterion: str | None = None) -> 
         table = table.iloc[np.lexsort((table[criterion], spiked))]
         table[f"{criterion}_diff"] = table[criterion] - table[criterion].iloc[0]
     return table.assign(trustworthy=trusted)
+
+
+def _trusted(fits: Mapping[Hashable, Fit[Any]]) -> pd.Series:
+    """Whether each fit is trustworthy, with one warning for those that are not."""
+    trusted = pd.Series({name: fit.trustworthy for name, fit in fits.items()})
+    if not trusted.all():
+        warn(
+            f"The fits {listed(trusted.index[~trusted])} should not be trusted, so neither should "
+            "their ranks. See their diagnose()."
+        )
+    return trusted
 
 
 def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:
@@ -152,6 +159,9 @@ def select(
 ) -> Selection:
     """Fit each model to ``data`` with the same ``options``, and rank them as `compare` does.
 
+    Topic models in memory are ranked by ``"perplexity"`` unless another ``criterion`` is given:
+    each is also fitted without some documents, and scored on those.
+
     Examples
     --------
     >>> import ppl_models as ppl
@@ -171,8 +181,10 @@ def select(
     if (order_by := options.pop("order_by", None)) is not None:
         models = {name: model.ordered_by(order_by) for name, model in models.items()}
     data = containers.to_pandas(data)
+    first = next(iter(models.values()))
+    own_criteria = () if is_dask(data) else first.criteria
     if criterion is not None:
-        require_known("criterion", criterion, CRITERIA)
+        require_known("criterion", criterion, (*own_criteria, *CRITERIA))
     defaults: dict[str, Any] = {"method": "em", "seed": 0, "progress": None}
     settings = {name: dict(defaults, **options) for name in models}
     problems, problem = {}, None
@@ -190,5 +202,8 @@ def select(
             name: fits.get(name) or model.fit_bound(problems[name], **settings[name])
             for name, model in models.items()
         }
-    table = compare(fits, criterion)
+    if own_criteria and criterion in (None, *own_criteria):
+        table = first.ranked(fits, next(iter(settings.values()))).assign(trustworthy=_trusted(fits))
+    else:
+        table = compare(fits, criterion)
     return Selection(fits[table.index[0]], table, fits)

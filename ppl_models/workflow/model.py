@@ -35,6 +35,7 @@ from ppl_models.workflow import dask_keys, keywords
 from ppl_models.workflow.fits import Fits
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 
@@ -63,6 +64,8 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
     # Keywords of `fit` that carry data, and so go to `bind`.
     inputs: ClassVar[tuple[str, ...]] = ()
     dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
+    # A criterion of the family's own for `select`, which is then the default. See `ranked`.
+    criteria: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def _converted(cls, given: Fields) -> Fields:
@@ -87,6 +90,11 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
     ) -> dict[Hashable, Any]:
         """Fits of those of `select`'s ``problems`` that the family can search for in one go."""
         return {}
+
+    @classmethod
+    def ranked(cls, fits: Mapping[Hashable, Any], options: Mapping[str, Any]) -> "pd.DataFrame":
+        """`select`'s table under the family's own criterion, for fits made with these options."""
+        raise NotImplementedError
 
     @property
     def kind_and_size(self) -> tuple[str, int] | None:
@@ -169,6 +177,8 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
             components' names.
         y : array or frame
             For a `SupervisedLDA`, the responses.
+        covariates : frame
+            For a topic model with ``prevalence=``, a row per document.
         n_starts, init
             How many starts to try, and a fit or a dict of values to start from instead. With
             ``init`` the labels keep their order, unless there is an ``order_by``. For a mixture,

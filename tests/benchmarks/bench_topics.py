@@ -1,10 +1,13 @@
 """Topic models, through the public calls. Every topic matrix is scored by the same NumPy code."""
 
+import functools
 import importlib.util
+import itertools
 import statistics
 import warnings
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 import ppl_models as ppl
@@ -22,15 +25,19 @@ def installed(name):
     return importlib.util.find_spec(name) is not None
 
 
-def news_sample(rng):
-    """About a million tokens without the commonest and rarest words, and held-out documents."""
+def news_sample(rng, rows=False):
+    """About a million tokens without the commonest and rarest words, and held-out documents.
+
+    With ``rows``, the training documents' places in the file too.
+    """
     train, test = (newsgroups(SHARED, part)[0] for part in ("train", "test"))
     spread = (train > 0).sum(0)
     words = (spread >= 5) & (spread < 0.1 * train.shape[0])
-    train = train[:, words][rng.permutation(train.shape[0])]
-    train = train[(train.sum(1).cumsum() < vary(rng, 1_000_000)) & (train.sum(1) > 0)]
-    seen = train.sum(0) > 0
-    return train[:, seen], test[rng.permutation(test.shape[0])[:600]][:, words][:, seen]
+    train = train[:, words][order := rng.permutation(train.shape[0])]
+    kept = (train.sum(1).cumsum() < vary(rng, 1_000_000)) & (train.sum(1) > 0)
+    seen = train[kept].sum(0) > 0
+    test = test[rng.permutation(test.shape[0])[:600]][:, words][:, seen]
+    return train[kept][:, seen], test, *[order[kept]] * rows
 
 
 def token_lists(counts):
@@ -61,9 +68,9 @@ def tomotopy_fit(counts, n_topics, sweeps, y=None):
     return seconds, in_order(topics, list(model.used_vocabs), counts.shape[1]), coef
 
 
-def our_runs(counts, n_topics):
+def our_runs(counts, model):
     for sweeps in (*range(20, 50, 3), 60, 80, 120):
-        seconds, fit = timed(lambda n=sweeps: ppl.LDA(n_topics).fit(counts, max_iter=n))
+        seconds, fit = timed(lambda n=sweeps: model.fit(counts, max_iter=n))
         yield seconds, fit.values["topics"]
 
 
@@ -122,7 +129,7 @@ def equal_perplexity(rng, n_topics):
     (first, _), peak = in_new_process(_first_fit, model, train)
     model.fit(train, max_iter=2)
     whole, fit = timed(lambda: model.fit(train))
-    ours, reached = time_to(goal, our_runs(train, n_topics), train, test)
+    ours, reached = time_to(goal, our_runs(train, model), train, test)
     times, notes = {"tomotopy": theirs}, [f"goal {goal:.0f}, ours {reached:.0f}"]
     for name, runs in (("topica", topica_runs), ("gensim", gensim_runs), ("sklearn", sklearn_runs)):
         times[name] = None
@@ -149,11 +156,103 @@ def bench_100_topics(rng):
     yield from equal_perplexity(rng, 100)
 
 
+def tomotopy_dmr(counts, groups, n_topics):
+    import tomotopy
+
+    model, total = tomotopy.DMRModel(k=n_topics, alpha=0.1, eta=0.01, seed=1), 0
+    for document, group in zip(token_lists(counts), groups, strict=True):
+        model.add_doc(document, metadata=group)
+    while True:
+        total += timed(lambda: model.train(50, workers=2))[0]
+        topics = [model.get_topic_word_dist(k) for k in range(n_topics)]
+        yield total, in_order(topics, list(model.used_vocabs), counts.shape[1])
+
+
+def topica_dmr(counts, groups, n_topics):
+    import topica
+
+    documents, features = token_lists(counts), pd.get_dummies(groups, drop_first=True, dtype=float)
+    for sweeps in (24, 32, 42, 55, 72, 95, 125):
+        model = topica.DMR(n_topics, sampler="cvb0", burn_in=10, optimize_interval=10)
+        seconds, _ = timed(lambda m=model, n=sweeps: m.fit(documents, features.to_numpy(), iters=n))
+        yield seconds, in_order(model.topic_word, list(model.vocabulary), counts.shape[1])
+
+
+def bench_prevalence(rng):
+    """Each program is timed to the perplexity of tomotopy's 500 sweeps."""
+    if not (SHARED.is_dir() and installed("tomotopy")):
+        return
+    train, test, rows = news_sample(rng, rows=True)
+    labels = pd.read_csv(SHARED / "data/newsgroups_train_labels.csv.gz")["top_level"]
+    groups, model = labels.to_numpy(str)[rows], ppl.LDA(20, prevalence="group")
+    runs = list(itertools.islice(tomotopy_dmr(train, groups, 20), 10))
+    goal, corpus = (
+        protocol(runs[-1][1], train, test),
+        ppl.Corpus(train, covariates={"group": groups}),
+    )
+    times = {"tomotopy": next(s for s, topics in runs if protocol(topics, train, test) <= goal)}
+    model.fit(corpus, max_iter=12)
+    ours, reached = time_to(goal, our_runs(corpus, model), train, test)
+    notes, times["topica"] = [f"goal {goal:.0f}, ours {reached:.0f}"], None
+    if installed("topica"):
+        times["topica"], perplexity = time_to(goal, topica_dmr(train, groups, 20), train, test)
+        notes.append(f"topica {perplexity:.0f}" + " (stopped short)" * int(perplexity > goal))
+    work = f"Prevalence by 7 groups, to equal perplexity, 20 topics, {train.sum():,} tokens"
+    yield Row(
+        work, "s", ours if reached <= goal else np.inf, times, {"fastest": 5}, note=", ".join(notes)
+    )
+
+
+def tomotopy_binary(train, y, test, seed):
+    import tomotopy
+
+    model = tomotopy.SLDAModel(k=10, vars="b", alpha=0.1, eta=0.01, seed=seed)
+    for document, label in zip(token_lists(train), y, strict=True):
+        model.add_doc(document, y=[float(label)])
+    model.train(500, workers=1)
+    documents = [model.make_doc(document) for document in token_lists(test)]
+    model.infer(documents, workers=1)
+    return [model.estimate(document)[0] for document in documents]
+
+
+def bench_bernoulli(rng):
+    from sklearn.metrics import roc_auc_score
+
+    if not SHARED.is_dir():
+        return
+    (counts, y, _), runs = poliblog(SHARED), {"ours": [], "tomotopy": []}
+    for held in np.array_split(rng.permutation(len(y)), 5):
+        rest, labels, seed = np.delete(np.arange(len(y)), held), y[:, 0] > 0, int(rng.integers(999))
+        train, test, known = counts[rest], counts[held], labels[rest]
+        calls = {
+            "ours": lambda a=train, b=known, c=test: ppl.SupervisedLDA(10).fit(a, y=b).predict(c),
+            "tomotopy": functools.partial(tomotopy_binary, train, known, test, seed),
+        }
+        for name in list(calls)[: 1 + installed("tomotopy")]:
+            seconds, predicted = timed(calls[name])
+            runs[name].append((seconds, roc_auc_score(labels[held], predicted)))
+    times = {name: np.median(own, 0)[0] if own else None for name, own in runs.items()}
+    note = ", ".join(f"{name} {np.mean(own, 0)[1]:.3f}" for name, own in runs.items() if own)
+    work = "Bernoulli response, poliblog, 10 topics, one of five folds"
+    yield Row(work, "s", times.pop("ours"), times, note=f"held-out AUC: {note}")
+
+
+def bench_intervals(rng):
+    for length in (20, 200):
+        size, model = vary(rng, 1000), ppl.SupervisedLDA(5)
+        data = ppl.datasets.simulate_corpus(size, 500, 5, length=length, n_responses=1).data
+        for _ in range(2):
+            fitting, fit = timed(lambda model=model, data=data: model.fit(data))
+            sampling, _ = timed(lambda fit=fit: fit.summary("coef"))
+        work = f"Topic intervals against the fit, {size:,} documents of {length} tokens"
+        yield Row(work, "x", sampling / fitting, {}, limit=3, note=f"fit {fitting:.2f} s")
+
+
 def bench_supervised(rng):
     if not SHARED.is_dir():
         return
     (train, y), (test, wanted) = (newsgroups(SHARED, part) for part in ("train", "test"))
-    model, seed = ppl.SupervisedLDA(20), int(rng.integers(2**31))
+    model, seed = ppl.SupervisedLDA(20, family="normal"), int(rng.integers(2**31))
     (first, _), peak = in_new_process(_first_fit, model, (train, y), "em", {"seed": seed})
     runs = [timed(lambda: model.fit(train, y=y, seed=seed)) for _ in range(2)]
     values, theirs = runs[-1][1].values, None
@@ -214,4 +313,4 @@ def bench_nuts(rng):
     model, seed = ppl.SupervisedLDA(5), int(rng.integers(2**31))
     seconds, fit = timed(lambda: model.fit(counts, "nuts", y=y, seed=seed))
     found = " ".join(finding.message for finding in fit.diagnose()) or "No problems found."
-    yield Row("NUTS, supervised LDA, poliblog, 5 topics", "s", seconds, {}, limit=600, note=found)
+    yield Row("NUTS, supervised LDA, poliblog, 5 topics", "s", seconds, {}, limit=100, note=found)

@@ -76,7 +76,9 @@ def test_poliblog(shared, given):
     counts, y, held = poliblog(shared.path)
     train, scores = counts[~held], []
     for seed in range(1, 6):
-        values = ppl.SupervisedLDA(10, **given).fit(train, y=y[~held], seed=seed).values
+        values = (
+            ppl.SupervisedLDA(10, family="normal", **given).fit(train, y=y[~held], seed=seed).values
+        )
         scores.append(protocol(values["topics"], train, counts[held], values["coef"], y[held]))
     perplexity, r2 = np.mean(scores, 0)
     print(f"poliblog {given}: perplexity {perplexity:.1f}, R2 {r2:.3f}")
@@ -94,7 +96,7 @@ def test_the_protocol_here_is_the_references(shared):
 @slow
 def test_newsgroups(shared):
     (train, y), (test, wanted) = (newsgroups(shared.path, part) for part in ("train", "test"))
-    values = ppl.SupervisedLDA(20).fit(train, y=y).values
+    values = ppl.SupervisedLDA(20, family="normal").fit(train, y=y).values
     perplexity, r2 = protocol(values["topics"], train, test, values["coef"], wanted)
     print(f"newsgroups: perplexity {perplexity:.1f}, R2 {r2:.3f}")
     assert perplexity < 1309

@@ -37,9 +37,10 @@ _SHORT = 75
 
 
 class GlobalState(NamedTuple):
-    """The parameters other than the topics, and the ``gain`` that their last update promised.
+    """The parameters other than the topics.
 
-    With covariates, ``alpha`` is the documents' mean, and ``prevalence`` holds the parameters.
+    With covariates, ``alpha`` is the documents' mean, ``prevalence`` holds the parameters, and
+    ``gain`` is what their last update promised.
     """
 
     alpha: np.ndarray
@@ -224,8 +225,7 @@ class CollapsedModel:
         if self._alpha:
             (lengths, repeats), total = self._lengths, state.alpha.sum()
             rate = repeats @ (digamma(lengths + total) - digamma(total))
-            alpha = self._alpha.best(sums.tables + 1, rate)
-            return state._replace(alpha=alpha, gain=sums.tables @ np.log(alpha / state.alpha) ** 2)
+            return state._replace(alpha=self._alpha.best(sums.tables + 1, rate))
         assert sums.prevalence is not None
         parameters = {name: self.bound.parameters[name] for name in state.prevalence}
         values, gain = prevalence_step.improved(None, parameters, state.prevalence, sums.prevalence)

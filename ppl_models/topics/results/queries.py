@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from jaxtyping import Float
 from scipy.special import betaincinv
 
 from ppl_models.core.errors import (
@@ -49,6 +50,23 @@ _SHARE_DRAWS, _PROPORTION_DRAWS = 1000, 20
 def _no_proportions(fit: "TopicQueries", _: object, options: dict[str, Any]) -> pd.DataFrame:
     table = pd.DataFrame(columns=fit._topics, dtype=float)
     return table if options["prob"] is None else pd.concat(dict.fromkeys(PARTS, table), axis=1)
+
+
+def completion(
+    bound: TopicProblem, values: Values, known: np.ndarray
+) -> Float[np.ndarray, "2 document"]:
+    """The log-probability of each document's odd tokens given its even ones, and their number."""
+    shown, hidden = halves(bound.corpus.counts)
+    if not hidden.nnz:
+        return np.zeros((2, len(bound.corpus)))
+    topics = values["topics"] * known
+    draw = one_draw(values | {"topics": topics / topics.sum(1, keepdims=True)})
+    weights = next(bound.ask(queries.topic_counts, draw, counts=shown)) + bound.concentrations(
+        values
+    )
+    proportions = weights / weights.sum(1, keepdims=True)
+    scores = next(queries.ask(queries.held_out, draw, hidden, bound.concentrations, proportions))
+    return np.array([scores, hidden.sum(1, dtype=np.int64)])
 
 
 class TopicQueries(Fit[TopicProblem]):
@@ -279,19 +297,10 @@ class TopicQueries(Fit[TopicProblem]):
     @lazy.summed
     def _completed(self, data: Any = None, covariates: Any = None) -> tuple[float, int]:
         """The log-probability of the hidden tokens, and their number."""
-        bound = self._documents(data, covariates)
-        shown, hidden = halves(bound.corpus.counts)
-        if not hidden.nnz:
-            return 0.0, 0
-        topics = self.values["topics"] * self.bound.known
-        values = one_draw(self.values | {"topics": topics / topics.sum(1, keepdims=True)})
-        weights = next(bound.ask(queries.topic_counts, values, counts=shown))
-        weights += bound.concentrations(self.values)
-        proportions = weights / weights.sum(1, keepdims=True)
-        total = next(
-            queries.ask(queries.held_out, values, hidden, bound.concentrations, proportions)
-        ).sum()
-        return float(total), int(hidden.data.sum(dtype=np.int64))
+        scores, counts = completion(
+            self._documents(data, covariates), self.values, self.bound.known
+        )
+        return float(scores.sum()), int(counts.sum())
 
     def score(self, data: Any = None, y: Any = None, *, covariates: Any = None) -> float:
         """The total log-likelihood at `params`, with each document's proportions integrated out.

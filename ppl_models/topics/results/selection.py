@@ -40,7 +40,9 @@ def _held_out(fit: TopicQueries, fold: np.ndarray, options: Mapping[str, Any]) -
     return completion(test.with_documents(replace(test.corpus, counts=counts), None), values, seen)
 
 
-def by_perplexity(fits: Mapping[Hashable, TopicQueries], options: Mapping[str, Any]) -> pd.DataFrame:
+def by_perplexity(
+    fits: Mapping[Hashable, TopicQueries], options: Mapping[str, Any]
+) -> pd.DataFrame:
     """The table of `ppl.select`, best first. Every model is scored on the same tokens."""
     first = next(iter(fits.values())).bound
     folds = _folds(first.corpus.lengths, options["seed"])
