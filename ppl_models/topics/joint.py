@@ -36,6 +36,7 @@ from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed import em
 from ppl_models.topics.collapsed.climb import CollapsedClimb
 from ppl_models.topics.parameters import DISTINCT, with_log_prior
+from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
 
 MAX_MAP_COORDINATES = 5_000_000
 MAX_DRAWN_NUMBERS = 200_000_000
@@ -229,6 +230,23 @@ def _rivals(problem: BoundTopics, race: em.Race) -> list[Values]:
     return points
 
 
+def _mode(problem: BoundTopics, target: Target, point: Values) -> GaussianMode:
+    """Where chains start, with a first guess at the posterior's scales."""
+    assert target.scales is not None
+    decoupling = None
+    if learns_smoothness(problem.parameters):
+        counts = point["proportions"] * problem.corpus.lengths[:, None]
+        smooths = PrevalenceSmooths(problem.parameters, jacobian=True)
+        places = target.density.split(np.arange(target.size))
+        point, decoupling = smooths.for_sampling(point, problem.terms, counts, places)
+    z = target.unconstrain(point)
+    scales = target.scales(z)
+    if decoupling:
+        scales[decoupling.sds] = 0.7
+        scales[decoupling.basis] = np.linalg.norm(decoupling.whitening, axis=0) ** -1
+    return GaussianMode(Gaussian(z, scales, np.zeros((0, target.size))), 0.0, decoupling)
+
+
 @functools.wraps(nuts.fit_nuts, assigned=())
 def fit_nuts(
     problem: BoundTopics, rng: np.random.Generator, progress: bool | None, **options: Any
@@ -248,10 +266,7 @@ def fit_nuts(
     race = em.race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
     points = _rivals(problem, race)
     target = joint_target(problem, points[0])
-    assert target.scales is not None
-    centers = [target.unconstrain(point) for point in points]
-    gaussians = (Gaussian(z, target.scales(z), np.zeros((0, size))) for z in centers)
-    modes = Modes([GaussianMode(gaussian, 0.0) for gaussian in gaussians], points[0], race.climbs)
+    modes = Modes([_mode(problem, target, point) for point in points], points[0], race.climbs)
     joint = _JointProblem(target, problem.labels, problem.parameters, modes)
     given = {name: value for name, value in options.items() if value is not None}
     outcome = nuts.fit_nuts(joint, rng, progress, **(_FIXED_RUN if size > _LARGE else {}) | given)

@@ -30,7 +30,7 @@ def predictor_of(formula: object) -> Predictor:
             f"Cannot use prevalence={formula!r}: documents have no lags and no random effects. "
             "Give each group a coefficient with C(column), or compute a lag as a column."
         )
-    return Predictor("prevalence", ("topic",), 1, False)
+    return Predictor("prevalence", ("topic",), 1, parsed.random)
 
 
 def alpha_at(
@@ -73,4 +73,5 @@ class Prevalence:
 
     def parameters(self, predictor: Predictor, choices: Choices) -> dict[str, Parameter]:
         chosen = choices.prior(COEF), choices.fixed_entries(COEF)
-        return {COEF: Slopes.build(COEF, *chosen, self.design, 0.0, 1.0)}
+        coef = Slopes.build(COEF, *chosen, self.design, 0.0, 1.0)
+        return {COEF: coef} | predictor.smooth_parameters(choices, self.design, coef, 1.0)

@@ -87,6 +87,7 @@ def test_refusals_name_the_cause(call, message):
 
 @slow
 @ci
+@pytest.mark.filterwarnings("ignore:Ignored")
 def test_the_fit_ignores_units_and_predicts_better_than_without_covariates():
     corpus, new = (truth().simulate(np.full(200, 12), covariates=FRAME, seed=i) for i in (1, 2))
     fit = MODEL.fit(corpus)
@@ -111,8 +112,10 @@ def test_dask_gives_the_fit_in_memory():
     ours = model.fit(lazy := dd.from_pandas(frame, 3), **options)
     assert_same(model.fit(frame, **options), ours, 1e-4)
     wanted = ours.transform(corpus.counts, covariates=FRAME)
-    np.testing.assert_allclose(ours.transform(lazy, covariates=FRAME).compute(), wanted)
-    np.testing.assert_allclose(ours.transform().compute(), wanted)
+    np.testing.assert_allclose(
+        ours.transform(lazy, covariates=FRAME).compute().sort_index(), wanted
+    )
+    np.testing.assert_allclose(ours.transform().compute().sort_index(), wanted)
 
 
 @slow

@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 import ppl_models as ppl
 from ppl_models.ports import run_mlstm_vi
 from ppl_models.topics.responses import ResponseGroup
-from tests.topics.helpers import CORPUS, PLANTED, Y, assert_fits, gadarian, matching, poliblog
+from tests.topics.helpers import CORPUS, PLANTED, assert_fits, gadarian, matching
 
 slow, ci = pytest.mark.slow, pytest.mark.ci
 RNG = np.random.default_rng(0)
@@ -100,7 +100,8 @@ EXACT = {
 def test_each_closed_form_is_near_the_integral_over_its_predictor(family, x64):
     width, y = 1 + (family == "categorical"), np.arange(2 + (family != "bernoulli"))
     group = ResponseGroup(family, (0,), (tuple(range(width)),), ((0,) * (family[0] == "o"),))
-    mean, variance = np.array([1.3, -0.6])[:width], 0.4
+    # Log rates vary less than logits do.
+    mean, variance = np.array([1.3, -0.6])[:width], 0.1 if family == "poisson" else 0.4
     # Contrasts with one reference category are correlated.
     points = RNG.multivariate_normal(mean, variance * (1 + np.eye(width)) / 2, 200_000)
 
@@ -126,7 +127,7 @@ def test_the_two_programs_agree_with_every_family_and_covariates(x64):
     tuned = jax.jit(lambda point: log_density(model.program, (data,), {}, point)[0])
     textbook = enum(model.enumerated_program, -2)
     found = jax.jit(lambda point: enumerated_density(textbook, (data,), {}, point)[0])(point)
-    assert tuned(point) == pytest.approx(found, rel=1e-10)
+    assert float(tuned(point)) == pytest.approx(float(found), rel=1e-10)
 
 
 @slow

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from ppl_models.core.newton import Joined
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Values, conditioned
 from ppl_models.execution.runtime import compiled
 from ppl_models.topics.collapsed.sweeps import PrevalenceSums
 from ppl_models.topics.prevalence import COEF
@@ -26,5 +26,5 @@ def improved(
         b = p.standardised(new[COEF])
         return (sums.pull * b).sum() - bent(b)
 
-    new, _ = Joined({COEF: p}).improve(gain, values, 1)
+    new, _ = Joined({COEF: conditioned(parameters, values)[COEF]}).improve(gain, values, 1)
     return values | new, bent(p.standardised(new[COEF]) - p.standardised(values[COEF]))

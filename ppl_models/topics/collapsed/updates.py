@@ -27,6 +27,7 @@ from ppl_models.topics.collapsed.sweeps import (
 )
 from ppl_models.topics.kernel.tiles import Tiler
 from ppl_models.topics.prevalence import COEF
+from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
 
 # Above this many nonzeros x topics, counts are held in float32; their sums stay in float64.
 _SINGLE_PRECISION = 2_000_000
@@ -34,13 +35,15 @@ _SINGLE_PRECISION = 2_000_000
 _NO_SMOOTHING = 1e-9
 # Documents of fewer tokens than this, on average, are short.
 _SHORT = 75
+# The sds of smooths are chosen again after this many updates of the coefficients.
+_SMOOTHING_PERIOD = 6
 
 
 class GlobalState(NamedTuple):
     """The parameters other than the topics.
 
     With covariates, ``alpha`` is the documents' mean, ``prevalence`` holds the parameters, and
-    ``gain`` is what their last update promised.
+    ``gain`` is what the last of their ``n_updates`` promised.
     """
 
     alpha: np.ndarray
@@ -48,6 +51,7 @@ class GlobalState(NamedTuple):
     regression: RegressionState | None
     prevalence: Values
     gain: float = 0.0
+    n_updates: int = 0
 
     @classmethod
     def restored(cls, *fields: Any) -> "GlobalState":
@@ -108,6 +112,9 @@ class CollapsedModel:
         self.layout = PartLayout(self.n_topics, corpus.shape[1], self.dtype)
         self._alpha = PositiveUpdate(parameters["alpha"], 1) if "alpha" in parameters else None
         self._beta = PositiveUpdate(parameters["beta"], 1) if "beta" in parameters else None
+        self._smooths = (
+            PrevalenceSmooths(parameters, jacobian=False) if learns_smoothness(parameters) else None
+        )
         self._lengths = np.unique(corpus.lengths[corpus.lengths > 0], return_counts=True)
         self._n_documents = self._lengths[1].sum()
 
@@ -228,9 +235,18 @@ class CollapsedModel:
             return state._replace(alpha=self._alpha.best(sums.tables + 1, rate))
         assert sums.prevalence is not None
         parameters = {name: self.bound.parameters[name] for name in state.prevalence}
-        values, gain = prevalence_step.improved(None, parameters, state.prevalence, sums.prevalence)
-        alpha = sums.prevalence.alpha / self._n_documents
-        return state._replace(alpha=alpha, prevalence=values, gain=float(gain))
+        values, (pull, curvature, information, alpha) = state.prevalence, sums.prevalence
+        if self._smooths and state.n_updates % _SMOOTHING_PERIOD == _SMOOTHING_PERIOD - 1:
+            now = parameters[COEF].standardised(values[COEF])
+            slope = pull - (curvature * now[:, None]).sum(2)
+            values = self._smooths.improved(values, slope, information)
+        values, gain = prevalence_step.improved(None, parameters, values, sums.prevalence)
+        return state._replace(
+            alpha=alpha / self._n_documents,
+            prevalence=values,
+            gain=float(gain),
+            n_updates=state.n_updates + 1,
+        )
 
     def update_concentrations(
         self, state: GlobalState, sums: DocumentSums, words: WordState

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from ppl_models.core.errors import require_room
-from ppl_models.core.parameters import Values
+from ppl_models.core.parameters import Values, n_free
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import on_device, scope
@@ -17,6 +17,7 @@ from ppl_models.topics.gibbs import transition
 from ppl_models.topics.gibbs.transition import GibbsData, GibbsSettings, GibbsState
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.kernel.tiles import Tiler, padded
+from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
 
 MAX_COORDINATES = 5000
 # The most tokens that are swept, in all and of one document. Of more, a sample is.
@@ -81,18 +82,24 @@ def _data(problem: BoundTopics) -> GibbsData:
     )
 
 
-def _start(problem: BoundTopics, data: GibbsData, values: Values) -> GibbsState:
-    weights = next(problem.ask(queries.rough_counts, one_draw(values)))
-    weights = padded(weights + problem.concentrations(values), len(data.y), 1.0)
+def _start(problem: BoundTopics, data: GibbsData, values: Values) -> tuple[GibbsData, GibbsState]:
+    counts = next(problem.ask(queries.rough_counts, one_draw(values)))
+    weights = padded(counts + problem.concentrations(values), len(data.y), 1.0)
+    if learns_smoothness(data.parameters):
+        places = transition.split(data.parameters, np.arange(n_free(data.parameters)))
+        smooths = PrevalenceSmooths(data.parameters, jacobian=True)
+        values, decoupling = smooths.for_sampling(values, problem.terms, counts, places)
+        data = data._replace(decoupling=decoupling)
     position, beta = (
         np.concatenate([[], *(p.unconstrain(p.inward(values[name])) for name, p in own.items())])
         for own in (data.parameters, data.beta)
     )
-    return GibbsState(
+    return data, GibbsState(
         np.zeros(data.tokens.words.shape, np.int16),
         np.zeros(weights.shape),
         (weights / weights.sum(1, keepdims=True)).astype(np.float32),
         values["topics"].T.astype(np.float32, order="C"),
+        position,
         position,
         beta,
         np.log([0.6, 4 * values["topics"].size ** -0.5]),
@@ -126,7 +133,9 @@ class _Run:
         state = self._state
         if not len(state.position):
             return np.zeros((0, 0))
-        matrix = np.nan_to_num(transition.curvature(None, self._data, state.counts, state.position))
+        matrix = np.nan_to_num(
+            transition.curvature(None, self._data, state.counts, state.decoupled)
+        )
         sizes, axes = np.linalg.eigh((matrix + matrix.T) / 2)
         return axes / np.sqrt(np.abs(sizes) + 0.1)
 
@@ -153,8 +162,8 @@ def draws_about(
     the draws are scaled about ``values`` to the spread that all of it would give.
     """
     problem, share = _within_limits(whole, rng)
-    data, wanted = _data(problem), draws or _affordable_draws(problem)
-    start = _start(problem, data, values)
+    data, start = _start(problem, _data(problem), values)
+    wanted = draws or _affordable_draws(problem)
     require_room(
         "For intervals, the number of coefficients",
         len(start.position),

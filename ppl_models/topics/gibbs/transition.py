@@ -22,6 +22,7 @@ from ppl_models.core.layouts import fold, once
 from ppl_models.core.newton import derivatives
 from ppl_models.core.parameters import Values
 from ppl_models.execution.runtime import compiled
+from ppl_models.inference.smoothing.decoupling import Decoupling
 from ppl_models.topics.gibbs.variates import log_gamma_variates, log_rising, normal_variates, shares
 from ppl_models.topics.kernel.tiles import Tiles
 from ppl_models.topics.parameters import with_log_prior
@@ -36,7 +37,8 @@ _ACCEPTANCE, _LONGEST_STEP = np.array([0.8, 0.45]), 0.8
 class GibbsData(NamedTuple):
     """``tokens`` has a slot for each token. The topics' prior is Dirichlet(beta x ``weights``).
 
-    The weight of a fixed entry is zero, and ``fixed`` is zero elsewhere.
+    The weight of a fixed entry is zero, and ``fixed`` is zero elsewhere. With smooths, the sampler
+    moves in the coordinates of ``decoupling``.
     """
 
     parameters: Mapping[str, Any]
@@ -48,16 +50,21 @@ class GibbsData(NamedTuple):
     groups: Groups
     weights: Float[Numbers, "#word #topic"]
     fixed: Float[Numbers, "#word #topic"]
+    decoupling: Decoupling | None = None
 
 
 class GibbsState(NamedTuple):
-    """``position`` holds the coordinates of the data's ``parameters``, and ``beta`` its own."""
+    """``position`` holds the coordinates of the data's ``parameters``, and ``beta`` its own.
+
+    ``decoupled`` is the same position in the sampler's coordinates.
+    """
 
     assignments: Int[Numbers, "block tile slot"]
     counts: Float[Numbers, "document topic"]
     proportions: Float[Numbers, "document topic"]
     topics: Float[Numbers, "word topic"]
     position: Float[Numbers, " coordinate"]
+    decoupled: Float[Numbers, " coordinate"]
     beta: Float[Numbers, " coordinate"]
     log_steps: Float[Numbers, " 2"]
     iteration: Int[Numbers, ""]
@@ -82,17 +89,22 @@ def _values(parameters: Mapping[str, Any], position: Array) -> tuple[Values, Arr
     return with_log_prior(parameters, split(parameters, position), 1.0)
 
 
+def _coupled(data: GibbsData, decoupled: Array) -> tuple[Array, Numbers]:
+    return data.decoupling.coupled(decoupled) if data.decoupling else (decoupled, 0.0)
+
+
 def _responses(data: GibbsData, values: Values, counts: Array) -> Float[Array, " document"]:
     zbar = counts / jnp.maximum(data.tokens.lengths, 1)[:, None]
     return given_zbar(data.groups, values, zbar, data.y, data.observed)
 
 
-def _log_density(data: GibbsData, counts: Array, position: Array) -> Array:
+def _log_density(data: GibbsData, counts: Array, decoupled: Array) -> Array:
     """Of the parameters given the documents' counts, which are Dirichlet-multinomial."""
+    position, log_jacobian = _coupled(data, decoupled)
     values, density = _values(data.parameters, position)
     alpha = concentrations(values, data.parameters, data.terms)
     by_topic = fold(jnp.add, log_rising(alpha, counts), 1)
-    density += (by_topic - log_rising(alpha.sum(1), data.tokens.lengths)).sum()
+    density += log_jacobian + (by_topic - log_rising(alpha.sum(1), data.tokens.lengths)).sum()
     return density + _responses(data, values, counts).sum() if data.groups else density
 
 
@@ -174,7 +186,7 @@ def _uniforms(key: Array, *shapes: tuple[int, ...]) -> list[Array]:
 
 
 def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> GibbsState:
-    tokens, position, beta = data.tokens, state.position, state.beta
+    tokens, position, decoupled, beta = data.tokens, state.position, state.decoupled, state.beta
     (n_documents, n_topics), n_words = state.counts.shape, len(state.topics)
     for_tokens, for_documents, for_position, for_beta, for_gammas = _uniforms(
         jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration),
@@ -196,10 +208,10 @@ def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> Gibbs
 
     steps, chances = jnp.exp(state.log_steps), jnp.asarray(_ACCEPTANCE)
     if len(position):
-        position, chance = _hamiltonian(
-            for_position, data, counts, position, settings.factor, steps[0]
+        decoupled, chance = _hamiltonian(
+            for_position, data, counts, decoupled, settings.factor, steps[0]
         )
-        chances = chances.at[0].set(chance)
+        position, chances = _coupled(data, decoupled)[0], chances.at[0].set(chance)
     if len(beta):
         beta, chance = _beta_step(for_beta, data, by_word, beta, steps[1])
         chances = chances.at[1].set(chance)
@@ -213,7 +225,15 @@ def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> Gibbs
     proportions = shares(logs[:n_documents], 1)
     topics = data.fixed + (1 - data.fixed.sum(0)) * shares(logs[n_documents:], 0)
     return GibbsState(
-        assignments, counts, proportions, topics, position, beta, log_steps, state.iteration + 1
+        assignments,
+        counts,
+        proportions,
+        topics,
+        position,
+        decoupled,
+        beta,
+        log_steps,
+        state.iteration + 1,
     )
 
 

@@ -21,6 +21,7 @@ from ppl_models.core.errors import (
 )
 from ppl_models.core.limits import MAX_TOKENS
 from ppl_models.core.parameters import Values
+from ppl_models.core.parameters.smoothness import smoothnesses
 from ppl_models.execution.mapping import each_draw, one_draw, pooled
 from ppl_models.execution.parts import require_in_memory
 from ppl_models.inference import laplace
@@ -37,6 +38,7 @@ from ppl_models.topics.corpus.responses import Labelled
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.problem import TopicProblem
 from ppl_models.topics.results import findings, shares, stability, summaries
+from ppl_models.topics.smoothing import PrevalenceSmooths, slopes_at
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -86,6 +88,17 @@ class TopicQueries(Fit[TopicProblem]):
     @property
     def _topics(self) -> pd.Index:
         return pd.RangeIndex(self.model.n_topics, name="topic")
+
+    @cached_property
+    def n_parameters(self) -> float:
+        """The number of free parameters. Smooths count for their effective degrees of freedom."""
+        bound, values = self.bound, self.values
+        if not (bound.has_rows and smoothnesses(bound.parameters)):
+            return super().n_parameters
+        counts = next(bound.ask(queries.rough_counts, one_draw(values)))
+        _, information = slopes_at(values, bound.parameters, bound.terms, counts)
+        smooths = PrevalenceSmooths(bound.parameters, jacobian=False)
+        return self.problem.n_parameters + smooths.degrees_of_freedom(values, information)
 
     def _averaged(self, draws: int) -> Values:
         """Return the draws to average over: ``draws`` of NUTS's, or else the one estimate."""
