@@ -83,6 +83,6 @@ def test_responses_add_their_log_probability_when_held_out():
     problem = model.bind(CORPUS, y=Y)
     climb = plain_climb(problem, problem.complete_known({}), fresh=False)
     # Fixed topics hold none of a document's tokens, so this is the score of new responses.
-    known = model.with_params()
+    known = model.with_params(CORPUS, y=Y)
     wanted = sum(known.score(CORPUS, y=Y.assign(**{j: np.nan})) - known.score(CORPUS) for j in Y)
     assert climb.response_log_likelihood == pytest.approx(wanted, abs=0.01 * Y.count().sum())

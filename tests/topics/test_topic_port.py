@@ -47,7 +47,9 @@ def held_out_zbar(result):
     own *= counts / own.sum(2, keepdims=True)
     topics, zbar = (result.nw.T - own + 0.2).clip(0.2) / (result.nwsum + 6), result.theta
     for _ in range(200):
-        shares = (zbar * result.ndsum[:, None] + 0.3)[:, None] * topics
+        weights = (zbar * result.ndsum[:, None] + 0.3)[:, None]
+        own = weights * topics / (weights * topics).sum(2, keepdims=True)
+        shares = (weights - own).clip(0.3) * topics
         zbar = (counts * shares / shares.sum(2, keepdims=True)).sum(1) / result.ndsum[:, None]
     return zbar
 
