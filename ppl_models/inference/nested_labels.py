@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.core.parameters.priors import Prior
 from ppl_models.core.parameters.shared import Shared
+from ppl_models.core.parameters.smoothness import unpenalised
 from ppl_models.execution.mapping import one_draw
 from ppl_models.inference.alignment import Permutations
 from ppl_models.regression.shared import SharedTerms
@@ -23,20 +24,25 @@ def _fields(labels: Permutations) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _WithinLabel(Permutations):
-    """The components of one ``label``. The parameters have the labels on their first axis."""
+    """The components of one ``label``. The labels run along ``label_axes`` of the parameters."""
 
     label: int
+    label_axes: Mapping[str, tuple[int, ...]]
+
+    def _own(self, name: str) -> tuple[slice, ...]:
+        """Where a parameter's draws have this label."""
+        return *[slice(None)] * (1 + self.label_axes[name][0]), slice(self.label, self.label + 1)
 
     def permute(self, draws: Values, orders: Int[np.ndarray, "draw component"]) -> Values:
         permuted = super().permute(draws, orders)
         for name in self.axes.keys() & draws.keys():
             whole = np.broadcast_to(draws[name], permuted[name].shape).copy()
-            whole[:, self.label] = permuted[name][:, self.label]
+            whole[self._own(name)] = permuted[name][self._own(name)]
             permuted[name] = whole
         return permuted
 
     def _pack(self, values: Values) -> Values:
-        return {name: packed[:, [self.label]] for name, packed in super()._pack(values).items()}
+        return {name: packed[self._own(name)] for name, packed in super()._pack(values).items()}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,9 +97,14 @@ def with_components(
     for dim in dims:
         every = Permutations.along([dim], layout, labels.parameters, priors, labels.sort_keys)
         is_tied = any(
-            isinstance(every.parameters[name], Shared | SharedTerms) for name in every.axes
+            name not in labels.axes
+            or isinstance(unpenalised(every.parameters[name]), Shared | SharedTerms)
+            for name in every.axes
         )
-        apart = (_WithinLabel(**_fields(every), label=label) for label in range(labels.n_labels))
+        apart = (
+            _WithinLabel(**_fields(every), label=label, label_axes=labels.axes)
+            for label in range(labels.n_labels)
+        )
         for each in [every] if is_tied else apart:
             inner.append(replace(each, sort_keys=partial(_by_features, each)))
     return _Nested(**_fields(labels), outer=labels, inner=tuple(inner)) if inner else labels

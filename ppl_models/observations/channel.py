@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from numpyro import handlers
 
 from ppl_models.core.arrays import Tree
-from ppl_models.core.errors import require_known
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Choices, Parameter, Values, conditioned
 from ppl_models.core.parameters.base import Numbers
@@ -26,12 +25,13 @@ from ppl_models.observations.emission import FamilyName, SharedName, Variant, va
 from ppl_models.observations.family import Family, Observations
 from ppl_models.observations.normal import LeastSquares, Normal
 from ppl_models.observations.rounding import Rounded, limited
+from ppl_models.observations.sharing import Sharing, require_terms
 from ppl_models.regression.autoregression import LagSlopes
 from ppl_models.regression.coefficients import Coefficients, RegressionCoefficients
 from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
-from ppl_models.regression.shared import SharedTerms, columns_of
+from ppl_models.regression.shared import SharedTerms
 from ppl_models.regression.slopes import Slopes
 from ppl_models.regression.terms import Formula, RandomTerms
 
@@ -205,61 +205,29 @@ class Channel(NamedTuple):
         formulas: Mapping[str, Formula],
     ) -> dict[str, Parameter]:
         """The parameters, with a user's priors and fixed entries, and weak priors for the rest."""
-        self._check_shared(designs)
+        arguments, dims = self.family.arguments, choices.layout.dims
+        terms = {argument: designs[self.name(argument)].terms for argument in self.regressed}
+        require_terms(self.shared, arguments, terms, self.pooled)
         built: dict[str, Parameter] = {}
-        for argument in self.family.arguments:
+        for argument in arguments:
+            sharing = Sharing.of(argument, self.shared, arguments)
             separate = self._separate(argument, choices, profile, designs, formulas)
             built |= separate
-            predictor, terms = self.predictors.get(argument), self._shared_terms(argument)
-            is_whole = argument in self.shared
-            common = [name for name in separate if self.label_dim in choices.layout.dims[name]]
-            if predictor:
-                columns = designs[predictor.stem].terms
-                chosen = np.any(
-                    [
-                        np.full(len(columns), is_whole),
-                        *(columns_of(term, columns) for term in terms),
-                    ],
-                    0,
-                )
-                if chosen.any():
-                    coefficients = predictor.parameter(separate)
-                    built[predictor.coef] = SharedTerms.of(predictor.coef, coefficients, chosen)
-                design, unit = designs[predictor.stem], self._unit(argument, profile)
-                built |= predictor.smooth_parameters(choices, design, built[predictor.coef], unit)
-                has_effects = is_whole or any("|" in term for term in terms)
-                common = [name for name in common if name != predictor.coef and has_effects]
-            if common and (is_whole or predictor):
+            common = [name for name in separate if self.label_dim in dims[name]]
+            if predictor := self.predictors.get(argument):
+                name, design = predictor.coef, designs[predictor.stem]
+                if (chosen := sharing.among(design.terms)).any():
+                    built[name] = SharedTerms.of(name, predictor.parameter(separate), chosen)
+                unit = self._unit(argument, profile)
+                built |= predictor.smooth_parameters(choices, design, built[name], unit)
+                common.remove(name)
+            if common and (sharing.has_effects if predictor else sharing.is_whole):
                 single = for_one_label(choices, common, self.label_dim)
                 one = self._separate(argument, single, profile, designs, formulas)
                 for name in common:
-                    axis = choices.layout.dims[name].index(self.label_dim)
+                    axis = dims[name].index(self.label_dim)
                     built[name] = Shared.of(one[name], axis, separate[name].shape[axis])
         return built
-
-    def _shared_terms(self, argument: str) -> list[str]:
-        """What `shared` may name in this argument's formula."""
-        pairs = (
-            each if isinstance(each, tuple) else (argument, each)
-            for each in self.shared
-            if each not in self.family.arguments
-        )
-        return [term for owner, term in pairs if owner == argument]
-
-    def _check_shared(self, designs: Mapping[str, Design]) -> None:
-        for each in self.shared:
-            if each in self.family.arguments:
-                continue
-            owners, term = (
-                (each[:1], each[1]) if isinstance(each, tuple) else (self.regressed, each)
-            )
-            columns = [column for name in owners for column in designs[self.name(name)].terms]
-            is_effect = "|" in term and any(name in self.pooled for name in owners)
-            if not (is_effect or columns_of(term, columns).any()):
-                known = dict.fromkeys(
-                    [*(() if isinstance(each, tuple) else self.family.arguments), *columns]
-                )
-                require_known("argument or term in shared=:", term, known)
 
     def _separate(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ppl_models.core.layouts import turned
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Parameter, Values, nearest
 from ppl_models.core.parameters.shared import pooled
@@ -20,6 +21,8 @@ from ppl_models.regression.slopes import Slopes
 # Keeps a label without rows, or a term that repeats others, where it is.
 _RIDGE = 1e-11
 _TINY = 1e-200
+# Up to so many terms, sums are faster in blocks of so many rows than as matrix products.
+_FEW_TERMS, _WIDTH = 12, 64
 
 type ByLabel = Float[Array, " label"]
 
@@ -106,9 +109,29 @@ class LeastSquares(NamedTuple):
         weights: Float[Array, "row label"],
     ) -> "LeastSquares":
         residuals, weights = _present(residuals, weights)
-        weighted = weights * residuals
-        gram = jnp.einsum("rk,rp,rq->kpq", weights, design, design)
-        return cls(weights.sum(0), gram, weighted.T @ design, (weighted * residuals).sum(0))
+        if design.shape[1] > _FEW_TERMS:
+            weighted = weights * residuals
+            gram = jnp.einsum("rk,rp,rq->kpq", weights, design, design)
+            return cls(weights.sum(0), gram, weighted.T @ design, (weighted * residuals).sum(0))
+
+        def in_blocks(rows: Float[Array, "row entry"]) -> Float[Array, "block width entry"]:
+            return jnp.pad(rows, ((0, -len(rows) % _WIDTH), (0, 0))).reshape(
+                -1, _WIDTH, rows.shape[1]
+            )
+
+        def add(total: LeastSquares, block: tuple[Array, ...]) -> tuple[LeastSquares, None]:
+            x, e, w = map(turned, block)
+            weighted = w[:, None] * x
+            each = cls(w, weighted[:, :, None] * x, weighted * e[:, None], w * e**2)
+            return jax.tree.map(jnp.add, total, each), None
+
+        # Each place in a block keeps sums of its own, which vectorises as thin products do not.
+        size, n_terms = weights.shape[1], design.shape[1]
+        zero = cls(
+            *(jnp.zeros((size, *[n_terms] * n, _WIDTH), weights.dtype) for n in (0, 2, 1, 0))
+        )
+        blocks = tuple(map(in_blocks, (design, residuals, weights)))
+        return jax.tree.map(lambda sums: sums.sum(-1), jax.lax.scan(add, zero, blocks)[0])
 
     def maximum(
         self, values: Values, parameters: Mapping[str, Parameter], newton_steps: Array

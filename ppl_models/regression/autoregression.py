@@ -83,22 +83,32 @@ class LagSlopes(Slopes):
         return StableAutoregression(self)
 
     def sample(self, key: Array) -> Array:
-        """Rejection would almost never find many stable lags, so they take Metropolis steps."""
+        return self.sample_sharing(key, np.zeros(self.shape, bool))
+
+    def sample_sharing(self, key: Array, is_shared: Numbers) -> Array:
+        """A draw in which all labels have the first one's coordinates where ``is_shared``.
+
+        Rejection would almost never find many stable lags, so they take Metropolis steps.
+        """
         assert self.prior is not None
         normal = self.prior.expand(self.shape)
         is_lag = self._as_reported(self.reads.any(1, keepdims=True))
 
         def stability(coordinates: Array) -> Array:
             found = self._log_stability(self.from_grid(self._as_grid(coordinates)))
+            # Labels that share a term move together.
+            found = jnp.where(is_shared.any(), found.sum(), found)
             return found.reshape(-1, *[1] * (len(self.shape) - 1))
 
         def step(state: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
             # Turning towards a fresh draw preserves the normal, so only the factor is compared.
             (now, score), keys = state, jax.random.split(key, 3)
             angle = jnp.where(is_lag, 0.03 ** jax.random.uniform(keys[0]), np.pi / 2)
-            proposal = jnp.cos(angle) * now + jnp.sin(angle) * normal.sample(keys[1])
+            fresh = normal.sample(keys[1])
+            proposal = jnp.cos(angle) * now + jnp.sin(angle) * jnp.where(is_shared, fresh[0], fresh)
             new = stability(proposal)
-            accepted = jax.random.exponential(keys[2], score.shape) > score - new
+            slack = jax.random.exponential(keys[2], score.shape)
+            accepted = jnp.where(is_shared.any(), slack[0], slack) > score - new
             return (jnp.where(accepted, proposal, now), jnp.where(accepted, new, score)), None
 
         start = jnp.zeros(self.shape)

@@ -14,6 +14,7 @@ from ppl_models.core.circular import Angles
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters.shared import UNEQUAL, SharedPrior, differs_along
 from ppl_models.regression import syntax, terms
+from ppl_models.regression.autoregression import LagSlopes
 from ppl_models.regression.coefficients import RegressionCoefficients
 from ppl_models.regression.formulas import INTERCEPT
 from ppl_models.regression.syntax import source
@@ -113,7 +114,12 @@ class SharedTerms(RegressionCoefficients):
         return self.counted.log_prior(self._separately(self.to_grid(value)) if self.weak else value)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        drawn = self.separate.sample(key)
+        separate = self.separate
+        drawn = (
+            separate.sample_sharing(key, self.is_shared)
+            if isinstance(separate, LagSlopes)
+            else separate.sample(key)
+        )
         if self.weak:
             return self.from_grid(
                 self._as_grid(self.separate._as_value(self.separate.to_grid(drawn)))

@@ -154,6 +154,18 @@ def test_a_shared_entry_counts_once_in_both_programs(name, x64):
 
 
 @slow
+def test_prior_draws_of_a_partly_shared_autoregression_are_stable(x64):
+    emission = ppl.Emission("normal", loc="lag(y) + lag(y, 2)", shared=["lag(y, 2)"])
+    bound = ppl.HMM(3, emission).bind(np.random.default_rng(0).normal(size=50))
+    draw = jax.jit(jax.vmap(bound.parameters["y_loc_coef"].sample))
+    _, first, second = np.moveaxis(draw(jax.random.split(jax.random.key(0), 40)), -1, 0)
+    assert (second == second[:, :1]).all() and second.std() > 0.2 < (
+        first[:, 0] - first[:, 1]
+    ).std()
+    assert (np.abs(first) + second).max() < 1.05 and second.min() > -1.05
+
+
+@slow
 def test_a_shared_random_intercept_is_one_number_for_each_subject():
     rng = np.random.default_rng(0)
     level, state = rng.normal(0, 0.8, 20), np.tile(np.repeat([0, 1, 0, 1], 15), 20)
