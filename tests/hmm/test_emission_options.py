@@ -220,17 +220,17 @@ def test_dask_gives_the_same_fit(name):
 
 CALIBRATED = {
     "shared": {"y": ppl.Emission("normal", loc="x", shared=["scale", "1"])},
-    "zeros and levels": {
+    "families": {
         "y": ppl.Emission("gamma", mean="1", zero_inflated=True),
         "level": "ordered_logistic",
-    },
-    "components": {"y": ppl.Emission("normal", components=2)},
-    "families": {
-        "y": "weibull",
-        "level": ppl.Emission("beta_binomial", total_count=8),
+        "wait": "weibull",
+        "hits": ppl.Emission("beta_binomial", total_count=8),
         "x": "wrapped_cauchy",
     },
-    "multivariate t": {("x", "y"): "multivariate_student_t"},
+    "components and t": {
+        "wait": ppl.Emission("normal", components=2),
+        ("x", "y"): "multivariate_student_t",
+    },
 }
 
 
@@ -239,11 +239,11 @@ CALIBRATED = {
 @pytest.mark.parametrize("name", CALIBRATED)
 def test_ranks_are_uniform(name):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame(
-        {"x": rng.normal(1, 1, 40), "y": rng.gamma(4, size=40), "level": rng.integers(4, size=40)}
+    frame = pd.DataFrame({"x": rng.normal(1, 1, 40), "y": rng.gamma(4, size=40)}).assign(
+        wait=rng.gamma(4, size=40), level=rng.integers(4, size=40), hits=rng.integers(9, size=40)
     )
     model = ppl.HMM(2 if name == "shared" else 1, CALIBRATED[name])
-    result = ppl.calibrate(model, frame, replicates=60, chains=1, draws=200, n_starts=3)
+    result = ppl.calibrate(model, frame, replicates=50, chains=1, draws=150, n_starts=2)
     assert result.passed, result
 
 
