@@ -60,9 +60,13 @@ class PartlyObservedT(dist.Distribution):
     support = dist.constraints.real_vector
 
     def __init__(self, df: Array, loc: Array, scale_matrix: Array, present: Array) -> None:
-        self.df, self.loc, self.scale_matrix, self.present = df, loc, scale_matrix, present
         shapes = df.shape, loc.shape[:-1], scale_matrix.shape[:-2], present.shape[:-1]
-        super().__init__(jnp.broadcast_shapes(*shapes), loc.shape[-1:], validate_args=False)
+        batch, event = jnp.broadcast_shapes(*shapes), loc.shape[-1:]
+        # A ``scan`` stacks the fields, which must then agree in their batch axes.
+        self.df, self.loc = jnp.broadcast_to(df, batch), jnp.broadcast_to(loc, batch + event)
+        self.scale_matrix = jnp.broadcast_to(scale_matrix, batch + event + event)
+        self.present = jnp.broadcast_to(present, batch + event)
+        super().__init__(batch, event, validate_args=False)
 
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
         present, size = self.present, self.present.sum(-1)

@@ -73,7 +73,8 @@ def test_no_zeros_one_state_of_zeros_and_only_zeros(family, priors):
     assert (idle.decode() == state).all() and np.isfinite(idle.residuals()).all(axis=None)
     for fit in (idle, model.fit(0 * y)):
         assert all(np.isfinite(value).all() for value in fit.values.values())
-        assert (np.diff(fit.history) >= 0).all()
+        # With only zeros the objective ends at 0, give or take the rounding of 300 rows.
+        assert (np.diff(fit.history) > -1e-10).all()
 
 
 def test_a_mass_at_zero_is_not_limited_as_a_rounded_density_is(x64):

@@ -2,6 +2,8 @@
 
 from tests.benchmarks.trust import channels as emit
 from tests.benchmarks.trust import hmms, multistate
+from tests.benchmarks.trust import emission_options as options
+from tests.benchmarks.trust import hmms
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
@@ -28,6 +30,15 @@ MODELS = {
     "hmm regression": Entry(hmm(2, emit.regression), MEASURED),
     "hmm poisson regression": Entry(hmm(2, emit.poisson_regression), UNBOUNDED),
     "hmm autoregression": Entry(hmm(2, emit.autoregression), MEASURED),
+    "hmm shared regression": Entry(hmm(2, options.shared_regression), MEASURED),
+    "hmm steps + wrapped_cauchy": Entry(
+        hmm(2, options.steps, options.wrapped_cauchy), (*BOUNDED, "rounding")
+    ),
+    "hmm zero-inflated poisson": Entry(hmm(2, options.zero_inflated_poisson), UNBOUNDED),
+    "hmm components": Entry(hmm(2, options.components), MEASURED),
+    "hmm weibull + beta_binomial": Entry(hmm(2, options.weibull, options.beta_binomial), BOUNDED),
+    "hmm ordered_logistic": Entry(hmm(2, options.ordered_logistic), BOUNDED),
+    "hmm multivariate_student_t": Entry(hmm(2, options.multivariate_student_t), UNBOUNDED),
     "hmm covariate on moves": Entry(hmm(2, emit.normal, chain=hmms.with_covariate), MEASURED),
     "hmm random means": Entry(hmm(2, emit.random_intercepts), BOUNDED),
     "hmm random moves": Entry(hmm(2, emit.normal, chain=hmms.with_random_intercepts), BOUNDED),
