@@ -1,9 +1,8 @@
 """The models of the benchmark. A new model needs one entry here."""
 
 from tests.benchmarks.trust import channels as emit
-from tests.benchmarks.trust import hmms, multistate
 from tests.benchmarks.trust import emission_options as options
-from tests.benchmarks.trust import hmms
+from tests.benchmarks.trust import hmms, multistate
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
