@@ -109,15 +109,12 @@ def test_slopes_of_the_moves():
 
 
 @ci
-def test_lung_function_under_nuts(shared):
-    visits = shared.data("fev.csv").query("fev < 999")
-    visits = visits[visits["patient"].isin(visits.groupby("patient").size().nlargest(20).index)]
-    emissions = {
-        "fev": ppl.Emission("normal", loc="(days | patient)", shared=["days", "(days | patient)"])
-    }
-    model = ppl.HMM(2, emissions, sequence="patient", order="days", gaps="ignore")
-    fit = model.fit(visits, "nuts")
-    print(fit.summary(), fit.report.sample_stats["n_steps"].mean(), fit.report.options)
+def test_each_elks_own_response_to_water_under_nuts(shared):
+    elk = shared.data("elk.csv")
+    steps = elk.assign(step=elk["step"].where(elk["step"] > 0))
+    moves = {"transition": "(dist_water | elk)", "sequence": "elk", "order": "t"}
+    fit = ppl.HMM(2, {"step": "gamma", "angle": "von_mises"}, **moves).fit(steps, "nuts")
+    print(fit.summary()[["r_hat", "ess_bulk"]], fit.report.sample_stats["n_steps"].mean())
     assert fit.converged, fit.diagnose()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 import ppl_models as ppl
+from ppl_models.regression.formulas import Design
 from tests.benchmarks.trust.factors import damaged
 from tests.benchmarks.trust.mixtures import draw_gaussians, gaussians
 
@@ -155,3 +156,39 @@ def random_intercepts(rng, factors, states, count, frame):
     y = _column(rng.normal((loc + sd * z)[subjects, states], scale[states]), rng, factors)
     truth = {"loc_coef": loc[:, None], "loc_sd": sd, "loc_z": z, "scale": scale}
     return ppl.Emission("normal", loc="(1 | id)"), truth, y
+
+
+def random_slopes(rng, factors, states, count, frame):
+    """Subjects' intercepts are at the mean of x, and are correlated with their slopes."""
+    coef = np.column_stack([_places(rng, factors, count), rng.normal(0, 0.5, count)])
+    sd, slope_sd, corr = (
+        rng.uniform(*ends, count) for ends in ((0.3, 0.7), (0.2, 0.5), (-0.5, 0.5))
+    )
+    subjects, x, scale = frame["id"].to_numpy(), frame["x"], rng.uniform(0.7, 1.3, count)
+    z, slope_z = rng.normal(size=(2, subjects.max() + 1, count))
+    slopes = slope_sd * (corr * z + np.sqrt(1 - corr**2) * slope_z)
+    own = (sd * z)[subjects, states] + slopes[subjects, states] * (x - x.mean())
+    y = _column(
+        rng.normal(coef[states, 0] + coef[states, 1] * x + own, scale[states]), rng, factors
+    )
+    truth = {"loc_coef": coef, "loc_sd": sd, "loc_z": z, "scale": scale}
+    by_slope = {"loc_slope_sd": slope_sd, "loc_slope_z": slope_z, "loc_corr": corr}
+    truth |= {name: value[..., None] for name, value in by_slope.items()}
+    return ppl.Emission("normal", loc="(x | id)"), truth, y
+
+
+def random_curves(rng, formula, rows, sd):
+    """A function that gives a frame's basis functions, and coefficients ``[..., function]`` with these sds."""
+    design = Design.learn(formula, rows)
+    weights = sd[..., None] * rng.normal(size=(*sd.shape, design.is_basis.sum()))
+    return lambda frame: (design.matrix(frame) * design.scale)[:, design.is_basis], weights
+
+
+def smooth(rng, factors, states, count, frame):
+    line = np.column_stack([_places(rng, factors, count), rng.normal(0, 0.5, count)])
+    sd, scale = rng.uniform(0.1, 0.8, count), rng.uniform(0.7, 1.3, count)
+    basis, weights = random_curves(rng, "s(x)", frame, sd)
+    loc = line[states, 0] + line[states, 1] * frame["x"] + (basis(frame) * weights[states]).sum(1)
+    y = _column(rng.normal(loc, scale[states]), rng, factors, scale.min())
+    truth = {"loc_coef": np.hstack([line, weights]), "loc_smooth_sd": sd[:, None], "scale": scale}
+    return ppl.Emission("normal", loc="s(x)"), truth, y

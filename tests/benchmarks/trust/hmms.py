@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 from scipy.special import softmax
 
 import ppl_models as ppl
+from tests.benchmarks.trust.channels import random_curves
 from tests.benchmarks.trust.factors import SIZES, Planted
 
 
@@ -66,6 +67,19 @@ def with_random_intercepts(rng, factors, count, frame):
         "transition_z": z,
     }
     return Chain(partial(chain.model, transition="(1 | id)"), chain.initial, moves, truth)
+
+
+def with_cycle(rng, factors, count, frame):
+    chain, formula = plain(rng, factors, count, frame), "s(t, period=24)"
+    sd = rng.uniform(0.2, 1, (count, count)) * (1 - np.eye(count))
+    basis, weights = random_curves(rng, formula, frame[frame["t"] < frame["t"].max()], sd)
+    moves = softmax(_logits(chain.moves) + np.einsum("rb,ijb->rij", basis(frame), weights), -1)
+    truth = {
+        "initial": chain.initial,
+        "transition_coef": np.concatenate([_logits(chain.moves)[:, None], weights.mT], 1),
+        "transition_smooth_sd": sd[..., None],
+    }
+    return Chain(partial(chain.model, transition=formula), chain.initial, moves, truth)
 
 
 def left_to_right(rng, factors, count, frame):

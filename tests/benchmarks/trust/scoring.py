@@ -41,7 +41,7 @@ def coverage(fit, planted):
     names = planted.identified or planted.truth
     varies = {name: fit.problem.parameters[name].varies for name in names}
     names = [name for name in names if varies[name].any()]
-    table, counts = fit.summary(names, kind="stats", ci_prob=0.89, fmt="xarray"), {}
+    table, counts = fit.summary(names, effects=True, kind="stats", ci_prob=0.89, fmt="xarray"), {}
     for name in names:
         lower, upper = table[name].sel(summary=["eti89_lb", "eti89_ub"]).values
         inside = (lower <= truth[name]) & (truth[name] <= upper)
