@@ -14,6 +14,7 @@ class Case:
     keywords per engine. ``em_is_map`` is false for an EM that climbs another objective than MAP's.
     ``compared`` limits the comparisons between engines to some parameters. A ``slow`` case is left
     out of the default run.
+    ``as_new`` renames the data's subjects, so that ``score`` integrates their effects out.
     """
 
     name: str
@@ -24,3 +25,4 @@ class Case:
     em_is_map: bool = True
     compared: tuple = ()
     slow: bool = False
+    as_new: Callable = lambda data: data

@@ -63,7 +63,8 @@ def test_the_fit_is_complete(name, method):
     assert fit.bic == pytest.approx(
         np.log(fit.n_observations) * fit.n_parameters - 2 * fit.log_likelihood
     )
-    assert fit.score(CASES[name].data(), **CASES[name].inputs()) == pytest.approx(
+    case = CASES[name]
+    assert fit.score(case.as_new(case.data()), **case.inputs()) == pytest.approx(
         fit.log_likelihood, rel=1e-9
     )
     assert type(fit.model).__name__ in repr(fit)

@@ -2,6 +2,7 @@ import numpy as np
 
 import ppl_models as ppl
 from tests.contract import Case
+from tests.regression import planted
 
 
 def panel():
@@ -17,4 +18,19 @@ def two_kinds():
 CASES = [
     Case("hmm", ppl.datasets.simulate_panel(1, 1).truth.model, panel),
     Case("hmm_mixture", ppl.HMMMixture(2, 2, "normal"), two_kinds),
+    Case(
+        "hmm_smooths",
+        planted.MODEL,
+        lambda: planted.curves(0),
+        compared=("y_loc_coef", "y_scale"),
+        slow=True,
+    ),
+    Case(
+        "hmm_random_slopes",
+        ppl.HMM(1, {"y": ppl.Emission("normal", loc="(x | id)")}, sequence="id"),
+        lambda: planted.slopes(0, 100, 4),
+        compared=("y_loc_coef", "y_scale"),
+        slow=True,
+        as_new=lambda data: data.assign(id=data["id"] + 1000),
+    ),
 ]

@@ -178,7 +178,7 @@ def random_slopes(rng, factors, states, count, frame):
 
 
 def random_curves(rng, formula, rows, sd):
-    """A function that gives a frame's basis functions, and coefficients ``[..., function]`` with these sds."""
+    """The basis as a function of a frame, and coefficients ``[..., function]`` with these sds."""
     design = Design.learn(formula, rows)
     weights = sd[..., None] * rng.normal(size=(*sd.shape, design.is_basis.sum()))
     return lambda frame: (design.matrix(frame) * design.scale)[:, design.is_basis], weights
