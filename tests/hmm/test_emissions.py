@@ -339,7 +339,7 @@ def test_a_switching_autoregression():
         (dist.Uniform, [1], "Cannot use Uniform"),
         (dist.Normal(), [1], "distribution class"),
         (ppl.Emission("normal", loc="I(lag(y) ** 2)"), [1, 2, 3], "a term by itself"),
-        (ppl.Emission("normal", loc="(1 + y | id)"), [1], "only random effect"),
+        (ppl.Emission("normal", loc="y:(1 | id)"), [1], "added to the other terms"),
     ],
 )
 def test_what_a_family_cannot_take_is_refused(emissions, y, message):

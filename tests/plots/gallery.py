@@ -46,6 +46,7 @@ def hmm(count, method="em", **options):
         "transitions": fit.plot_transitions,
         "occupancy": fit.plot_occupancy,
         "effects": fit.plot_effects,
+        "curves": lambda **ax: fit.plot_curves(covariate="dose", **ax),
         "factor effects": lambda **ax: fit.plot_effects("site", **ax),
         "long run": lambda **ax: fit.plot_effects("dose", "stationary", **ax),
         "emissions": fit.plot_emissions,
