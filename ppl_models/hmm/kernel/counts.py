@@ -48,8 +48,7 @@ def gradient(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...
     lanes, counts = expected_counts(chain)
     if chain.stays is None:
         return lanes, counts
-    slopes = jax.grad(stay_lengths.expected_log_likelihood)(chain.stays, counts[-1])
-    return lanes, (*counts[:-1], slopes)
+    return lanes, (*counts[:-1], stay_lengths.gradient(chain.stays, counts[-1]))
 
 
 def entropy(chain: ChainFactors) -> Array:

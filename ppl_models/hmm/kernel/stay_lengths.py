@@ -48,7 +48,7 @@ class StayLengths(NamedTuple):
         safe = jnp.where(is_small, 1, excess)
         return -self.mean * jnp.where(is_small, 1 - excess / 2, jnp.log1p(safe) / safe)
 
-    def _log_or_more(self, length: Array | int, log_exactly: Array, log_shorter: Array) -> Array:
+    def _log_or_more(self, length: Array | int, log_exactly: Array, shorter: Array) -> Array:
         """The `OR_MORE` of one length. A small tail is the incomplete beta's continued fraction."""
         count = length - 1.0
 
@@ -59,7 +59,7 @@ class StayLengths(NamedTuple):
             odd = (count + m) * (first + (count + m) * further) / (base * (base + 1))
             return 1 - odd / (1 + even / fraction)
 
-        tail = -jnp.expm1(log_shorter)
+        tail = 1 - shorter
         is_small = (length > self.mean * (1 + self.dispersion)) & (tail < _SMALL_TAIL)
         first, further = (jnp.where(is_small, part, 0) for part in self._growth)
         fraction = lax.fori_loop(0, _FRACTION_TERMS, outward, jnp.ones_like(first))
@@ -74,13 +74,13 @@ class StayLengths(NamedTuple):
         def lengthen(length: Array, state: tuple[Array, Array, Out]) -> tuple[Array, Array, Out]:
             exactly, shorter, out = state
             out = visit(length, EXACTLY, exactly, out)
-            return exactly + self.log_ratio(length), jnp.logaddexp(shorter, exactly), out
+            return exactly + self.log_ratio(length), shorter + jnp.exp(exactly), out
 
         def shorten(i: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
             or_more = jnp.logaddexp(0, self.log_ratio(longest - i) + state[0])
             return or_more, visit(longest - i, OR_MORE, or_more, state[1])
 
-        start = self.log_shortest, jnp.full_like(self.mean, -1e300), out
+        start = self.log_shortest, jnp.zeros_like(self.mean), out
         exactly, shorter, out = lax.fori_loop(1, longest + 1, lengthen, start)
         beyond = self._log_or_more(longest + 1, exactly, shorter)
         return lax.fori_loop(0, longest, shorten, (beyond, out))[1]
@@ -100,29 +100,47 @@ class StayCounts(NamedTuple):
     longest: Int[Array, ""]
 
 
-def _by_state(lengths: StayLengths, stays: StayCounts) -> Float[Array, " state"]:
+def _by_state(shift: Float[Array, " 2"], lengths: StayLengths, stays: StayCounts) -> Array:
+    """Each state's log-likelihood, were ``shift`` added to every mean and every dispersion.
+
+    Reverse mode cannot follow a loop whose length is data, but a state has only two parameters,
+    so forward mode in ``shift`` gives every derivative.
+    """
+
     def add(length: Array, kind: int, value: Array, total: Array) -> Array:
         return total + stays.counts[length, kind] * value
 
-    return lengths._each(stays.longest, add, jnp.zeros_like(lengths.mean))
+    moved = StayLengths(lengths.mean + shift[0], lengths.dispersion + shift[1])
+    return moved._each(stays.longest, add, jnp.zeros_like(lengths.mean))
+
+
+def gradient(lengths: StayLengths, stays: StayCounts) -> StayLengths:
+    """Of `expected_log_likelihood`."""
+    return StayLengths(*jax.jacfwd(_by_state)(jnp.zeros(2), lengths, stays).T)
 
 
 @jax.custom_jvp
 def expected_log_likelihood(lengths: StayLengths, stays: StayCounts) -> Array:
-    """The log-likelihood of so many stays."""
-    return _by_state(lengths, stays).sum()
+    """The log-likelihood of so many stays. Its first two derivatives are exact."""
+    return _by_state(jnp.zeros(2), lengths, stays).sum()
 
 
 @expected_log_likelihood.defjvp
-def _in_forward_mode(
+def _through_its_quadratic(
     primals: tuple[StayLengths, StayCounts], tangents: tuple[StayLengths, StayCounts]
 ) -> tuple[Array, Array]:
-    """Reverse mode cannot follow a loop whose length is data. A state has only two parameters."""
-    lengths, stays = primals
+    anchor, stays = lax.stop_gradient(primals)
 
-    def shifted(shift: Float[Array, " 2"]) -> tuple[Array, Array]:
-        moved = StayLengths(lengths.mean + shift[0], lengths.dispersion + shift[1])
-        return (by_state := _by_state(moved, stays)), by_state
+    def with_slopes(shift: Array) -> tuple[Array, tuple[Array, Array]]:
+        slopes, value = jax.jacfwd(lambda at: (_by_state(at, anchor, stays),) * 2, has_aux=True)(
+            shift
+        )
+        return slopes, (slopes, value)
 
-    slopes, by_state = jax.jacfwd(shifted, has_aux=True)(jnp.zeros(2, lengths.mean.dtype))
-    return by_state.sum(), (slopes * jnp.stack(tangents[0], -1)).sum()
+    bends, (slopes, value) = jax.jacfwd(with_slopes, has_aux=True)(jnp.zeros(2))
+
+    def quadratic(lengths: StayLengths) -> Array:
+        move = jnp.stack(lengths, -1) - jnp.stack(anchor, -1)
+        return value.sum() + ((slopes + (bends * move[:, None]).sum(-1) / 2) * move).sum()
+
+    return jax.jvp(quadratic, primals[:1], tangents[:1])

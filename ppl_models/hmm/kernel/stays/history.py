@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.nn import logsumexp
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import static
 from ppl_models.core.layouts import once
-from ppl_models.hmm.kernel.arithmetic import Arithmetic, Vector
+from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Vector
 from ppl_models.hmm.kernel.lanes import BLOCK, Lanes
 from ppl_models.hmm.kernel.stay_lengths import EXACTLY, OR_MORE, StayLengths
 from ppl_models.hmm.kernel.terms import row
@@ -137,8 +138,12 @@ class History:
             sums, between, needed = state
             between = jnp.where((back < window)[:, None], between, ar.zero)
             table = once(chances[BLOCK + lengths_between(back).T])[..., None]
-            terms = map(ar.times, table, self._read(self.sources, block - back))
-            own = once(ar.times(functools.reduce(ar.plus, terms), between))
+            sources = self._read(self.sources, block - back)
+            if ar is Logarithmic:
+                total = logsumexp(table + sources[:, None], 0)
+            else:
+                total = functools.reduce(ar.plus, map(ar.times, table, sources))
+            own = once(ar.times(total, between))
             matters = own[-1] > jnp.maximum(ar.times(sums[-1], negligible), ar.zero / 2)
             return (
                 ar.plus(sums, own),
