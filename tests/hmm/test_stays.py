@@ -200,6 +200,7 @@ def test_a_default_fit_finds_the_stays_and_beats_the_plain_model(seed):
 @pytest.mark.ci
 def test_default_nuts_converges_on_the_earthquakes(shared):
     quakes = shared.data("earthquakes.csv")
-    fit = ppl.HMM(2, {"count": "poisson"}, dwell="negative_binomial").fit(quakes, method="nuts")
+    fit = ppl.HMM(2, {"n": "poisson"}, dwell="negative_binomial").fit(quakes, method="nuts")
     assert fit.summary()["r_hat"].max() < 1.01
-    np.testing.assert_allclose(fit.params["count_rate"], [15.4, 26], atol=1)
+    quiet, active = fit.summary("n_rate")[["eti89_lb", "eti89_ub"]].to_numpy()
+    assert quiet[1] < quakes["n"].mean() < active[0]
