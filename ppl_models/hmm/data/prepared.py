@@ -94,9 +94,13 @@ def lay_out(
         own: Covariates[Rows], others: list[Covariates[Rows] | None]
     ) -> Rows:
         size = room(max(1, *(other.n_distinct for other in others if other)))
-        if isinstance(own.distinct, Spans) and own.n_distinct:
+        if isinstance(own.distinct, Spans):
+            # Exponentials are slow to compile, so their tables take only two sizes to a doubling.
+            doubled = 2 ** (max(size, 64) - 1).bit_length()
+            size = doubled if size > 0.75 * doubled else doubled * 3 // 4
             # A span of no length has zeros in its matrix, which would call for slower arithmetic.
-            return own.distinct.take(padded(np.arange(own.n_distinct), size))
+            if own.n_distinct:
+                return own.distinct.take(padded(np.arange(own.n_distinct), size))
         return jax.tree.map(lambda part: padded(part, size), own.distinct)
 
     initial_design = rows.initial and padded_design(rows.initial, [peer.initial for peer in peers])
