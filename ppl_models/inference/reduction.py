@@ -154,4 +154,4 @@ def effective_count(problem: Problem, values: Values) -> float | None:
     each = degrees_of_freedom(problem, values)
     learnt = (df.ravel()[problem.parameters[name].index] for name, df in each.items())
     total = sum(df.sum() for df in each.values()) + sum(np.minimum(df, 1).sum() for df in learnt)
-    return round(float(total), 2) if each else None
+    return float(total) if each else None

@@ -105,9 +105,8 @@ class FitQueries[Bound: Reportable]:
         if count is None and problem.has_rows and problem.engines is None:
             with scope():
                 count = effective_count(problem, self.values)
-        return problem.n_parameters + (
-            sum(len(p.positions) for p in smooths) if count is None else count
-        )
+        count = sum(len(p.positions) for p in smooths) if count is None else count
+        return round(problem.n_parameters + count, 2)
 
     @property
     def n_observations(self) -> int:

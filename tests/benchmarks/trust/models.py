@@ -41,6 +41,9 @@ MODELS = {
     "hmm covariate on moves": Entry(hmm(2, emit.normal, chain=hmms.with_covariate), MEASURED),
     "hmm random means": Entry(hmm(2, emit.random_intercepts), BOUNDED),
     "hmm random moves": Entry(hmm(2, emit.normal, chain=hmms.with_random_intercepts), BOUNDED),
+    "hmm random slopes": Entry(hmm(2, emit.random_slopes), BOUNDED),
+    "hmm smooth": Entry(hmm(2, emit.smooth), MEASURED),
+    "hmm cycle in moves": Entry(hmm(2, emit.normal, chain=hmms.with_cycle), MEASURED),
     "hmm left-to-right": Entry(hmm(6, emit.normal, chain=hmms.left_to_right), MEASURED),
     "hmm left-to-right, untold": Entry(
         hmm(3, emit.normal, chain=hmms.left_to_right_untold), MEASURED
