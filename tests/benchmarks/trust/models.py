@@ -3,6 +3,7 @@
 from tests.benchmarks.trust import channels as emit
 from tests.benchmarks.trust import emission_options as options
 from tests.benchmarks.trust import hmms, multistate
+from tests.benchmarks.trust.classes import mixture
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
@@ -63,4 +64,12 @@ MODELS = {
     "deep mixture, two layers": Entry(deep_mixture((2, 2), (2, 1), 6), MEASURED),
     "deep mixture, similar loadings": Entry(deep_mixture((3,), (2,), 8, 0.1), MEASURED),
     "deep mixture, shared loadings": Entry(deep_mixture((2, 2), (2, 1), 6, 0), MEASURED),
+    "classes": Entry(mixture(3, *[emit.categorical] * 5), BOUNDED),
+    "classes of mixed columns, membership": Entry(
+        mixture(3, emit.normal, emit.poisson, emit.categorical, membership=True), MEASURED
+    ),
+    "classes of regressions": Entry(mixture(3, emit.regression), MEASURED),
+    "classes of poisson regressions in groups": Entry(
+        mixture(2, emit.poisson_regression, group_size=3), UNBOUNDED
+    ),
 }
