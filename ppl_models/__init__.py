@@ -38,3 +38,12 @@ __all__ = [
     "ports",
     "select",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Import ``ppl.sklearn`` on first use, since scikit-learn is slow to import."""
+    if name == "sklearn":
+        import importlib
+
+        return importlib.import_module("ppl_models.sklearn")
+    raise AttributeError(f"module 'ppl_models' has no attribute {name!r}")

@@ -86,7 +86,9 @@ def test_no_file_is_in_an_import_circle():
 
 
 def test_no_class_name_is_defined_twice():
-    trees = (ast.parse(path.read_text(encoding="utf-8")) for _, path in modules())
+    """Only the scikit-learn estimators have their models' names."""
+    paths = (path for module, path in modules() if not module.startswith("ppl_models.sklearn"))
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in paths)
     names = Counter(
         node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
     )

@@ -101,6 +101,7 @@ class Executable:
         return program
 
     def _compile(self, lowered: Lowered) -> Compiled:
+        _return_freed_memory()
         with internals.without_jax_cache():
             return lowered.compile(self._options)
 

@@ -31,6 +31,8 @@ MAX_ENTRIES = 20_000_000
 # Quadratic features pay up to these many columns, and are accurate within this many local sds.
 _FEATURE_COLUMNS = {"full": 32, "tied": 32, "deep": 20}
 _FEATURE_REACH = 300
+# Beside a table of this size, memory matters more than the cost of two calls an iteration.
+_HEAVY_BYTES = 2**26
 
 
 @dataclass(eq=False)
@@ -210,6 +212,10 @@ class ArrangedMixture(BoundModel):
             rows = self._lay_out(table, placement, len(whole.groups[0].weight))
             rows = replace(rows, weighted=whole.groups[0].weighted)
             sample.prepared, sample._quadratic = replace(whole, groups=(rows,)), self._quadratic
+        elif self._deep and self.training_data.values.nbytes > _HEAVY_BYTES:
+            # Compiling both steps at once would be the peak of memory. Apart, the M-step is also
+            # the one that all the rows need.
+            sample.em_data = Divided(self.engine_data(), Parts([sample.target.data]), 1)
         return sample
 
     def findings(self) -> list[Finding]:

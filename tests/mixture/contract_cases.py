@@ -28,6 +28,16 @@ def planes():
     return truth.simulate(3000)
 
 
+def parallel_planes():
+    truth = ppl.DeepGaussianMixture(2, 1, loadings="shared").with_params(
+        weights_1=[0.45, 0.55],
+        loc_1=np.outer([-2, 2], np.ones(5)),
+        loadings_1=np.array([1, 1, -1, 1, 1])[:, None],
+        noise_1=0.5,
+    )
+    return truth.simulate(3000)
+
+
 def classes():
     """Items and a measurement whose classes a covariate predicts, with a few missing cells."""
     simulated = ppl.datasets.simulate_classes(3000, 3, 2, seed=3)
@@ -45,4 +55,10 @@ CASES = [
     Case("common_shape", ppl.GaussianMixture(2, "VEE"), structured("VEE"), slow=True),
     # One layer, since with more the data leaves ridges on which no two engines need agree.
     Case("factor_mixture", ppl.DeepGaussianMixture(2, 1), planes),
+    Case(
+        "shared_loadings",
+        ppl.DeepGaussianMixture(2, 1, loadings="shared"),
+        parallel_planes,
+        slow=True,
+    ),
 ]
