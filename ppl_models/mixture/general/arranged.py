@@ -145,7 +145,7 @@ class ArrangedUnits(WithSubjects):
     @property
     def is_large(self) -> bool:
         # Each parameter's arrays add to the cost of handing a part to a core.
-        handing_over = 4 * hardware.sizes().part_entries * (2 + len(self.parameters))
+        handing_over = 16 * hardware.sizes().part_entries * (2 + len(self.parameters))
         is_long = self.prepared.work * self.model.n_components > handing_over
         return self._n_parts > 1 or (is_long and hardware.n_cores() > 1)
 
