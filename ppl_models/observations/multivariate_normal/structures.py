@@ -114,7 +114,7 @@ def rotated(
     """
     own = np.arange(axes.shape[1])
 
-    def turn(state: tuple[Matrices, Matrices], other: Array) -> tuple[tuple[Array, Array], None]:
+    def turn(state: tuple[Array, Array], other: Numbers) -> tuple[tuple[Array, Array], None]:
         axes, scatter = state
         squares, gap = scatter[:, own, own], 1 / variances[:, other] - 1 / variances
         product = scatter[:, jnp.minimum(own, other), jnp.maximum(own, other)]
