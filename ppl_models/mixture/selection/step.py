@@ -112,7 +112,7 @@ def _inverse(matrices: Square) -> tuple[Square, Array]:
     """The inverses and determinants' logarithms of positive definite matrices, by sweeping."""
     size = matrices.shape[-2]
 
-    def sweep(swept: Square, i: Array) -> tuple[Square, Array]:
+    def sweep(swept: Square, i: Numbers) -> tuple[Square, Array]:
         unit, pivot = (jnp.arange(size) == i)[:, None], swept[..., i, i, :]
         column = jnp.where(unit, -1, swept[..., i, :])
         others = jnp.where(unit | unit[:, None], 0, swept)
@@ -125,7 +125,7 @@ def _inverse(matrices: Square) -> tuple[Square, Array]:
 def _orthonormal(axes: Square) -> Square:
     """Gram and Schmidt's orthonormal columns."""
 
-    def fix(axes: Square, i: Array) -> tuple[Square, None]:
+    def fix(axes: Square, i: Numbers) -> tuple[Square, None]:
         place, column = jnp.arange(axes.shape[2])[:, None], axes[:, :, i]
         column *= lax.rsqrt(_sum(column**2, 1))[:, None]
         shares = jnp.where(place > i, _sum(axes * column[:, :, None], 1), 0)

@@ -1,5 +1,6 @@
 """The M-step of covariances with a structure, under a flat or a conjugate prior."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -62,8 +63,7 @@ def maximise_structured(
 
 
 def _either(condition: Array, first: Spectrum, second: Spectrum) -> Spectrum:
-    axes = None if first.axes is None else jnp.where(condition, first.axes, second.axes)
-    return Spectrum(axes, jnp.where(condition, first.variances, second.variances))
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def _cycle(
