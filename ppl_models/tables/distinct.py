@@ -6,6 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+# A column with ties nearly always shows one among so many values.
+_GLANCE = 1024
+
+
+def _all_differ(vector: np.ndarray) -> bool:
+    """Whether no two values are equal or missing. Sorting is several times faster than hashing."""
+    return bool((np.diff(np.sort(vector)) > 0).all())
+
 
 def _coded(vector: np.ndarray) -> tuple[Int[np.ndarray, " row"], int]:
     """Numbers from 0 that are equal where the values are, and a bound on them."""
@@ -23,9 +31,9 @@ def distinct_rows(
     n_rows = len(vectors[0])
     codes, n_kinds = np.zeros(n_rows, np.int64), 1
     for vector in vectors:
-        own, size = _coded(vector)
-        if size == n_rows and vector.dtype.kind == "f":
+        if vector.dtype.kind == "f" and _all_differ(vector[:_GLANCE]) and _all_differ(vector):
             return np.arange(n_rows), np.arange(n_rows, dtype=np.int32)
+        own, size = _coded(vector)
         # The columns are digits of one number, which is renumbered before it can overflow.
         if n_kinds * size >= 2**63:
             codes, n_kinds = pd.factorize(codes)[0], n_rows
