@@ -25,6 +25,14 @@ every_case = pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * case.slow) for name, case in CASES.items()],
 )
+every_map_case = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * case.slow)
+        for name, case in CASES.items()
+        if case.em_is_map
+    ],
+)
 every_engine = pytest.mark.parametrize("method", ENGINES)
 
 
@@ -127,7 +135,7 @@ def test_the_cap_is_not_convergence(name, method):
     assert "not_converged" in fit.diagnose().codes
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.em_is_map])
+@every_map_case
 def test_em_and_map_agree_across_seeds(name):
     for parameter in compared(name):
         np.testing.assert_allclose(
@@ -138,7 +146,7 @@ def test_em_and_map_agree_across_seeds(name):
 
 
 @pytest.mark.parametrize("method", ["em", "svi"])
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.em_is_map])
+@every_map_case
 def test_approximations_agree_with_nuts(name, method):
     exact, approximate = (
         fitted(name, engine).summary(var_names=list(compared(name))) for engine in ("nuts", method)

@@ -92,7 +92,7 @@ def _each_alone(jumps: Float[Array, "span state state"], means: Float[Array, " s
         for first in range(0, _SHORT_TERMS, 4)
     ]
     series = functools.reduce(lambda later, own: own + _product(later, powers[4]), blocks[::-1])
-    part = series * jnp.exp(-means)
+    part = jnp.exp(-means) * jnp.asarray(series)
     return lax.scan(lambda part, _: (_product(part, part), None), part, length=_SQUARINGS)[0]
 
 

@@ -124,4 +124,4 @@ class Timescale:
 
 def _log_gaps(intervals: Intervals, timescale: Timescale) -> tuple[float, int, bool]:
     gaps = timescale.gaps(intervals)
-    return np.log(gaps[gaps > 0]).sum(), (gaps > 0).sum(), intervals.times.kind == "times"
+    return np.log(gaps[gaps > 0]).sum(), int((gaps > 0).sum()), intervals.times.kind == "times"

@@ -1,7 +1,7 @@
 """Draw states on a circle, with arrows between them and labels that keep clear of each other."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Complex, Float
@@ -90,7 +90,7 @@ def draw(
 
     count, colours = len(names), canvas.colours(len(names))
     places, radius = places_of(count), min(0.21, 0.6 * np.sin(np.pi / max(count, 2)))
-    centred = {"ha": "center", "va": "center", "size": "small"}
+    centred: dict[str, Any] = {"ha": "center", "va": "center", "size": "small"}
     nodes, arcs = [], {}
     for name, text, place, colour in zip(names, inside, places, colours, strict=True):
         style = {"fc": (*colour[:3], 0.35), "ec": colour, "lw": 2.5, "clip_on": False}
