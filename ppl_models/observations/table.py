@@ -11,6 +11,7 @@ from scipy.special import gamma
 
 from ppl_models.observations import arguments as kind
 from ppl_models.observations import densities, ordinal
+from ppl_models.observations.bernoulli import Bernoulli
 from ppl_models.observations.categorical import Categorical
 from ppl_models.observations.circular import CauchyOnCircle, VonMises
 from ppl_models.observations.family import Family
@@ -69,7 +70,7 @@ FAMILIES: dict[str, Family] = {
         is_discrete=True,
     ),
     "normal": Normal(dist.Normal, _LOC_SCALE, _location_and_scale),
-    "bernoulli": Family(
+    "bernoulli": Bernoulli(
         dist.BernoulliProbs,
         {"probs": kind.PROBABILITY},
         lambda mean, _: {"probs": _inside(mean)},

@@ -15,9 +15,24 @@ def two_kinds():
     return np.vstack([kind.simulate(np.zeros((120, 4)), seed=i) for i, kind in enumerate(kinds)])
 
 
+STAYS = ppl.HMM(2, "normal", dwell="poisson", fixed={"initial": [0.5, 0.5]})
+HAMILTON = ppl.HMM(2, ppl.Emission("normal", ar=1), initial="stationary")
+
+
+def series(model, **values):
+    return lambda: model.with_params(y_loc=[0, 4], y_scale=1, **values).simulate(length=1000)
+
+
 CASES = [
     Case("hmm", ppl.datasets.simulate_panel(1, 1).truth.model, panel),
     Case("hmm_mixture", ppl.HMMMixture(2, 2, "normal"), two_kinds),
+    Case("hmm_stays", STAYS, series(STAYS, dwell_rate=[2, 4]), slow=True),
+    Case(
+        "hmm_hamilton",
+        HAMILTON,
+        series(HAMILTON, transition=[[0.8, 0.2], [0.3, 0.7]], y_ar=[[0.5], [-0.2]]),
+        slow=True,
+    ),
     Case(
         "hmm_smooths",
         planted.MODEL,

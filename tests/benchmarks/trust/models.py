@@ -6,6 +6,7 @@ from tests.benchmarks.trust import hmms, multistate
 from tests.benchmarks.trust.classes import mixture
 from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
+from tests.benchmarks.trust.memories import hamilton, semi_markov
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
 
 COMPLETE = ("separation", "imbalance")
@@ -39,6 +40,9 @@ MODELS = {
     "hmm weibull + beta_binomial": Entry(hmm(2, options.weibull, options.beta_binomial), BOUNDED),
     "hmm ordered_logistic": Entry(hmm(2, options.ordered_logistic), BOUNDED),
     "hmm multivariate_student_t": Entry(hmm(2, options.multivariate_student_t), UNBOUNDED),
+    "hmm Hamilton's autoregression": Entry(hmm(2, hamilton), MEASURED),
+    "hmm poisson stays": Entry(semi_markov(3, "poisson"), MEASURED),
+    "hmm negative binomial stays": Entry(semi_markov(2, "negative_binomial"), MEASURED),
     "hmm covariate on moves": Entry(hmm(2, emit.normal, chain=hmms.with_covariate), MEASURED),
     "hmm random means": Entry(hmm(2, emit.random_intercepts), BOUNDED),
     "hmm random moves": Entry(hmm(2, emit.normal, chain=hmms.with_random_intercepts), BOUNDED),

@@ -102,3 +102,17 @@ def test_a_smooth_of_membership_follows_a_curve():
     found = fit.membership(rows[::100])["estimate"].xs(1, level="component")
     np.testing.assert_allclose(found, chance[::100], atol=0.08)
     assert fit.membership_effects().index.tolist() == [(1, "Intercept"), (1, "age")]
+
+
+@pytest.mark.parametrize(
+    "prior", ["flat", dist.Beta(3, 2), dist.TruncatedNormal(0.5, 0.2, low=0, high=1)]
+)
+def test_the_bernoulli_m_step_reaches_the_mode(prior):
+    rows = 1 * (ppl.datasets.simulate_classes(300, 3, 2).data.drop(columns="age") == "yes")
+    items = dict.fromkeys(rows, "bernoulli") | {"q3": ppl.Emission("bernoulli", shared=["probs"])}
+    fixed = {"weights": [0.4, 0.6], "q2_probs": [0.2, np.nan]}
+    model = ppl.Mixture(2, items, priors={"q1_probs": prior}, fixed=fixed)
+    em = model.fit(rows)
+    climbed = model.fit(rows, method="map", init=em)
+    for name, value in em.params.items():
+        np.testing.assert_allclose(value, climbed.params[name], atol=1e-3)
