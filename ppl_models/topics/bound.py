@@ -30,7 +30,7 @@ from ppl_models.topics.corpus.responses import Responses, match_responses
 from ppl_models.topics.corpus.texts import are_texts
 from ppl_models.topics.corpus.totals import CorpusTotals, corpus_of
 from ppl_models.topics.kernel import queries
-from ppl_models.topics.kernel.tiles import Tiler
+from ppl_models.topics.kernel.tiles import Tiler, Tiles
 from ppl_models.topics.parameters import PooledCoefficients, SmoothedTopics, TopicOrder
 from ppl_models.topics.prevalence import COEF, Prevalence, concentrations
 from ppl_models.topics.responses import AUXILIARY, Groups
@@ -310,13 +310,17 @@ class BoundTopics(BoundModel):
         """A word of the vocabulary that no document has is no parameter of the topics."""
         return {"topics": self.known}
 
+    def tiles(self, dtype: type[np.floating]) -> Tiles:
+        """The counts for the kernel, which works in their precision."""
+        tiler = Tiler(self.corpus.counts, self.model.n_topics, dtype)
+        return tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], len(self.corpus)))
+
     @cached_property
     def prepared(self) -> programs.TopicData:
         counts, n_topics, tokens = self.corpus.counts, self.model.n_topics, None
         if self.corpus.n_tokens * n_topics <= programs.MAX_ENUMERATED:
             tokens = programs.Tokens(*np.repeat(counts.tocoo().coords, counts.data, 1))
-        tiler = Tiler(counts, n_topics, np.float64)
-        tiles = tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], counts.shape[0]))
+        tiles = self.tiles(np.float64)
         return programs.TopicData(self.parameters, tiles, *self.tables, self.groups, tokens)
 
     @cached_property

@@ -44,6 +44,9 @@ MAX_NUTS_WORK = 20_000_000
 # With more coordinates than this, a run has a fixed length and is never repeated.
 _LARGE = 4000
 _FIXED_RUN: dict[str, Any] = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
+# Above this many nonzeros x topics the run is shorter still, and its tokens are read in float32.
+_COSTLY = 200_000
+_SHORT_RUN = _FIXED_RUN | {"warmup": 200, "draws": 400, "max_tree_depth": 5}
 _INSTEAD = "Use method='em' or 'svi'."
 _ROWS = ("topics", "proportions")
 
@@ -117,7 +120,7 @@ def _point_of(climb: CollapsedClimb) -> Values:
     return climb.values() | {"proportions": climb.proportions()}
 
 
-def joint_target(problem: BoundTopics, point: Values) -> Target:
+def joint_target(problem: BoundTopics, point: Values, *, is_costly: bool = False) -> Target:
     """``point`` is a mode, whose numbers of tokens set the scale of the weights."""
     parameters, lengths = problem.parameters, problem.corpus.lengths
     topics, proportions = parameters["topics"], point["proportions"]
@@ -165,7 +168,8 @@ def joint_target(problem: BoundTopics, point: Values) -> Target:
     def unconstrain(values: Values) -> np.ndarray:
         return np.concatenate([coordinates(name, values[name]) for name, _ in density.sites])
 
-    data = on_device(JointData(problem.prepared._replace(tokens=None), totals))
+    tiles = problem.tiles(np.float32) if is_costly else problem.prepared.tiles
+    data = on_device(JointData(problem.prepared._replace(tiles=tiles, tokens=None), totals))
     return Target(density, data, constrain, unconstrain, widest=30.0, scales=scales)
 
 
@@ -253,9 +257,11 @@ def fit_nuts(
 ) -> Outcome:
     """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
     laplace.require_proper(problem, "NUTS")
+    size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
+    usual = _SHORT_RUN if work > _COSTLY else _FIXED_RUN if size > _LARGE else {}
+    options = usual | {name: value for name, value in options.items() if value is not None}
     require_count("chains", chains := options.get("chains", laplace.CHAINS))
     require_count("draws", draws := options.get("draws", laplace.DRAWS), 4)
-    size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
     require_room("For NUTS, nonzero counts x topics", work, MAX_NUTS_WORK, _INSTEAD)
     drawn, remedy = chains * max(draws, 300) * size, "Use fewer draws, or method='em' or 'svi'."
     require_room(
@@ -265,10 +271,9 @@ def fit_nuts(
     checkpoint = options.get("checkpoint", NOWHERE)
     race = em.race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
     points = _rivals(problem, race)
-    target = joint_target(problem, points[0])
+    target = joint_target(problem, points[0], is_costly=work > _COSTLY)
     modes = Modes([_mode(problem, target, point) for point in points], points[0], race.climbs)
     joint = _JointProblem(target, problem.labels, problem.parameters, modes)
-    given = {name: value for name, value in options.items() if value is not None}
-    outcome = nuts.fit_nuts(joint, rng, progress, **(_FIXED_RUN if size > _LARGE else {}) | given)
+    outcome = nuts.fit_nuts(joint, rng, progress, **options)
     # The masses are unknown. `TopicFit` names the modes from where the chains went instead.
     return outcome._replace(report=replace(outcome.report, mode_scores=()))

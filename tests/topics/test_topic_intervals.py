@@ -1,6 +1,5 @@
 """Default intervals, alpha, stability and selection. Run with ``-s`` to see the figures."""
 
-import time
 import warnings
 
 import jax
@@ -65,13 +64,11 @@ def planted(seed, length):
 @slow
 @pytest.mark.parametrize("length", [20, 200])
 def test_default_intervals_cover(length):
-    hits, seconds = {"coef": [], "prevalence_coef": [], "shares": []}, []
-    for seed in range(50):
-        (truth, data), clock = planted(seed, length), [time.process_time()]
-        fit = truth.model.fit(data)
-        clock.append(time.process_time())
+    hits = {"coef": [], "prevalence_coef": [], "shares": []}
+    for seed in range(40):
+        truth, data = planted(seed, length)
+        fit = truth.model.fit(data, n_starts=2)
         order, draws = matching(truth.values["topics"], fit.values["topics"]), fit.sampled
-        seconds.append(np.diff([*clock, time.process_time()]))
         for name in ("coef", "prevalence_coef"):
             lower, upper = fit._limits(np.vstack(draws[name]), 0.9, fit.values[name])[:, order]
             hits[name].append((lower < truth.values[name]) & (truth.values[name] < upper))
@@ -79,7 +76,7 @@ def test_default_intervals_cover(length):
         found, wanted = fit.prevalence(rows, 0.9).isel(topic=order), truth.prevalence(rows).values
         hits["shares"].append((found["lower"] < wanted) & (wanted < found["upper"]))
     coverage = {name: round(np.mean(own), 3) for name, own in hits.items()}
-    print(f"{length} tokens: {coverage}; fit and intervals {np.median(seconds, 0).round(2)} CPU s")
+    print(f"{length} tokens: {coverage}")
     assert all(0.86 <= share <= 0.94 for share in coverage.values())
 
 

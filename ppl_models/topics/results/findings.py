@@ -8,6 +8,7 @@ import numpy as np
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.inference import engines
+from ppl_models.inference.convergence import mixing
 from ppl_models.inference.protocol import Report
 from ppl_models.results.diagnostics import unchecked
 from ppl_models.results.findings import Finding
@@ -56,6 +57,19 @@ def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Fin
             f"The chains started in {len(set(report.chain_modes))} distinct modes found by EM, "
             "and came to the same topics.",
             "Nothing needs doing.",
+        )
+
+
+def of_other_parameters(draws: Values) -> Iterator[Finding]:
+    """A word that two topics compete for mixes slowly, and need not hold the rest back."""
+    mixed = mixing({name: own for name, own in draws.items() if name != "topics"})
+    if np.isfinite(mixed.r_hat):
+        yield Finding(
+            "other_parameters",
+            False,
+            f"Apart from the words' probabilities, the worst R-hat is {mixed.r_hat:.3f} and the "
+            f"least effective sample size is {int(mixed.ess)}.",
+            "See r_hat in summary() for the entries that you will quote.",
         )
 
 

@@ -487,6 +487,8 @@ class TopicQueries(Fit[TopicProblem]):
         found = list(diagnostics.of_run(self.problem, self.values, self.draws, self.report))
         if self.method == "nuts" and self.draws:
             found = [*findings.of_chains(self.bound, self.draws, self.report), *found]
+            if {"r_hat", "ess"} & {finding.code for finding in found}:
+                found += findings.of_other_parameters(self.draws)
         return found
 
     def diagnose(self) -> Diagnosis:
