@@ -1,3 +1,5 @@
+import numpy as np
+
 import ppl_models as ppl
 from tests.contract import Case
 
@@ -14,6 +16,12 @@ def corpus():
     return planted().corpus
 
 
+def labels_and_covariates():
+    rng = np.random.default_rng(0)
+    labels = np.where(planted().y["y0"].rank() + rng.normal(0, 15, 40) > 18, "yes", "no")
+    return {"y": labels, "covariates": {"x": rng.normal(size=40)}}
+
+
 CASES = [
     Case("lda", ppl.LDA(2, alpha=0.5), corpus, options=OPTIONS, em_is_map=False),
     Case(
@@ -23,5 +31,14 @@ CASES = [
         inputs=lambda: {"y": planted().y},
         options=OPTIONS,
         em_is_map=False,
+    ),
+    Case(
+        "topics_with_labels_and_covariates",
+        ppl.SupervisedLDA(2, prevalence="x"),
+        corpus,
+        inputs=labels_and_covariates,
+        options=OPTIONS,
+        em_is_map=False,
+        slow=True,
     ),
 ]

@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 import ppl_models as ppl
 from ppl_models.ports import run_mlstm_vi
 from ppl_models.topics.responses import ResponseGroup
-from tests.topics.helpers import CORPUS, PLANTED, assert_fits, gadarian, matching
+from tests.topics.helpers import CORPUS, PLANTED, assert_fits, gadarian, matching, poliblog
 
 slow, ci = pytest.mark.slow, pytest.mark.ci
 RNG = np.random.default_rng(0)
@@ -220,6 +220,20 @@ def test_the_port_does_not_explain_a_coin_toss(shared):
     print(f"port: sigma2 {result.sigma2}, held-out R2 {explained(predicted, y, train, test):.3f}")
     assert result.sigma2 > 0.23
     assert explained(predicted, y, train, test) > -0.05
+
+
+@slow
+@ci
+def test_poliblog_as_a_bernoulli_response_beats_tomotopy(shared):
+    from sklearn.metrics import roc_auc_score
+
+    counts, y, held = poliblog(shared.path)
+    labels = y[:, 0] > 0
+    fits = (ppl.SupervisedLDA(10).fit(counts[~held], y=labels[~held], seed=i) for i in (1, 2, 3))
+    auc = np.mean([roc_auc_score(labels[held], fit.predict(counts[held])) for fit in fits])
+    print(f"poliblog: held-out AUC {auc:.3f}")
+    # tomotopy 0.14.0 on the same split, by `tomotopy_binary` of the benchmarks, with these seeds.
+    assert auc > 0.724
 
 
 @slow

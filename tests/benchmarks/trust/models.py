@@ -8,6 +8,7 @@ from tests.benchmarks.trust.factors import Entry
 from tests.benchmarks.trust.hmms import hmm
 from tests.benchmarks.trust.memories import hamilton, semi_markov
 from tests.benchmarks.trust.mixtures import deep_mixture, gaussian_mixture, structured_mixture
+from tests.benchmarks.trust.topics import topic_model
 
 COMPLETE = ("separation", "imbalance")
 BOUNDED = (*COMPLETE, "missing")
@@ -76,4 +77,8 @@ MODELS = {
     "classes of poisson regressions in groups": Entry(
         mixture(2, emit.poisson_regression, group_size=3), UNBOUNDED
     ),
+    "topics": Entry(topic_model(4), COMPLETE),
+    "topics, normal response": Entry(topic_model(3, "normal"), BOUNDED),
+    "topics, bernoulli response": Entry(topic_model(3, "bernoulli"), BOUNDED),
+    "topics, prevalence": Entry(topic_model(3, prevalence=True), COMPLETE),
 }

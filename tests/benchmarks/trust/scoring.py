@@ -65,10 +65,15 @@ def measure(planted, factors, *, nuts=False, **options):
         warnings.simplefilter("ignore", ppl.FitWarning)
         fit = model.fit(data, progress=False, **options)
         reference = model.fit(data, init=planted.truth, progress=False)
+        # A topic model's climb records no log-likelihoods.
+        climbed = reference.report.log_likelihoods
+        at_truth = (
+            model.with_params(data, **planted.truth).score() if climbed is None else climbed[0]
+        )
         record = {
             "n_parameters": fit.n_parameters,
             "above_optimum": float(fit.history[-1] - reference.history[-1]),
-            "above_truth": float(fit.log_likelihood - reference.report.log_likelihoods[0]),
+            "above_truth": float(fit.log_likelihood - at_truth),
             "em": _verdict(fit, planted, factors),
         }
         if nuts:
