@@ -7,6 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from scipy.special import ndtr
 
 import ppl_models as ppl
 from tests.hmm import multistate
@@ -235,7 +236,8 @@ def test_a_marker_and_deaths_known_by_symbol_or_by_column_agree():
     np.testing.assert_allclose(
         living["y_mean"], 2 * living["state_ill"] / (1 - living["state_dead"])
     )
-    assert living["y_upper"].between(2.6, 3.3).all()
+    upper, ill = living["y_upper"], living["y_mean"] / 2
+    np.testing.assert_allclose(ill * ndtr(upper - 2) + (1 - ill) * ndtr(upper), 0.945, atol=0.02)
     assert ahead.drop(living.index)[["y_mean", "y_lower"]].isna().all(axis=None)
 
 
