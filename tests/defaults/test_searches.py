@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ppl_models as ppl
 from ppl_models.core.outliers import bulk_of
 from ppl_models.inference.misfits import misfits
-from tests.benchmarks.trust.scoring import Problem
+from tests.benchmarks.trust.scoring import plant
 
 slow = pytest.mark.slow
 
@@ -144,6 +144,6 @@ def test_random_intercepts_reach_one_optimum_on_any_seed(shared, patients, terms
 
 @slow
 def test_subjects_levels_do_not_take_the_place_of_a_rare_state():
-    planted = Problem(27, 583).plant()[1]
+    planted = plant(np.random.default_rng((27, 583)), "hmm random means", "large")[1]
     assert planted.model.subject is not None
     assert_reaches(planted.model.fit(planted.data), planted.data, planted.truth)

@@ -33,18 +33,19 @@ CASES = [
         series(HAMILTON, transition=[[0.8, 0.2], [0.3, 0.7]], y_ar=[[0.5], [-0.2]]),
         slow=True,
     ),
+    # Beside random terms, the approximate engines' scales differ from NUTS's: see formulas.md.
     Case(
         "hmm_smooths",
         planted.MODEL,
         lambda: planted.curves(0),
-        compared=("y_loc_coef", "y_scale"),
+        compared=("y_loc_coef",),
         slow=True,
     ),
     Case(
         "hmm_random_slopes",
         ppl.HMM(1, {"y": ppl.Emission("normal", loc="(x | id)")}, sequence="id"),
         lambda: planted.slopes(0, 100, 4),
-        compared=("y_loc_coef", "y_scale"),
+        compared=("y_loc_coef",),
         slow=True,
         as_new=lambda data: data.assign(id=data["id"] + 1000),
     ),

@@ -25,10 +25,13 @@ class Problem(NamedTuple):
         return SHAPES[self.number % len(SHAPES)]
 
     def plant(self):
-        """The factors, the planted problem, and a uniform number that decides whether NUTS runs."""
-        rng, (model, size) = np.random.default_rng(self), self.shape
-        lot, factors = rng.random(), Factors.draw(rng, size, MODELS[model].applicable)
-        return factors, MODELS[model].plant(rng, factors), lot
+        return plant(np.random.default_rng(self), *self.shape)
+
+
+def plant(rng, model, size):
+    """The factors, the planted problem, and a uniform number that decides whether NUTS runs."""
+    lot, factors = rng.random(), Factors.draw(rng, size, MODELS[model].applicable)
+    return factors, MODELS[model].plant(rng, factors), lot
 
 
 def coverage(fit, planted):
