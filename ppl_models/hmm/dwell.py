@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Choices, Elementwise, Parameter, Values
+from ppl_models.core.parameters.priors import Prior
 from ppl_models.hmm.kernel.stay_lengths import EXACTLY, OR_MORE, StayLengths
 from ppl_models.observations.arguments import DISPERSION, Profile
 from ppl_models.regression.predictor import Dims
@@ -67,7 +68,7 @@ class Dwell:
         }
 
     def parameters(self, choices: Choices) -> dict[str, Parameter]:
-        def chosen(name: str, if_absorbing: float) -> tuple:
+        def chosen(name: str, if_absorbing: float) -> tuple[str, Prior, np.ndarray]:
             fixed = np.where(self.absorbing, if_absorbing, choices.fixed_entries(name))
             return name, choices.prior(name), fixed
 

@@ -77,7 +77,7 @@ def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) 
         data.scalable,
         data.weights,
         data.order if observed else 0,
-        stays=dwell and dwell.lengths(values),
+        stays=dwell.lengths(values) if dwell else None,
     )
 
 

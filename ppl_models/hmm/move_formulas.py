@@ -28,7 +28,7 @@ def read_moves(
     texts: MoveTexts, state: Callable[[Hashable], Bool[np.ndarray, " state"]]
 ) -> list[MoveFormula]:
     """``state(name)`` finds a state by its name, or refuses the name."""
-    moves, taken = [], np.False_
+    moves, taken = [], np.zeros((), bool)
     for name, text in texts.items():
         if not (isinstance(name, tuple) and len(name) == 2):
             raise DataError(

@@ -259,8 +259,9 @@ class MarkovSpecification(ChannelSpecification):
     @cached_property
     def by_move(self) -> list[move_formulas.MoveFormula]:
         """The formulas of single moves, if ``transition`` gives such."""
-        is_by_move = isinstance(self.transition, Mapping)
-        return move_formulas.read_moves(self.transition, self._named) if is_by_move else []
+        if not isinstance(self.transition, Mapping):
+            return []
+        return move_formulas.read_moves(self.transition, self._named)
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:

@@ -109,7 +109,8 @@ def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
 def _with_smoothness(problem: Problem, values: Values, bar: Bar) -> Mode:
     near = reduced(problem, values, jacobian=False, gain=_GAIN, bar=bar)
     point = near.target.evaluate(near.target.unconstrain(near.values), jacobian=False)
-    return near.scored(Mode(near.values, *np.array([point[:2]]).T, True))
+    objectives, log_likelihoods = np.array([point[:2]]).T
+    return near.scored(Mode(near.values, objectives, log_likelihoods, True))
 
 
 def climb_with_random_terms(problem: Problem, values: Values, bar: Bar) -> Mode:

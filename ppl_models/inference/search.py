@@ -181,9 +181,8 @@ def _with_random_terms(
 
     def carried_on(mode: Mode) -> Mode:
         place = checkpoint.within("effects", mode.values)
-        return Mode(
-            *place.recall(lambda: tuple(climb_with_random_terms(problem, mode.values, bar)))
-        )
+        parts: Any = place.recall(lambda: tuple(climb_with_random_terms(problem, mode.values, bar)))
+        return Mode(*parts)
 
     ends = in_parallel(carried_on, [*modes, *levelled])
     # A near tie differs only in that some group's labels have changed places.

@@ -131,7 +131,7 @@ class Shape(Capped):
 def _location(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
-    width = np.max(priors.location_width(profile.spread, profile.reach))
+    width = float(np.max(priors.location_width(profile.spread, profile.reach)))
     weak = priors.normal(np.asarray(profile.center), np.asarray(width * profile.spread))
     plain = Elementwise.build(
         name, prior, fixed, weak, center=profile.center, spread=profile.spread

@@ -57,7 +57,8 @@ class Autoregressive(Family):
     @classmethod
     def of(cls, base: Family, order: int) -> "Autoregressive":
         own = {each.name: getattr(base, each.name) for each in fields(Family)}
-        return cls(**own | {"arguments": {**base.arguments, "ar": AR}}, base=base, order=order)
+        own["arguments"] = {**base.arguments, "ar": AR}
+        return cls(**own, base=base, order=order)
 
     def distribution(self, arguments: Values) -> dist.Distribution:
         """Of the noise about ``loc``, to which `given_past` has added the earlier deviations."""

@@ -100,7 +100,7 @@ class Channel(NamedTuple):
 
     @property
     def family(self) -> Family:
-        return varied(self.family_name, self.variant)
+        return varied(self.family_name, self.variant)  # type: ignore[arg-type]  # a class is hashable
 
     @property
     def span(self) -> slice:

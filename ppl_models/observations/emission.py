@@ -140,7 +140,7 @@ class Emission(_EmissionFields):
 
     @property
     def resolved(self) -> Family:
-        return varied(self.family, self.variant)
+        return varied(self.family, self.variant)  # type: ignore[arg-type]  # a class is hashable
 
     def __repr__(self) -> str:
         parts = [
@@ -156,7 +156,7 @@ class Emission(_EmissionFields):
 
 
 def _shared_names(shared: object) -> tuple[SharedName, ...]:
-    names = [shared] if isinstance(shared, str) or not isinstance(shared, Iterable) else shared
+    names: Any = [shared] if isinstance(shared, str) or not isinstance(shared, Iterable) else shared
     names = [tuple(name) if isinstance(name, list) else name for name in names]
     for name in [] if shared is None else names:
         is_pair = isinstance(name, tuple) and [type(part) for part in name] == [str, str]

@@ -96,7 +96,7 @@ class LeastSquares(NamedTuple):
     They are the sufficient statistics of a normal whose ``loc`` has a formula.
     """
 
-    count: ByLabel
+    weight: ByLabel
     gram: Float[Array, "label term term"]
     cross: Float[Array, "label term"]
     squares: ByLabel
@@ -152,7 +152,7 @@ class LeastSquares(NamedTuple):
             best = self._constrained(slopes, values)
         is_exact = parameters["loc"].is_flat or not slopes.size
         return _with_scale(
-            best, is_exact, self.count, squares_about, values, parameters, newton_steps
+            best, is_exact, self.weight, squares_about, values, parameters, newton_steps
         )
 
     def _constrained(self, slopes: RegressionCoefficients, values: Values) -> Array:

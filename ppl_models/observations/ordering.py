@@ -86,11 +86,11 @@ def _of_family(family: Family, arguments: Values, column: int) -> MeanAndSpread:
         means, sds = _of_family(family.base, family.as_labels(arguments), column)
         weights = arguments["weights"]
         means = means.reshape(weights.shape)
-        mean = (weights * means).sum(1)
+        overall = (weights * means).sum(1)
         if sds is None:
-            return MeanAndSpread(mean)
-        squares = sds.reshape(weights.shape) ** 2 + (means - mean[:, None]) ** 2
-        return MeanAndSpread(mean, np.sqrt((weights * squares).sum(1)))
+            return MeanAndSpread(overall)
+        squares = sds.reshape(weights.shape) ** 2 + (means - overall[:, None]) ** 2
+        return MeanAndSpread(overall, np.sqrt((weights * squares).sum(1)))
     if family.make is dist.MultivariateStudentT:
         scale = np.sqrt(arguments["scale_matrix"][:, column, column])
         return MeanAndSpread(arguments["loc"][:, column], scale)

@@ -85,7 +85,7 @@ class _Sums(NamedTuple):
     """``moments`` weigh the rows by ``u``, and ``spread`` is the sum of ``u - 1 - log u``."""
 
     moments: multivariate_normal.WeightedMoments
-    count: Float[Array, " label"]
+    weight: Float[Array, " label"]
     spread: Float[Array, " label"]
 
 

@@ -15,6 +15,7 @@ from ppl_models.core.parameters.priors import Ridge
 from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
 from ppl_models.hmm.results import queries
+from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables import columns, labels
 
 
@@ -183,7 +184,7 @@ class CovariateSequenceHMM:
     def _design(self, kind: str, rows: np.ndarray) -> pd.DataFrame:
         sorted_rows = self.fit.bound.rows
         covariates = sorted_rows.initial if kind == "initial" else sorted_rows.moves
-        assert covariates is not None
+        assert covariates is not None and isinstance(covariates.distinct, DesignRows)
         return pd.DataFrame(
             covariates.distinct.terms[covariates.codes], self._data.index[rows], self._terms(kind)
         )

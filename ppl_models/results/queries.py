@@ -99,7 +99,7 @@ class FitQueries[Bound: Reportable]:
 
         It is a whole number but for smooths, which count for their effective degrees of freedom.
         """
-        problem, count = self.problem, self.report and self.report.smooth_parameters
+        problem, count = self.problem, self.report.smooth_parameters if self.report else None
         if not (smooths := smoothnesses(problem.parameters).values()):
             return problem.n_parameters
         if count is None and problem.has_rows and problem.engines is None:

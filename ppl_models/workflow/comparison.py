@@ -195,7 +195,7 @@ def select(
     with warnings.catch_warnings():
         # `compare` warns once, with the names.
         warnings.simplefilter("ignore", FitWarning)
-        for family in dict.fromkeys(map(type, models.values())):
+        for family in dict.fromkeys(type(model) for model in models.values()):
             kin = {name: problems[name] for name, model in models.items() if type(model) is family}
             fits |= family.fit_together(kin, criterion, settings[next(iter(kin))])
         fits = {

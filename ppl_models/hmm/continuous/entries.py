@@ -117,7 +117,8 @@ def with_watching(rows: SortedRows, rates: Rates) -> SortedRows:
         is_watched=np.delete(from_here_on(decides, rows.lengths), rows.firsts),
         ends_in_exact=np.delete(every[known.codes] & decides, rows.firsts),
     )
-    return rows._replace(moves=distinct_spans(spans, by_watching=rates.leaves_exact))
+    distinct, codes = distinct_spans(spans, by_watching=rates.leaves_exact)
+    return rows._replace(moves=Covariates(distinct, codes))
 
 
 def refuse_rows_after_death(

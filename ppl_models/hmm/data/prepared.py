@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 import numpy as np
@@ -100,7 +101,7 @@ def lay_out(
             size = doubled if size > 0.75 * doubled else doubled * 3 // 4
             # A span of no length has zeros in its matrix, which would call for slower arithmetic.
             if own.n_distinct:
-                return own.distinct.take(padded(np.arange(own.n_distinct), size))
+                return cast(Rows, own.distinct.take(padded(np.arange(own.n_distinct), size)))
         return jax.tree.map(lambda part: padded(part, size), own.distinct)
 
     initial_design = rows.initial and padded_design(rows.initial, [peer.initial for peer in peers])

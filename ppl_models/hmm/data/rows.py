@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -41,7 +41,7 @@ class Covariates[Rows: MoveRows](NamedTuple):
     @classmethod
     def of(cls, rows: Rows) -> "Covariates[Rows]":
         examples, codes = distinct_rows(jax.tree.leaves(rows))
-        return cls(rows.take(examples), codes)
+        return cls(cast(Rows, rows.take(examples)), codes)
 
     @property
     def n_distinct(self) -> int:
@@ -49,7 +49,7 @@ class Covariates[Rows: MoveRows](NamedTuple):
 
     def take(self, chosen: Selection) -> "Covariates[Rows]":
         codes, used = pd.factorize(self.codes[chosen])
-        return Covariates(self.distinct.take(used), codes.astype(np.int32))
+        return Covariates(cast(Rows, self.distinct.take(used)), codes.astype(np.int32))
 
 
 class SortedRows(NamedTuple):
@@ -105,7 +105,8 @@ class SortedRows(NamedTuple):
             tuple(table and table.take(rows) for table in self.tables),
             self.initial and self.initial.take(sequences),
             self.moves and self.moves.take(moves),
-            *(None if part is None else part[rows] for part in (self.known, self.weights)),
+            None if self.known is None else self.known[rows],
+            None if self.weights is None else self.weights[rows],
             censored=self.censored,
         )
 

@@ -25,7 +25,7 @@ def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[A
         return filtered.log_likelihood[0], *backward(chain, arithmetic, filtered)
 
     if chain.stays is None:
-        (log_likelihood, smoothed, moves), of_stays = chain.exactly(run), []
+        (log_likelihood, smoothed, moves), of_stays = chain.exactly(run), list[Any]()
     else:
         filtered = stays.filter_stays(chain)
         smoothed, moves, *of_stays = stays.smooth_and_count(chain, filtered)
@@ -59,7 +59,7 @@ def entropy(chain: ChainFactors) -> Array:
         counts[:n_terms],
         chain.values[:n_terms],
     )
-    total = sum(jax.tree.leaves(expected))
+    total: Any = sum(jax.tree.leaves(expected))
     if chain.stays is not None:
         total += stay_lengths.expected_log_likelihood(chain.stays, counts[-1])
     return lanes.sum() - total

@@ -172,7 +172,8 @@ def _one_draw(
     codes = jax.tree.map(lambda cells: cells[future.step[1:], future.lane[1:]], data.codes)
 
     def advance(recent: Array, inputs: Any) -> tuple[Array, Array]:
-        y = simulation.draw(values, data, *inputs, recent)
+        history, own, key = inputs
+        y = simulation.draw(values, data, history, own, key, recent)
         return simulation.remember(recent, y) if len(recent) else recent, y
 
     def observations(path: Array, key: Array) -> Float[Array, "ahead column sequence"]:

@@ -40,7 +40,7 @@ def _records(
     generators = CovariateRows(bound, leaving).generators(draw)[0] if len(leaving) else None
     found = [now := Records(sequences.starts, np.zeros(len(first)), first)]
     while (is_active := goes_on[now.position] & ~rates.is_final[now.state]).any():
-        n_moves = len(found) - sequences.lengths.max()
+        n_moves = len(found) - int(sequences.lengths.max())
         require_room("The number of moves in a sequence", n_moves, MAX_MOVES, "Use shorter gaps.")
         position, elapsed, state = (part[is_active] for part in now)
         assert generators is not None

@@ -83,11 +83,11 @@ class Filter:
         )
         for i, key in enumerate(keys):
             last_rows = bound.training_data.take(own_rows[i][-n_kept:])
-            self._seen[key] = _Seen(carried.messages[:, i].copy(), last_rows)
+            self._seen[key] = _Seen(np.array(carried.messages[:, i]), last_rows)
         self.log_likelihood += float(evidence[is_new].sum())
-        probabilities = sequences.unsort(carried.probabilities[:, : len(is_new)].mean(0))[n_old:]
+        probabilities = sequences.unsort(np.asarray(carried.probabilities).mean(0)[: len(is_new)])
         states = pd.Index(self._model.state_labels, name="state", tupleize_cols=False)
-        return pd.DataFrame(probabilities, frame.index, states)
+        return pd.DataFrame(probabilities[n_old:], frame.index, states)
 
     def _as_rows(self, rows: Any) -> Any:
         """A single row as a frame, and anything else as it is."""

@@ -92,7 +92,8 @@ def fit_nuts(
         )
     stand_in = turns.windowed(problem, np.zeros(problem.target.size))
     # The coordinates of smooths are not known until a mode is.
-    compiling = in_background(lambda: smoothnesses(problem.parameters) or precompile(stand_in))
+    has_smooths = bool(smoothnesses(problem.parameters))
+    compiling = in_background(lambda: None if has_smooths else precompile(stand_in))
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress, checkpoint)
     homes = _homes([mode.log_mass for mode in modes], chains)
     started = [

@@ -102,7 +102,9 @@ def _pooled(gain: _Quadratic, loadings: Array, parameter: PooledLoadings) -> Arr
     covariance = jnp.linalg.inv(curvature + pull + _diagonal(1.0 * ~prior.free))
     passed_on = pull @ covariance
     mean = m_step.solve_free(
-        (passed_on @ curvature).sum(0), jnp.matvec(passed_on, slope).sum(0), parameter.pooled
+        (passed_on @ curvature).sum(0),
+        jnp.matvec(passed_on, slope).sum(0),
+        jnp.asarray(parameter.pooled),
     )
     return loadings + jnp.matvec(covariance, slope + jnp.matvec(pull, mean))
 

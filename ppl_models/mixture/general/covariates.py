@@ -64,7 +64,9 @@ def membership_rows(bound: ArrangedUnits, newdata: Any) -> tuple[pd.Index, Desig
     needed = read_by(bound, [MEMBERSHIP] if design else [])
     frame = with_names(newdata, needed)
     covariates = columns.select(frame, needed)
-    return frame.index, design and DesignRows(design.matrix(covariates), _subjects(bound, frame))
+    if design is None:
+        return frame.index, None
+    return frame.index, DesignRows(design.matrix(covariates), _subjects(bound, frame))
 
 
 def emission_rows(bound: ArrangedUnits, newdata: Any) -> UnitRows:

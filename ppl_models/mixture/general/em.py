@@ -79,7 +79,7 @@ def expect(values: Values, data: PreparedUnits) -> tuple[tuple[Array, Found], Fo
     for i, (channel, table) in enumerate(zip(data.channels, data.tables, strict=True)):
         if is_least_squares(channel):
             own = next(sums)
-            summed[i] = own if channel.regressed else (own.count, own.cross[:, 0], own.squares)
+            summed[i] = own if channel.regressed else (own.weight, own.cross[:, 0], own.squares)
         elif table is None:
             summed[i] = tallies[i]
         elif channel.has_closed_form:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.arrays import IMPOSSIBLE, safe_log
+from ppl_models.core.arrays import IMPOSSIBLE, Numbers, safe_log
 from ppl_models.core.parameters import Values
 from ppl_models.mixture.general.kernel import LinearNormal, UnitFactors
 from ppl_models.mixture.general.prepared import PreparedUnits
@@ -16,7 +16,7 @@ _LEAST_WEIGHT = 1e-3
 type Table = Float[Array, "entry component"]
 
 
-def ruled_out(known: Array, n_components: int) -> Float[Array, "unit component"]:
+def ruled_out(known: Numbers, n_components: int) -> Float[Array, "unit component"]:
     """Zero for a unit's known component, or for all if it has none; and otherwise log 0."""
     known = known[:, None]
     return jnp.where((known == jnp.arange(n_components)) | (known == n_components), 0, IMPOSSIBLE)

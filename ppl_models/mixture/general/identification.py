@@ -64,7 +64,7 @@ def n_unidentified(bound: ArrangedUnits) -> int:
     for channel, table, count in zip(model.channels, rows.tables, answers, strict=True):
         own = [int(count)] if channel.family.is_symbolic else [2] * min(int(count) - 1, 30)
         sizes += [] if channel.shared or np.isnan(table.y).all() else own
-    repeats = 1 if rows.group is None else min(np.bincount(rows.group).max(), 30)
+    repeats = 1 if rows.group is None else min(int(np.bincount(rows.group).max()), 30)
     target = bound.target
     n_patterns = _PATTERNS_PER_PARAMETER * target.size + 500
     is_affordable = 0 < target.size * n_patterns <= _MOST_ENTRIES

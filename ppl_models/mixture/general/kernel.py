@@ -96,6 +96,7 @@ def _row_densities(factors: UnitFactors, block: UnitBlocks) -> tuple[ByRow, list
 
 def _log_joint(factors: UnitFactors, block: UnitBlocks, densities: ByRow) -> ByUnit:
     if block.group is not None:
+        assert block.repeats is not None
         by_row = turned(densities * block.repeats)
         densities = turned(jax.ops.segment_sum(by_row, block.group, len(block.weights)))
     choices = factors.choices if block.choice is None else _looked_up(factors.choices, block.choice)
@@ -149,6 +150,7 @@ def expected_counts(factors: UnitFactors, blocks: UnitBlocks) -> UnitCounts:
         else:
             choices = _tallied(total.choices, block.choice, by_row)
         if block.group is not None:
+            assert block.repeats is not None
             by_row = by_row[block.group] * block.repeats[:, None]
             weights = turned(by_row)
         entries = total.entries
@@ -194,5 +196,5 @@ def _by_expected_counts(
         primals[0].normals, counts.normals, change.normals, strict=True
     ):
         slope += (sums.cross / scale[:, None] ** 2 * moved.coefficients).sum()
-        slope += ((sums.squares / scale**2 - sums.count) / scale * moved.scale).sum()
+        slope += ((sums.squares / scale**2 - sums.weight) / scale * moved.scale).sum()
     return counts.log_likelihood, slope

@@ -210,7 +210,7 @@ def plot_clusters(
         size = float(np.clip(4000 / len(codes), 1, 14))
         ax.scatter(*points, size, colours[codes], alpha=0.7, lw=0, rasterized=len(codes) > 2000)
         if not any(is_labels):
-            _draw_regressions(fit, frame, *names, prob, ax)
+            _draw_regressions(fit, frame, names[0], names[1], prob, ax)
     ax.set(xlabel=canvas.text(names[0], 60), ylabel=canvas.text([*names, "rows"][1], 40))
     canvas.key(ax, labels, title="component")
     return ax

@@ -185,7 +185,8 @@ def lay_out(
             lambda part: padded(part[examples], room), (membership, known)
         )
 
-    weights, kept = rows.unit_weights, slice(None)
+    weights = rows.unit_weights
+    kept: slice | np.ndarray = slice(None)
     places = Places(np.arange(rows.n_rows), np.arange(rows.n_units))
     if rows.group is None:
         # Responses come first, since a continuous one shows at once that no row repeats.

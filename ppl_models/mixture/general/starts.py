@@ -55,7 +55,9 @@ class ComponentStarts:
             return self._from_a_few(index)
         cluster = (by_k_means, by_few_columns, _roughly)[index // 2 % 3]
         apart = (self._by_unit(self._outlying[:, None])[:, 0] > 0) & (index % 8 == 2)
-        owner = cluster_apart(lambda *some: cluster(*some, rng), points, apart, count, rng)
+        owner = cluster_apart(
+            lambda rows, size: cluster(rows, size, rng), points, apart, count, rng
+        )
         return self._from_owners(rng.permutation(count)[owner][self._unit])
 
     def _from_a_few(self, index: int) -> Values:

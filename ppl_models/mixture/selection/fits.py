@@ -162,7 +162,8 @@ class _JointSearch:
                 try:
                     climbs, n_iter = races[contest].send(reply)
                 except StopIteration as finished:
-                    self._keep(contest, *finished.value, lanes)
+                    ranked, objectives = finished.value
+                    self._keep(contest, ranked, objectives, lanes)
                     continue
                 replies[contest] = list(climbs)
                 goals += [(climb, n_iter) for climb in replies[contest]]

@@ -44,9 +44,9 @@ def features_of(bound: BoundMixture) -> Features:
     features, weight = np.zeros((room * BLOCK, 1 + rows.shape[1] + len(i))), np.zeros(room * BLOCK)
     features[: len(rows)] = np.hstack([np.ones((len(rows), 1)), rows, rows[:, i] * rows[:, j]])
     weight[: len(rows)] = table.counts
-    features, weight = features.reshape(room, BLOCK, -1), weight.reshape(room, BLOCK)
-    weighted = np.ascontiguousarray((features * weight[..., None]).mT)
-    return Features(features, weighted, weight, np.asarray(n_blocks))
+    blocks, counts = features.reshape(room, BLOCK, -1), weight.reshape(room, BLOCK)
+    weighted = np.ascontiguousarray((blocks * counts[..., None]).mT)
+    return Features(blocks, weighted, counts, np.asarray(n_blocks))
 
 
 def _unstructured(bound: BoundMixture) -> Parameter:
@@ -144,7 +144,7 @@ class Translation:
         matrices = np.array([start.covariance + ridge for start in starts])
         matrices *= np.outer(self.scale, self.scale)
         shares = weights[..., None]
-        axes = np.eye(len(self.sd))
+        axes: np.ndarray = np.eye(len(self.sd))
         if code.orientation == "V":
             axes = np.linalg.eigh(matrices)[1]
         elif code.orientation == "E":

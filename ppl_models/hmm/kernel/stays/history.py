@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,7 +116,7 @@ class History:
 
     def with_block(self, block: Array, carried: Array, sources: Array) -> "History":
         def written(cells: Array, new: Array) -> Array:
-            corner = block, *[0] * (new.ndim - 1), 0 if self.reverse else self._n_lanes
+            corner: list[Any] = [block, *[0] * (new.ndim - 1), 0 if self.reverse else self._n_lanes]
             return lax.dynamic_update_slice(cells, new[None], corner, allow_negative_indices=False)
 
         carried, sources = carried_to_the_end(self.arithmetic, carried, sources)
@@ -126,7 +126,8 @@ class History:
 
     def _read(self, cells: Array, block: Array) -> Array:
         laps, block = jnp.divmod(block, self.n_blocks)
-        corner = block, *[0] * (cells.ndim - 2), -laps if self.reverse else self._n_lanes + laps
+        lane = -laps if self.reverse else self._n_lanes + laps
+        corner: list[Any] = [block, *[0] * (cells.ndim - 2), lane]
         shape = (1, *cells.shape[1:-1], self._n_lanes)
         return once(lax.dynamic_slice(cells, corner, shape, allow_negative_indices=False)[0])
 
