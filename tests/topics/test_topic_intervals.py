@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import ppl_models as ppl
+from ppl_models.inference.convergence import mixing
 from ppl_models.topics.gibbs import run, variates
 from tests.topics.helpers import CORPUS, Y, fitted, gadarian, matching
 
@@ -159,12 +160,17 @@ def test_only_topic_models_are_ranked_by_perplexity():
 
 @slow
 @ci
-def test_nuts_on_a_small_real_corpus_converges_or_names_its_modes(shared):
+def test_nuts_chains_on_a_small_real_corpus_share_a_mode(shared):
     frame, corpus = gadarian(shared.path)
     with warnings.catch_warnings(action="ignore"):
         fit = ppl.SupervisedLDA(3).fit(corpus, "nuts", y=frame["treatment"])
-    print(fit.diagnose())
-    assert fit.trustworthy or any(f.code == "modes" and f.serious for f in fit.diagnose())
+    mixed = mixing(fit.draws)
+    print(mixed)
+    assert not any(finding.serious for finding in fit._run_findings if finding.code == "modes")
+    assert np.ptp(fit.draws["coef"].mean(1), axis=0).max() < 0.4
+    # The words mix too slowly for the limit of 1.01, and the fit must say so when they do.
+    assert mixed.r_hat < 1.1
+    assert fit.trustworthy == (mixed.r_hat < 1.01 and mixed.ess >= 400)
 
 
 @slow

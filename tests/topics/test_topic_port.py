@@ -46,11 +46,14 @@ def held_out_zbar(result):
     own = result.theta[:, None] * result.phi
     own *= counts / own.sum(2, keepdims=True)
     topics, zbar = (result.nw.T - own + 0.2).clip(0.2) / (result.nwsum + 6), result.theta
+    squares = np.zeros((200, 1, 3))
     for _ in range(200):
         weights = (zbar * result.ndsum[:, None] + 0.3)[:, None]
         own = weights * topics / (weights * topics).sum(2, keepdims=True)
-        shares = (weights - own).clip(0.3) * topics
-        zbar = (counts * shares / shares.sum(2, keepdims=True)).sum(1) / result.ndsum[:, None]
+        others = np.minimum(weights - own, weights / (1 + own / (0.3 + squares))).clip(0.3)
+        shares = others * topics / (others * topics).sum(2, keepdims=True)
+        squares = (counts * shares**2).sum(1, keepdims=True)
+        zbar = (counts * shares).sum(1) / result.ndsum[:, None]
     return zbar
 
 

@@ -114,6 +114,7 @@ class CollapsedClimb:
         if not np.isfinite(sums.fit):
             raise DataError("Some word is impossible in every topic. Check fixed= and init=.")
         state = collapsed.update_regression(self._state, sums)
+        leave_one_out |= collapsed.is_thin
         terms = collapsed.terms(sums, state, self._words.log_topics, leave_one_out=leave_one_out)
         steps = float(sums.gain) + state.gain + (state.regression.gain if state.regression else 0)
         seeks_fixed_point = is_refining or state.regression or state.prevalence
@@ -174,6 +175,7 @@ class CollapsedClimb:
 
     def outcome(self) -> Outcome:
         options = {"max_iter": self._max_iter, "tol": self._tol}
-        options["leave_one_out"] = self.collapsed.leave_one_out or bool(self._refined_from)
+        from_the_start = self.collapsed.leave_one_out or self.collapsed.is_thin
+        options["leave_one_out"] = from_the_start or bool(self._refined_from)
         report = Report("em", self.converged, len(self.trace), self.objectives, options)
         return Outcome(self.values(), None, report)

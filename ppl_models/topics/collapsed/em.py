@@ -81,9 +81,7 @@ def race_starts(
     first_tol = max(last_tol, _RANKING_TOL) if collapsed.refines and tol is None else last_tol
     starts = list(starting_values(bound, rng, n_starts, init))
     corpus = divide(problem, collapsed.layout, len(starts))
-    checkpoint = checkpoint.within(
-        exact_second_moment, collapsed.leave_one_out, len(starts), n_cores()
-    )
+    checkpoint = checkpoint.within(exact_second_moment, str(leave_one_out), len(starts), n_cores())
 
     def run() -> Race:
         climbs = [

@@ -80,11 +80,15 @@ class SweepInputs(NamedTuple):
 
 
 class SweepOptions(NamedTuple):
-    """The choices that change what `document_step` compiles."""
+    """The choices that change what `document_step` compiles.
+
+    Sweeps of a corpus that ``is_thin`` always leave out at least a token's own share.
+    """
 
     settles: bool
     exact_moment: bool
     may_leave_out: bool
+    is_thin: bool
     groups: Groups
 
 
@@ -184,7 +188,11 @@ def document_step(
     inputs: SweepInputs,
 ) -> tuple[DocumentState, Float[Array, "word topic"], DocumentSums]:
     """One update of every token in a part: the documents' new state, word counts and sums."""
-    (settles, exact_moment, may_leave_out, groups), tiles, dtype = options, part.tiles, topics.dtype
+    (settles, exact_moment, may_leave_out, is_thin, groups), tiles, dtype = (
+        options,
+        part.tiles,
+        topics.dtype,
+    )
     has_covariates = inputs.prior.ndim == 2
     alpha = (alpha_at(inputs.prior, part.terms) if has_covariates else inputs.prior).astype(dtype)
     lengths = jnp.maximum(tiles.lengths, 1)[:, None]
@@ -195,9 +203,12 @@ def document_step(
         guess = _extrapolated(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
         return guess * (tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20))
 
-    def weighted(own: TopicCounts, guess: Array, unit: Array, leaves: bool) -> sums.DocumentWeights:
-        left_out = sums.OwnTopics(unit, alpha * unit, 1 / (alpha + own.squares))
-        return sums.DocumentWeights((guess + alpha) * unit, left_out if leaves else None)
+    def weighted(own: TopicCounts, guess: Array, tilt: Array, leaves: bool) -> sums.DocumentWeights:
+        if not (leaves or is_thin):
+            return sums.DocumentWeights((guess + alpha) / totals * jnp.exp(tilt))
+        unit = jnp.exp(tilt) / (totals if leaves else lengths - 1 + alpha.sum(-1, keepdims=True))
+        left_out = sums.OwnTopics(unit, alpha * unit, 1 / (alpha + own.squares) if leaves else None)
+        return sums.DocumentWeights((guess + alpha) * unit, left_out)
 
     def update(
         documents: DocumentState, momentum: Numbers
@@ -212,10 +223,10 @@ def document_step(
                 groups, inputs.responses, part.y, part.observed, pulls, zbar, proportions, lengths
             )
             tilt = tilt.astype(dtype)
-            alone = weighted(held_out, guessed(held_out, momentum), 1 / totals, True)
+            alone = weighted(held_out, guessed(held_out, momentum), jnp.zeros((), dtype), True)
 
         def counted(leaves: bool) -> sums.ExpectedCounts:
-            weights = weighted(fitted, guess, jnp.exp(tilt) / totals, leaves)
+            weights = weighted(fitted, guess, tilt, leaves)
             return sums.expected_counts(weights, topics, tiles, own_words, alone)
 
         # One program serves both stages of a climb, since compiling takes longer than a small fit.

@@ -127,14 +127,14 @@ class CollapsedModel:
         self._prior = on_device(WordPrior(self._weights.astype(self.dtype, order="C"), fixed))
         # With few tokens per topic in a document, leaving out also forms better topics.
         is_thin = bool(is_large and length < 3 * self.n_topics and fixed is None and self._beta)
-        self.leave_one_out = is_thin if leave_one_out is None else bool(leave_one_out)
+        self.is_thin, self.leave_one_out = is_thin and leave_one_out is None, bool(leave_one_out)
         is_biased = any(p.size for name, p in parameters.items() if name not in ("topics", "beta"))
         self.refines = bool(
             leave_one_out is None
             and is_biased
             and self.n_topics > 1
             and (length < _SHORT or not is_large)
-            and not (is_thin or (topics.is_flat and not self._beta))
+            and (self._beta or not topics.is_flat)
         )
         self._n_free = topics.varies.sum(1)
         self._evenness = -xlogy(self._n_free, self._n_free).sum()
@@ -189,7 +189,13 @@ class CollapsedModel:
     ) -> tuple[Parts, list[np.ndarray], DocumentSums]:
         """Update some parts at once. Returns their states, their word counts and their sums."""
         may_leave_out = bool(inputs.leaves_out) or (self.refines and not settles)
-        options = sweeps.SweepOptions(settles, self.exact_moment, may_leave_out, self.bound.groups)
+        options = sweeps.SweepOptions(
+            settles,
+            self.exact_moment,
+            may_leave_out,
+            self.is_thin and not settles,
+            self.bound.groups,
+        )
         topics = parts.share(words.topics)
         terms, documents = parts.step(_update, documents, options, topics, words.unit, inputs)
         return documents, [by_word for by_word, _ in terms], added(sums for _, sums in terms)

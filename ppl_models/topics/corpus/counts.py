@@ -120,7 +120,9 @@ class Corpus(Frozen):
 
     def with_equal_words_merged(self) -> "Corpus":
         """The corpus with one column for words of equal text, such as two Unicode forms of one."""
-        if self.words.dtype.kind != "O":
+        # Distinct words in ASCII cannot have equal text.
+        is_ascii = self.words.inferred_type == "string" and "".join(self.words.tolist()).isascii()
+        if is_ascii or self.words.dtype.kind != "O":
             return self
         forms = pd.Index(representatives(self.words.tolist()), tupleize_cols=False)
         if forms.is_unique:

@@ -47,17 +47,21 @@ class OwnTopics(NamedTuple):
 
     It has added r itself. By raising a weight it has also drawn other tokens to that topic, which
     together multiply the weight by about 1 + r / (alpha + the sum of r^2). Whichever is more is
-    taken out. ``unit`` is the weight of one token, and ``prior`` that of alpha.
+    taken out, or without that ``leverage`` just r, which is faster. ``unit`` is the weight of one
+    token, and ``prior`` that of alpha.
     """
 
     unit: Float[Array, "document topic"]
     prior: Float[Array, "document topic"]
-    leverage: Float[Array, "document topic"]
+    leverage: Float[Array, "document topic"] | None
 
     def without(self, weights: Array, shares: Array, owners: Array) -> Array:
-        unit, prior, leverage = (_rows(table, owners)[:, None] for table in self)
-        lowered = jnp.minimum(weights - shares * unit, weights / (1 + shares * leverage))
-        return jnp.maximum(lowered, prior)
+        lowered = weights - shares * _rows(self.unit, owners)[:, None]
+        if self.leverage is not None:
+            lowered = jnp.minimum(
+                lowered, weights / (1 + shares * _rows(self.leverage, owners)[:, None])
+            )
+        return jnp.maximum(lowered, _rows(self.prior, owners)[:, None])
 
 
 class OwnWords(NamedTuple):
@@ -131,10 +135,11 @@ def expected_counts(
         weights, rows = _rows(fitted.weights, owners)[:, None], _rows(topics, words)
         shares, probability = _normalised(rows * weights)
         if fitted.own is not None and own_words:
-            ones = jnp.ones(shares.shape[-1], shares.dtype)
-            others = once(fitted.own.without(weights, shares, owners))
+            others = fitted.own.without(weights, shares, owners)
             shares, probability = _normalised(others * own_words.without(rows, shares))
-            probability *= (weights @ ones) / (others @ ones)
+            if fitted.own.leverage is not None:
+                ones = jnp.ones(shares.shape[-1], shares.dtype)
+                probability *= (weights @ ones) / (others @ ones)
         expected, alone = once(shares * counts[..., None]), total.held_out
         if held_out and held_out.own is not None and own_words:
             weights, rows = (
