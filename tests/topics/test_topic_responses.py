@@ -248,8 +248,8 @@ def test_the_treatment_is_predicted_as_well_as_by_lda_and_a_regression(shared):
         train = np.delete(np.arange(341), test)
         ours = ppl.SupervisedLDA(3).fit(corpus[train], y=y[train]).predict(corpus[test]).to_numpy()
         plain = ppl.LDA(3).fit(corpus[train])
-        regression = LogisticRegression(C=100).fit(plain.transform(), y[train])
-        theirs = regression.predict_proba(plain.transform(corpus[test]))[:, 1:]
+        regression = LogisticRegression().fit(10 * plain.transform(), y[train])
+        theirs = regression.predict_proba(10 * plain.transform(corpus[test]))[:, 1:]
         scores.append([explained(predicted, y, train, test) for predicted in (ours, theirs)])
     ours, theirs = np.mean(scores, 0)
     print(f"treatment: held-out R2 {ours:.3f}; LDA and then a regression {theirs:.3f}")

@@ -472,7 +472,7 @@ class TopicQueries(Fit[TopicProblem]):
     def _approximation(self) -> laplace.Approximation:
         """A point fit's draws come from a short run of a Gibbs sampler."""
         draws = self.draws or gibbs.draws_about(
-            self.bound, self.values, random_state(self._run.options["seed"] or 0), None
+            self.bound, self.values, random_state(self._run.options["seed"] or 0), False
         )
         # A file gives topics that were too large to draw back as one array repeated.
         repeated = "topics" in draws and self.bound.parameters["topics"].size
