@@ -117,8 +117,8 @@ class BoundTopics(BoundModel):
     def on(self, data: Any, covariates: Any = None) -> Self:
         """Bind the same parameters to other documents, leaving unseen words out with a warning."""
         counts, y = unpack(data)
-        corpus = in_vocabulary(self.counted_words(counts), self.words, self.known)
-        corpus, table = _with_covariates(self.model, corpus, covariates), None
+        read = in_vocabulary(self.counted_words(counts), self.words, self.known)
+        corpus, table = _with_covariates(self.model, read, covariates), None
         if y is not None:
             self.model.require_responses()
             assert self.responses is not None

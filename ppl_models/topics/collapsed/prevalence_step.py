@@ -26,5 +26,5 @@ def improved(
         b = p.standardised(new[COEF])
         return (sums.pull * b).sum() - bent(b)
 
-    new, _ = Joined({COEF: conditioned(parameters, values)[COEF]}).improve(gain, values, 1)
+    new = Joined({COEF: conditioned(parameters, values)[COEF]}).improve(gain, values, 1)[0]
     return values | new, bent(p.standardised(new[COEF]) - p.standardised(values[COEF]))

@@ -62,7 +62,7 @@ class DocumentState(NamedTuple):
     @classmethod
     def of(cls, fitted: tuple, held_out: tuple | None, pulls: Numbers) -> "DocumentState":
         """From the plain tuples that a checkpoint gives back."""
-        return cls(TopicCounts(*fitted), held_out and TopicCounts(*held_out), pulls)
+        return cls(TopicCounts(*fitted), TopicCounts(*held_out) if held_out else None, pulls)
 
 
 class SweepInputs(NamedTuple):
@@ -217,7 +217,7 @@ def document_step(
         fitted, held_out, pulls = documents
         guess, tilt, alone = guessed(fitted, momentum), jnp.zeros((), dtype), None
         proportions = (guess + alpha) / totals
-        if held_out and inputs.responses:
+        if held_out and inputs.responses and pulls is not None:
             zbar = fitted.counts / lengths
             pulls, tilt = response_sums.pulled(
                 groups, inputs.responses, part.y, part.observed, pulls, zbar, proportions, lengths
@@ -256,7 +256,8 @@ def document_step(
     documents, found, guess, tilt = update(documents, inputs.momentum)
     (counts, before, squares), held_out = documents.fitted, documents.held_out
 
-    fit, by_group, by_term = found.log_likelihood, (), None
+    fit, by_term = found.log_likelihood, None
+    by_group: tuple[GroupSums, ...] = ()
     if held_out and inputs.responses:
         fit -= (counts * tilt).sum(dtype=float)
         # The doubt about the proportions multiplies that about the tokens.

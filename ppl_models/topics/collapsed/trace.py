@@ -14,7 +14,7 @@ class ObjectiveTrace:
     about which sweep is better. Sweeps are therefore judged by ``progress``, the running sum of
     each one's gain over the sweep before, when both are measured at the same alpha and beta. With
     those two fixed, it equals the objective. Sweeps that seek a fixed point, and climb nothing,
-    give their own gain.
+    give their own gain. Its size counts as progress, so that the latest of them is the best.
     """
 
     objectives: list[float] = field(default_factory=list)
@@ -36,9 +36,12 @@ class ObjectiveTrace:
         now = collapsed.objective(terms, state.alpha, state.beta)
         if gain is None:
             gain = now - collapsed.objective(self.last_terms or terms, state.alpha, state.beta)
+            step = gain
+        else:
+            step = abs(gain)
         self.last_terms = terms
         self.objectives.append(now)
-        self.progress.append(self.progress[-1] + gain if self.progress else now)
+        self.progress.append(self.progress[-1] + step if self.progress else now)
         if self.progress[-1] >= self.progress[self.best]:
             self.best = len(self) - 1
         return gain

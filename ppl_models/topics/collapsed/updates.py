@@ -159,7 +159,7 @@ class CollapsedModel:
         state = GlobalState(
             self.bound.typical_alpha(values),
             beta,
-            self.regression and self.regression.start(values),
+            self.regression.start(values) if self.regression else None,
             {name: values[name] for name in self.bound.model.prevalence_names},
         )
         unit = np.full(self.n_topics, self.n_topics / self.bound.corpus.n_tokens, self.dtype)

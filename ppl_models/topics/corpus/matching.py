@@ -11,7 +11,7 @@ from ppl_models.topics.corpus.counts import Corpus
 from ppl_models.topics.corpus.totals import CorpusTotals
 
 
-def grown_to[Documents: (Corpus, CorpusTotals)](corpus: Documents, n_rows: int) -> Documents:
+def grown_to(corpus: Corpus | CorpusTotals, n_rows: int) -> Corpus | CorpusTotals:
     """An open-ended corpus with empty documents added, to match a table of ``n_rows``."""
     if not (isinstance(corpus, Corpus) and corpus.open_ended and n_rows > len(corpus)):
         return corpus
@@ -20,9 +20,9 @@ def grown_to[Documents: (Corpus, CorpusTotals)](corpus: Documents, n_rows: int) 
     return Corpus(counts, corpus.words)
 
 
-def with_covariates[Documents: (Corpus, CorpusTotals)](
-    corpus: Documents, covariates: Any, names: Sequence[Hashable]
-) -> Documents:
+def with_covariates(
+    corpus: Corpus | CorpusTotals, covariates: Any, names: Sequence[Hashable]
+) -> Corpus | CorpusTotals:
     """The corpus with these columns of ``covariates``, or else of those that it already has."""
     given = corpus.covariates if covariates is None else covariates
     if given is None:

@@ -56,7 +56,7 @@ def match_responses(
         frame = frame.set_axis(["y"], axis=1)
     if not frame.shape[1]:
         raise DataError(_SHAPE)
-    corpus = grown_to(corpus, len(frame))  # type: ignore[type-var]
+    corpus = grown_to(corpus, len(frame))
     if len(frame) != len(corpus):
         raise DataError(
             f"y has {len(frame):,} rows, but there are {len(corpus):,} documents. Give one row per "

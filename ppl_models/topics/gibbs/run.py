@@ -180,7 +180,7 @@ def draws_about(
             lambda seed: _Run(placed, start, keeps_topics, bar).draws(
                 seed, warmup, 2 * count, stride
             ),
-            rng.integers(2**31, size=_RUNS),
+            rng.integers(2**31, size=_RUNS).tolist(),
         )
     position, beta, topics = map(np.concatenate, zip(*runs, strict=True))
     parts = transition.split(data.parameters, position) | transition.split(data.beta, beta)

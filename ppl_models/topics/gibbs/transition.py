@@ -129,7 +129,7 @@ def _assignments(uniform: Array, state: GibbsState, tokens: Tiles) -> Int[Array,
     return lax.fori_loop(0, tokens.n_blocks, block, state.assignments)
 
 
-def _tally(rows: Array, assignments: Array, tokens: Tiles, shape: tuple[int, ...]) -> Array:
+def _tally(rows: Numbers, assignments: Array, tokens: Tiles, shape: tuple[int, ...]) -> Array:
     cells = (rows * shape[1] + assignments).ravel()
     counts = jnp.zeros(math.prod(shape), jnp.float32)
     counts = counts.at[cells].add(

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.layouts import once
 
 
-def log_rising(start: Array, count: Array) -> Array:
+def log_rising(start: Array, count: Numbers) -> Array:
     """log Gamma(start + count) - log Gamma(start), to 1e-6, by Stirling's series three steps on."""
 
     def series(x: Array) -> Array:

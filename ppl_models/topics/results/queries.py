@@ -458,7 +458,7 @@ class TopicQueries(Fit[TopicProblem]):
         )
         setting = bound.on(empty, covariates)
         drawn = setting.draw(self.values, lengths, random_state(seed))
-        corpus = replace(setting.corpus, counts=drawn.counts)
+        corpus = replace(empty, counts=drawn.counts, covariates=setting.corpus.covariates)
         if not bound.responses:
             return corpus
         y = np.where(missing, np.nan, drawn.y)
