@@ -156,6 +156,8 @@ def test_truncated_foreign_edited_and_future_files_are_refused(saved, tmp_path):
 )
 def test_a_saved_formula_cannot_call_other_code(saved, tmp_path, monkeypatch, holder, code):
     fit, marker = ppl.load(saved[1]), tmp_path / "marker.npy"
+    # Whatever saving reads from the true formula is then cached, and only the text is forged.
+    fit.save(tmp_path / "fit.nc")
     target, field = (
         (fit.model, "transition")
         if holder == "model"
