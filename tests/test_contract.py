@@ -21,17 +21,13 @@ CASES = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
-every_case = pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * case.slow) for name, case in CASES.items()],
-)
+MARKED = [
+    pytest.param(name, marks=[pytest.mark.slow] * case.slow + [pytest.mark.ci] * case.ci)
+    for name, case in CASES.items()
+]
+every_case = pytest.mark.parametrize("name", MARKED)
 every_map_case = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * case.slow)
-        for name, case in CASES.items()
-        if case.em_is_map
-    ],
+    "name", [each for each in MARKED if CASES[each.values[0]].em_is_map]
 )
 every_engine = pytest.mark.parametrize("method", ENGINES)
 

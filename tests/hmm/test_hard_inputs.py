@@ -76,6 +76,8 @@ def test_other_dtypes_give_the_same_fit_and_can_be_saved(clean, convert, tmp_pat
     pd.testing.assert_series_equal(ppl.load(tmp_path / "fit.nc").decode(), fit.decode(frame))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_awkward_column_names(clean, tmp_path):
     names = {"rt": "durée ms/log", "reward": "the récompense", "answer": "draw"}
     model = ppl.HMM(
@@ -258,6 +260,8 @@ def test_impossible_data_scores_minus_infinity_and_decoding_says_where():
             call(data)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("priors", ["weak", "flat"])
 @pytest.mark.parametrize("separating", [False, True])
 def test_constant_and_separating_covariates(priors, separating):

@@ -49,7 +49,9 @@ def classes():
 EMISSIONS = dict.fromkeys(["q1", "q2", "q3"], "categorical") | {"score": "normal"}
 
 CASES = [
-    Case("latent_classes", ppl.Mixture(2, EMISSIONS, membership="age"), classes),
+    Case(
+        "latent_classes", ppl.Mixture(2, EMISSIONS, membership="age"), classes, slow=True, ci=True
+    ),
     Case("mixture", ppl.GaussianMixture(2), clusters),
     Case("common_axes", ppl.GaussianMixture(2, "VVE"), structured("VVE"), slow=True),
     Case("common_shape", ppl.GaussianMixture(2, "VEE"), structured("VEE"), slow=True),

@@ -31,6 +31,8 @@ CASES = [
         inputs=lambda: {"y": planted().y},
         options=OPTIONS,
         em_is_map=False,
+        slow=True,
+        ci=True,
     ),
     Case(
         "topics_with_labels_and_covariates",

@@ -17,6 +17,8 @@ CELLS = CORPUS.counts.tocoo()
 TRIPLETS = np.column_stack([*CELLS.coords, CELLS.data])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ENGINES)
 def test_empty_documents_keep_their_rows(method):
     triplets = TRIPLETS[~np.isin(TRIPLETS[:, 0], [7, 198, 199])]
