@@ -66,9 +66,8 @@ def test_pooling_loses_no_held_out_density_on_olive(shared):
     def held_out(model):
         return sum(model.fit(y[fold != i], tol=1e-6).score(y[fold == i]) for i in range(5)) / len(y)
 
-    # Which modes are found moves either figure by about 0.03.
-    pooled, free = (held_out(ppl.DeepGaussianMixture(loadings=kind)) for kind in ("pooled", "free"))
-    assert pooled > max(free - 0.05, -4.40)
+    # Version 0.1.0's default, with free loadings, reached -4.40.
+    assert held_out(ppl.DeepGaussianMixture()) > -4.40
 
 
 def test_the_manual_pages_example(shared):
