@@ -178,8 +178,13 @@ class Permutations:
         means = self.features({name: value[None] for name, value in pivot.items()})[0]
         middle = means.mean(0)
         features, means = features - middle, means - middle
-        orders = self._match(self._cost(features, means, np.ones_like(means)))
-        for _ in range(_PASSES if len(features) >= 20 else 0):
+        has_spread, precisions = len(features) >= 20, np.ones_like(means)
+        if has_spread:
+            # Sorting shows how noisy each feature is, whatever the labels. Without that, one that
+            # the data says little about would decide the first matching.
+            precisions /= np.sort(features, 1).var(0).mean(0) + 1e-12
+        orders = self._match(self._cost(features, means, precisions))
+        for _ in range(_PASSES if has_spread else 0):
             matched = np.take_along_axis(features, orders[..., None], 1)
             variances = matched.var(0)
             # One label's feature that barely varies must not outweigh all the others.

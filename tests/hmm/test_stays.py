@@ -204,3 +204,16 @@ def test_default_nuts_converges_on_the_earthquakes(shared):
     assert fit.summary()["r_hat"].max() < 1.01
     quiet, active = fit.summary("n_rate")[["eti89_lb", "eti89_ub"]].to_numpy()
     assert quiet[1] < quakes["n"].mean() < active[0]
+
+
+def test_vague_stays_do_not_decide_which_state_is_which():
+    rng, labels = np.random.default_rng(0), MODEL.bind(np.arange(9.0)).labels
+    pivot = KNOWN | {"dwell_mean": [2, 40, 9], "dwell_concentration": [90, 1, 0.1]}
+    pivot = {name: np.array(value, float) for name, value in pivot.items()}
+    pivot["y_loc"] = 4 + np.array([-0.3, 0, 0.3])
+    draws = {name: np.repeat(value[None], 500, 0) for name, value in pivot.items()}
+    draws["initial"][:], draws["transition"][:] = 1 / 3, (1 - np.eye(3)) / 2
+    draws["y_loc"] += rng.normal(0, 0.03, (500, 3))
+    draws |= {name: rng.lognormal(1, 2, (500, 3)) for name in ("dwell_mean", "dwell_concentration")}
+    shuffled = labels.permute(draws, rng.permuted(np.tile(np.arange(3), (500, 1)), axis=1))
+    np.testing.assert_array_equal(labels.align(shuffled, pivot)[0]["y_loc"], draws["y_loc"])
