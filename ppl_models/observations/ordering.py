@@ -78,10 +78,10 @@ def _of_family(family: Family, arguments: Values, column: int) -> MeanAndSpread:
         probs = np.asarray(family.mean(arguments))
         return MeanAndSpread(probs @ np.arange(probs.shape[1]))
     if isinstance(family, ZeroInflated):
-        mean, sd = _of_family(family.base, without_gate(arguments), column)
+        if_open, sd = _of_family(family.base, without_gate(arguments), column)
         gate = arguments["gate"]
-        spread = None if sd is None else np.sqrt((1 - gate) * (sd**2 + gate * mean**2))
-        return MeanAndSpread((1 - gate) * mean, spread)
+        spread = None if sd is None else np.sqrt((1 - gate) * (sd**2 + gate * if_open**2))
+        return MeanAndSpread((1 - gate) * if_open, spread)
     if isinstance(family, WithComponents):
         means, sds = _of_family(family.base, family.as_labels(arguments), column)
         weights = arguments["weights"]
