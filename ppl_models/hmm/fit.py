@@ -306,7 +306,7 @@ class HMMFit(FormulaFit[BoundHMM]):
         sample = self._sample(draws)
         count = count_draws(sample)
         chunks = (take_draws(sample, slice(i, i + _CHUNK)) for i in range(0, count, _CHUNK))
-        return {"estimate": np.divide(sum(quantity(chunk).sum(0) for chunk in chunks), count)}
+        return {"estimate": np.asarray(sum(quantity(chunk).sum(0) for chunk in chunks)) / count}
 
     def occupancy(
         self, time: Any, newdata: Any = None, *, start: Hashable = None, prob: float = 0.89
