@@ -18,5 +18,7 @@ default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+# Keeps the underscore that ends a name such as n_iter_, which would otherwise be read as a link.
+strip_signature_backslash = True
 html_theme_options = {"page_width": "1200px", "body_max_width": "auto"}
 html_show_copyright = False
