@@ -166,6 +166,8 @@ class SupervisedLDA(TopicEstimator[SupervisedFit]):
         if isinstance(self.family, str) and self.family == "categorical":
             for _, response in responses.items():
                 check_classification_targets(response.dropna())
+                if response.nunique() == 1 and response.dtype != "category":
+                    raise DataError("A classifier needs at least two classes, and y has one class.")
         self._fit(specified, corpus, y=responses)
         learnt = self.fit_.bound.responses
         assert learnt is not None
