@@ -12,7 +12,7 @@ from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Choices, Elementwise, Parameter, Values
 from ppl_models.core.parameters.priors import Prior
-from ppl_models.hmm.kernel.stay_lengths import EXACTLY, OR_MORE, StayLengths
+from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.observations.arguments import DISPERSION, Profile
 from ppl_models.regression.predictor import Dims
 
@@ -94,9 +94,7 @@ class Dwell:
         self, values: Values, log_moves: Float[Array, "row state state"], n_ages: int
     ) -> Float[Array, "row state*age state*age"]:
         """The same process as a Markov chain, whose state includes how long the stay has lasted."""
-        table = self.lengths(values).table(n_ages + 1, n_ages + 2)[1:].swapaxes(0, 2)
-        at_least = table[:, EXACTLY] + table[:, OR_MORE]
-        ends, goes_on = -table[:, OR_MORE, :-1], jnp.diff(at_least)
+        ends, goes_on = self.lengths(values).by_age(n_ages)
         is_new: Bool[np.ndarray, " age"] = np.arange(n_ages) == 0
         leaving = jnp.where(
             is_new, ends[:, :, None, None] + log_moves[:, :, None, :, None], IMPOSSIBLE

@@ -20,6 +20,13 @@ _SMALL_TAIL = 1e-3
 _FRACTION_TERMS = 100
 
 
+class ByAge(NamedTuple):
+    """The log-probability that a stay ends with its present row, and that it goes on."""
+
+    ends: Float[Array, "state age"]
+    goes_on: Float[Array, "state age"]
+
+
 class StayLengths(NamedTuple):
     """The count's ``mean``, and its ``dispersion``, which is 0 for a Poisson count.
 
@@ -91,6 +98,11 @@ class StayLengths(NamedTuple):
         return self._each(
             longest, lambda d, kind, value, table: table.at[d, kind].set(value), empty
         )
+
+    def by_age(self, n_ages: int) -> ByAge:
+        """For a stay that has lasted each number of rows from 1 to ``n_ages``."""
+        table = self.table(n_ages + 1, n_ages + 2)[1:].swapaxes(0, 2)
+        return ByAge(-table[:, OR_MORE, :-1], jnp.diff(table[:, EXACTLY] + table[:, OR_MORE]))
 
 
 class StayCounts(NamedTuple):

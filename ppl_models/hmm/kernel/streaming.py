@@ -13,7 +13,7 @@ from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.hmm.kernel.arithmetic import Logarithmic
 from ppl_models.hmm.kernel.lanes import CONTINUES
 from ppl_models.hmm.kernel.recursions import ChainFactors
-from ppl_models.hmm.kernel.stay_lengths import EXACTLY, OR_MORE
+from ppl_models.hmm.kernel.stay_lengths import ByAge
 from ppl_models.hmm.kernel.stays.history import NEGLIGIBLE
 
 # A sequence's filtered log-probabilities: of each history, or of each state and age of its stay.
@@ -30,11 +30,10 @@ class Carried(NamedTuple):
 
 
 def _one_row_older(
-    message: Message, log_matrix: Array, table: Float[Array, "state 2 1+age"]
+    message: Message, log_matrix: Array, by_age: ByAge
 ) -> tuple[Message, Bool[Array, ""]]:
     """A semi-Markov step, and whether the oldest stay, which it drops, still mattered."""
-    ending = message - table[:, OR_MORE, :-1]
-    going_on = message + jnp.diff(table[:, EXACTLY] + table[:, OR_MORE])
+    ending, going_on = message + by_age.ends, message + by_age.goes_on
     entering = logsumexp(logsumexp(ending, 1)[:, None] + log_matrix, 0)
     shares = jax.nn.log_softmax(jnp.stack([ending, going_on]))[..., -1]
     matters = (shares > np.log(NEGLIGIBLE)) & (message[:, -1] > IMPOSSIBLE / 2)
@@ -49,7 +48,7 @@ def carry_on(
 ) -> Carried:
     """Filter the steps that are ``is_new`` in a chain of one lane, each in its ``owner``."""
     memory, moves, n_ages = chain.memory, chain.moves(Logarithmic), messages.shape[-1]
-    table = chain.stays and chain.stays.table(n_ages + 1, n_ages + 2)[1:].swapaxes(0, 2)
+    by_age = None if chain.stays is None else chain.stays.by_age(n_ages)
     fresh = jnp.where(np.arange(n_ages) == 0, memory.log_start, IMPOSSIBLE)
 
     def step(t: Array, state: Carried) -> Carried:
@@ -58,10 +57,10 @@ def carry_on(
             moves.at(t),
             chain.role(t) == CONTINUES,
         )
-        if table is None:
+        if by_age is None:
             predicted, is_cut = chain.predict(Logarithmic, before, matrix), jnp.asarray(False)
         else:
-            predicted, is_cut = _one_row_older(before, matrix[..., 0], table)
+            predicted, is_cut = _one_row_older(before, matrix[..., 0], by_age)
         joint = jnp.where(continues, predicted, fresh) + chain.log_emission(t)
         evidence = logsumexp(joint)
         message = jnp.where(is_new[t], jnp.maximum(joint - evidence, IMPOSSIBLE), before)
