@@ -196,7 +196,8 @@ def _evaluate(
         terms = result.model_spec.column_names
         if np.iscomplexobj(result):
             raise DataError("it gives complex numbers. Change the formula.")
-        matrix = np.asarray(result, np.float64).reshape(len(frame), len(terms))
+        # All that follows works on a term at a time, so each is contiguous.
+        matrix = np.asfortranarray(result, np.float64).reshape(len(frame), len(terms))
     except MemoryError:
         raise
     # The user's code may give any transform any arguments, so there is no list of its errors.

@@ -235,7 +235,7 @@ class Rates:
                 columns.append(jnp.where(spans.ends_in_exact, IMPOSSIBLE, column))
                 continue
             ways = [logs[:, i] + by_span[m] for m, (i, j) in enumerate(self.moves) if j == state]
-            entry = jax.nn.logsumexp(jnp.stack(ways), 0) if ways else IMPOSSIBLE
+            entry = _log_sum(ways) if ways else IMPOSSIBLE
             is_stay = (states == state) & ~self.is_final[state]
             unseen = jnp.where(is_stay | ~spans.is_watched, column, IMPOSSIBLE)
             columns.append(jnp.where(spans.ends_in_exact & (states != state), entry, unseen))
@@ -251,6 +251,12 @@ class Rates:
         """
         log_rates = self._log_rates_of(values, parameters, spans)
         return _expected_log_likelihood(self, log_rates, spans, counts)
+
+
+def _log_sum(logs: list[Array]) -> Array:
+    """Log-sum-exp, written out so that it and its derivatives fuse with their inputs."""
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
+    return top + jnp.log(sum(jnp.exp(each - top) for each in logs))
 
 
 def allowed_moves(

@@ -123,11 +123,11 @@ def log_joint(factors: UnitFactors, blocks: UnitBlocks) -> Float[Array, "unit co
 
 def _least_squares(data: Array, residuals: ByRow, weights: ByRow) -> LeastSquares:
     # XLA multiplies matrices faster than it sums rows. A gradient does not use the Gram matrices.
-    terms = data[:-2]
-    gram = once((weights[:, None] * terms).reshape(-1, terms.shape[1])) @ terms.T
+    terms, by_row = data[:-2], turned(data)
+    gram = once((weights[:, None] * terms).reshape(-1, terms.shape[1])) @ by_row
     powers = once(jnp.concatenate([weights, weights * residuals, weights * residuals**2]))
-    count, cross, squares = jnp.split(powers @ data.T, 3)
-    gram = gram.reshape(len(weights), len(terms), -1)
+    count, cross, squares = jnp.split(powers @ by_row, 3)
+    gram = gram[:, :-2].reshape(len(weights), len(terms), -1)
     return LeastSquares(count[:, -1], gram, cross[:, :-2], squares[:, -1])
 
 
