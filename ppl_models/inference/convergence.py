@@ -57,7 +57,7 @@ def _r_hat(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, "
         return np.sqrt(overall / within)
 
 
-def _effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, " entry"]:
+def effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, " entry"]:
     """By Geyer's initial monotone sequence of sums of pairs of autocorrelations.
 
     NumPyro's estimate is NaN if one chain is constant, as that of a rare event may be.
@@ -69,7 +69,8 @@ def _effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.n
     n_pairs = max((length - 1) // 2, 1)
     covariances = np.fft.irfft(power, padded)[:, : 2 * n_pairs] / length
     within, overall = _variances(scores)
-    correlations = 1 - (within[:, None] - covariances) / overall[:, None]
+    is_constant = overall == 0
+    correlations = 1 - (within[:, None] - covariances) / (overall + is_constant)[:, None]
     correlations[:, 0] = 1
     even, pairs = correlations[:, ::2], correlations[:, ::2] + correlations[:, 1::2]
     counted = np.logical_and.accumulate(pairs > 0, 1) & (np.arange(n_pairs) < n_pairs - 1)
@@ -77,28 +78,41 @@ def _effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.n
     remainder = np.where(pairs[end] >= 0, even[end], np.maximum(even[end], 0))
     time = 2 * (np.minimum.accumulate(pairs, 1) * counted).sum(1) - 1 + remainder
     # Antithetic chains can give a negative estimate of the autocorrelation time.
-    return total / np.maximum(time, 1 / np.log10(total))
+    return total / np.where(is_constant, 1, np.maximum(time, 1 / np.log10(total)))
+
+
+def split_chains(
+    draws: Float[np.ndarray, "entry chain draw"],
+) -> Float[np.ndarray, "entry half_chain half_draw"]:
+    """Each half of a chain as a chain of its own, so that a trend shows as disagreement."""
+    half = draws.shape[-1] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], 1, dtype=float)
+
+
+def r_hat_and_bulk_size(
+    split: Float[np.ndarray, "entry half_chain half_draw"],
+) -> tuple[Float[np.ndarray, " entry"], Float[np.ndarray, " entry"]]:
+    """The rank-normalised R-hat and effective sample size of entries that vary."""
+    with np.errstate(invalid="ignore"):
+        folded = np.abs(split - np.median(split, (1, 2), keepdims=True))
+    # Infinite draws are at no distance from an infinite median.
+    folded[np.isnan(folded)] = 0
+    bulk = _normal_scores(split)
+    return np.fmax(_r_hat(bulk), _r_hat(_normal_scores(folded))), effective_size(bulk)
 
 
 def mixing(draws: Values) -> Mixing:
     """Of ``[chain, draw, ...]`` draws, as in ArviZ. Entries with a NaN have neither measure."""
     r_hats, sizes, every_size = {}, {}, []
     for name, value in draws.items():
-        half = value.shape[1] // 2
-        if half < 2 or not value.size:
+        if value.shape[1] < 4 or not value.size:
             continue
-        entries = np.moveaxis(value.reshape(*value.shape[:2], -1), -1, 0)
-        split = np.concatenate([entries[..., :half], entries[..., -half:]], 1, dtype=float)
+        split = split_chains(np.moveaxis(value.reshape(*value.shape[:2], -1), -1, 0))
         split = np.ascontiguousarray(split[split.max((1, 2)) > split.min((1, 2))])
         if split.size:
-            with np.errstate(invalid="ignore"):
-                folded = np.abs(split - np.median(split, (1, 2), keepdims=True))
-            # Infinite draws are at no distance from an infinite median.
-            folded[np.isnan(folded)] = 0
-            bulk = _normal_scores(split)
-            r_hats[name] = float(np.fmax(_r_hat(bulk), _r_hat(_normal_scores(folded))).max())
-            every_size.append(_effective_size(bulk))
-            sizes[name] = float(every_size[-1].min())
+            r_hat, size = r_hat_and_bulk_size(split)
+            r_hats[name], sizes[name] = float(r_hat.max()), float(size.min())
+            every_size.append(size)
     if not r_hats:
         return Mixing(np.inf, "every parameter", 0, "every parameter", 1)
     worst, smallest = max(r_hats, key=r_hats.__getitem__), min(sizes, key=sizes.__getitem__)

@@ -13,7 +13,7 @@ from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import pooled
 from ppl_models.inference import turns
 from ppl_models.inference.laplace import Approximation
-from ppl_models.results import intervals
+from ppl_models.results import draw_table, intervals
 from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
@@ -157,6 +157,12 @@ def _flat(values: Values, chosen: Chosen) -> np.ndarray:
     )
 
 
+def _as_posterior(entries: np.ndarray) -> "xr.DataTree":
+    import arviz as az
+
+    return az.from_dict({"posterior": {"entry": entries}})
+
+
 def _by_arviz(data: "xr.DataTree", **options: Any) -> Any:
     import arviz as az
 
@@ -175,12 +181,13 @@ def _statistics(
     options: dict[str, Any],
 ) -> pd.DataFrame:
     """ArviZ's table for the ``subset`` of the chains and draws, with circular means for angles."""
-    import arviz as az
 
     def summarised(draws: Values, **changes: str) -> pd.DataFrame:
         # As one variable, because ArviZ does not label several in the order of their own axes.
-        tree = az.from_dict({"posterior": {"entry": _flat(draws, chosen)}})
-        return pd.DataFrame(_by_arviz(tree, **options | changes))
+        entries, asked = _flat(draws, chosen), options | changes
+        if draw_table.can_tabulate(entries, asked):
+            return draw_table.tabulate(entries, asked["kind"])
+        return pd.DataFrame(_by_arviz(_as_posterior(entries), **asked))
 
     options = {"kind": "all" if fit.method == "nuts" else "stats"} | options
     draws = {name: approximation.draws[name] for name in chosen}
@@ -223,11 +230,9 @@ def _about_estimate(
 
 def _rounded(numbers: np.ndarray, round_to: int | str | None) -> np.ndarray:
     """``numbers`` as ArviZ rounds them, which it does only in a summary."""
-    import arviz as az
-
     if round_to == "none":
         return numbers
-    tree = az.from_dict({"posterior": {"entry": np.tile(numbers, (1, 2, 1))}})
+    tree = _as_posterior(np.tile(numbers, (1, 2, 1)))
     return _by_arviz(tree, kind="stats", round_to=round_to)["mean"].to_numpy(float)
 
 
