@@ -1,5 +1,6 @@
 """One Markov chain: NumPyro's no-U-turn kernel, driven in chunks in whitened coordinates."""
 
+import copy
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from ppl_models.execution.progress import Bar
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference.curvature import Gaussian
-from ppl_models.inference.nuts.kernel import Position, Tuning, no_u_turn
+from ppl_models.inference.nuts.kernel import LONG_STEP, Position, Tuning, no_u_turn
 from ppl_models.inference.target import Density, ProgramData, Target
 
 _CHUNK = 256
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     tune: Numbers
     target_accept: Numbers
     max_tree_depth: Numbers
+    is_nearly_normal: Numbers = np.False_
 
 
 class Segment(NamedTuple):
@@ -64,7 +66,7 @@ def _transitions(
         key = jax.random.fold_in(random_key(settings.seed, simple=True), iteration)
         step_size = jnp.exp(jnp.where(settings.tune, tuning.latest, tuning.average))
         position, energy, acceptance, *tree = no_u_turn(
-            potential, position, step_size, settings.max_tree_depth, key
+            potential, position, step_size, settings.max_tree_depth, settings.is_nearly_normal, key
         )
         tuned = tuning.updated(settings.target_accept - acceptance)
         tuning = jax.tree.map(lambda new, old: jnp.where(settings.tune, new, old), tuned, tuning)
@@ -120,7 +122,7 @@ class Chain:
         self._place(frame, frame.position(offset), target.size**-0.25)
 
     def _place(self, frame: Gaussian, z: np.ndarray, step_size: float) -> None:
-        self.frame = frame
+        self.frame, self._is_nearly_normal = frame, np.False_
         point = self._target.evaluate(z, jacobian=True)
         start = Position(
             frame.whiten(z), np.float64(-point.value), -frame.pull_back(point.gradient)
@@ -134,6 +136,13 @@ class Chain:
     def set_step_size(self, step_size: float) -> None:
         tuning = self._state.tuning._replace(average=np.log(step_size))
         self._state = self._state._replace(tuning=tuning)
+
+    def with_long_steps(self) -> "Chain":
+        """A copy that takes the few long steps which suit a nearly normal posterior."""
+        other = copy.copy(self)
+        other._is_nearly_normal = np.True_
+        other.set_step_size(LONG_STEP)
+        return other
 
     def reframe(self, frame: Gaussian) -> None:
         """Change the metric, and tune the step size afresh."""
@@ -149,6 +158,7 @@ class Chain:
             tune,
             np.float64(target_accept or 0),
             self._max_tree_depth,
+            self._is_nearly_normal,
         )
         target, chunks, run = self._target, [], self._checkpoint.within(settings, self._state, n)
 

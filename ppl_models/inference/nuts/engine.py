@@ -1,5 +1,8 @@
 """The ``nuts`` engine: chains from every mode that matters, a brief warm-up, and aligned draws."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from ppl_models.core.errors import DataError, require_count
@@ -9,18 +12,41 @@ from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
 from ppl_models.inference import laplace, turns
-from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, mixing
+from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, Mixing, mixing
 from ppl_models.inference.nuts import metric
 from ppl_models.inference.nuts.chain import STATS, Chain, Segment, precompile
 from ppl_models.inference.nuts.kernel import MAX_TREE_DEPTH
-from ppl_models.inference.protocol import Outcome, Problem, Report
+from ppl_models.inference.protocol import GaussianMode, Outcome, Problem, Report
 
-_BRIEF = 100
-_FULL = 700
+# The iterations of a brief warm-up, of a trial of long steps, of a full warm-up, and of a second.
+_BRIEF, _TRIAL, _FULL, _AGAIN = 100, 25, 700, 150
 # The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
 _ACCEPT = (0.8, 0.9, 0.98)
+# Long steps are kept if they reach what a brief warm-up's steps do, which is above its aim.
+_ACCEPT_LONG = 0.85
 # The most further runs that are made for a near miss, and the share of divergences that is one.
 _MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.1
+
+
+class _Sample(NamedTuple):
+    """Each chain's draws, their aligned values, where their labels were, and how they mixed.
+
+    The draws are thinned from ``n_runs`` times as many.
+    """
+
+    segments: list[Segment]
+    values: Values
+    orders: np.ndarray
+    mixed: Mixing
+    n_runs: int
+
+    def stat(self, name: str) -> np.ndarray:
+        return np.stack([segment.stat(name) for segment in self.segments])
+
+    @property
+    def is_well_mixed(self) -> bool:
+        least = ESS_PER_CHAIN * len(self.segments)
+        return bool(self.mixed.r_hat < R_HAT_LIMIT and self.mixed.ess >= least)
 
 
 class _Sampler:
@@ -36,6 +62,14 @@ class _Sampler:
             "Sampling" if target_accept is None else "Warming up", refresh=False
         )
         return in_parallel(lambda chain: chain.run(n, target_accept, self.bar), self.chains)
+
+    def try_long_steps(self) -> None:
+        """Change to long steps, if a trial shows that they are accepted as often as short ones."""
+        self.extend(_TRIAL)
+        trying = [chain.with_long_steps() for chain in self.chains]
+        trials = in_parallel(lambda chain: chain.run(_TRIAL, None, self.bar), trying)
+        if np.mean([trial.stat("acceptance_rate") for trial in trials]) >= _ACCEPT_LONG:
+            self.chains, self.n_iter = trying, self.n_iter + _TRIAL
 
     def extend(self, n: int) -> None:
         self.bar.total += n * len(self.chains)
@@ -102,77 +136,34 @@ def fit_nuts(
     ]
     results_of([compiling])
 
-    def sample(earlier: list[Segment] | None = None) -> tuple[list[Segment], Values, np.ndarray]:
-        segments = sampler.run(draws, None)
+    def sample(earlier: _Sample | None = None) -> _Sample:
+        segments, n_runs = sampler.run(draws, None), earlier.n_runs + 1 if earlier else 1
         if earlier:
-            segments = [_thinned(*pair) for pair in zip(earlier, segments, strict=True)]
-        runs = zip(homes, started, segments, strict=True)
+            pairs = zip(earlier.segments, segments, strict=True)
+            segments = [_thinned(*pair, n_runs) for pair in pairs]
+        runs = zip(homes, sampler.chains, segments, strict=True)
         z = np.stack([modes[home].own(chain.frame.position(s.w)) for home, chain, s in runs])
-        return segments, *laplace.aligned_draws(problem, z, pivot)
+        values, orders = laplace.aligned_draws(problem, z, pivot)
+        return _Sample(segments, values, orders, mixing(values), n_runs)
 
-    first = _BRIEF if warmup is None else warmup if warmup < 2 * _BRIEF else _BRIEF
-    with progress_bar(
-        progress, "Warming up", chains * ((first if warmup is None else warmup) + draws)
-    ) as bar:
-        sampler, accept = _Sampler(started, homes, bar), target_accept or _ACCEPT[0]
-        segments = sampler.run(first, accept) if first else []
-        rest = _FULL if warmup is None else warmup - first
-        if rest and (
-            not all(modes[home].gaussian.usable for home in homes) or sampler.disagrees(segments)
-        ):
-            accept = target_accept or _ACCEPT[1]
-            sampler.extend(rest if warmup is None else 0)
-            sampler.adapt(segments, rest, accept)
-        elif rest and warmup is not None:
-            sampler.run(rest, accept)
-
-        segments, values, orders = sample()
-        mixed, thinned = mixing(values), 0
-        diverged = any(s.stat("diverging").any() for s in segments)
-        stuck = (
-            mixed.r_hat > 1.05
-            and draws >= 500
-            and len(modes) == 1
-            and sampler.n_iter == _BRIEF + draws
-        )
+    n_planned = chains * ((_BRIEF if warmup is None else warmup) + draws)
+    with progress_bar(progress, "Warming up", n_planned) as bar:
+        sampler = _Sampler(started, homes, bar)
+        accept = _warm_up(sampler, [modes[home] for home in homes], warmup, target_accept)
+        was_brief, found = sampler.n_iter < _FULL, sample()
+        diverged = found.stat("diverging").any()
+        stuck = found.mixed.r_hat > 1.05 and draws >= 500 and len(modes) == 1 and was_brief
         if warmup is None and draws >= 30 and (stuck or (diverged and target_accept is None)):
             accept = target_accept or _ACCEPT[2 if diverged else 1]
-            sampler.extend(150 + draws)
-            sampler.adapt(segments, 150, accept)
-            segments, values, orders = sample()
-            mixed = mixing(values)
-
-        for _ in range(_MOST_REMEDIES if warmup is None and draws >= 500 else 0):
-            divergent = np.mean([s.stat("diverging") for s in segments])
-            enough = mixed.r_hat < R_HAT_LIMIT and mixed.ess >= ESS_PER_CHAIN * chains
-            is_cheap = np.mean([s.stat("n_steps") for s in segments]) < 2**max_tree_depth / 8
-            can_shorten = 0 < divergent < _FEW_DIVERGENCES and is_cheap and target_accept is None
-            # A chain that sticks in a narrow region raises R-hat too, but less than a mode does.
-            if mixed.r_hat > (1.2 if can_shorten else 1.05):
-                break
-            if not can_shorten and (enough or divergent):
-                break
-            sampler.extend(draws)
-            if can_shorten:
-                # A narrow region that the warm-up never visited needs shorter steps.
-                sampler.halve_steps()
-                (segments, values, orders), thinned = sample(), 0
-            else:
-                # A near miss is most often chance: run as long again, and keep every other draw.
-                (segments, values, orders), thinned = sample(segments), thinned + draws
-            mixed = mixing(values)
+            sampler.extend(_AGAIN + draws)
+            sampler.adapt(found.segments, _AGAIN, accept)
+            found = sample()
+        if warmup is None and draws >= 500:
+            found = _remedied(sampler, found, sample, max_tree_depth, target_accept is None)
 
     kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
-    stats: dict[str, np.ndarray] = {
-        name: np.stack([s.stat(name) for s in segments]).astype(kinds.get(name, float))
-        for name in STATS
-    }
-    converged = (
-        mixed.r_hat < R_HAT_LIMIT
-        and mixed.ess >= ESS_PER_CHAIN * chains
-        and not stats["diverging"].any()
-        and len(modes) <= chains
-    )
+    stats = {name: found.stat(name).astype(kinds.get(name, float)) for name in STATS}
+    converged = found.is_well_mixed and not stats["diverging"].any() and len(modes) <= chains
     report = Report(
         "nuts",
         bool(converged),
@@ -181,7 +172,7 @@ def fit_nuts(
         options={
             "chains": chains,
             "draws": draws,
-            "warmup": sampler.n_iter - draws - thinned,
+            "warmup": sampler.n_iter - draws * found.n_runs,
             "target_accept": accept,
             "max_tree_depth": max_tree_depth,
         },
@@ -189,18 +180,73 @@ def fit_nuts(
         mode_scores=tuple(mode.log_mass for mode in modes),
         chain_modes=tuple(homes),
         sample_stats=stats,
-        relabelled=laplace.share_relabelled(orders),
-        orders=orders,
+        relabelled=laplace.share_relabelled(found.orders),
+        orders=found.orders,
     )
-    return Outcome(laplace.mean_of(problem, values), values, report)
+    return Outcome(laplace.mean_of(problem, found.values), found.values, report)
 
 
-def _thinned(first: Segment, second: Segment) -> Segment:
-    """Every other draw of the two, without losing a divergence."""
-    both = Segment(*map(np.concatenate, zip(first, second, strict=True)))
-    diverging = both.stat("diverging")
-    diverging[1::2] = diverging.reshape(-1, 2).max(1)
-    return Segment(*(part[1::2] for part in both))
+def _warm_up(
+    sampler: _Sampler, modes: list[GaussianMode], warmup: int | None, target_accept: float | None
+) -> float:
+    """Tune the chains, which start in these ``modes``. Returns the acceptance rate aimed at."""
+    first = _BRIEF if warmup is None or warmup >= 2 * _BRIEF else warmup
+    rest, accept = _FULL if warmup is None else warmup - first, target_accept or _ACCEPT[0]
+    segments = sampler.run(first, accept) if first else []
+    if not rest:
+        return accept
+    if not all(mode.gaussian.usable for mode in modes) or sampler.disagrees(segments):
+        accept = target_accept or _ACCEPT[1]
+        sampler.extend(rest if warmup is None else 0)
+        sampler.adapt(segments, rest, accept)
+    elif warmup is not None:
+        sampler.run(rest, accept)
+    elif target_accept is None:
+        sampler.try_long_steps()
+    return accept
+
+
+def _remedied(
+    sampler: _Sampler,
+    found: _Sample,
+    sample: Callable[[_Sample | None], _Sample],
+    max_tree_depth: int,
+    may_shorten: bool,
+) -> _Sample:
+    """Sample again after a near miss: with shorter steps, or for longer."""
+    for _ in range(_MOST_REMEDIES):
+        divergent = found.stat("diverging").mean()
+        is_cheap = found.stat("n_steps").mean() < 2**max_tree_depth / 8
+        shortens = may_shorten and is_cheap and 0 < divergent < _FEW_DIVERGENCES
+        # A chain that sticks in a narrow region raises R-hat too, but less than a mode does.
+        if found.mixed.r_hat > (1.2 if shortens else 1.05):
+            break
+        if not shortens and (found.is_well_mixed or divergent):
+            break
+        sampler.extend(len(found.segments[0].w))
+        if shortens:
+            # A narrow region that the warm-up never visited needs shorter steps.
+            sampler.halve_steps()
+            found = sample(None)
+        else:
+            # A near miss is most often chance: run on, and thin the draws back.
+            found = sample(found)
+    return found
+
+
+def _thinned(earlier: Segment, latest: Segment, n_runs: int) -> Segment:
+    """As many draws as each has, spread evenly over all the runs, without losing a divergence.
+
+    ``earlier`` stands for all the runs but the ``latest``.
+    """
+    n = len(latest.w)
+    both = Segment(*map(np.concatenate, zip(earlier, latest, strict=True)))
+    times = np.arange(n) * n_runs
+    is_earlier = times < n * (n_runs - 1)
+    kept = np.where(is_earlier, times // (n_runs - 1), times - n * (n_runs - 2))
+    thinned = Segment(*(part[kept] for part in both))
+    thinned.stat("diverging")[:] = np.maximum.reduceat(both.stat("diverging"), kept)
+    return thinned
 
 
 def _homes(log_masses: list[float], n_chains: int) -> list[int]:

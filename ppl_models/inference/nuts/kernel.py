@@ -16,6 +16,8 @@ from numpyro.infer import hmc_util
 from ppl_models.core.arrays import Numbers
 
 MAX_TREE_DEPTH = 14
+# On a nearly normal posterior a step turns through 1.3 radians, so the third makes the U-turn.
+LONG_STEP = 2 * float(np.tan(1.3 / 2))
 
 
 class Position(NamedTuple):
@@ -42,14 +44,22 @@ def no_u_turn(
     start: Position,
     step_size: Numbers,
     max_tree_depth: Numbers,
+    is_nearly_normal: Numbers,
     key: Array,
 ) -> Trajectory:
-    """Make one transition from ``start``, with a unit metric."""
+    """Make one transition from ``start``, with a unit metric.
+
+    If the posterior ``is_nearly_normal``, each leapfrog step of size ``h`` moves the position less,
+    by the factor ``1 / (1 + h^2 / 4)``. On a standard normal the step is then an exact rotation
+    through ``2 arctan(h / 2)``, so only the departure from normality limits its size. It stays
+    reversible and preserves volume, so the draws are exact for any posterior.
+    """
     kinetic, keys = hmc_util.euclidean_kinetic_energy, jax.random.split(key)
     _, leapfrog = hmc_util.velocity_verlet(potential, kinetic)
+    drift = jnp.where(is_nearly_normal, 1 / (1 + step_size**2 / 4), 1)
     momentum = jax.random.normal(keys[0], start.w.shape)
     tree = hmc_util.build_tree(
-        leapfrog,
+        lambda size, inverse_mass, state: leapfrog(size, drift * inverse_mass, state),
         kinetic,
         hmc_util.IntegratorState(start.w, momentum, start.potential, start.gradient),
         jnp.ones_like(start.w),
