@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ppl_models.core.arrays import namespace
+from ppl_models.core.layouts import once
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.covariances import whitener
 from ppl_models.mixture.gaussian.paths import Gaussians
@@ -148,6 +149,9 @@ class Quadratic:
         return self.coefficients @ features, features
 
     def sums(self, features: Array, responsibilities: ByPath) -> Array:
+        # A product first copies its right factor, so that is the smaller one.
+        if len(responsibilities) < len(features):
+            return once(features @ responsibilities.T).T
         return responsibilities @ features.T
 
     def moments(self, sums: Array) -> WeightedMoments:
