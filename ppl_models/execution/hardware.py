@@ -23,16 +23,18 @@ class Sizes(NamedTuple):
 
     ``lanes`` is the most chains that a recursion advances at once, and ``widening`` multiplies the
     cache-sized blocks of the other kernels. A pass that would store more than ``part_entries``
-    numbers is divided into parts.
+    numbers is divided into parts. With ``lane_steps``, a Markov chain has as many lanes of that
+    length as its rows need, and its loops have lengths that are fixed when they are compiled.
     """
 
     lanes: int
     widening: int
     part_entries: int
+    lane_steps: int | None = None
 
 
 CPU = Sizes(lanes=128, widening=1, part_entries=2**19)
-ACCELERATOR = Sizes(lanes=2**15, widening=256, part_entries=2**28)
+ACCELERATOR = Sizes(lanes=2**15, widening=256, part_entries=2**28, lane_steps=64)
 
 
 class _Thread(threading.local):

@@ -78,6 +78,7 @@ def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) 
         data.weights,
         data.order if observed else 0,
         stays=dwell.lengths(values) if dwell else None,
+        pattern=data.pattern,
     )
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 
 def log(probabilities):
@@ -53,17 +53,51 @@ def forward(log_initial, log_transition, log_emission):
     return total + logsumexp(message)
 
 
+class Recursions:
+    """The textbook's recursions for one sequence of any length, a row at a time."""
+
+    def __init__(self, log_initial, log_transition, log_emission):
+        self.factors, total = (log_initial, log_transition, log_emission), np.logaddexp.reduce
+        past, future = np.zeros((2, *log_emission.shape))
+        past[0], best = log_initial, log_initial + log_emission[0]
+        for t in range(1, len(log_emission)):
+            past[t] = total((past[t - 1] + log_emission[t - 1])[:, None] + log_transition, 0)
+            past[t] -= past[t].max()
+            future[-t - 1] = total(log_transition + log_emission[-t] + future[-t], 1)
+            future[-t - 1] -= future[-t - 1].max()
+            best = (best[:, None] + log_transition).max(0) + log_emission[t]
+        self.log_likelihood, self.best_score = forward(*self.factors), best.max()
+        self.smoothed = softmax(past + log_emission + future, 1)
+        self.left_out = total(past + log_emission + future, 1) - total(past + future, 1)
+        before, after = (past + log_emission)[:-1], (log_emission + future)[1:]
+        pairs = before[:, :, None] + log_transition + after[:, None]
+        self.moves = softmax(pairs, (1, 2)).sum(0)
+
+    def score(self, path):
+        initial, moves, emissions = self.factors
+        steps = np.arange(len(path))
+        return initial[path[0]] + moves[path[:-1], path[1:]].sum() + emissions[steps, path].sum()
+
+
 def normal(y, loc, scale):
     y, scale = np.asarray(y, float)[:, None], np.asarray(scale, float)
     return np.nan_to_num(-(((y - loc) / scale) ** 2) / 2 - np.log(scale * np.sqrt(2 * np.pi)))
 
 
-def paths_of(values, y):
-    return Paths(
+def factors_of(values, y):
+    return (
         log(values["initial"]),
         log(values["transition"]),
         normal(y, values["y_loc"], values["y_scale"]),
     )
+
+
+def paths_of(values, y):
+    return Paths(*factors_of(values, y))
+
+
+def recursions_of(values, y):
+    return Recursions(*factors_of(values, y))
 
 
 def random_values(rng, n_states, spread=1.5):

@@ -19,21 +19,30 @@ from ppl_models.hmm import kernel, programs
 from ppl_models.hmm.continuous import entries
 from ppl_models.hmm.data import gaps
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
-from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
+from ppl_models.hmm.data.prepared import (
+    PreparedSequences,
+    fixed_pattern,
+    is_plain_chain,
+    lay_out,
+    span_of,
+)
 from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
 from ppl_models.hmm.data.rows import SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
+from ppl_models.hmm.kernel.arithmetic import smallest_scalable
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
 from ppl_models.observations.distinct import Room
-from ppl_models.results import channels
-from ppl_models.results.bound import BoundModel, digest
+from ppl_models.regression.probabilities import ConstantProbabilities
+from ppl_models.results import channels, densities
+from ppl_models.results.bound import digest
 from ppl_models.results.findings import Finding
 from ppl_models.results.subjects import WithSubjects
 
 MAX_CELLS = 500_000_000
 MAX_TRANSITION_CELLS = 100_000_000
+_FEW_ROWS = 1024
 _SMALLER = "Use fewer states, terms or rows."
 
 
@@ -153,12 +162,9 @@ class BoundSequences(WithSubjects):
 
     @cached_property
     def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
-        possible, has_stays = (
-            self.model.chain.moves.possible(self.parameters),
-            bool(self.model.dwell),
-        )
-        forgets = bool((possible | has_stays * np.eye(len(possible), dtype=bool)).all())
-        return kernel.plan(self.rows.lengths, forgets=forgets, has_stays=has_stays)
+        pattern = fixed_pattern(self.model, self.parameters)
+        may_cut = pattern.may_cut if is_plain_chain(self.model) else pattern.is_full
+        return kernel.plan(self.rows.lengths, may_cut=may_cut, has_stays=bool(self.model.dwell))
 
     @property
     def grid(self) -> kernel.Grid:
@@ -171,6 +177,21 @@ class BoundSequences(WithSubjects):
     @cached_property
     def prepared(self) -> PreparedSequences:
         return lay_out(self.model, self.parameters, self.rows, self._plan, room=self._table_room)
+
+    def prepared_for(self, draws: Values) -> PreparedSequences:
+        """`prepared`, with the arithmetic and the steps that suit these draws' transitions."""
+        data, moves = self.prepared, self.model.chain.moves
+        if not (isinstance(moves, ConstantProbabilities) and is_plain_chain(self.model)):
+            return data
+        transitions = draws[moves.name]
+        if transitions.min() > np.exp(smallest_scalable(float)):
+            return replace(data, scalable=data.scalable is not False)
+        # Each pattern is compiled, and the zeros of an estimate from few rows may be mere chance.
+        if self.rows.n_rows <= _FEW_ROWS and moves.name not in self.encoding.given:
+            return replace(data, scalable=False)
+        pattern = kernel.MovePattern.of(transitions.any(0))
+        span = span_of([self.rows], self.grid)
+        return replace(data, scalable=False, pattern=pattern.on(data.lanes, span))
 
     @cached_property
     def n_entries(self) -> int:
@@ -225,7 +246,10 @@ class BoundSequences(WithSubjects):
         return in_parallel(lambda number: ask(parts[number], number), range(len(parts)))
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
-        return np.sum(self.by_part(lambda part, _: BoundModel.log_likelihoods(part, draws)), 0)
+        def of(part: Self, _: int) -> np.ndarray:
+            return densities.log_likelihoods(self.program, part.prepared_for(draws), draws)
+
+        return np.sum(self.by_part(of), 0)
 
     @property
     def total_weight(self) -> float:

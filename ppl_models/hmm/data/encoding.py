@@ -64,6 +64,7 @@ def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> Seque
     return SequenceEncoding(
         profiles,
         designs,
+        given=tuple(tables),
         timescale=None if model.time is None else Timescale(model.time_unit),
         markers=entries.markers_of(model, profiles, tables),
     )

@@ -14,12 +14,13 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.panel import Panel
 from ppl_models.hmm.data.rows import Covariates, SortedRows
-from ppl_models.hmm.kernel import Grid, Lanes
+from ppl_models.hmm.kernel import Grid, Lanes, MovePattern
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import MoveRows, Transition
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.distinct import Room, distinct_table
 from ppl_models.regression.predictor import DesignRows
+from ppl_models.regression.probabilities import ConstantProbabilities
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +38,7 @@ class PreparedSequences:
         The codes and the table of `KnownStates`.
     weight
         Scales the likelihood of a minibatch.
-    scalable
+    scalable, pattern
         As in `ChainFactors`.
     panel
         The same data in plain arrays, which only `Model.prepare` adds.
@@ -58,6 +59,7 @@ class PreparedSequences:
     transition: Transition = static()
     channels: tuple[Channel, ...] = static()
     scalable: bool | None = static(default=None)
+    pattern: MovePattern | None = static(default=None)
     panel: Panel | None = None
 
     @property
@@ -70,6 +72,27 @@ class PreparedSequences:
         return history // self.n_states ** (self.order - channel.variant.ar)
 
     known_table: Bool[Numbers, "code state"] | None = None
+
+
+def fixed_pattern(model: MarkovSpecification, parameters: dict[str, Parameter]) -> MovePattern:
+    """The moves that the model allows at any values. A stay of several rows counts as one."""
+    moves = model.chain.moves
+    if isinstance(moves, ConstantProbabilities):
+        allowed = parameters[moves.name].fixed != 0
+    else:
+        allowed = moves.possible(parameters)
+    return MovePattern.of(allowed | np.eye(len(allowed), dtype=bool) if model.dwell else allowed)
+
+
+def is_plain_chain(model: MarkovSpecification) -> bool:
+    """Whether a row's state is all that the chain remembers, as a `MovePattern` needs."""
+    return not model.dwell and model.n_histories == model.n_states
+
+
+def span_of(peers: Sequence[SortedRows], grid: Grid) -> float:
+    """About how many lanes the longest sequence spans; one number for all the ``peers``."""
+    longest = max(peer.lengths.max() for peer in peers)
+    return float(longest * grid.n_lanes / max(peer.n_rows for peer in peers))
 
 
 def _compact(
@@ -118,6 +141,7 @@ def lay_out(
         for table in rows.tables
     ]
     may_scale = model.chain.moves.possible(parameters).all() and not model.chain.has_exact
+    pattern = fixed_pattern(model, parameters).on(lanes, span_of(peers, grid))
     return PreparedSequences(
         parameters,
         lanes,
@@ -134,5 +158,6 @@ def lay_out(
         transition=model.chain,
         channels=model.channels,
         scalable=None if may_scale else False,
+        pattern=pattern if is_plain_chain(model) else None,
         known_table=rows.known_states and rows.known_states.table,
     )

@@ -3,6 +3,7 @@
 from ppl_models.hmm.kernel.counts import entropy, expected_counts
 from ppl_models.hmm.kernel.derivatives import log_likelihood
 from ppl_models.hmm.kernel.lanes import Grid, Lanes, plan
+from ppl_models.hmm.kernel.pattern import MovePattern
 from ppl_models.hmm.kernel.recursions import ChainFactors
 from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.hmm.kernel.terms import DenseTerm, DensityTerm, LookupTerm, SharedTerm, Term
@@ -14,6 +15,7 @@ __all__ = [
     "Grid",
     "Lanes",
     "LookupTerm",
+    "MovePattern",
     "SharedTerm",
     "StayLengths",
     "Term",

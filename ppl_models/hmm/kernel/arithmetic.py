@@ -9,18 +9,30 @@ import functools
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
+from ppl_models.core import layouts
 from ppl_models.core.arrays import IMPOSSIBLE
-from ppl_models.core.layouts import fold, once
+from ppl_models.core.layouts import fold
+from ppl_models.execution import hardware
 
 type Vector = Float[Array, "state lane"]
 type Matrix = Float[Array, "state state #lane"]
 
 # From this many states a matrix product beats unrolled multiply-adds.
 MANY_STATES = 20
+
+
+def once[Tree](value: Tree) -> Tree:
+    """`layouts.once`, except on an accelerator, where each barrier would cost a further launch."""
+    return value if hardware.sizes().lane_steps else layouts.once(value)
+
+
+def product(a: Array, b: Array) -> Array:
+    """``a @ b``, without the rounding of float32 to ten bits that is a GPU's default."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def smallest_scalable(dtype: DTypeLike) -> float:
@@ -39,7 +51,7 @@ def is_large(matrix: Matrix) -> bool:
 
 def vector_times(vector: Vector, matrix: Matrix) -> Vector:
     if is_large(matrix):
-        return matrix[..., 0].T @ vector
+        return product(matrix[..., 0].T, vector)
     if len(matrix) >= MANY_STATES:
         return (vector[:, None] * matrix).sum(0)
     return functools.reduce(
@@ -84,9 +96,9 @@ class Scaled:
         return joint, shift + jnp.log(fold(jnp.add, joint))
 
     @classmethod
-    def agree(cls, a: Vector, b: Vector) -> Bool[Array, "state lane"]:
+    def agree(cls, a: Vector, b: Vector, within: float) -> Bool[Array, "state lane"]:
         a, b = cls.to_probability(a), cls.to_probability(b)
-        return ~(jnp.abs(a - b) > tolerance(a.dtype) * a + jnp.finfo(a.dtype).tiny ** 0.6)
+        return ~(jnp.abs(a - b) > within * a + jnp.finfo(a.dtype).tiny ** 0.6)
 
 
 class Logarithmic:
@@ -128,8 +140,8 @@ class Logarithmic:
         return joint - total, total
 
     @staticmethod
-    def agree(a: Vector, b: Vector) -> Bool[Array, "state lane"]:
-        close = ~(jnp.abs(a - b) > tolerance(a.dtype) * (1 + jnp.abs(a)))
+    def agree(a: Vector, b: Vector, within: float) -> Bool[Array, "state lane"]:
+        close = ~(jnp.abs(a - b) > within * (1 + jnp.abs(a)))
         return close | (jnp.maximum(a, b) < IMPOSSIBLE / 2)
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.hmm.kernel import stay_lengths, stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic
+from ppl_models.hmm.kernel.lanes import sweep
 from ppl_models.hmm.kernel.recursions import ChainFactors, backward, forward
 from ppl_models.hmm.kernel.terms import Term, row
 
@@ -32,13 +33,15 @@ def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[A
         log_likelihood = filtered.evidence.sum(0)
 
     def tally(term: Term) -> Any:
-        def step(t: Array, total: Any) -> Any:
-            weight = chain.memory.gathered(row(smoothed, t), len(term.at(t)))
-            return term.tally(total, t, chain.counted(t, weight))
+        def weight(t: Array) -> Array:
+            return chain.counted(t, chain.memory.gathered(row(smoothed, t), len(term.at(t))))
 
-        return term.finish(
-            lax.fori_loop(0, chain.lanes.n_steps, step, term.empty(smoothed.shape[-1]))
-        )
+        def step(t: Array, total: Any) -> Any:
+            return term.tally(total, t, weight(t))
+
+        if chain.lanes.unrolled:
+            return term.total(jax.vmap(weight)(jnp.arange(len(smoothed))))
+        return term.finish(sweep(step, chain.lanes, term.empty(smoothed.shape[-1])))
 
     return log_likelihood, (moves, *map(tally, chain.emissions), *of_stays)
 

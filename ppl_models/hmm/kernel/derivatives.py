@@ -11,7 +11,7 @@ from jaxtyping import Float
 from ppl_models.hmm.kernel.arithmetic import Logarithmic
 from ppl_models.hmm.kernel.counts import gradient
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING
-from ppl_models.hmm.kernel.recursions import ChainFactors, forward
+from ppl_models.hmm.kernel.recursions import ChainFactors, lane_log_likelihoods
 from ppl_models.hmm.kernel.stays import filter_stays
 
 type TermValues = tuple[Any, ...]
@@ -31,7 +31,7 @@ def log_likelihood(chain: ChainFactors, *, by_lane: bool = False) -> Float[Array
 def _log_likelihood(by_lane: bool, values: TermValues, chain: ChainFactors) -> Array:
     chain = chain.with_values(values)
     if chain.stays is None:
-        lanes = chain.exactly(lambda arithmetic: forward(chain, arithmetic).log_likelihood[0])
+        lanes = lane_log_likelihoods(chain)
     else:
         lanes = filter_stays(chain).evidence.sum(0)
     return lanes if by_lane else lanes.sum()

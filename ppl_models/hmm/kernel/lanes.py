@@ -7,19 +7,22 @@ lane]``.
 A sequence that straddles a cut needs the message that leaves one lane before the next can start.
 Hidden Markov chains forget their past, so `settle` guesses each message from a short run-up, sweeps
 all lanes, and checks the guesses against what really left. It repeats until they agree, which takes
-one sweep when the chain forgets within the run-up and at most one per lane when it never does.
+one sweep when the chain forgets within the run-up. For a chain that never does it would take one
+per lane, so `joins` works the messages out instead.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int, Shaped
 from numpy.typing import NDArray
 
-from ppl_models.core.arrays import bucket
+from ppl_models.core.arrays import bucket, padded
 from ppl_models.execution import hardware
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
@@ -31,12 +34,28 @@ BLOCK = 16
 type Places = tuple[Int[Array, "row sequence"], Int[Array, "row sequence"]]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Unrolled:
+    """Loops run over the whole grid, with so many ``steps`` written out in each pass.
+
+    An accelerator waits for the host at every test of a loop whose length is data.
+    """
+
+    steps: int = 8
+
+
 class Lanes(NamedTuple):
     """The role of every cell of the grid. The counts are data, so new ones compile nothing."""
 
     role: Int[Array | np.ndarray, "step lane"]
     n_steps: Int[Array | np.ndarray, ""]
     run_up: Int[Array | np.ndarray, ""]
+    unrolled: Unrolled | None = None
+
+    def without_run_up(self) -> "Lanes":
+        """For messages whose guesses need no improving."""
+        return self._replace(run_up=np.asarray(0))
 
 
 class Grid(NamedTuple):
@@ -72,23 +91,27 @@ class Grid(NamedTuple):
 def plan(
     lengths: NDArray[np.integer],
     *,
-    forgets: bool = True,
+    may_cut: bool = True,
     has_stays: bool = False,
     at_least: int = 0,
 ) -> tuple[Grid, Lanes]:
     """Choose the grid for sequences of these lengths, from a few shapes so that few compile.
 
-    With ``forgets=False`` no sequence spans more than a few lanes, which bounds the sweeps for
-    chains whose structural zeros keep the past alive. One that ``has_stays`` forgets slowly, and
-    gets longer lanes of whole blocks. Plans with the same ``at_least`` rows, and no more, have the
-    same shape.
+    With ``may_cut=False`` no sequence spans more than a few lanes, which bounds the sweeps for
+    chains that neither forget nor are joined. One that ``has_stays`` forgets slowly, and gets
+    longer lanes of whole blocks. Plans with the same ``at_least`` rows, and no more, have the same
+    shape.
     """
     n_rows, longest = int(lengths.sum()), int(lengths.max())
+    if (n_steps := hardware.sizes().lane_steps) and may_cut and not has_stays:
+        needed = -(-max(n_rows, at_least) // n_steps)
+        grid = Grid(n_rows, n_steps, len(padded(np.empty((needed, 0)), 16)), n_steps)
+        return grid, _laid_out(grid, lengths)[1]._replace(unrolled=Unrolled())
     cells = bucket(max(n_rows, at_least), 1024)
     # A lane should be several run-ups long, once there are enough lanes to fill a vector.
     wanted = max(cells**0.5 / 2, cells / (4 * _RUN_UP))
     n_lanes = min(hardware.power_below(wanted / (4 if has_stays else 1)), hardware.sizes().lanes)
-    if not forgets and not at_least and longest * n_lanes > 4 * n_rows:
+    if not may_cut and not at_least and longest * n_lanes > 4 * n_rows:
         n_lanes = 16 if longest * 4 <= n_rows else 1
     capacity = cells // n_lanes
     n_steps = -(-n_rows // n_lanes)
@@ -125,12 +148,60 @@ def shifted(cells: Shaped[Array, "step ... lane"], lanes: Lanes) -> Shaped[Array
     return jnp.concatenate([jnp.roll(last, 1, -1), cells[:-1]])
 
 
+def sweep[State](
+    step: Callable[[Array, State], State],
+    lanes: Lanes,
+    state: State,
+    *,
+    skip: Array | int = 0,
+    reverse: bool = False,
+) -> State:
+    """Run ``step(t, state)`` along the lanes. It may ``skip`` so many steps at the beginning."""
+    n_steps = len(lanes.role) if lanes.unrolled else lanes.n_steps
+
+    def advance(i: Array, state: State) -> State:
+        return step(n_steps - 1 - i if reverse else i, state)
+
+    if lanes.unrolled:
+        return lax.fori_loop(0, n_steps, advance, state, unroll=lanes.unrolled.steps)
+    return lax.fori_loop(skip, n_steps, advance, state)
+
+
+def _is_cut(lanes: Lanes, reverse: bool) -> Bool[Array, " lane"]:
+    """Which lanes take their message from their neighbour."""
+    continues = jnp.asarray(lanes.role)[0] == CONTINUES
+    return jnp.roll(continues, -1) if reverse else continues
+
+
+def follow(
+    step: Callable[[Array, Int[Array, " lane"]], Int[Array, " lane"]],
+    lanes: Lanes,
+    own: Int[Array, " lane"],
+    n_states: int,
+    *,
+    reverse: bool = False,
+) -> Int[Array, " lane"]:
+    """The state in which a path enters each lane; its ``own`` if no sequence is cut there.
+
+    ``step(t, state)`` moves the path on. Every lane is walked from every state, and the walks are
+    then put end to end.
+    """
+    every = jnp.broadcast_to(jnp.arange(n_states, dtype=own.dtype)[:, None], (n_states, len(own)))
+    ends = sweep(jax.vmap(step, (None, 0)), lanes, every, reverse=reverse)
+    handed = jnp.where(_is_cut(lanes, reverse), jnp.roll(ends, -1 if reverse else 1, -1), own)
+
+    def cross(state: Array, given: Array) -> tuple[Array, Array]:
+        return given[state], given[state]
+
+    return lax.scan(cross, own[0], handed.T, reverse=reverse)[1]
+
+
 def settle[Out](
     step: Callable[[Array, Shaped[Array, "... lane"], Out], tuple[Shaped[Array, "... lane"], Out]],
     lanes: Lanes,
     guess: Shaped[Array, "... lane"],
     out: Out,
-    agree: Callable[[Array, Array], Bool[Array, "... lane"]],
+    agree: Callable[[Array, Array], Bool[Array, "... lane"]] | None,
     *,
     restart: Callable[[Out], Out] = lambda out: out,
     reverse: bool = False,
@@ -138,24 +209,26 @@ def settle[Out](
     """Run ``step(t, message, out)`` along all lanes until the messages between them are consistent.
 
     ``restart`` clears whatever ``out`` accumulates before each sweep. Returns the message that
-    entered each lane, and ``out``.
+    entered each lane, and ``out``. With no test of whether two messages ``agree``, the ``guess``
+    is known to be right.
     """
     n_steps, n_lanes = lanes.n_steps, lanes.role.shape[1]
-    joined = jnp.asarray(lanes.role)[0] == CONTINUES
-    if reverse:
-        joined = jnp.roll(joined, -1)
 
-    def advance(i: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
-        return step(n_steps - 1 - i if reverse else i, *state)
+    def advance(t: Array, state: tuple[Array, Out]) -> tuple[Array, Out]:
+        return step(t, *state)
 
-    def sweep(state: tuple[Array, Array, Out, Array]) -> tuple[Array, Array, Out, Array]:
+    if agree is None:
+        return guess, sweep(advance, lanes, (guess, restart(out)), reverse=reverse)[1]
+    is_cut = _is_cut(lanes, reverse)
+
+    def attempt(state: tuple[Array, Array, Out, Array]) -> tuple[Array, Array, Out, Array]:
         count, entering, out, _ = state
-        first = jnp.where(count == 0, n_steps - lanes.run_up, 0)
-        leaving, out = lax.fori_loop(first, n_steps, advance, (entering, restart(out)))
-        handed = jnp.where(joined, jnp.roll(leaving, -1 if reverse else 1, axis=-1), entering)
+        skip = jnp.where(count == 0, n_steps - lanes.run_up, 0)
+        leaving, out = sweep(advance, lanes, (entering, restart(out)), skip=skip, reverse=reverse)
+        handed = jnp.where(is_cut, jnp.roll(leaving, -1 if reverse else 1, axis=-1), entering)
         done = (count > 0) & (jnp.all(agree(handed, entering)) | (count >= n_lanes))
         return count + 1, jnp.where(done, entering, handed), out, done
 
     start = (jnp.asarray(lanes.run_up == 0, jnp.int32), guess, out, jnp.asarray(False))
-    _, entering, out, _ = lax.while_loop(lambda state: ~state[3], sweep, start)
+    _, entering, out, _ = lax.while_loop(lambda state: ~state[3], attempt, start)
     return entering, out

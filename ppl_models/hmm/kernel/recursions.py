@@ -1,5 +1,6 @@
 """The forward and backward recursions of a hidden Markov chain."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.core.arrays import static
-from ppl_models.core.layouts import fold, once
+from ppl_models.core.layouts import fold
 from ppl_models.hmm.kernel import arithmetic as ar
-from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector
+from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector, once
+from ppl_models.hmm.kernel.joins import Joins, join
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, Places, settle
 from ppl_models.hmm.kernel.memory import Arrivals, Memory
+from ppl_models.hmm.kernel.pattern import MovePattern
 from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.hmm.kernel.terms import DenseTerm, LookupTerm, SharedTerm, Term, put_row, row
 
@@ -31,7 +34,8 @@ class ChainFactors:
     decide. ``weights``, equal within a sequence, say how many times each one counts.
 
     With an ``order``, emissions may be given for each history of so many earlier states. With
-    ``stays`` the chain is semi-Markov, and ``transition`` says where it goes when a stay ends.
+    ``stays`` the chain is semi-Markov, and ``transition`` says where it goes when a stay ends. A
+    chain with neither may have the ``pattern`` of its transitions' zeros.
     """
 
     transition: SharedTerm | DenseTerm | LookupTerm
@@ -41,10 +45,47 @@ class ChainFactors:
     weights: Float[Any, "step lane"] | None = None
     order: int = static(default=0)
     stays: StayLengths | None = None
+    pattern: MovePattern | None = static(default=None)
 
     @property
     def memory(self) -> Memory:
         return Memory(self.transition.values.shape[-2], self.order)
+
+    @property
+    def links(self) -> Memory | MovePattern:
+        """What says which histories can precede each."""
+        return self.pattern if self.pattern and self.pattern.is_sparse else self.memory
+
+    @property
+    def is_joined(self) -> bool:
+        return bool(self.pattern and self.pattern.is_joined)
+
+    def joins(self, arithmetic: Arithmetic) -> Joins:
+        """The messages at the cuts of a chain that `is_joined`."""
+        assert self.pattern is not None
+        in_logs = arithmetic if issubclass(arithmetic, Logarithmic) else Logarithmic
+        moves = self.moves(Logarithmic)
+        return join(in_logs, self.pattern.routes, self.lanes, moves.at, self.log_emission)
+
+    def settle[Out](
+        self,
+        step: Callable[[Array, Array, Out], tuple[Array, Out]],
+        guess: Array,
+        out: Out,
+        agree: Callable[[Array, Array, float], Array],
+        **options: Any,
+    ) -> tuple[Array, Out]:
+        """`lanes.settle`. If the chain `is_joined`, the ``guess`` must come from its `joins`."""
+        dtype, lanes = self.transition.values.dtype, self.lanes
+        if not self.is_joined:
+            within = ar.tolerance(dtype)
+        elif self.pattern and self.pattern.is_full:
+            return settle(step, lanes, guess, out, None, **options)
+        else:
+            # A lane's matrix loses digits to a far outlier that only an unreachable state explains.
+            # The check is wide enough for the ordinary rounding of a long lane to pass.
+            within, lanes = float(jnp.finfo(dtype).eps) ** 0.5, lanes.without_run_up()
+        return settle(step, lanes, guess, out, lambda a, b: agree(a, b, within), **options)
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -66,7 +107,7 @@ class ChainFactors:
         """The next row's message, before its emission."""
         if arithmetic is Scaled:
             return Scaled.predict(message, matrix)
-        return arithmetic.total(self.memory.arrivals(message, matrix))  # type: ignore[union-attr]
+        return arithmetic.total(self.links.arrivals(message, matrix))  # type: ignore[union-attr]
 
     def role(self, t: Array) -> Array:
         return row(jnp.asarray(self.lanes.role), t)
@@ -108,11 +149,15 @@ class ChainFactors:
 
 
 class Filtered(NamedTuple):
-    """The forward pass: ``messages[t]`` is proportional to p(state | rows up to t)."""
+    """The forward pass: ``messages[t]`` is proportional to p(state | rows up to t).
+
+    A chain that `is_joined` also has the ``future`` of its `Joins`.
+    """
 
     messages: Float[Array, "step state lane"]
     entering: Float[Array, "state lane"]
     log_likelihood: Float[Array, "#step lane"]
+    future: Float[Array, "state lane"] | None = None
 
     def before(self, t: Array) -> Vector:
         return jnp.where(t == 0, self.entering, row(self.messages, jnp.maximum(t - 1, 0)))
@@ -121,7 +166,29 @@ class Filtered(NamedTuple):
         return row(self.messages, jnp.asarray(lanes.n_steps) - 1)
 
 
-def forward(chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False) -> Filtered:
+def _or_impossible(log_likelihood: Array) -> Array:
+    return jnp.where(log_likelihood < ar.IMPOSSIBLE * 1e-10, -jnp.inf, log_likelihood)
+
+
+def lane_log_likelihoods(chain: ChainFactors) -> Float[Array, " lane"]:
+    """Of a Markov chain. Its `joins` have them already, unless a sequence starts within a lane."""
+
+    def filtered(arithmetic: Arithmetic, joins: Joins | None = None) -> Array:
+        return forward(chain, arithmetic, joins=joins).log_likelihood[0]
+
+    if not chain.is_joined:
+        return chain.exactly(filtered)
+    joins = chain.joins(Logarithmic)
+    return lax.cond(
+        joins.starts_within,
+        lambda: chain.exactly(functools.partial(filtered, joins=joins)),
+        lambda: _or_impossible(chain.counted(jnp.asarray(0), joins.evidence)),
+    )
+
+
+def forward(
+    chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False, joins: Joins | None = None
+) -> Filtered:
     """Filter every lane. The log-likelihood is per lane, or per cell with ``by_row``."""
     moves, messages = chain.moves(arithmetic), chain.zeros()
     type Out = tuple[Array, Array]
@@ -136,15 +203,15 @@ def forward(chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False
         total = put_row(total, t, evidence) if by_row else total + evidence
         return message, (put_row(messages, t, message), total)
 
-    entering, (messages, total) = settle(
+    joins = joins or (chain.joins(arithmetic) if chain.is_joined else None)
+    entering, (messages, total) = chain.settle(
         step,
-        chain.lanes,
-        jnp.full_like(messages[0], arithmetic.one),
+        arithmetic.from_log(joins.entering if joins else jnp.zeros_like(messages[0])),
         (messages, messages[: None if by_row else 1, 0]),
         arithmetic.agree,
         restart=lambda out: out if by_row else (out[0], jnp.zeros_like(out[1])),
     )
-    return Filtered(messages, entering, jnp.where(total < ar.IMPOSSIBLE * 1e-10, -jnp.inf, total))
+    return Filtered(messages, entering, _or_impossible(total), joins and joins.future)
 
 
 def backward(
@@ -160,32 +227,46 @@ def backward(
     by_product = arithmetic is Scaled and isinstance(moves, SharedTerm) and ar.is_large(moves.at(0))
     type Out = tuple[Array, Array]
 
-    def step(t: Array, smoothed: Vector, out: Out) -> tuple[Vector, Out]:
-        cells, counts = out
+    def back(t: Array, smoothed: Vector) -> tuple[Vector, Matrix]:
+        """The row before's probabilities, and what each move adds to its count."""
         role, before, matrix = chain.role(t), once(filtered.before(t)), moves.at(t)
         arriving = jnp.where(role == CONTINUES, smoothed, 0)
         if arithmetic is Scaled:
             ratio = once(arriving / ar.vector_times(before, matrix))
             previous = before * ar.vector_times(ratio, matrix.swapaxes(0, 1))
             ratio = ratio if chain.weights is None else chain.counted(t, ratio)
-            pairs = (before @ ratio.T)[..., None] if by_product else before[:, None] * ratio
+            pairs = (
+                ar.product(before, ratio.T)[..., None] if by_product else before[:, None] * ratio
+            )
         else:
-            pairs = once(origins(chain.memory.arrivals(before, matrix)) * arriving)
-            previous = chain.memory.by_origin(pairs)
-            pairs = chain.counted(t, chain.memory.by_move(pairs))
-        previous = jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before))
-        return previous, (put_row(cells, t, smoothed), moves.tally(counts, t, pairs))
+            pairs = once(origins(chain.links.arrivals(before, matrix)) * arriving)
+            previous = chain.links.by_origin(pairs)
+            pairs = chain.counted(t, chain.links.by_move(pairs))
+        return jnp.where(role == CONTINUES, previous, arithmetic.to_probability(before)), pairs
 
-    _, (smoothed, counts) = settle(
+    def step(t: Array, smoothed: Vector, out: Out) -> tuple[Vector, Out]:
+        (cells, counts), (previous, pairs) = out, back(t, smoothed)
+        counts = counts if chain.lanes.unrolled else moves.tally(counts, t, pairs)
+        return previous, (put_row(cells, t, smoothed), counts)
+
+    last = filtered.last(chain.lanes)
+    if filtered.future is not None:
+        last = arithmetic.from_log(
+            Logarithmic.condition(arithmetic.to_log(last), filtered.future)[0]
+        )
+    _, (smoothed, counts) = chain.settle(
         step,
-        chain.lanes,
-        arithmetic.to_probability(filtered.last(chain.lanes)),
+        arithmetic.to_probability(last),
         (chain.zeros(), moves.empty(1 if by_product else n_lanes)),
-        lambda a, b: ~(jnp.abs(a - b) > ar.tolerance(a.dtype)),
+        lambda a, b, within: ~(jnp.abs(a - b) > within),
         restart=lambda out: (out[0], jnp.zeros_like(out[1])),
         reverse=True,
     )
-    return smoothed, moves.finish(counts) * (moves.values if arithmetic is Scaled else 1)
+    if chain.lanes.unrolled:
+        counts = moves.total(jax.vmap(back)(jnp.arange(len(smoothed)), smoothed)[1])
+    else:
+        counts = moves.finish(counts)
+    return smoothed, counts * (moves.values if arithmetic is Scaled else 1)
 
 
 def origins(joint: Arrivals) -> Arrivals:

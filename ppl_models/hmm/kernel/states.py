@@ -12,7 +12,7 @@ from ppl_models.core.arrays import safe_log
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel import stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
-from ppl_models.hmm.kernel.lanes import CONTINUES, Places, settle
+from ppl_models.hmm.kernel.lanes import CONTINUES, Places, follow, settle
 from ppl_models.hmm.kernel.memory import Memory
 from ppl_models.hmm.kernel.recursions import ChainFactors, Filtered, backward, forward
 from ppl_models.hmm.kernel.terms import put_row, row
@@ -110,14 +110,24 @@ def _trace_back(
             return 0.0
         return jnp.where(t < 0, jnp.roll(row(noise, last), 1, -1), row(noise, jnp.maximum(t, 0)))
 
-    def step(t: Array, history: Array, path: Path) -> tuple[Array, Path]:
+    def back(t: Array, history: Array) -> Array:
         before = arithmetic.to_log(filtered.before(t)) + jitter(t - 1)
-        earlier = _step_back(chain.memory, history, chain.role(t) == CONTINUES, before, moves.at(t))
-        return earlier, put_row(path, t, history)
+        return _step_back(chain.memory, history, chain.role(t) == CONTINUES, before, moves.at(t))
 
-    ends = ar.largest(arithmetic.to_log(filtered.last(chain.lanes)) + jitter(last))
-    path = jnp.zeros(chain.lanes.role.shape, jnp.int32)
-    return settle(step, chain.lanes, ends, path, jnp.equal, reverse=True)[1] // chain.memory.n_pasts
+    def step(t: Array, history: Array, path: Path) -> tuple[Array, Path]:
+        return back(t, history), put_row(path, t, history)
+
+    scores, lanes = arithmetic.to_log(filtered.last(chain.lanes)) + jitter(last), chain.lanes
+    if filtered.future is None:
+        ends = ar.largest(scores)
+    elif noise is None:
+        # Where paths tie, two lanes may choose different ones, which `settle` puts right.
+        ends, lanes = ar.largest(scores + filtered.future), lanes.without_run_up()
+    else:
+        ends = follow(back, lanes, ar.largest(scores), len(scores), reverse=True)
+        lanes = lanes.without_run_up()
+    path = jnp.zeros(lanes.role.shape, jnp.int32)
+    return settle(step, lanes, ends, path, jnp.equal, reverse=True)[1] // chain.memory.n_pasts
 
 
 def _step_back(
@@ -174,14 +184,20 @@ def prior_path(chain: ChainFactors, key: Array) -> Path:
     moves = chain.moves(Scaled)
     uniform = jax.random.uniform(key, chain.lanes.role.shape, moves.values.dtype)
 
-    def step(t: Array, state: Array, path: Path) -> tuple[Array, Path]:
+    def onward(t: Array, state: Array) -> Array:
         chances = jnp.where(
             chain.role(t) == CONTINUES, _slice(moves.at(t), state), jnp.exp(chain.log_emission(t))
         )
-        state = pick(chances, row(uniform, t))
+        return pick(chances, row(uniform, t))
+
+    def step(t: Array, state: Array, path: Path) -> tuple[Array, Path]:
+        state = onward(t, state)
         return state, put_row(path, t, state)
 
     path = jnp.zeros(uniform.shape, jnp.int32)
+    if chain.is_joined:
+        entering = follow(onward, chain.lanes, path[0], chain.memory.size)
+        return settle(step, chain.lanes, entering, path, None)[1]
     return settle(step, chain.lanes, path[0], path, jnp.equal)[1]
 
 
@@ -209,14 +225,14 @@ def given_other_rows(chain: ChainFactors) -> Cells:
             earlier = arithmetic.predict(onward, matrix.swapaxes(0, 1))
             return jnp.where(continues, earlier, arithmetic.one), put_row(cells, t, others)
 
+        def agree(a: Vector, b: Vector, within: float) -> Array:
+            # Only the ratios within a message matter.
+            flat = jnp.zeros_like(a)
+            return arithmetic.agree(*(arithmetic.condition(x, flat)[0] for x in (a, b)), within)
+
         cells = chain.zeros()
-        return settle(
-            step,
-            chain.lanes,
-            jnp.full_like(cells[0], arithmetic.one),
-            cells,
-            arithmetic.agree,
-            reverse=True,
-        )[1]
+        future = jnp.zeros_like(cells[0]) if filtered.future is None else filtered.future
+        guess = arithmetic.from_log(future)
+        return chain.settle(step, guess, cells, agree, reverse=True)[1]
 
     return chain.exactly(run)

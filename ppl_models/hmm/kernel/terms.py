@@ -3,7 +3,7 @@
 Evaluating a factor inside the loop keeps it in cache: no rows x states array of emissions is
 stored. Every term is linear in ``tally``'s weight, so tallying posterior probabilities gives the
 gradient of the log-likelihood with respect to ``values``, which is also EM's expected sufficient
-statistic.
+statistic. ``total`` gives the same from the weights of all steps at once, in one reduction.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from jax import Array
 from jaxtyping import Float, Real
 
 from ppl_models.core.arrays import static
-from ppl_models.core.layouts import once
+from ppl_models.hmm.kernel.arithmetic import once
 
 # Up to this many table rows, comparing against every code is faster than scattering.
 _FEW_CODES = 16
@@ -42,6 +42,9 @@ class SharedTerm:
     def finish(self, total: Array) -> Array:
         return total.sum(-1)
 
+    def total(self, weights: Float[Array, "step *factor lane"]) -> Array:
+        return weights.sum((0, -1))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class DenseTerm:
 
     def finish(self, total: Array) -> Array:
         return total
+
+    def total(self, weights: Float[Array, "step *factor lane"]) -> Array:
+        return weights.sum(0, keepdims=True) if len(self.values) == 1 else weights
 
 
 @jax.tree_util.register_dataclass
@@ -100,6 +106,14 @@ class LookupTerm:
     def finish(self, total: Array) -> Array:
         return total.sum(-1) if self._by_lane else total
 
+    def total(self, weights: Float[Array, "step *factor lane"]) -> Array:
+        codes = jax.vmap(self._codes)(jnp.arange(len(weights)))
+        if self._by_lane:
+            every_code = jnp.arange(len(self.values), dtype=codes.dtype)[:, None, None, None]
+            return jnp.where(codes[:, None] == every_code, weights, 0).sum((1, -1))
+        by_cell = jnp.moveaxis(weights, -1, 1)
+        return jnp.zeros_like(self.values).at[codes].add(by_cell, mode="promise_in_bounds")
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -133,6 +147,11 @@ class DensityTerm:
 
     def finish(self, total: Any) -> Any:
         return tuple(part.sum(-1) for part in total)
+
+    def total(self, weights: Float[Array, "step state lane"]) -> Any:
+        tally = jax.vmap(self.tally, (None, 0, 0))
+        each = tally(self.empty(weights.shape[-1]), jnp.arange(len(weights)), weights)
+        return tuple(part.sum((0, -1)) for part in each)
 
 
 type Term = SharedTerm | DenseTerm | LookupTerm | DensityTerm

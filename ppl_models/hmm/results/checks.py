@@ -152,7 +152,7 @@ class SequenceChecks(_RowReplicates):
         return chunks_over_draws(
             _evidence,
             draws,
-            self.bound.prepared,
+            self.bound.prepared_for(draws),
             then=lambda cells: {self._name: self.totals(cells)[:, self._kept]},
         )
 
@@ -196,7 +196,7 @@ class StepChecks(_RowReplicates):
         return chunks_over_draws(
             _evidence if self._ahead else _left_out,
             draws,
-            self.bound.prepared,
+            self.bound.prepared_for(draws),
             then=lambda cells: {self._names[0]: self._sorted(cells)[:, self._positions]},
         )
 
@@ -204,7 +204,7 @@ class StepChecks(_RowReplicates):
         y = over_draws(
             _redrawn,
             (draws, seeds),
-            self.bound.prepared,
+            self.bound.prepared_for(draws),
             static=(self._ahead,),
             then=lambda cells: self._sorted(cells[:, 0])[:, self._positions],
         )
@@ -240,4 +240,6 @@ UNITS: dict[str, Callable[[BoundSequences], Checks[BoundSequences]]] = {
 def sequence_log_likelihoods(
     bound: BoundSequences, draws: Values
 ) -> Float[np.ndarray, "draw sequence"]:
-    return over_draws(_evidence, draws, bound.prepared, then=SequenceChecks(bound).totals)
+    return over_draws(
+        _evidence, draws, bound.prepared_for(draws), then=SequenceChecks(bound).totals
+    )

@@ -130,7 +130,7 @@ def _find(bound: BoundSequences, draws: Values, seeds: np.ndarray) -> tuple[Endi
     if not _may_end_in_a_state(bound, last):
         none = np.zeros((len(seeds), n_states), bool)
         return Endings(symbols, none), np.zeros((len(seeds), 1), bool)
-    cells = over_draws(_posterior_path, (draws, seeds), bound.prepared)
+    cells = over_draws(_posterior_path, (draws, seeds), bound.prepared_for(draws))
     paths = bound.grid.to_rows(cells.swapaxes(0, 1)).T
     ending = np.array([_kept_to_last(path[seen], last[seen], n_states, _STRAY) for path in paths])
     return Endings(symbols, ending), np.take_along_axis(ending, paths, 1)
@@ -194,7 +194,7 @@ def ending_alike(bound: BoundSequences, draws: Values, seeds: np.ndarray) -> Sim
         ends = np.isin(y, np.flatnonzero(ending))
         symbols[i], ended = (ending, events(ends, ~np.isnan(y))), ended | ends
     given = draws, seeds, endings.states, events(in_ending_state, last)
-    paths, cells = over_draws(_simulate_given, given, bound.prepared, symbols)
+    paths, cells = over_draws(_simulate_given, given, bound.prepared_for(draws), symbols)
     paths = grid.to_rows(paths.swapaxes(0, 1))
     y = queries.as_responses(paths, grid.to_rows(np.moveaxis(cells, 2, 0)))
     has_ended = np.logical_or.reduceat(ended, bound.sequences.starts, 1)[:, owner]

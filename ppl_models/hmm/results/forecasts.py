@@ -229,7 +229,7 @@ def forecast(
         cells = Future(*(part[..., filled] for part in cells))
         each = (-(-n_paths // seeds.shape[1]),)
         evidence, *found = over_draws(
-            _one_draw, (draws, seeds[i]), groups[i].prepared, cells, static=each
+            _one_draw, (draws, seeds[i]), groups[i].prepared_for(draws), cells, static=each
         )
         if not np.isfinite(evidence).all():
             queries.probabilities(bound, draws, "filtered")

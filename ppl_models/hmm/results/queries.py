@@ -74,7 +74,7 @@ def probabilities(
     bound: BoundSequences, draws: Values, kind: str
 ) -> Float[np.ndarray, "row state"]:
     def of(part: BoundSequences, _: int) -> np.ndarray:
-        beliefs = mean_over_draws(_probabilities, draws, part.prepared, static=(kind,))
+        beliefs = mean_over_draws(_probabilities, draws, part.prepared_for(draws), static=(kind,))
         require_possible(part, beliefs.evidence)
         return by_row(part, beliefs.cells)
 
@@ -89,7 +89,9 @@ def row_log_densities(bound: BoundSequences, draws: Values) -> Float[np.ndarray,
     """log p(row | earlier rows), with the density averaged over the draws."""
 
     def of(part: BoundSequences, _: int) -> np.ndarray:
-        totals = chunks_over_draws(_evidence, draws, part.prepared, then=np.logaddexp.reduce)
+        totals = chunks_over_draws(
+            _evidence, draws, part.prepared_for(draws), then=np.logaddexp.reduce
+        )
         return by_row(part, functools.reduce(np.logaddexp, totals) - np.log(count_draws(draws)))
 
     return for_each_row(bound, of)
@@ -132,10 +134,10 @@ def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
 
     def of(part: BoundSequences, _: int) -> np.ndarray:
         if count_draws(draws) == 1:
-            beliefs = over_draws(_best_path, first, part.prepared, static=(False,))[0]
+            beliefs = over_draws(_best_path, first, part.prepared_for(draws), static=(False,))[0]
         else:
-            means = one_draw(mean_over_draws(_factors, draws, part.prepared))
-            beliefs = over_draws(_best_path_for_factors, (first, means), part.prepared)
+            means = one_draw(mean_over_draws(_factors, draws, part.prepared_for(draws)))
+            beliefs = over_draws(_best_path_for_factors, (first, means), part.prepared_for(draws))
         require_possible(part, beliefs.evidence[0])
         return by_row(part, beliefs.cells[0])
 
@@ -176,7 +178,9 @@ def sample_paths(
             return beliefs.cells.astype(np.uint8)
 
         own = draws, _own(seeds, number)
-        return by_row(part, over_draws(_draw_path, own, part.prepared, then=paths).swapaxes(0, 1))
+        return by_row(
+            part, over_draws(_draw_path, own, part.prepared_for(draws), then=paths).swapaxes(0, 1)
+        )
 
     return for_each_row(bound, of)
 
@@ -191,7 +195,7 @@ def simulate(
     """Paths and observations, in sorted order."""
 
     def of(part: BoundSequences, number: int) -> tuple[np.ndarray, np.ndarray]:
-        paths, y = over_draws(_simulate, (draws, _own(seeds, number)), part.prepared)
+        paths, y = over_draws(_simulate, (draws, _own(seeds, number)), part.prepared_for(draws))
         return part.grid.to_rows(paths.swapaxes(0, 1)), part.grid.to_rows(np.moveaxis(y, 2, 0))
 
     paths, y = concatenated(bound.by_part(of))
@@ -241,4 +245,5 @@ def _entropy(values: Values, data: PreparedSequences) -> Array:
 
 def entropy(bound: BoundSequences, values: Values) -> float:
     """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
-    return float(over_draws(_entropy, one_draw(values), bound.prepared)[0])
+    draws = one_draw(values)
+    return float(over_draws(_entropy, draws, bound.prepared_for(draws))[0])

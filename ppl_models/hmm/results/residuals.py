@@ -66,7 +66,7 @@ def pseudo_residuals(
     cuts = np.array([profile.cut for profile in bound.encoding.profiles])
 
     def of(part: BoundSequences, number: int) -> np.ndarray:
-        cells = mean_over_draws(_bounds, draws, part.prepared, cuts, static=(ordinary,))
+        cells = mean_over_draws(_bounds, draws, part.prepared_for(draws), cuts, static=(ordinary,))
         lower, upper = np.moveaxis(part.grid.to_rows(cells), 1, 0)
         uniform = np.random.default_rng([seed, number]).random(lower.shape)
         place = np.clip(lower + uniform * (upper - lower), 1e-16, 1 - 1e-16)

@@ -1,0 +1,175 @@
+"""The messages at the cuts, found without a guess from each lane's own transition matrix.
+
+A chain that never forgets, such as a left-to-right one, carries its first row's message to its
+last, and no run-up can stand in for that. Each lane therefore runs the recursion once for every
+state in which it might be entered. That gives a matrix for the lane, and the lanes are then the
+steps of one short chain.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from ppl_models.core.arrays import IMPOSSIBLE
+from ppl_models.core.layouts import fold
+from ppl_models.hmm.kernel.arithmetic import Logarithmic, Matrix, MaxSum, Vector, once
+from ppl_models.hmm.kernel.lanes import CONTINUES, STARTS, Lanes, sweep
+from ppl_models.hmm.kernel.pattern import Routes, take
+from ppl_models.hmm.kernel.terms import row
+
+type LogArithmetic = type[Logarithmic]
+type LaneMatrices = Float[Array, "state state lane"]
+
+
+class Joins(NamedTuple):
+    """Log-messages: the one ``entering`` each lane, and p(later rows | the state at its end).
+
+    ``evidence`` is each lane's log-likelihood, unless a sequence ``starts_within`` some lane.
+    """
+
+    entering: Vector
+    future: Vector
+    evidence: Float[Array, " lane"]
+    starts_within: Bool[Array, ""]
+
+
+class _Sums(NamedTuple):
+    """Sums over paths, as ``exp(best) * multiple``. Adding two then takes no logarithm."""
+
+    best: Float[Array, "route lane"]
+    multiple: Float[Array, "route lane"]
+
+    def plus(self, other: "_Sums") -> "_Sums":
+        ratio = jnp.exp(-jnp.abs(self.best - other.best))
+        multiple = jnp.where(
+            self.best > other.best,
+            self.multiple + ratio * other.multiple,
+            other.multiple + ratio * self.multiple,
+        )
+        return _Sums(jnp.maximum(self.best, other.best), multiple)
+
+    def where(self, condition: Bool[Array, " lane"], other: "_Sums") -> "_Sums":
+        return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, other)
+
+
+class _Progress(NamedTuple):
+    """A lane's ``sums`` since its latest start, and ``until_start``, those before its first.
+
+    ``shift`` is what has been taken out of the emissions, and out of every sum.
+    """
+
+    sums: _Sums
+    until_start: _Sums
+    shift: Float[Array, " lane"]
+    has_start: Bool[Array, " lane"]
+
+
+def _extended(sums: _Sums, routes: Routes, log_matrix: Matrix) -> _Sums:
+    """Every route's sum after one more move."""
+    moves = log_matrix.reshape(-1, log_matrix.shape[-1])
+    total, *others = (
+        _Sums(take(sums.best, route) + take(moves, move), take(sums.multiple, route))
+        for route, move in reversed(routes.addends)
+    )
+    for addend in others:
+        size = len(total.best)
+        leading = total.plus(_Sums(*(part[:size] for part in addend)))
+        total = jax.tree.map(lambda new, own: jnp.concatenate([new, own[size:]]), leading, addend)
+    return total
+
+
+def join(
+    arithmetic: LogArithmetic,
+    routes: Routes,
+    lanes: Lanes,
+    log_moves: Callable[[Array], Matrix],
+    log_emission: Callable[[Array], Vector],
+) -> Joins:
+    """The exact messages of a chain with these factors at each step."""
+    role, dtype = jnp.asarray(lanes.role), jax.eval_shape(log_emission, 0).dtype
+    n_states, n_lanes = len(routes.place), role.shape[1]
+    ones = jnp.ones((len(routes.first), n_lanes), dtype)
+    unmoved = _Sums(jnp.where((routes.first == routes.last)[:, None], 0, IMPOSSIBLE * ones), ones)
+
+    def step(t: Array, now: _Progress) -> _Progress:
+        continues, starts, emission = (
+            row(role, t) == CONTINUES,
+            row(role, t) == STARTS,
+            log_emission(t),
+        )
+        shift = once(fold(jnp.maximum, emission))
+        moved = _extended(now.sums, routes, log_moves(t))
+        best, multiple = moved.where(continues, unmoved.where(starts, now.sums))
+        seen = jnp.where(continues | starts, take(emission, routes.last) - shift, 0)
+        return _Progress(
+            _Sums(jnp.maximum(best + seen, IMPOSSIBLE), multiple),
+            now.sums.where(starts & ~now.has_start, now.until_start),
+            now.shift + jnp.where(continues | starts, shift, 0),
+            now.has_start | starts,
+        )
+
+    def logarithm(sums: _Sums) -> Float[Array, "route lane"]:
+        return sums.best if arithmetic is MaxSum else sums.best + jnp.log(sums.multiple)
+
+    def matrices(sums: _Sums) -> LaneMatrices:
+        has_path = routes.place >= 0
+        entries = take(logarithm(sums), routes.place * has_path)
+        return jnp.where(has_path[..., None], entries, IMPOSSIBLE)
+
+    # A step multiplies a `multiple` by at most the number of states, so a block cannot overflow.
+    length = int(math.log(jnp.finfo(dtype).max) / 2 / math.log(n_states + 1))
+
+    def block(i: Array, now: _Progress) -> _Progress:
+        last = jnp.minimum((i + 1) * length, lanes.n_steps)
+        now = lax.fori_loop(i * length, last, step, now)
+        return now._replace(sums=_Sums(logarithm(now.sums), ones))
+
+    end = _Progress(unmoved, unmoved, jnp.zeros(n_lanes, dtype), jnp.zeros(n_lanes, bool))
+    if arithmetic is MaxSum or len(role) <= length:
+        end = sweep(step, lanes, end)
+    else:
+        end = lax.fori_loop(0, (lanes.n_steps + length - 1) // length, block, end)
+
+    # What leaves a lane in which a sequence starts is the same whatever entered it.
+    whole, until_start = matrices(end.sums), matrices(end.until_start).swapaxes(0, 1)
+    forwards = jnp.where(end.has_start, arithmetic.total(whole), whole)
+    backwards = jnp.where(end.has_start, arithmetic.total(until_start), whole.swapaxes(0, 1))
+    carry = _by_doubling if lanes.unrolled else _in_turn
+    entering = jnp.roll(carry(arithmetic, forwards), 1, -1)
+    future = jnp.roll(carry(arithmetic, backwards[..., ::-1]), 1, -1).at[:, 0].set(0)[:, ::-1]
+    evidence = end.shift + arithmetic.total(arithmetic.predict(entering, forwards))
+    return Joins(entering, future, evidence, (role[1:] == STARTS).any())
+
+
+def _normalised(arithmetic: LogArithmetic, message: Vector) -> Vector:
+    return arithmetic.condition(message, jnp.zeros_like(message))[0]
+
+
+def _in_turn(arithmetic: LogArithmetic, matrices: LaneMatrices) -> Vector:
+    """The message that leaves each lane, if a uniform one enters the first."""
+
+    def cross(message: Vector, matrix: Matrix) -> tuple[Vector, Array]:
+        message = _normalised(arithmetic, arithmetic.predict(message, matrix))
+        return message, message[:, 0]
+
+    each = jnp.moveaxis(matrices, -1, 0)[..., None]
+    return lax.scan(cross, jnp.zeros_like(each[0, 0]), each)[1].T
+
+
+def _by_doubling(arithmetic: LogArithmetic, matrices: LaneMatrices) -> Vector:
+    """`_in_turn`, in a few wide steps, each of which doubles the lanes that a matrix spans."""
+    lane = jnp.arange(matrices.shape[-1])
+
+    def double(i: Array, spanned: LaneMatrices) -> LaneMatrices:
+        earlier = jnp.roll(spanned, 2**i, -1)
+        product = jax.vmap(arithmetic.predict, (0, None))(earlier, spanned)
+        product = jnp.maximum(product - product.max((0, 1)), IMPOSSIBLE)
+        return jnp.where(lane >= 2**i, product, spanned)
+
+    spanned = lax.fori_loop(0, (len(lane) - 1).bit_length(), double, matrices)
+    return _normalised(arithmetic, arithmetic.total(spanned))
