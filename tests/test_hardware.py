@@ -22,7 +22,7 @@ def test_one_long_sequence_runs_parallel_in_time_with_an_accelerators_sizes(monk
     rolls = np.tile(rolls["roll"], 250)
     wanted = truth.score(rolls), truth.state_probabilities(rolls)
     monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
-    assert kernel.plan(np.array([len(rolls)]))[0].n_lanes == 1024
+    assert kernel.plan(np.array([len(rolls)]))[0][1:3] == (64, 4096)
     assert truth.score(rolls) == pytest.approx(wanted[0], rel=1e-12)
     np.testing.assert_allclose(truth.state_probabilities(rolls), wanted[1], atol=1e-11)
 
