@@ -28,7 +28,8 @@ from ppl_models.results.reach import seen_together
 from ppl_models.results.suitability import of_discrete_columns
 
 MAX_ENTRIES = 20_000_000
-# Quadratic features pay up to these many columns, and are accurate within this many local sds.
+# Quadratic features (`forms.Quadratic`) are the faster form up to these numbers of columns. They
+# are accurate while every value is within this many local sds of its column's mean.
 _FEATURE_COLUMNS = {"full": 32, "tied": 32, "deep": 20}
 _FEATURE_REACH = 300
 # Beside a table of this size, memory matters more than the cost of two calls an iteration.
@@ -73,6 +74,7 @@ class ArrangedMixture(BoundModel):
 
     @property
     def _path_entries(self) -> int:
+        """About how many numbers describe the covariances of all the paths."""
         size = len(self.encoding.columns)
         dense = self.model.structure in ("full", "tied")
         return self.n_paths * size * (size if dense else self.model.depths[0] + 1)
@@ -99,7 +101,7 @@ class ArrangedMixture(BoundModel):
         return {"pairs": seen_together(~np.isnan(table.values) & (table.counts > 0))}
 
     def reached(self, coverage: Values) -> Values:
-        """A component of weight zero is never seen, nor the covariance of columns never paired."""
+        """Mask out components fixed at weight zero, and pairs of columns never seen together."""
         masks = {name: np.ones(self.layout.shape(name), bool) for name in ("loc", "covariance")}
         for name, mask in masks.items():
             if self.layout.dims[name][0] == "component":
@@ -133,6 +135,7 @@ class ArrangedMixture(BoundModel):
 
     @cached_property
     def placements(self) -> list[Placement]:
+        """Where the rows go in the blocks: the complete rows, and then any incomplete ones."""
         table = self.training_data
         groups = [blocks.place_complete(table, self._width(len(table)))]
         if table.n_missing.any():
@@ -170,7 +173,7 @@ class ArrangedMixture(BoundModel):
         return [self.with_table(table.take(rows)).engine_data() for rows in shares]
 
     def unplaced_em_data(self) -> MixtureData | Divided:
-        """The kernel already goes block by block, so a part is only a range of blocks."""
+        """Divide large data into one range of blocks for each core, without copying it."""
         if not self.is_large:
             return self.engine_data()
         parts = self.target.data.split(n_cores())
@@ -204,7 +207,7 @@ class ArrangedMixture(BoundModel):
         return [self._fastest(replace(scaled, groups=own)) for own in zip(*groups, strict=True)]
 
     def subsample(self, n_rows: int) -> Self:
-        """Bind about ``n_rows`` rows, in the whole table's shape if that shares a compilation."""
+        """Bind about ``n_rows`` rows. Small data keeps its shape, so that nothing recompiles."""
         table, whole = representative(self.training_data, self.encoding, n_rows), self.prepared
         sample = self.with_table(table)
         if not (self.is_large or self.training_data.n_missing.any()):
@@ -213,8 +216,8 @@ class ArrangedMixture(BoundModel):
             rows = replace(rows, weighted=whole.groups[0].weighted)
             sample.prepared, sample._quadratic = replace(whole, groups=(rows,)), self._quadratic
         elif self._deep and self.training_data.values.nbytes > _HEAVY_BYTES:
-            # Compiling both steps at once would be the peak of memory. Apart, the M-step is also
-            # the one that all the rows need.
+            # Compile the E-step and the M-step separately. That lowers the peak of memory, and
+            # the fit of all the rows then reuses the compiled M-step.
             sample.em_data = Divided(self.engine_data(), Parts([sample.target.data]), 1)
         return sample
 

@@ -17,7 +17,7 @@ _SMALL = 4096
 
 
 class Placement(NamedTuple):
-    """Which rows a group holds, the cell of each, and the shape of one block's cells."""
+    """Where a group's ``rows`` go: the flat position of each, in blocks of this ``shape``."""
 
     rows: Int[np.ndarray, " row"]
     cells: Int[np.ndarray, " row"]
@@ -42,9 +42,10 @@ def place_complete(table: MixtureTable, width: int) -> Placement:
 def place_incomplete(
     table: MixtureTable, tile_entries: int, shape: tuple[int, ...] = ()
 ) -> Placement:
-    """Place rows that lack the same columns in one tile, where they share a factorisation.
+    """Put rows that lack the same columns in one tile, where they share a factorisation.
 
-    That holds ``tile_entries`` numbers. ``shape`` is the tiles in a block and the rows in a tile.
+    One factorisation holds ``tile_entries`` numbers. ``shape`` is the number of tiles in a block
+    and of rows in a tile; by default it is the one that needs the least work.
     """
     rows = np.flatnonzero(table.n_missing)
     patterns = np.ascontiguousarray(np.packbits(np.isnan(table.values)[:, rows], 0).T)
@@ -61,13 +62,18 @@ def place_incomplete(
 
 
 def blocks_needed(placement: Placement) -> int:
+    """Return the number of blocks up to the last one that holds a row."""
     return int(placement.cells[-1]) // math.prod(placement.shape) + 1 if len(placement.rows) else 0
 
 
 def lay_out(
     table: MixtureTable, placement: Placement, origin: np.ndarray, n_labels: int, at_least: int = 0
 ) -> Blocks:
-    """Put the rows in their cells. Spare blocks keep the shapes few, and are never read."""
+    """Copy the rows into the blocks that ``placement`` describes.
+
+    The number of blocks is rounded up to a power of two that is ``at_least`` so large, so that few
+    shapes are compiled. The spare blocks are never read.
+    """
     rows, cells, shape = placement
     used = blocks_needed(placement)
     in_place = len(rows) == len(table) and len(shape) == 1

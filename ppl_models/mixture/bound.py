@@ -27,9 +27,9 @@ from ppl_models.mixture.results.checks import RowChecks
 from ppl_models.mixture.starts import StartMaker
 
 N_STARTS = 24
-# The rows from which starts are made.
+# The number of rows from which starts are made.
 _START_ROWS = 2000
-# With more rows than the first, the default search runs on as many as the second.
+# Above _LARGE rows, the default search runs on a sample of SEARCH_ROWS.
 _LARGE, SEARCH_ROWS = 50_000, 20_000
 # The most residuals that are worth computing without a compiled program.
 _HOST_ENTRIES = 2**21
@@ -60,7 +60,7 @@ class BoundMixture(ArrangedMixture):
         return self._after_stochastic_em(list(starts), rng) if self.stochastic else starts
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Split and merge; and, where the priors tell components apart, swap two."""
+        """Return split-and-merge starts, and swaps of components whose priors differ."""
         if self._searches_a_subsample:
             return []
         return swapped_starts(self.labels, values, rng) + self._start_maker(rng).neighbours(values)
@@ -105,7 +105,7 @@ class BoundMixture(ArrangedMixture):
         choices = Choices(self.model.priors, {}, self.layout)
         rotatable = tuple(is_rotatable(i, len(layers), self.parameters, choices) for i in numbers)
         return DeepLabels(
-            **arguments(layers[0]), layers=layers, rotatable=rotatable, unit=self.encoding.sd
+            **arguments(layers[0]), layers=layers, rotatable=rotatable, column_sd=self.encoding.sd
         )
 
     def _cluster_keys(
@@ -125,9 +125,9 @@ class BoundMixture(ArrangedMixture):
     def _layer_components(self, number: int) -> Components:
         center, sd = self.encoding.center, self.encoding.sd
         if number > 1:
-            depth = self.model.depths[number - 2]
-            center, sd = np.zeros(depth), np.ones(depth)
-        describe = functools.partial(describe_layer, number=number, center=center, unit=sd)
+            n_factors = self.model.depths[number - 2]
+            center, sd = np.zeros(n_factors), np.ones(n_factors)
+        describe = functools.partial(describe_layer, number=number, center=center, sd=sd)
 
         def moments(values: Values) -> np.ndarray:
             return np.array(np.split(describe(one_draw(values))[0][:, : 2 * len(sd)], 2, 1))
@@ -178,7 +178,7 @@ class _Misfits:
 
     def label_scores(self, values: Values) -> np.ndarray:
         size = len(self.bound.training_data)
-        return self._maker(self.rng.choice(size, min(size, _START_ROWS), False)).scores(values)[1].T
+        return self._maker(self.rng.choice(size, min(size, _START_ROWS), False)).assign(values)[1].T
 
     def points_of(self, rows: Rows) -> np.ndarray:
         return self._maker(rows).points
@@ -187,7 +187,7 @@ class _Misfits:
         dims = self.bound.layout.dims
         return {
             name: value
-            for name, value in self._maker(rows).given_to(label).items()
+            for name, value in self._maker(rows).with_all_rows_in(label).items()
             if dims[name][0] in CLUSTER_DIMS and not name.startswith("weights")
         }
 

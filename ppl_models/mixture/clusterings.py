@@ -18,6 +18,7 @@ _FEW_ROWS = 600
 
 
 def cluster_means(points: Points, codes: Codes, count: int) -> Points:
+    """Return the mean of each of ``count`` clusters, which is zero for an empty one."""
     members = codes == np.arange(count)[:, None]
     return members @ points / np.maximum(members.sum(1), 1)[:, None]
 
@@ -62,6 +63,7 @@ def _by_sphered_k_means(points: Points, count: int, rng: np.random.Generator) ->
 
 
 def by_few_columns(points: Points, count: int, rng: np.random.Generator) -> Codes:
+    """k-means on a random subset of the columns, since many may show no clusters."""
     chosen = rng.permutation(points.shape[1])[: rng.integers(1, points.shape[1] // 2 + 2)]
     return k_means(points[:, chosen], count, rng, 2)
 
@@ -86,8 +88,10 @@ def _by_projection_pursuit(points: Points, count: int, rng: np.random.Generator)
         bells = np.exp(-(scores**2) / 2)
         directions = some.T @ (scores * bells) - directions * ((1 - scores**2) * bells).sum(0)
         directions /= np.linalg.norm(directions, axis=0) + 1e-300
-    interest = (np.exp(-((some @ directions) ** 2) / 2).mean(0) - 0.5**0.5) ** 2
-    codes = k_means(some @ directions * interest / (interest.max() + 1e-300), count, rng, 5)
+    non_normality = (np.exp(-((some @ directions) ** 2) / 2).mean(0) - 0.5**0.5) ** 2
+    codes = k_means(
+        some @ directions * non_normality / (non_normality.max() + 1e-300), count, rng, 5
+    )
     for rows in (some, some, sphered):
         centres = cluster_means(some, codes, count)
         metric = _sphering(some - centres[codes])
@@ -126,7 +130,8 @@ CLUSTERINGS_FOR_MATRICES = (
 
 
 def leading_axes(points: Points, count: int, rng: np.random.Generator) -> tuple[Points, Points]:
-    """The largest eigenvalues and vectors of ``points' points``, in time linear in the columns."""
+    """Return the top ``count`` eigenvalues and vectors of ``points.T @ points``."""
+    # Randomised subspace iteration, whose time is linear in the columns.
     basis = rng.standard_normal((points.shape[1], min(count + 4, points.shape[1])))
     for _ in range(2):
         basis = np.linalg.qr(points.T @ (points @ basis)).Q

@@ -26,6 +26,7 @@ _NORMAL_GAP = 0.132
 
 
 def _room_for(n_columns: int, n_rows: int) -> Float[np.ndarray, "column padded_row"]:
+    """Allocate zeros for the values, with the number of rows rounded up to a power of two."""
     return aligned_zeros((n_columns, 2 ** math.ceil(math.log2(max(n_rows, 1024)))))
 
 
@@ -92,9 +93,9 @@ class MixtureTable:
 @storable("mixture_encoding")
 @dataclass(frozen=True, eq=False)
 class MixtureEncoding:
-    """The training columns with their mean, sd and `local_sd`, and the first layer's labels.
+    """What is learnt of the training columns, and the names of the first layer's components.
 
-    Files know the three as ``center``, ``spread`` and ``local``.
+    ``center``, ``spread`` and ``local`` are each column's mean, sd and `local_sd`.
     ``container`` is what held the data: a ``"frame"``, ``"series"``, ``"matrix"`` or ``"vector"``.
     ``reach`` is the furthest that a value lies from its column's mean.
     Only models with covariance matrices need the ``correlation``. Without ``rounding``, as for
@@ -151,6 +152,7 @@ def _numbers(
 
 
 def row_weights(column: pd.Series) -> Float[np.ndarray, " row"]:
+    """Read a column of weights, refusing any that is negative or missing."""
     weights = np.array(columns.numbers(column))
     columns.refuse_rows(
         column, ~(weights >= 0), "is negative or missing", "Use 0 to leave a row out."
@@ -159,7 +161,11 @@ def row_weights(column: pd.Series) -> Float[np.ndarray, " row"]:
 
 
 def components_of(column: pd.Series, count: int) -> tuple[Hashable, ...]:
-    """Name the components. Labels 0 to ``count - 1`` number them; others name the first ones."""
+    """Return the names of ``count`` components, given a column of known labels.
+
+    Labels from 0 to ``count - 1`` are the components' own numbers. Any others name the first
+    components, and the remaining components get new names.
+    """
     named = labels_of(column)
     whole = [label for label in named if isinstance(label, int)]
     if unclear := [label for label in named if label == -1 or not str(label).strip()]:
@@ -216,6 +222,7 @@ def table_of(
     *,
     training: bool = False,
 ) -> MixtureTable:
+    """Read the columns ``names`` of a frame, with any weights and known labels."""
     values = _numbers(frame, names, training=training)
     if weights is not None:
         weights = row_weights(columns.per_row(frame, weights, "weights"))
@@ -231,7 +238,7 @@ def encoding_of(
     container: str,
     components: tuple[Hashable, ...],
 ) -> MixtureEncoding:
-    """Describe the columns of parts that are `statistics.Columns`."""
+    """Learn the columns' statistics from ``parts``, each of which is a `statistics.Columns`."""
     found = statistics.moments(parts)
     if not found.count.all():
         raise DataError(
@@ -255,7 +262,7 @@ def encoding_of(
 
 
 def local_sd(quantiles: np.ndarray, sd: float) -> float:
-    """Return the sd of a normal as dense as the denser parts of a column.
+    """Estimate a column's sd within clusters, from the narrower gaps between its quantiles.
 
     The sd itself grows with the distance between clusters, and a prior scaled to it would widen
     exactly those that are best separated.

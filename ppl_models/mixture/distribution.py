@@ -24,6 +24,7 @@ _BLOCK = 512
 
 
 def require_few_paths(n_components: Sequence[int]) -> None:
+    """Refuse a mixture with more than `MAX_PATHS` combinations of components."""
     if (n_paths := math.prod(map(int, n_components))) > MAX_PATHS:
         raise DataError(
             f"This mixture has {n_paths:,} paths (the product of its components per layer), and "
@@ -123,16 +124,16 @@ class DeepMixture(Distribution):
 def _check_shapes(layers: Sequence[Layer]) -> None:
     size = layers[0].loc.shape[-1] if layers[0].loc.ndim else 0
     for number, layer in enumerate(layers, 1):
-        count, depth = layer.weights.size, layer.loadings.shape[-1]
-        dense = layer.noise.ndim == 3 and depth == 0 and len(layers) == 1
-        wanted = (count,), (count, size), (count, size, depth), (count, size, size)[: 2 + dense]
+        count, n_factors = layer.weights.size, layer.loadings.shape[-1]
+        dense = layer.noise.ndim == 3 and n_factors == 0 and len(layers) == 1
+        wanted = (count,), (count, size), (count, size, n_factors), (count, size, size)[: 2 + dense]
         for name, part, shape in zip(Layer._fields, layer, wanted, strict=True):
             if part.shape != shape:
                 raise DataError(
                     f"{name} of layer {number} has shape {part.shape}, but needs {shape}. For a "
                     "batch of parameters use jax.vmap."
                 )
-        size = depth
+        size = n_factors
     require_few_paths([len(layer.weights) for layer in layers])
 
 

@@ -22,11 +22,13 @@ COVARIANCE_AXES = {
 # A prior whose scale is not learnt is worth one observation, with this share of the local variance.
 COVARIANCE_SHARE = 0.5
 PRIOR_COUNT = 1.0
-# The least share of the local variance: without the weak prior, and where sums lose their digits.
+# The least variance, as a share of the local one. FLOOR applies without the weak prior. With that
+# prior, _PRECISION only guards against rounding error in the sums of squares.
 FLOOR, _PRECISION = 1e-6, 1e-11
 
 
 def plain_layout(encoding: MixtureEncoding, covariance: str) -> Layout:
+    """Return the axes of ``weights``, ``loc`` and ``covariance``, with their labels."""
     dims = {
         "weights": ("component",),
         "loc": ("component", "column"),
@@ -36,20 +38,23 @@ def plain_layout(encoding: MixtureEncoding, covariance: str) -> Layout:
     return Layout(dims, {"component": encoding.components, **columns})
 
 
-def chosen(choices: Choices, name: str) -> tuple[str, Prior, np.ndarray]:
+def choices_for(choices: Choices, name: str) -> tuple[str, Prior, np.ndarray]:
+    """Return a parameter's name, prior and fixed entries, as its constructor takes them."""
     return name, choices.prior(name), choices.fixed_entries(name)
 
 
 def normal_parameter(
     choices: Choices, name: str, center: Numbers, sd: Numbers, scale: float
 ) -> Elementwise:
-    name, prior, fixed = chosen(choices, name)
+    """Build a parameter whose weak prior is ``Normal(center, scale * sd)``."""
+    name, prior, fixed = choices_for(choices, name)
     center, sd = (np.full(fixed.shape, part, float) for part in (center, sd))
     weak = normal(center, scale * sd)
     return Elementwise.build(name, prior, fixed, weak, center=center, spread=sd)
 
 
 def loc_width(encoding: MixtureEncoding) -> float:
+    """Return the sd of the locations' weak prior, in sds of the columns."""
     return float(location_width(encoding.sd, encoding.reach).max())
 
 
@@ -71,6 +76,7 @@ def form_of(structure: CovarianceCode) -> str:
 def plain_parameters(
     choices: Choices, encoding: MixtureEncoding, structure: CovarianceCode
 ) -> dict[str, Parameter]:
+    """Build the weights, locations and covariances, with weak priors scaled to the data."""
     normals = NormalPriors(
         len(encoding.components),
         encoding.sd,
@@ -84,13 +90,20 @@ def plain_parameters(
     loc = normal_parameter(choices, "loc", encoding.center, encoding.sd, width)
     if not structure.is_diagonal:
         loc = normals.means(loc, choices.prior("loc"), width)
-    given = *chosen(choices, "covariance"), variance_floor(encoding, choices.prior("covariance"))
+    given = (
+        *choices_for(choices, "covariance"),
+        variance_floor(encoding, choices.prior("covariance")),
+    )
     own: Parameter
     if structure.code not in NAMES.values():
         own = normals.structured(*given, structure)
     else:
         own = normals.variances(*given) if structure.is_diagonal else normals.matrices(*given)
-    return {"weights": Simplex.build(*chosen(choices, "weights")), "loc": loc, "covariance": own}
+    return {
+        "weights": Simplex.build(*choices_for(choices, "weights")),
+        "loc": loc,
+        "covariance": own,
+    }
 
 
 def covariance_matrices(

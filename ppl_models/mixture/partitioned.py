@@ -39,7 +39,7 @@ def require_names(roles: Mapping[str, Hashable]) -> None:
 
 
 def components_in(frames: Parts, labels: Hashable, count: int) -> tuple[Hashable, ...]:
-    """The components' names, from any column of known ``labels``."""
+    """Return the components' names, from the column of known ``labels`` if there is one."""
     if labels is None:
         return tuple(range(count))
     return components_of(joined(frames.map(columns.distinct, labels, count + 2))[labels], count)
@@ -48,6 +48,7 @@ def components_in(frames: Parts, labels: Hashable, count: int) -> tuple[Hashable
 def partitions(
     model: MixtureSpecification, data: Any, fitted: BoundMixture | None, **roles: Hashable
 ) -> Partitions:
+    """Describe the partitions of training data, or of new data for a ``fitted`` model."""
     require_names(roles)
     names = fitted.encoding.columns if fitted else model.columns
     frame = as_dask_frame(data, names[0] if names else _name_of(data))
@@ -80,6 +81,7 @@ def _sample(
 def bind(
     model: MixtureSpecification, source: Partitions, **roles: Hashable
 ) -> Partitioned[BoundMixture]:
+    """Learn the encoding from all the partitions, and take a sample of rows for the starts."""
     frames, n_rows = kept_frames(source)
     names = tuple(model.columns or frames.map(measured, list(roles.values()))[0])
     model.require_columns(names)

@@ -1,4 +1,4 @@
-"""What the code below the models knows of them."""
+"""What the rest of the package needs of a mixture model, without importing its class."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol

@@ -29,8 +29,9 @@ from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.specification import MixtureSpecification
 from ppl_models.observations.multivariate_normal.pooled import can_learn_scale
 
+# The most neighbouring starts of each kind.
 _MOVES = 12
-# Below so many rows for each component and column, single rows sway a covariance matrix.
+# With fewer rows than this per component and column, single rows sway a covariance matrix.
 _FEW_ROWS = 10
 
 
@@ -38,7 +39,8 @@ class StartMaker:
     """The starts of the search, and its moves from one mode towards another.
 
     It works on a ``sample`` with standardised columns in the order of their names, and with missing
-    cells at their columns' means.
+    cells at their columns' means. These are ``points``, and ``robust_points`` are the same rows
+    scaled by robust sds, with outliers drawn in. ``least`` is added to each column's variance.
     """
 
     def __init__(
@@ -57,7 +59,9 @@ class StartMaker:
         self.missing, self.points = np.isnan(points), np.nan_to_num(points)
         # Outliers inflate a column's sd, which would hide its clusters.
         center, sd, self.outlying = bulk_of(points)
-        self.tamed = drawn_in(np.nan_to_num((points - center) / np.where(sd > 1e-12, sd, 1)))
+        self.robust_points = drawn_in(
+            np.nan_to_num((points - center) / np.where(sd > 1e-12, sd, 1))
+        )
 
     @property
     def _has_matrices(self) -> bool:
@@ -70,9 +74,9 @@ class StartMaker:
         clustering = CLUSTERINGS[kind] if kind else in_turn[index % len(in_turn)]
         cluster, count = functools.partial(self._cluster, clustering), self.model.sizes[0]
         if index % 3 == 2:
-            codes = cluster_apart(cluster, self.tamed, self.outlying, count, self.rng)
+            codes = cluster_apart(cluster, self.robust_points, self.outlying, count, self.rng)
         else:
-            codes = cluster(self.points if index % 3 else self.tamed, count)
+            codes = cluster(self.points if index % 3 else self.robust_points, count)
         return self._start_from(codes, by_labels=index % 2 == 0)
 
     def _cluster(self, clustering: Clustering, points: Points, count: int) -> Codes:
@@ -112,6 +116,7 @@ class StartMaker:
     def _start_from(
         self, codes: Codes, by_labels: bool = False, inner: Codes | None = None
     ) -> Values:
+        """Fit each cluster by itself. ``inner`` holds the second layer's clusters, if known."""
         codes, back = self._respecting_labels(codes, by_labels), np.argsort(self.order)
         center, sd = self.center[back], self.sd[back]
         if self.model.structure != "deep":
@@ -152,6 +157,7 @@ class StartMaker:
         return weights, loc, np.array(scatter)
 
     def _in_units(self, covariance: np.ndarray, weights: np.ndarray, back: Codes) -> np.ndarray:
+        """Convert standardised covariances to the data's units, column order and structure."""
         if covariance.ndim == 2:
             variances = (covariance * self.sd**2)[:, back]
             return variances.mean(1) if self.model.structure == "spherical" else variances
@@ -167,50 +173,56 @@ class StartMaker:
 
         ``given`` holds the inner clusters within each, if they are known.
         """
-        count, depth = self.model.sizes[level], self.model.depths[level]
+        count, n_factors = self.model.sizes[level], self.model.depths[level]
         weights, loc, residuals = self._summarise(points, codes, count, level == 0 and self.missing)
         together = starts_together(self.parameters[f"loadings_{level + 1}"], self.rng)
         least = 0.01 if level else self.least
         loadings, noise, scores = factor_analyses(
-            residuals, codes, (count, depth), least, self.rng, together=together
+            residuals, codes, (count, n_factors), least, self.rng, together=together
         )
         layer = Layer(weights, loc, loadings, noise)
         if level + 1 == len(self.model.sizes):
             return [layer]
         n_inner, inner = self.model.sizes[level + 1], np.zeros(len(points), int)
         for rows in [codes >= 0] if together else [codes == i for i in range(count)]:
-            inner[rows] = self._within(scores[rows], n_inner) if given is None else given[rows]
+            inner[rows] = (
+                self._inner_clusters(scores[rows], n_inner) if given is None else given[rows]
+            )
         if not together:
             register(scores, loadings, codes, inner, n_inner, self.rng)
         return [layer, *self._layers(scores, inner, level + 1)]
 
-    def _within(self, scores: Points, count: int) -> Codes:
+    def _inner_clusters(self, scores: Points, count: int) -> Codes:
+        """Cluster factor scores in two ways, and keep the one with the higher likelihood."""
         if count == 1 or len(scores) <= count:
             return np.arange(len(scores)) % count
         tries = (self._cluster(kind, scores, count) for kind in (by_k_means, by_few_columns))
         return max((refine(scores, codes, count) for codes in tries), key=lambda pair: pair[0])[1]
 
-    def given_to(self, component: int) -> Values:
+    def with_all_rows_in(self, component: int) -> Values:
         """Return a start in which one component has all the rows, and the others none."""
         return self._start_from(np.full(len(self.points), component))
 
-    def scores(self, values: Values) -> tuple[Codes, Float[np.ndarray, "component row"]]:
-        """Return each row's likeliest path, and the log density of each component's likeliest."""
+    def assign(self, values: Values) -> tuple[Codes, Float[np.ndarray, "component row"]]:
+        """Return each row's likeliest path, and its best log density within each component."""
         paths = paths_of(layers_of(values, self.model.structure, self.encoding.center))
         form, rows = forms.exact_form(paths), (self.points * self.sd)[:, np.argsort(self.order)]
         scores = np.hstack([form.score(block.T)[0] for block in np.array_split(rows, 16)])
         return scores.argmax(0), scores.reshape(self.model.sizes[0], -1, len(rows)).max(1)
 
-    def _loosened(self, values: Values, scores: Float[np.ndarray, "component row"]) -> list[Values]:
-        """Starts that free the rows which hold themselves in a component.
+    def _reassigned(
+        self, values: Values, scores: Float[np.ndarray, "component row"]
+    ) -> list[Values]:
+        """Return starts that move rows which EM would leave in the wrong component.
 
-        With few rows to a column, each row bends its component's matrix towards itself, and EM
-        never moves it. So weaken the correlations, or move the least certain rows by hand.
+        With few rows to a column, each row pulls its component's covariance towards itself, and so
+        stays there. These starts assign the rows under weaker correlations, or move one uncertain
+        row to its second-best component.
         """
         covariance, ranked = values["covariance"], np.argsort(-scores, 0)
         identity = np.eye(covariance.shape[-1])
         weakened = (covariance * (share + (1 - share) * identity) for share in (0, 0.5, 0.8))
-        partitions = [self.scores(values | {"covariance": each})[0] for each in weakened]
+        partitions = [self.assign(values | {"covariance": each})[0] for each in weakened]
         first, second = np.take_along_axis(scores, ranked[:2], 0)
         for row in np.argsort(first - second)[:_MOVES]:
             partitions.append(np.where(np.arange(len(first)) == row, ranked[1], ranked[0]))
@@ -218,16 +230,16 @@ class StartMaker:
 
     def neighbours(self, values: Values) -> list[Values]:
         """Dissolve one component and split another; restart the inner layers; or regroup paths."""
-        count, (path, scores), moved = self.model.sizes[0], self.scores(values), []
+        count, (path, scores), moved = self.model.sizes[0], self.assign(values), []
         for pair in self.rng.permutation(count * (count - 1))[: _MOVES if count > 2 else 0]:
             spare, split = pair % count, (pair % count + 1 + pair // count) % count
             codes = np.where(np.arange(count)[:, None] == spare, -np.inf, scores).argmax(0)
             members = np.flatnonzero(codes == split)
-            codes[members[self._cluster(by_k_means, self.tamed[members], 2) == 1]] = spare
+            codes[members[self._cluster(by_k_means, self.robust_points[members], 2) == 1]] = spare
             moved.append(self._start_from(codes))
         codes, *inner = np.unravel_index(path, self.model.sizes)
         if self._has_matrices and count > 1 and len(codes) < _FEW_ROWS * values["loc"].size:
-            moved += self._loosened(values, scores)
+            moved += self._reassigned(values, scores)
         if not inner:
             return moved
         moved += [nearest(self.parameters, v) for v in reflected(values, _MOVES // 4, self.rng)]
@@ -235,5 +247,5 @@ class StartMaker:
             moved.append(self._start_from(codes, inner=inner[0] if i % 2 else None))
         # The clusters may have ended up in an inner layer, or be spread over several layers.
         others = [codes % count for codes in inner]
-        others += regrouped(self.tamed, path, self.model.sizes, _MOVES // 2, self.rng)
+        others += regrouped(self.robust_points, path, self.model.sizes, _MOVES // 2, self.rng)
         return moved + [self._start_from(codes) for codes in others]

@@ -34,22 +34,26 @@ def n_determined(values: Values) -> int:
 
 @functools.cache
 def _unrestricted(sizes: Counts, matrices: Counts, widths: Counts) -> int:
-    """``matrices`` counts each layer's matrices of loadings, and ``widths`` its rows' entries."""
-    (count, *inner), (n_columns, depth, *_) = sizes, widths
+    """Count the determined entries of a model with nothing fixed.
+
+    For each layer, ``sizes`` counts its components and ``matrices`` its matrices of loadings.
+    ``widths`` is the number of columns, followed by each layer's number of factors.
+    """
+    (count, *inner), (n_columns, n_factors, *_) = sizes, widths
     if matrices[0] < count:
         # With shared loadings, each further component adds its locations and its noise.
         return _unrestricted((1, *inner), matrices, widths) + 2 * (count - 1) * n_columns
     if max(inner, default=1) == 1:
-        analyser = n_columns * (depth + 1) - depth * (depth - 1) // 2
+        analyser = n_columns * (n_factors + 1) - n_factors * (n_factors - 1) // 2
         return count * (n_columns + min(analyser, n_columns * (n_columns + 1) // 2))
     if sum(k * d * (r + 2) for k, d, r in zip(sizes, widths, widths[1:], strict=False)) <= _DIRECT:
         return _rank(_jacobian(_all_free(sizes, matrices, widths)))
     # Further first-layer components each add what one has when the inner layers are known, and
     # columns beyond those that pin its factors down add all their entries.
-    few = min(n_columns, 2 * depth + 1)
+    few = min(n_columns, 2 * n_factors + 1)
     jacobian = _jacobian(_all_free((1, *inner), (1, *matrices[1:]), (few, *widths[1:])))
-    each = _rank(jacobian[: few * (depth + 2)])
-    return _rank(jacobian) + (count - 1) * each + count * (n_columns - few) * (depth + 2)
+    each = _rank(jacobian[: few * (n_factors + 2)])
+    return _rank(jacobian) + (count - 1) * each + count * (n_columns - few) * (n_factors + 2)
 
 
 def _all_free(sizes: Counts, matrices: Counts, widths: Counts) -> list[Layer]:
@@ -60,7 +64,10 @@ def _all_free(sizes: Counts, matrices: Counts, widths: Counts) -> list[Layer]:
 
 
 def _jacobian(fixed: Sequence[Layer]) -> np.ndarray:
-    """One row per free entry. Central differences are exact: each entry enters at most squared."""
+    """Differentiate the paths' moments at a random point, with one row per free entry.
+
+    Central differences are exact, because the moments are at most quadratic in each entry.
+    """
     rng, layers = np.random.default_rng(0), []
     for layer in fixed:
         _, loc, loadings, noise = (rng.standard_normal(part.shape) for part in layer)

@@ -38,8 +38,8 @@ def _layer_draws(draws: Values, number: int) -> Layer:
 def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean ``[draw, factor]`` and covariance of layer ``number``'s factors over all paths."""
     if f"loc_{number + 1}" not in draws:
-        n_draws, *_, depth = draws[f"loadings_{number}"].shape
-        return np.zeros((n_draws, depth)), np.tile(np.eye(depth), (n_draws, 1, 1))
+        n_draws, *_, n_factors = draws[f"loadings_{number}"].shape
+        return np.zeros((n_draws, n_factors)), np.tile(np.eye(n_factors), (n_draws, 1, 1))
     weights, loc, loadings, noise = _layer_draws(draws, number + 1)
     mean, covariance = factor_moments(draws, number + 1)
     centres = loc + (loadings @ mean[:, None, :, None])[..., 0]
@@ -50,21 +50,25 @@ def factor_moments(draws: Values, number: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _probes(size: int) -> Float[np.ndarray, "column 2"]:
-    """Return two directions. Covariances with them tell apart otherwise alike components."""
+    """Return two fixed random directions, along which to compare covariance matrices."""
     return np.random.default_rng(0).standard_normal((size, 2)) / np.sqrt(size)
 
 
 def describe_layer(
-    draws: Values, number: int, center: np.ndarray, unit: np.ndarray
+    draws: Values, number: int, center: np.ndarray, sd: np.ndarray
 ) -> Float[np.ndarray, "draw label feature"]:
-    """Return features of each component, its mean and sds first, that no factors affect."""
+    """Return features of each component that do not depend on how the factors are oriented.
+
+    They are its mean and sds, standardised by ``center`` and ``sd``; its covariances along the
+    `_probes`; and the root of its weight.
+    """
     weights, loc, loadings, noise = _layer_draws(draws, number)
     mean, covariance = factor_moments(draws, number)
-    loadings = loadings / unit[:, None]
-    centres = (loc - center) / unit + (loadings @ mean[:, None, :, None])[..., 0]
+    loadings = loadings / sd[:, None]
+    centres = (loc - center) / sd + (loadings @ mean[:, None, :, None])[..., 0]
     with_factors = loadings @ covariance[:, None]
-    sds = np.sqrt((with_factors * loadings).sum(-1) + noise / unit**2)
-    covariances = (with_factors @ (loadings.mT @ _probes(len(unit)))).reshape(*weights.shape, -1)
+    sds = np.sqrt((with_factors * loadings).sum(-1) + noise / sd**2)
+    covariances = (with_factors @ (loadings.mT @ _probes(len(sd)))).reshape(*weights.shape, -1)
     return np.concatenate([centres, sds, covariances, np.sqrt(weights)[..., None]], -1)
 
 
@@ -119,15 +123,17 @@ class DeepLabels(Components):
     """All layers' symmetries. As `Permutations` it is the first layer's, which are the clusters.
 
     ``rotatable`` says for each layer whether its priors and fixed entries leave the factors free.
-    ``unit`` holds the columns' sds.
+    ``column_sd`` makes the first layer's loadings scale-free.
     """
 
     layers: tuple[Components, ...]
     rotatable: tuple[bool, ...]
-    unit: Float[np.ndarray, " column"]
+    column_sd: Float[np.ndarray, " column"]
 
     def _loadings(self, draws: Values, number: int) -> np.ndarray:
-        return _matrices(draws[f"loadings_{number}"]) / (self.unit[:, None] if number == 1 else 1)
+        return _matrices(draws[f"loadings_{number}"]) / (
+            self.column_sd[:, None] if number == 1 else 1
+        )
 
     def _rotated(self, draws: Values, rotation: np.ndarray) -> Values:
         name = f"loadings_{len(self.layers)}"
@@ -199,9 +205,9 @@ class DeepLabels(Components):
 
     def _describe_paths(self, values: Values) -> Float[np.ndarray, "path feature"]:
         paths = paths_of(layers_of(values, "deep"))
-        loadings, probes = paths.loadings / self.unit[:, None], _probes(len(self.unit))
-        sds = np.sqrt((loadings**2).sum(-1) + paths.noise / self.unit**2)
+        loadings, probes = paths.loadings / self.column_sd[:, None], _probes(len(self.column_sd))
+        sds = np.sqrt((loadings**2).sum(-1) + paths.noise / self.column_sd**2)
         covariances = (loadings @ (loadings.mT @ probes)).reshape(len(sds), -1)
         return np.column_stack(
-            [np.exp(paths.log_weight / 2), paths.mean / self.unit, sds, covariances]
+            [np.exp(paths.log_weight / 2), paths.mean / self.column_sd, sds, covariances]
         )

@@ -70,9 +70,9 @@ class Level(NamedTuple):
 def levels(layers: Sequence[Layer]) -> list[Level]:
     """Return one level per layer, the first being the distribution of the rows."""
     xp = namespace(*jax.tree.leaves(layers))
-    depth, dtype = layers[-1].loadings.shape[2], layers[-1].loc.dtype
-    log_weight, mean = np.zeros(1, dtype), np.zeros((1, depth), dtype)
-    root, found = np.eye(depth, dtype=dtype)[None], list[Level]()
+    n_factors, dtype = layers[-1].loadings.shape[2], layers[-1].loc.dtype
+    log_weight, mean = np.zeros(1, dtype), np.zeros((1, n_factors), dtype)
+    root, found = np.eye(n_factors, dtype=dtype)[None], list[Level]()
     for layer in reversed(layers):
         if found:
             inner = found[0].paths

@@ -109,10 +109,10 @@ def _pooled(gain: _Quadratic, loadings: Array, parameter: PooledLoadings) -> Arr
     return loadings + jnp.matvec(covariance, slope + jnp.matvec(pull, mean))
 
 
-def turned_together(loadings: Array, parameter: PooledLoadings) -> Array:
+def rotated_together(loadings: Array, parameter: PooledLoadings) -> Array:
     """Rotate each component's deepest factors to where its loadings are nearest the others'.
 
-    The likelihood does not change, so plain EM would creep there at a rate of 1 / rows.
+    The likelihood does not change, so plain EM would get there only at a rate of 1 / rows.
     """
 
     def turn(i: Array, loadings: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 
 from ppl_models.core.parameters import Elementwise, Parameter, Values
 from ppl_models.mixture.deep.layers import Layer, Level, layer_names, levels
-from ppl_models.mixture.deep.loadings import maximise_tied, turned_together
+from ppl_models.mixture.deep.loadings import maximise_tied, rotated_together
 from ppl_models.mixture.deep.pooling import PooledLoadings
 from ppl_models.mixture.gaussian import forms
 from ppl_models.mixture.parameters import best_weights, elementwise
@@ -40,7 +40,7 @@ def maximise_layers(
     name = f"loadings_{len(stack)}"
     deepest = parameters[name]
     if isinstance(deepest, PooledLoadings) and deepest.size == deepest.fixed.size:
-        values[name] = turned_together(values[name], deepest)
+        values[name] = rotated_together(values[name], deepest)
     return values
 
 
@@ -90,8 +90,8 @@ def _maximise_layer(
 def _place_factors(number: int, values: Values, parameters: Mapping[str, Parameter]) -> Values:
     """Shift and scale a layer's factors to where the priors are highest; return what changes.
 
-    The likelihood does not change, so plain EM would creep there at a rate of 1 / rows. The closed
-    form needs normal and weak priors, and no fixed entries.
+    The likelihood does not change, so plain EM would get there only at a rate of 1 / rows. The
+    closed form needs normal and weak priors, and no fixed entries.
     """
     names = (*layer_names(number)[1:3], *layer_names(number + 1)[1:])
     own: list[Elementwise] = [elementwise(parameters[name]) for name in names]
@@ -118,7 +118,7 @@ def _place_factors(number: int, values: Values, parameters: Mapping[str, Paramet
     rising += jnp.einsum("...ab->a", of_inner_loadings.precision * inner_loadings**2)
     power = noise.count * len(inner_noise)
     if isinstance(inner := own[3], PooledLoadings):
-        # Their likeness gains at least its slope in log t, less bend (t + 1 / t - 2) / 2.
+        # A lower bound on the change in `likeness`: its slope * log t - bend (t + 1 / t - 2) / 2.
         power -= (jax.grad(inner.likeness)(inner_loadings) * inner_loadings).sum((0, 2))
         bend = inner.n_differences / 4
         falling, rising = falling + bend, rising + bend

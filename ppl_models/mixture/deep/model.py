@@ -17,7 +17,8 @@ from ppl_models.mixture.deep.parameters import INNER_NOISE
 from ppl_models.mixture.fit import DeepMixtureFit
 from ppl_models.mixture.model import WEAK_LOC, WEAK_WEIGHTS, MixtureOfNormals
 
-# Inner layers leave long ridges, along which only the prior changes: slowly, and to no one's gain.
+# Inner layers leave long ridges, along which the likelihood is flat and only the prior changes.
+# Following them to the end takes long and changes no prediction, so the tolerance is looser.
 _ALONG_RIDGES = {"tol": 1e-8, "max_iter": 10_000}
 LOADINGS = ("free", "shared", "pooled")
 

@@ -12,7 +12,7 @@ from ppl_models.mixture.deep.pooling import PooledLoadings
 from ppl_models.mixture.parameters import (
     FLOOR,
     PRIOR_COUNT,
-    chosen,
+    choices_for,
     loc_width,
     normal_parameter,
     variance_floor,
@@ -36,13 +36,14 @@ class DeepSpecification(MixtureSpecification, Protocol):
 
 
 def deep_layout(encoding: MixtureEncoding, model: DeepSpecification) -> Layout:
+    """Return the axes of every layer's parameters, with their labels."""
     dims: dict[str, tuple[str, ...]] = {}
     coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
     above = "column"
     layers = zip(model.sizes, model.depths, model.kinds_of_loadings, strict=True)
-    for number, (count, depth, kind) in enumerate(layers, 1):
+    for number, (count, n_factors, kind) in enumerate(layers, 1):
         component, factor = f"component_{number}", f"factor_{number}"
-        coords |= {component: tuple(range(count)), factor: tuple(range(depth))}
+        coords |= {component: tuple(range(count)), factor: tuple(range(n_factors))}
         loadings = (above, factor) if kind == "shared" else (component, above, factor)
         axes = ((component,), (component, above), loadings, (component, above))
         dims |= zip(layer_names(number), axes, strict=True)
@@ -53,6 +54,7 @@ def deep_layout(encoding: MixtureEncoding, model: DeepSpecification) -> Layout:
 def deep_parameters(
     choices: Choices, encoding: MixtureEncoding, model: DeepSpecification
 ) -> dict[str, Parameter]:
+    """Build every layer's parameters. Only the first layer's priors depend on the data."""
     parameters: dict[str, Parameter] = {}
     center, sd, loc_scale = encoding.center, encoding.sd, loc_width(encoding)
     typical, floor = (
@@ -69,11 +71,11 @@ def deep_parameters(
                 slopes, local, n_rows, is_deepest=number == len(model.sizes)
             )
         parameters |= {
-            weights: Simplex.build(*chosen(choices, weights)),
+            weights: Simplex.build(*choices_for(choices, weights)),
             loc: normal_parameter(choices, loc, center, sd, loc_scale),
             loadings: slopes,
             noise: variances(
-                *chosen(choices, noise),
+                *choices_for(choices, noise),
                 unit=sd**2,
                 typical=typical,
                 count=PRIOR_COUNT,

@@ -36,7 +36,8 @@ type Products = Float[Array, "factor factor"]
 
 # The squared spread is InverseGamma(SPREAD_SHAPE, SPREAD_SCALE^2).
 SPREAD_SHAPE, SPREAD_SCALE = 1.0, 0.2
-# The ten above. Held-out density is much the same from 1 to 30, and clusters are steadier from 10.
+# ``n`` over the rows in a component. Held-out density is much the same from 1 to 30, and clusters
+# are more stable from 10 up.
 STRENGTH = 10.0
 # These keep the total invertible when the loadings of one factor, or of all, vanish.
 _RIDGE, _TINY = 1e-10, 1e-30
@@ -85,6 +86,7 @@ class PooledLoadings(Elementwise):
         return (self.shape[0] - 1) * self.pooled.sum()
 
     def _differences(self, value: Numbers) -> Array:
+        """Return each pooled loading less its mean over the components, in local sds."""
         return jnp.where(self.pooled, value - value.mean(0), 0) / self.local
 
     def _sums(self, value: Numbers) -> tuple[Products, Products]:
@@ -100,6 +102,7 @@ class PooledLoadings(Elementwise):
         return total, total + self.strength * between
 
     def likeness(self, value: Numbers) -> Array:
+        """Return the penalty on differences between components that the module describes."""
         total, widened = map(_log_determinant, self._sums(value))
         return self.n_differences / self.shape[-1] * (total - widened) / 2
 

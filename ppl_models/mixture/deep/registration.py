@@ -34,7 +34,10 @@ def _members(codes: Codes, count: int) -> Float[np.ndarray, "cluster row"]:
 
 
 def refine(scores: Scores, codes: Codes, count: int) -> tuple[float, Codes]:
-    """Run a little EM, as k-means cuts thin clusters; return the log-likelihood and clusters."""
+    """Improve clusters by a few EM steps, since k-means splits thin ones.
+
+    Returns the log-likelihood and the new clusters.
+    """
     shares = _members(codes, count)
     for _ in range(_REFINEMENTS):
         log_joint = exact_form(_gaussians(scores, shares)).score(scores.T)[0]
@@ -46,7 +49,7 @@ def refine(scores: Scores, codes: Codes, count: int) -> tuple[float, Codes]:
 
 
 class _ClusterShapes(NamedTuple):
-    """Clusters by their weights, means and log covariances, which give thin directions a say."""
+    """Clusters' weights, means and log covariances. Logs make thin directions count."""
 
     weights: Float[np.ndarray, " cluster"]
     means: Float[np.ndarray, "cluster factor"]
@@ -65,6 +68,7 @@ class _ClusterShapes(NamedTuple):
 
 
 def _polar(matrices: np.ndarray) -> np.ndarray:
+    """Return the orthogonal matrix nearest to each of ``matrices``."""
     left, _, right = np.linalg.svd(matrices)
     return left @ right
 
@@ -72,7 +76,10 @@ def _polar(matrices: np.ndarray) -> np.ndarray:
 def _best_match(
     own: _ClusterShapes, target: _ClusterShapes, rng: np.random.Generator
 ) -> tuple[np.ndarray, Codes]:
-    """The rotation of ``own``, and the target of each of its clusters, that fit best of many."""
+    """Return the rotation and the pairing of clusters that best match ``own`` to ``target``.
+
+    Many random pairings are tried, each with its own best rotation.
+    """
     from scipy.optimize import linear_sum_assignment
 
     gaps = ((own.invariants()[:, None] - target.invariants()) ** 2).sum(-1)
@@ -106,7 +113,7 @@ def register(
     n_inner: int,
     rng: np.random.Generator,
 ) -> None:
-    """Turn ``scores`` and ``loadings``, and renumber the ``inner`` clusters, all in place.
+    """Rotate ``scores`` and ``loadings``, and renumber the ``inner`` clusters, all in place.
 
     One component, chosen in proportion to its rows, keeps its own. Each other one is matched to
     those before it.

@@ -38,26 +38,26 @@ def factor_analyses(
     together: bool,
 ) -> FactorAnalyses:
     """Analyse each cluster, or all ``together``. ``shape`` counts the clusters and the factors."""
-    (count, depth), (n_rows, size) = shape, residuals.shape
+    (count, n_factors), (n_rows, size) = shape, residuals.shape
     within = (residuals**2).mean(0) + least
-    loadings, noise = np.zeros((count, size, depth)), np.zeros((count, size))
-    scores = np.zeros((n_rows, depth))
+    loadings, noise = np.zeros((count, size, n_factors)), np.zeros((count, size))
+    scores = np.zeros((n_rows, n_factors))
     groups = [(slice(None), codes >= 0)] if together else [(i, codes == i) for i in range(count)]
     for i, rows in groups:
         part = residuals[rows]
         variance = ((part**2).sum(0) + within) / (len(part) + 1)
-        loadings[i], noise[i], scores[rows] = _factor_analysis(part, depth, variance, rng)
+        loadings[i], noise[i], scores[rows] = _factor_analysis(part, n_factors, variance, rng)
     return FactorAnalyses(loadings, noise, scores)
 
 
 def _factor_analysis(
-    residuals: Points, depth: int, variance: np.ndarray, rng: np.random.Generator
+    residuals: Points, n_factors: int, variance: np.ndarray, rng: np.random.Generator
 ) -> tuple[Points, np.ndarray, Points]:
     """Loadings, noise and scores, from a few rounds of the likelihood's fixed-point equations."""
     noise = variance / 2
     for _ in range(3):
         white = residuals / np.sqrt(noise)
-        sizes, axes = leading_axes(white, depth, rng)
+        sizes, axes = leading_axes(white, n_factors, rng)
         sizes = np.maximum(sizes / (len(residuals) + 1), 1.1)
         loadings = np.sqrt(noise)[:, None] * axes * np.sqrt(sizes - 1)
         noise = np.maximum(variance - (loadings**2).sum(1), variance / 20)
@@ -93,9 +93,9 @@ def reflected(values: Values, count: int, rng: np.random.Generator) -> list[Valu
     loc, loadings = values["loc_1"], values["loadings_1"]
     if "loc_2" not in values or loadings.ndim == 2:
         return []
-    mean, (n_clusters, _, depth) = factor_moments(one_draw(values), 1)[0][0], loadings.shape
+    mean, (n_clusters, _, n_factors) = factor_moments(one_draw(values), 1)[0][0], loadings.shape
     # Reflecting a factor in every cluster changes nothing, so of two clusters one is enough.
-    choices = np.argwhere(np.ones((n_clusters - (n_clusters <= 2), depth)))
+    choices = np.argwhere(np.ones((n_clusters - (n_clusters <= 2), n_factors)))
     starts = []
     for cluster, factor in rng.permutation(choices)[:count]:
         change = np.zeros(loadings.shape)

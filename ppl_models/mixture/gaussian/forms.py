@@ -66,7 +66,7 @@ def bordered(matrices: Numbers, corner: float) -> Numbers:
 
 
 def slopes_of(paths: Gaussians) -> Float[Numbers, "path column term"]:
-    """Return the expected ``e`` as a linear function of ``g``."""
+    """Return the loadings after a zero intercept: `WeightedMoments`' ``e`` regressed on ``g``."""
     return jnp.pad(paths.loadings, ((0, 0), (0, 0), (1, 0)))
 
 

@@ -18,7 +18,8 @@ from ppl_models.mixture.gaussian.forms import ByPath, ExactForm, Form
 from ppl_models.mixture.gaussian.paths import Gaussians
 from ppl_models.observations.multivariate_normal import WeightedMoments
 
-# Rows share a logarithm. Each sum is at most 4,096, so their product fits even single precision.
+# This many rows' densities are multiplied before one logarithm is taken. Each scaled density is at
+# most the number of paths, 4,096, so the product fits even single precision.
 _PER_LOGARITHM = 8
 
 
@@ -58,7 +59,11 @@ class Blocks:
 def normalise(
     log_joint: ByPath, label: Array | None, n_labels: int
 ) -> tuple[ByPath, Float[Array, " row"], Float[Array, " row"]]:
-    """Return the joint densities over each row's largest, their sums, and that largest's log."""
+    """Exponentiate log joint densities without overflow, ruling out paths that a label forbids.
+
+    Returns ``exp(log_joint - top)``, its sum over the paths, and ``top``, which is each row's
+    largest log density.
+    """
     if label is not None:
         owner = jnp.arange(len(log_joint))[:, None] // (len(log_joint) // n_labels)
         log_joint = jnp.where((label < 0) | (label == owner), log_joint, -jnp.inf)
@@ -185,7 +190,7 @@ def row_posterior(
 
 
 def per_row(query: RowQuery, paths: Gaussians, rows: Blocks) -> Float[Array, "cell quantity"]:
-    """Answer ``query`` for every cell of the blocks, in order."""
+    """Answer ``query`` for every position in the blocks, padding included, in order."""
     shared = forms.exact_form(paths)
 
     def tile(y: Array, label: Array | None) -> Array:

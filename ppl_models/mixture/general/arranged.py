@@ -134,7 +134,7 @@ class ArrangedUnits(WithSubjects):
 
     @cached_property
     def _n_parts(self) -> int:
-        """Enough parts that no table outgrows the cache by much. Blocks never do."""
+        """The number of parts that keeps each one's tables of densities near the cache's size."""
         data = self.prepared
         stored = sum(len(table.y) for table in data.tables if table) + len(data.patterns)
         stored += len(data.membership.terms) if data.membership else 0
@@ -149,9 +149,9 @@ class ArrangedUnits(WithSubjects):
         is_long = self.prepared.work * self.model.n_components > handing_over
         return self._n_parts > 1 or (is_long and hardware.n_cores() > 1)
 
-    def _dealt(self, share: Int[np.ndarray, " unit"], count: int) -> list[UnitRows]:
-        """The rows of the units in each ``share``."""
-        by_row = share[self.rows.unit]
+    def _split_rows(self, part: Int[np.ndarray, " unit"], count: int) -> list[UnitRows]:
+        """Split the rows into ``count`` parts, given the ``part`` to which each unit goes."""
+        by_row = part[self.rows.unit]
         edges = np.cumsum(np.bincount(by_row, minlength=count))[:-1]
         return list(map(self.rows.take, np.split(np.argsort(by_row, kind="stable"), edges)))
 
@@ -161,13 +161,13 @@ class ArrangedUnits(WithSubjects):
         # Units with one answer pattern stay together, so that it is still counted once.
         places = self.places.units.astype(np.int64)
         count = min(self._n_parts + self._n_parts % 2, int(places.max()) + 1)
-        shares = self._dealt(places * count // (places.max() + 1), count)
+        shares = self._split_rows(places * count // (places.max() + 1), count)
         return in_parallel(lambda rows: lay_out(self.model, self.parameters, rows)[0], shares)
 
     def batches(self, size: int, rng: np.random.Generator) -> list[PreparedUnits]:
-        """``size`` counts units; a group is never cut."""
+        """Deal the units into minibatches of at most ``size``, so that no group is cut."""
         count = -(-self.rows.n_units // size)
-        shares = self._dealt(rng.permutation(self.rows.n_units) % count, count)
+        shares = self._split_rows(rng.permutation(self.rows.n_units) % count, count)
         room, weight = max(rows.n_rows for rows in shares), np.asarray(float(count))
         laid_out = (lay_out(self.model, self.parameters, rows, room)[0] for rows in shares)
         return [replace(data, weight=weight) for data in laid_out]
@@ -183,11 +183,12 @@ class ArrangedUnits(WithSubjects):
         return keys
 
     def representative(self, most: int) -> Int[np.ndarray, " taken"]:
-        """About ``most`` rows or fewer, the same however rows are ordered or repeats written."""
+        """Choose about ``most`` rows, the same however rows are ordered or repeats written."""
         rows = self.rows
-        return evenly_spaced(self._keys, rows.weights, self._known_or_not(rows.unit), most)
+        return evenly_spaced(self._keys, rows.weights, self._known_labels(rows.unit), most)
 
-    def _known_or_not(self, units: np.ndarray | slice) -> np.ndarray | None:
+    def _known_labels(self, units: np.ndarray | slice) -> np.ndarray | None:
+        """Return these units' known components, with -1 for unknown; None if none is known."""
         known = self.rows.known
         return (
             None if known is None else np.where(known < self.model.n_components, known, -1)[units]
@@ -200,7 +201,7 @@ class ArrangedUnits(WithSubjects):
             return self.on_rows(self.representative(n_rows), weighted=False)
         keys, count = np.bincount(rows.group, self._keys), rows.n_units * n_rows // rows.n_rows
         count = max(count, 30 * self.model.n_components)
-        groups = evenly_spaced(keys, rows.unit_weights, self._known_or_not(slice(None)), count)
+        groups = evenly_spaced(keys, rows.unit_weights, self._known_labels(slice(None)), count)
         return self.on_rows(np.flatnonzero(np.isin(rows.group, groups)))
 
     def coverage(self) -> Values:

@@ -29,7 +29,7 @@ from ppl_models.results.findings import Finding
 from ppl_models.tables.labels import codes_of
 
 N_STARTS, N_MOVES = 32, 12
-# With more distinct rows than the first, the default search runs on as many rows as the second.
+# Above _LARGE distinct rows, the default search runs on a sample of SEARCH_ROWS.
 _LARGE, SEARCH_ROWS = 40_000, 16_000
 
 
@@ -49,8 +49,8 @@ class BoundUnits(ArrangedUnits):
 
     @cached_property
     def _searches_a_subsample(self) -> bool:
-        n_groups = self.rows.n_units > 100 * self.model.n_components
-        return self.places.rows.max() > _LARGE and n_groups and self.model.subject is None
+        has_many_units = self.rows.n_units > 100 * self.model.n_components
+        return self.places.rows.max() > _LARGE and has_many_units and self.model.subject is None
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
         if count is None and self._searches_a_subsample:
@@ -59,7 +59,7 @@ class BoundUnits(ArrangedUnits):
         return map(partial(ComponentStarts(self, rng).start, kind=self.partition), range(count))
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Split and merge; and, where the priors tell components apart, swap two."""
+        """Return split-and-merge starts, and swaps of components whose priors differ."""
         if self._searches_a_subsample or self.model.n_components == 1:
             return []
         moves = ComponentStarts(self, rng).rearranged(values, N_MOVES)

@@ -37,7 +37,7 @@ def unobserved(model: GeneralSpecification, data: Any) -> pd.DataFrame:
 
 
 def blank(model: GeneralSpecification, n_rows: int) -> pd.DataFrame:
-    """So many rows, for a model that needs nothing from them."""
+    """Return a frame of ``n_rows`` rows and no columns. Refuses a model that needs covariates."""
     if needed := [name for name in model.columns if name not in model.observed_columns]:
         raise DataError(f"The model depends on {listed(needed)}: pass a frame with those columns.")
     return pd.DataFrame(index=pd.RangeIndex(n_rows))
@@ -53,7 +53,7 @@ def _subjects(bound: ArrangedUnits, frame: pd.DataFrame) -> Int[np.ndarray, " ro
 
 
 def read_by(bound: ArrangedUnits, stems: Iterable[str]) -> list[str]:
-    """The covariates of these formulas."""
+    """Return the names of the covariates that these formulas read."""
     designs = bound.encoding.designs
     return list(dict.fromkeys(name for stem in stems for name in variables(designs[stem].formula)))
 

@@ -50,6 +50,7 @@ class MembershipRegression(NamedTuple):
 
 
 def regressions(data: PreparedUnits) -> list[ChannelRegression | MembershipRegression]:
+    """Return the parts of the M-step that reread the rows, as they have no closed form."""
     own = [MembershipRegression(data.mixing)] if isinstance(data.mixing, Logit) else []
     return [
         *own,
@@ -62,7 +63,7 @@ def regressions(data: PreparedUnits) -> list[ChannelRegression | MembershipRegre
 
 
 def expect(values: Values, data: PreparedUnits) -> tuple[tuple[Array, Found], Found]:
-    """The log-likelihood and the sufficient statistics; and the `regressions`' counts by row."""
+    """Return the log-likelihood with the sufficient statistics, and the regressions' counts."""
     choices = factors.log_choices(values, data)
     entries, by_channel = jax.vjp(
         lambda tables: factors.entries(tables, choices, data), factors.channel_tables(values, data)

@@ -10,7 +10,7 @@ from ppl_models.mixture.general.kernel import LinearNormal, UnitFactors
 from ppl_models.mixture.general.prepared import PreparedUnits
 from ppl_models.mixture.general.reading import is_least_squares
 
-# An impossible row is seen to be so if it has at least this weight.
+# A row's weight scales its IMPOSSIBLE, which `or_impossible` detects down to this weight.
 _LEAST_WEIGHT = 1e-3
 
 type Table = Float[Array, "entry component"]
@@ -23,12 +23,13 @@ def ruled_out(known: Numbers, n_components: int) -> Float[Array, "unit component
 
 
 def log_choices(values: Values, data: PreparedUnits) -> Float[Array, "choice component"]:
+    """Return the components' log probabilities for each distinct kind of unit."""
     table = data.mixing.log_probabilities(values, data.parameters, data.membership)
     return table if data.known is None else table + ruled_out(data.known, table.shape[1])
 
 
 def channel_table(position: int, values: Values, data: PreparedUnits) -> Table:
-    """The log density of each distinct row of a channel; or of each symbol, and of none."""
+    """Return the log density of each distinct row, or of each symbol and a missing one."""
     channel, rows = data.channels[position], data.tables[position]
     if rows is not None:
         return jnp.maximum(channel.log_density(values, data.parameters, rows), IMPOSSIBLE)
@@ -53,6 +54,7 @@ def entries(tables: dict[int, Table], like: Table, data: PreparedUnits) -> Table
 
 
 def normals(values: Values, data: PreparedUnits) -> tuple[LinearNormal, ...]:
+    """Return the coefficients and scales of the channels that are normal regressions."""
     found = []
     for channel in filter(is_least_squares, data.channels):
         own = channel.pick(values)
@@ -65,6 +67,7 @@ def normals(values: Values, data: PreparedUnits) -> tuple[LinearNormal, ...]:
 
 
 def factors_of(values: Values, data: PreparedUnits) -> UnitFactors:
+    """Return all that the kernel needs of the parameters."""
     choices = log_choices(values, data)
     table = entries(channel_tables(values, data), choices, data)
     return UnitFactors(choices, table, normals(values, data))

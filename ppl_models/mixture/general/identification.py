@@ -16,7 +16,7 @@ from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.family import Family
 from ppl_models.results.findings import Finding
 
-# The Jacobian has so many random patterns for each parameter, and at most so many entries.
+# The Jacobian's number of random answer patterns per parameter, and its largest size.
 _PATTERNS_PER_PARAMETER, _MOST_ENTRIES = 20, 20_000_000
 # Central differences with this step are accurate to a hundredth of the least singular value.
 _STEP, _LEAST = 1e-5, 1e-8
@@ -98,7 +98,7 @@ def n_unidentified(bound: ArrangedUnits) -> int:
 
 
 def findings(count: int, n_components: int) -> list[Finding]:
-    """What to say of ``count`` unidentified directions."""
+    """Return a warning if ``count``, the number of unidentified directions, is not zero."""
     message = (
         f"The model is unidentified: these items cannot tell {n_components} components apart, "
         f"however many rows there are. The data leaves {count} of its parameters undetermined, so "

@@ -132,7 +132,7 @@ def _least_squares(data: Array, residuals: ByRow, weights: ByRow) -> LeastSquare
 
 
 def expected_counts(factors: UnitFactors, blocks: UnitBlocks) -> UnitCounts:
-    """The E-step."""
+    """The E-step: return the log-likelihood and the expected counts, in one pass."""
     turned_factors = _components_first(factors)
 
     def add(total: UnitCounts, block: UnitBlocks) -> tuple[UnitCounts, None]:
@@ -182,7 +182,7 @@ def expected_counts(factors: UnitFactors, blocks: UnitBlocks) -> UnitCounts:
 
 @jax.custom_jvp
 def log_likelihood(factors: UnitFactors, blocks: UnitBlocks) -> Float[Array, ""]:
-    """It can be differentiated in the ``factors``, to any order."""
+    """Return the total, which can be differentiated in the ``factors`` to any order."""
     return expected_counts(factors, blocks).log_likelihood
 
 

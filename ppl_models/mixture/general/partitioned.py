@@ -22,6 +22,7 @@ from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 def partitions(
     model: GeneralSpecification, data: Any, fitted: object, **roles: Hashable
 ) -> Partitions:
+    """Describe the data's partitions, which must keep each group or subject together."""
     require_names(roles)
     # A new subject's effects are estimated from all of that subject's rows.
     together = model.key_columns[-1:] or None
@@ -41,6 +42,7 @@ def _sample(frame: pd.DataFrame, read: Reader, share: float) -> MixtureFrame:
 def bind(
     model: GeneralSpecification, source: Partitions, **roles: Hashable
 ) -> Partitioned[BoundUnits]:
+    """Learn the encoding from all the partitions, and take a sample of rows for the starts."""
     if model.subject is not None:
         raise DataError(
             "Random effects cannot be fitted on a Dask DataFrame. Fit a sample of the subjects in "

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import DataError, require_count, require_known, require_room
-from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.errors import DataError, require_known, require_room
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, one_draw, take_draws
@@ -19,12 +18,12 @@ from ppl_models.mixture.general.bound import BoundUnits
 from ppl_models.mixture.general.reading import with_names
 from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP
-from ppl_models.mixture.results.components import ComponentPredictions
+from ppl_models.mixture.results.components import ComponentPredictions, rows_to_simulate
 from ppl_models.results import lazy, subjects
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.tables import containers
 
-# An average over covariates takes about so many of the rows, and a table so many numbers.
+# The number of rows in an average over covariates, and the most draws x entries behind a table.
 _AVERAGED_ROWS, _MOST_ENTRIES = 2000, 100_000_000
 
 
@@ -126,11 +125,8 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         ['y', 'component_1']
         """
         data = containers.to_pandas(data)
-        if data is not None and not isinstance(data, Mapping) and np.ndim(data) == 0:
-            require_count("The number of rows", data)
-            size = int(data) * len(self.model.observed_columns)
-            require_room("Rows x columns", size, MAX_SIMULATED, "Simulate in parts.")
-            data = covariates.blank(self.model, int(data))
+        if n_rows := rows_to_simulate(data, len(self.model.observed_columns)):
+            data = covariates.blank(self.model, n_rows)
         self._refuse_observed_covariates()
         rng, sample, bound = random_state(seed), self._sample(None), self.bound
         values = take_draws(sample, rng.integers(count_draws(sample), size=1))
@@ -172,6 +168,7 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
     def _table(
         self, quantity: Callable[[Values], np.ndarray], prob: float, index: pd.Index
     ) -> pd.DataFrame:
+        """Tabulate a quantity's estimate and interval, with a row for each entry of ``index``."""
         count = min(4000, _MOST_ENTRIES // len(index))
         require_room("The number of entries", len(index), _MOST_ENTRIES // 200, "Pass fewer rows.")
         found = self._with_interval(quantity, prob, count)

@@ -30,9 +30,9 @@ from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import LabelProbabilities
 from ppl_models.tables.distinct import distinct_rows
 
-# A block of so many rows stays in the cache, and so does a bundle of so many answer patterns.
+# The most rows in a block, and answer patterns in a bundle, that stay in the cache.
 _WIDTH, _MOST_PATTERNS = 1024, 1024
-# A bundle saves work only if each of its patterns serves about so many rows.
+# A bundle saves work only if each of its patterns serves about this many rows.
 _ROWS_PER_PATTERN = 32
 
 type Codes = Int[np.ndarray, " row"]
@@ -144,7 +144,7 @@ def _regression(table: ChannelRows) -> list[Float[np.ndarray, " row"]]:
 
 
 def _block_shape(n_rows: int, *, whole: bool) -> tuple[int, int]:
-    """The number of blocks and their width. There are few shapes, so that few compile."""
+    """Return the number of blocks and their width, rounded so that few shapes compile."""
     widest = _WIDTH * hardware.sizes().widening
     width = min(bucket(n_rows, 128), widest)
     n_blocks = -(-n_rows // width)
@@ -154,7 +154,7 @@ def _block_shape(n_rows: int, *, whole: bool) -> tuple[int, int]:
 
 
 def _in_blocks(vectors: Sequence[np.ndarray], shape: tuple[int, int], dtype: type) -> np.ndarray:
-    """``[block, vector, row]``, padded with zeros."""
+    """Cut vectors into a ``[block, vector, row]`` array, padded with zeros."""
     blocks = aligned_zeros((shape[0], len(vectors), shape[1]), dtype)
     n_full, rest = divmod(len(vectors[0]), shape[1])
     for i, vector in enumerate(vectors):
@@ -167,7 +167,10 @@ def _in_blocks(vectors: Sequence[np.ndarray], shape: tuple[int, int], dtype: typ
 def lay_out(
     model: GeneralSpecification, parameters: dict[str, Parameter], rows: UnitRows, room: int = 0
 ) -> tuple[PreparedUnits, Places]:
-    """``rows`` for the kernel. Any with the same ``room``, and no more rows, get one shape."""
+    """Lay ``rows`` out for the kernel, and return where each row and unit went.
+
+    Arrays are padded to ``room`` rows, so that minibatches no larger than that all have one shape.
+    """
     tables, lookups, regressions = list[ChannelRows | None](), [], []
     for channel, table in zip(model.channels, rows.tables, strict=True):
         if is_least_squares(channel):

@@ -45,6 +45,7 @@ def _row_terms(values: Values, data: PreparedUnits) -> tuple[Array, Array]:
 
 
 def log_joint(bound: ArrangedUnits, values: Values) -> Float[np.ndarray, "unit component"]:
+    """Return log p(component, the unit's rows) at one set of parameters."""
     return over_draws(_log_joint, one_draw(values), bound.prepared)[0][bound.places.units]
 
 
@@ -63,6 +64,7 @@ def unit_probabilities(bound: ArrangedUnits, draws: Values) -> Float[np.ndarray,
 
 
 def probabilities(bound: ArrangedUnits, draws: Values) -> Float[np.ndarray, "row component"]:
+    """Return `unit_probabilities` for each row."""
     return unit_probabilities(bound, draws)[bound.rows.unit]
 
 
@@ -106,7 +108,7 @@ class RowModel(NamedTuple):
 
 
 def padded_rows(rows: UnitRows) -> UnitRows:
-    """Rows in one of few shapes, so that few compile. The padding has no weight."""
+    """Pad the rows, with zero weight, to one of a few sizes so that few shapes compile."""
 
     def pad(part: np.ndarray) -> np.ndarray:
         return padded(part, rows.n_rows)

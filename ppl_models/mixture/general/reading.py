@@ -67,8 +67,8 @@ class GeneralEncoding:
 
     ``designs`` are keyed like the model's formulas. ``container`` is what held the data, ``pinned``
     components occur among the known labels, and ``given`` names the parameters that were fixed or
-    known. A fit on Dask keeps two things that its rows cannot tell it later: ``n_unidentified``,
-    and the columns' types as a frame with ``no_rows``.
+    known. A fit on Dask does not keep its rows, so it stores ``n_unidentified``, and the columns'
+    types in the empty frame ``no_rows``.
     """
 
     profiles: tuple[Profile, ...]
@@ -131,10 +131,12 @@ def read_source(
 
 
 def without_data(model: GeneralSpecification, tables: Mapping[str, Any]) -> GeneralEncoding:
+    """Return the encoding of a model whose parameters are given in ``tables``."""
     return GeneralEncoding(*assumed_without_data(model, tables), tuple(range(model.n_components)))
 
 
 def pinned_in(source: MixtureFrame) -> tuple[int, ...]:
+    """Return the components that occur among the known labels, and so cannot be permuted."""
     known = source.labels
     return () if known is None else tuple(np.unique(known[known >= 0]).tolist())
 
@@ -202,6 +204,7 @@ def tables_of(
     terms: Mapping[str, Float[np.ndarray, "row term"]],
     subject: Int[np.ndarray, " row"],
 ) -> tuple[ChannelRows, ...]:
+    """Gather each channel's observations, design matrices and subjects."""
     tables, nobody = [], np.zeros_like(subject)
     for channel, profile, (y, given) in zip(
         model.channels, encoding.profiles, observed, strict=True
@@ -229,7 +232,10 @@ def read_rows(
     observed: Sequence[Observed] | None = None,
     terms: Mapping[str, Float[np.ndarray, "row term"]] | None = None,
 ) -> UnitRows:
-    """``observed`` and ``terms`` are the observations and design matrices, if already read."""
+    """Read the rows as arrays.
+
+    ``observed`` and ``terms`` are the observations and design matrices, if they are already read.
+    """
     frame, pairs = source.frame, zip(model.channels, encoding.profiles, strict=True)
     observed = observed or [observations(model, frame, c, own.symbols) for c, own in pairs]
     subject = np.zeros(len(frame), np.int32)

@@ -18,14 +18,14 @@ from ppl_models.mixture.general import queries
 from ppl_models.mixture.general.arranged import ArrangedUnits
 from ppl_models.mixture.general.queries import RowModel, padded_rows
 from ppl_models.mixture.general.rows import UnitRows
-from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.observations.channel import Channel, ChannelRows, Parameters
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.regression.probabilities import LabelProbabilities
 
-# A numeric column with more distinct values than the first is cut at its quartiles.
+# A numeric column with more than _FEW_VALUES distinct values is cut at its quartiles.
 _FEW_VALUES, _QUARTILES = 10, (0.25, 0.5, 0.75)
 _MOST_SYMBOLS = 100
-# Residuals are tallied for so many rows at a time.
+# Residuals are tallied for this many rows at a time.
 _CHUNK_ROWS = 4096
 
 
@@ -48,7 +48,7 @@ def memberships(
     return over_draws(_memberships, draws, bound.parameters, rows, static=(mixing,))
 
 
-def _shares(values: Values, model: RowModel, parameters: Values, rows: UnitRows) -> Array:
+def _shares(values: Values, model: RowModel, parameters: Parameters, rows: UnitRows) -> Array:
     return rows.weights @ _memberships(values, model.mixing, parameters, rows.membership)
 
 
@@ -60,7 +60,7 @@ def shares(bound: ArrangedUnits, draws: Values) -> Float[np.ndarray, "draw compo
 
 
 def _means(
-    values: Values, model: RowModel, parameters: Values, rows: UnitRows
+    values: Values, model: RowModel, parameters: Parameters, rows: UnitRows
 ) -> list[Float[Array, "component entry"]]:
     found = []
     for channel, table in zip(model.channels, rows.tables, strict=True):
@@ -127,7 +127,7 @@ def _cuts(channel: Channel, y: Float[np.ndarray, " row"], n_symbols: int) -> np.
 def _below(
     values: Values,
     model: RowModel,
-    parameters: Values,
+    parameters: Parameters,
     tables: tuple[ChannelRows, ...],
     cuts: list[Float[Array, " cut"]],
 ) -> list[Float[Array, "cut #row component"]]:

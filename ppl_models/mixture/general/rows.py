@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from ppl_models.observations.channel import ChannelRows
 from ppl_models.regression.predictor import DesignRows
@@ -14,8 +14,8 @@ class UnitRows(NamedTuple):
     """``tables`` has an entry for each channel. Without ``group``, each row is a unit.
 
     ``weights`` say how many times each row counts, and are zero where nothing is known of a row.
-    ``known`` is the number of components where a unit's own is not known. ``membership`` has a row
-    for each unit.
+    ``known`` is each unit's known component, or ``n_components`` if it has none. ``membership`` has
+    a row of covariates for each unit.
     """
 
     tables: tuple[ChannelRows, ...]
@@ -59,9 +59,6 @@ class UnitRows(NamedTuple):
             group,
             *jax.tree.map(lambda part: part[units], (self.known, self.membership)),
         )
-
-    def of_units(self, chosen: Bool[np.ndarray, " unit"]) -> "UnitRows":
-        return self.take(np.flatnonzero(chosen[self.unit]))
 
 
 def first_rows(unit: Int[np.ndarray, " row"]) -> Int[np.ndarray, " unit"]:

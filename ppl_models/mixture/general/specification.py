@@ -77,7 +77,7 @@ class GeneralSpecification(ChannelSpecification):
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
-        """By stem: ``membership`` or ``<column>_<argument>``."""
+        """Each formula, by its parameters' stem: ``membership`` or ``<column>_<argument>``."""
         own = {} if self.membership is None else {MEMBERSHIP: parse(self.membership)}
         return own | self.emission_formulas
 
@@ -90,12 +90,12 @@ class GeneralSpecification(ChannelSpecification):
 
     @property
     def parts(self) -> tuple[LabelProbabilities | Channel, ...]:
-        """All that has parameters."""
+        """The parts of the model that have parameters."""
         return (self.mixing, *self.channels)
 
     @cached_property
     def predictors(self) -> list[Predictor]:
-        """One for each formula."""
+        """The linear predictor of each formula."""
         own = [self.mixing.predictor] if self.mixing.predictor else []
         return [*own, *(each for c in self.channels for each in c.predictors.values())]
 

@@ -14,6 +14,7 @@ from ppl_models.mixture.general.arranged import ArrangedUnits
 from ppl_models.observations import starts
 from ppl_models.observations.starts import ChannelSample, Owners
 
+# The number of rows from which starts are made.
 SAMPLE = 1500
 
 
@@ -50,17 +51,17 @@ class ComponentStarts:
             return self._from_owners(np.zeros(len(self._unit), int))
         if kind is not None:
             return self._from_owners(CLUSTERINGS[kind](points, count, rng)[self._unit])
-        # Clusters of rows seldom follow regressions, so those begin with the other kind.
+        # The two kinds alternate. Clusters seldom follow regressions, so those begin with subsets.
         if index % 2 != bool(self._bound.model.emission_formulas):
-            return self._from_a_few(index)
-        cluster = (by_k_means, by_few_columns, _roughly)[index // 2 % 3]
+            return self._from_small_subsets(index)
+        cluster = (by_k_means, by_few_columns, _by_brief_k_means)[index // 2 % 3]
         apart = (self._by_unit(self._outlying[:, None])[:, 0] > 0) & (index % 8 == 2)
         owner = cluster_apart(
             lambda rows, size: cluster(rows, size, rng), points, apart, count, rng
         )
         return self._from_owners(rng.permutation(count)[owner][self._unit])
 
-    def _from_a_few(self, index: int) -> Values:
+    def _from_small_subsets(self, index: int) -> Values:
         """Each component fitted to a few random units. This finds regressions that cross."""
         n_units, count = len(self._points), self._count
         n_terms = max(
@@ -98,7 +99,7 @@ class ComponentStarts:
             directions = rng.standard_normal((self._points.shape[1], rng.integers(1, 4)))
             return (self._points @ directions if rng.random() < 0.7 else self._points)[self._unit]
 
-        # One item's answers say little of a class, so they are not moved as a chain's symbols are.
+        # One item's answers say little of a class, so no start moves rows by their symbol.
         changed = starts.rearranged_owners([], owner, self._count, count, points, rng)
         return list(map(self._from_owners, changed))
 
@@ -135,6 +136,6 @@ class ComponentStarts:
         return {mixing.name: weights / weights.sum()}
 
 
-def _roughly(points: np.ndarray, count: int, rng: np.random.Generator) -> Owners:
+def _by_brief_k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> Owners:
     """Clusters that stay near their random seeds, and so differ from start to start."""
     return k_means(points, count, rng, 1)

@@ -1,6 +1,6 @@
 """What every fitted mixture says of its rows' components."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.special import logsumexp
 
-from ppl_models.core.errors import DataError, require_count
+from ppl_models.core.errors import DataError, require_count, require_room
+from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.parameters import Values
 from ppl_models.mixture.bound import BoundMixture
 from ppl_models.mixture.general.bound import BoundUnits
@@ -16,7 +17,16 @@ from ppl_models.results import lazy
 from ppl_models.results.fit import Fit
 
 
-def _no_shares(
+def rows_to_simulate(data: Any, n_columns: int) -> int | None:
+    """Return the checked number of rows if `simulate` was given one, and otherwise None."""
+    if data is None or isinstance(data, Mapping) or np.ndim(data):
+        return None
+    require_count("The number of rows", data)
+    require_room("Rows x columns", int(data) * n_columns, MAX_SIMULATED, "Simulate in parts.")
+    return int(data)
+
+
+def _no_probabilities(
     fit: "ComponentPredictions[Any]", _: object, options: dict[str, Any]
 ) -> pd.DataFrame:
     return pd.DataFrame(columns=fit._components(options["layer"]), dtype=float)
@@ -43,7 +53,7 @@ class ComponentPredictions[Bound: (BoundMixture, BoundUnits)](Fit[Bound]):
 
     @property
     def _n_units(self) -> float:
-        """How many times a component was chosen in the training data."""
+        """The number of independent choices of a component in the training data."""
         return self.n_observations
 
     @property
@@ -62,6 +72,7 @@ class ComponentPredictions[Bound: (BoundMixture, BoundUnits)](Fit[Bound]):
         return 1 - self.problem.entropy(self.values) / (self._n_units * float(np.log(count)))
 
     def _components(self, layer: int) -> pd.Index:
+        """Return the names of a layer's components, and refuse a layer that does not exist."""
         sizes = self.model.sizes
         require_count("layer", layer)
         if layer > len(sizes):
@@ -69,7 +80,7 @@ class ComponentPredictions[Bound: (BoundMixture, BoundUnits)](Fit[Bound]):
         names = self.bound.encoding.components if layer == 1 else range(sizes[layer - 1])
         return pd.Index(list(names), name="component", tupleize_cols=False)
 
-    @lazy.per_row(_no_shares)
+    @lazy.per_row(_no_probabilities)
     def predict_proba(
         self, data: Any = None, *, layer: int = 1, draws: int | None = None
     ) -> pd.DataFrame:

@@ -21,7 +21,7 @@ _MARKERS = "os^Dv<>ph*"
 def _view(
     fit: MixturePredictions, rows: np.ndarray, columns: Any
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """An origin, one or two directions, and their names."""
+    """Return the origin and the one or two directions to project rows on, with their names."""
     encoding = fit.bound.encoding
     names, size = list(encoding.columns), len(encoding.columns)
     if columns is None and size > 2:
@@ -74,7 +74,7 @@ def plot_clusters(
         ax.scatter(*points.T, size, colours[codes], alpha=0.7, lw=0, rasterized=len(points) > 2000)
         turn = np.linspace(0, 2 * np.pi, 100)
         ring = np.sqrt(-2 * np.log1p(-prob)) * np.array([np.cos(turn), np.sin(turn)])
-    # A deep mixture's mean parameters lie off its ridges, so only draws stand for it.
+    # A deep mixture's parameters are not identified, so their mean may fit badly. Show only draws.
     bold = [] if fit.draws is not None and fit.model.structure == "deep" else [fit.values]
     for values in (*(each_draw(sample) if fit.draws is not None else ()), *bold):
         paths = paths_of(layers_of(values, fit.model.structure))
@@ -137,11 +137,11 @@ def plot_loadings(
         titles, labels, loadings = ["all components"], labels[:1], loadings[None]
         ends = None if ends is None else ends[:, None]
     rows = encoding.columns if layer == 1 else [f"factor {i}" for i in range(loadings.shape[1])]
-    depth, per_row = loadings.shape[2], 5
+    n_factors, per_row = loadings.shape[2], 5
     height = (
         0.9
         + canvas.inches(labels, 20) / len(labels)
-        + max(canvas.inches(rows), 0.09 * depth * len(rows))
+        + max(canvas.inches(rows), 0.09 * n_factors * len(rows))
     )
     axes = canvas.panels(ax, len(labels), 2.1, height, per_row, margin=3)
     reach = 1.1 * np.abs(loadings if ends is None else ends).max()
@@ -149,8 +149,8 @@ def plot_loadings(
         places = canvas.list_down(panel, rows)
         panel.tick_params(labelleft=panel.get_subplotspec().is_first_col() or k == 0)
         panel.axvline(0, color=canvas.DATA, zorder=0)
-        for j in range(depth):
-            y = places + 0.7 * ((j + 0.5) / depth - 0.5)
+        for j in range(n_factors):
+            y = places + 0.7 * ((j + 0.5) / n_factors - 0.5)
             panel.plot(
                 loadings[k, :, j],
                 y,
@@ -166,9 +166,9 @@ def plot_loadings(
         panel.set_title(canvas.text(titles[k], 20), fontsize="medium")
     marks = [
         Line2D([], [], ls="", marker=_MARKERS[j % 10], color="0.3", mfc="white" if j % 2 else "0.3")
-        for j in range(depth)
+        for j in range(n_factors)
     ]
-    canvas.key(axes, range(depth), marks, "factor")
+    canvas.key(axes, range(n_factors), marks, "factor")
     return axes
 
 

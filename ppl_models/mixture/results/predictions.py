@@ -1,14 +1,13 @@
 """What users ask of a fitted mixture."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_models.core.errors import require_count, require_room
-from ppl_models.core.limits import MAX_SIMULATED
+from ppl_models.core.errors import require_room
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Layout, Values
 from ppl_models.execution.mapping import count_draws, each_draw, take_draws
@@ -17,7 +16,7 @@ from ppl_models.inference.engines import random_state
 from ppl_models.mixture.bound import BoundMixture
 from ppl_models.mixture.deep.layers import layers_of, paths_of
 from ppl_models.mixture.results import queries
-from ppl_models.mixture.results.components import ComponentPredictions
+from ppl_models.mixture.results.components import ComponentPredictions, rows_to_simulate
 from ppl_models.results import lazy
 from ppl_models.tables import containers
 
@@ -110,11 +109,8 @@ class MixturePredictions(ComponentPredictions[BoundMixture]):
         ['x1', 'x2', 'component_1']
         """
         data = containers.to_pandas(data)
-        if data is not None and not isinstance(data, Mapping) and np.ndim(data) == 0:
-            require_count("The number of rows", data)
-            size = int(data) * len(self.bound.encoding.columns)
-            require_room("Rows x columns", size, MAX_SIMULATED, "Simulate in parts.")
-            data, index = None, pd.RangeIndex(data)
+        if n_rows := rows_to_simulate(data, len(self.bound.encoding.columns)):
+            data, index = None, pd.RangeIndex(n_rows)
         else:
             index = self._index(data)
         rng, sample = random_state(seed), self._sample(None)

@@ -65,7 +65,7 @@ def _expected_rows(values: Values, data: MixtureData) -> Cells:
 
 
 def _factors(values: Values, layer: int, data: MixtureData) -> Cells:
-    """Given a path, each layer's expected factors are linear in those of the layer above."""
+    """Compute factor scores. On one path, a layer's are linear in those of the layer above."""
     layers = data.layers(values)
     stack = levels(layers)[:layer]
     below = [forms.Factored(level.paths) for level in stack[1:]]
@@ -113,14 +113,17 @@ def log_densities(bound: ArrangedMixture, draws: Values) -> Iterator[Float[np.nd
 def probabilities(
     bound: ArrangedMixture, draws: Values, layer: int
 ) -> Float[np.ndarray, "row component"]:
+    """Return each row's probability of each of a layer's components."""
     return _mean(_probabilities, bound, draws, layer)
 
 
 def factors(bound: ArrangedMixture, draws: Values, layer: int) -> Float[np.ndarray, "row factor"]:
+    """Return the mean of a layer's factors given each row."""
     return _mean(_factors, bound, draws, layer)
 
 
 def imputed(bound: ArrangedMixture, draws: Values) -> Float[np.ndarray, "row column"]:
+    """Return the rows with each missing cell at its conditional mean."""
     table = bound.training_data
     rows, incomplete = table.values.T.copy(), np.flatnonzero(table.n_missing)
     if len(incomplete):
@@ -134,6 +137,7 @@ def imputed(bound: ArrangedMixture, draws: Values) -> Float[np.ndarray, "row col
 def simulate(
     values: Values, structure: str, n_rows: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "row column"], list[np.ndarray]]:
+    """Draw ``n_rows`` rows. Also returns each layer's component for every row."""
     layers = layers_of(values, structure)
     if n_rows <= _PART_ROWS:
         return generate(layers, n_rows, rng.random, rng.standard_normal)
