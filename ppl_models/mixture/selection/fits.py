@@ -2,7 +2,8 @@
 
 Mixtures of one size share their starts, and each races them as it would alone. Each then also tries
 the modes of the other structures of its size, and those that might be chosen try their own
-split-and-merge moves too. So a mixture that is far behind gets a shorter search than `fit` gives.
+split-and-merge moves too. So a mixture that is far behind gets a shorter search than `fit` gives,
+and among many it stops at a wider tolerance.
 """
 
 import functools
@@ -46,6 +47,9 @@ _HOPELESS = 3.0
 _SAME = 1e-3
 # A model within this of the best criterion might be chosen.
 _CONTENDING = 15.0
+# Among more models than this, only those near the best climb beyond this tolerance. Most of the
+# others have surplus components, and would creep for hundreds of iterations.
+_MANY_MODELS, _ROUGH_TOL = 32, 1e-6
 
 
 class _Found(NamedTuple):
@@ -63,6 +67,12 @@ class _Contest:
         self.modes: list[_Found] = []
         self.climbs: list[np.ndarray] = []
         self.tried: set[bytes] = set()
+        self.tol = TOL
+
+    def reopened(self) -> list[Start]:
+        """Forget the modes, and return them as starts from which to climb further."""
+        points, self.modes, self.tried = [mode.point for mode in self.modes], [], set()
+        return points
 
     @property
     def objective(self) -> float:
@@ -118,7 +128,7 @@ class _Contest:
             climb.converged,
             len(climb.objectives) - 1,
             climb.objectives[1:],
-            options={"max_iter": MAX_ITER, "tol": TOL, "seed": seed},
+            options={"max_iter": MAX_ITER, "tol": self.tol, "seed": seed},
             log_likelihoods=log_likelihoods,
             climbs=self.climbs,
             mode_scores=tuple(mode.climb.objective for mode in self.modes),
@@ -133,7 +143,7 @@ class _JointSearch:
         self._rows, self._bar = on_device(features_of(bound)), bar
         self._is_weighted = bound.training_data.weights is not None
 
-    def race(self, starts: Mapping[_Contest, Iterable[Start]]) -> None:
+    def race(self, starts: Mapping[_Contest, Iterable[Start]], tol: float = TOL) -> None:
         """Race each model's new starts against its modes so far."""
         by_room: dict[int, dict[_Contest, list[Start]]] = defaultdict(dict)
         # Lanes of one size run together, since a call works on as many components as its largest.
@@ -141,15 +151,15 @@ class _JointSearch:
             if new := contest.untried(own):
                 by_room[contest.translation.room][contest] = new
         for group in by_room.values():
-            self._race(group)
+            self._race(group, tol)
 
-    def _race(self, starts: Mapping[_Contest, Sequence[Start]]) -> None:
+    def _race(self, starts: Mapping[_Contest, Sequence[Start]], tol: float) -> None:
         lanes = ClimbStore(
             [contest.translation.candidate for contest in starts],
             [contest.translation.packed(own) for contest, own in starts.items()],
             self._rows,
             self._is_weighted,
-            em.Controls(TOL),
+            em.Controls(tol),
         )
         races = {
             contest: race(climbs, contest.rank, _ROUNDS, _FINALISTS, MAX_ITER)
@@ -164,6 +174,7 @@ class _JointSearch:
                 except StopIteration as finished:
                     ranked, objectives = finished.value
                     self._keep(contest, ranked, objectives, lanes)
+                    contest.tol = tol
                     continue
                 replies[contest] = list(climbs)
                 goals += [(climb, n_iter) for climb in replies[contest]]
@@ -226,15 +237,19 @@ def _search(contests: list[_Contest], criterion: str | None, seed: int | None, b
     of_size: dict[int, list[_Contest]] = defaultdict(list)
     for contest in contests:
         of_size[contest.translation.size].append(contest)
+    tol = _ROUGH_TOL if len(contests) > _MANY_MODELS else TOL
     starts = {size: _shared_starts(group[0].bound, seed) for size, group in of_size.items()}
-    joint.race({contest: starts[contest.translation.size] for contest in contests})
+    joint.race({contest: starts[contest.translation.size] for contest in contests}, tol)
 
     starts = {size: [c.modes[0].point for c in group if c.modes] for size, group in of_size.items()}
-    joint.race({contest: starts[contest.translation.size] for contest in contests})
+    joint.race({contest: starts[contest.translation.size] for contest in contests}, tol)
 
     rising = [contest for contest in contests if contest.modes]
     score = functools.partial(_Contest.criterion, name=criterion)
     best = min(map(score, rising), default=0)
+    near = (each for each in rising if each.tol > TOL and score(each) < best + 2 * _CONTENDING)
+    joint.race({contest: contest.reopened() for contest in near})
+    rising = [contest for contest in rising if contest.modes]
     for _ in range(_ESCAPES):
         before = {each: each.objective for each in rising if score(each) < best + _CONTENDING}
         joint.race({contest: _moves(contest, rng) for contest in before})
