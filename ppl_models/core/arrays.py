@@ -19,12 +19,12 @@ type ProgramData = Any
 
 
 def random_key(seed: Numbers, *, simple: bool = False) -> jax.Array:
-    """A ``simple`` key compiles faster, but some samplers, such as Poisson's, refuse it."""
+    """Return a JAX key. A ``simple`` one compiles faster, but Poisson's sampler refuses it."""
     return jax.random.key(seed, impl="philox2x32" if simple else "threefry2x32")
 
 
 def namespace(*arrays: object) -> Any:
-    """NumPy for host arrays, so that small one-off sums compile nothing; otherwise JAX."""
+    """Return `jax.numpy` if any array is JAX's, and otherwise NumPy, which compiles nothing."""
     for array in arrays:
         if type(array) is not np.ndarray and isinstance(array, jax.Array):
             return jnp
@@ -37,7 +37,10 @@ def static(**options: Any) -> Any:
 
 
 def bucket(size: int, smallest: int = 16) -> int:
-    """The padded size for ``size`` items: few sizes while they are cheap, then powers of two."""
+    """Round ``size`` up to a padded size, so that arrays of similar sizes share compiled code.
+
+    Sizes grow fourfold while padding is cheap, and twofold after that.
+    """
     padded = smallest
     while padded < size:
         padded *= 4 if padded < 16384 else 2
@@ -45,7 +48,11 @@ def bucket(size: int, smallest: int = 16) -> int:
 
 
 def padded(table: np.ndarray, at_least: int, fill: float = 0) -> np.ndarray:
-    """Tables take few sizes, so that few compile; large ones grow by a sixteenth at a time."""
+    """Append rows of ``fill`` to ``table``, so that it has ``at_least`` so many.
+
+    The length is rounded up, so that tables of similar lengths share compiled code. Beyond 256 rows
+    the rounding is finer, since padding costs more there.
+    """
     needed = max(len(table), at_least)
     step = bucket(needed, 4) if needed <= 256 else bucket(needed // 16, 64)
     n_spare = -(-needed // step) * step - len(table)

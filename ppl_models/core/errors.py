@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def plain(value: object) -> object:
 
 
 def percent(share: float) -> str:
-    """A share with two significant digits, so that a small one does not read as none."""
+    """Format a share as a percentage with two significant digits, so that none reads as 0%."""
     return (
         f"{100 * share:.0f}%"
         if share >= 0.1
@@ -60,7 +60,8 @@ def require_known(kind: str, name: object, known: Collection[object]) -> None:
     raise DataError(f"Unknown {kind} {name!r}.{hint} Choose from {listed(known, 30)}.")
 
 
-def require_probability(name: str, value: Any) -> None:
+def require_probability(name: str, value: float) -> None:
+    """Refuse anything but a number strictly between 0 and 1."""
     if isinstance(value, bool) or not 0 < value < 1:
         raise DataError(f"{name} must be a probability between 0 and 1, not {value!r}.")
 

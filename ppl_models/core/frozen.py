@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are made with their fields' final values, and are never changed."""
+"""Frozen dataclasses whose arguments are converted before they are stored."""
 
 import functools
 import inspect
@@ -29,5 +29,5 @@ class Frozen(metaclass=Converting):
 
     @classmethod
     def _converted(cls, given: Fields) -> Fields:
-        """The form to keep, out of the caller's reach, of any given argument that needs one."""
+        """Return converted copies of those of the ``given`` arguments that need converting."""
         return {}

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-_REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, jnp.multiply: jnp.prod, jnp.maximum: jnp.max}
+_REDUCTIONS: dict[object, Callable[..., Array]] = {
+    jnp.add: jnp.sum,
+    jnp.multiply: jnp.prod,
+    jnp.maximum: jnp.max,
+}
 
 
 def once[Tree](value: Tree) -> Tree:
@@ -16,7 +19,7 @@ def once[Tree](value: Tree) -> Tree:
 
 
 def turned(values: Array, axes: tuple[int, ...] | None = None) -> Array:
-    """The transpose, really moved in memory: XLA would relabel the axes and read with strides."""
+    """Transpose ``values`` in memory. XLA would only relabel the axes, and read with strides."""
     values = values.transpose(axes)
     return once(values.ravel()).reshape(values.shape)
 
@@ -24,10 +27,10 @@ def turned(values: Array, axes: tuple[int, ...] | None = None) -> Array:
 def fold(
     combine: Callable[[Array, Array], Array], parts: Array, axis: int = 0, most: int = 19
 ) -> Array:
-    """Add, multiply or maximise along an axis.
+    """Reduce ``parts`` along an axis with `jnp.add`, `jnp.multiply` or `jnp.maximum`.
 
     Up to ``most`` terms are written out, which XLA fuses with their inputs and vectorises along the
-    other axes, as it does not a reduction.
+    other axes. It does neither for a reduction.
     """
     if parts.shape[axis] > most:
         return _REDUCTIONS[combine](parts, axis)

@@ -23,9 +23,9 @@ def unused(name: str, taken: Collection[Hashable]) -> str:
 def distinct_names[Name: Hashable](
     names: Iterable[Name], spell: Callable[[Name], str] = str, taken: Iterable[str] = ()
 ) -> dict[Name, str]:
-    """Each name's spelling, with underscores added until it is unlike the others and ``taken``.
+    """Map each name to ``spell(name)``, with underscores added until all the results differ.
 
-    Names that are spelt as they stand have the first choice.
+    None is among those ``taken``. In a clash, a name that ``spell`` leaves unchanged is kept.
     """
     spellings, used = {name: spell(name) for name in names}, set(taken)
     for name in sorted(spellings, key=lambda name: spellings[name] != name):

@@ -22,7 +22,7 @@ _HALVINGS = 30
 
 
 class Ascent(NamedTuple):
-    """Where Newton's method has got to, which blocks have converged, and the steps taken."""
+    """The state of Newton's method: the point, which blocks have converged, and the steps taken."""
 
     position: Grid
     converged: Bool[Numbers, " block"]
@@ -42,9 +42,10 @@ def derivatives(objective: Callable[[Grid], Array], free: Grid, position: Grid) 
 
 
 def _repeat[State](
-    going: Callable[[State], bool], step: Callable[[State], State], state: State
+    condition: Callable[[State], bool], step: Callable[[State], State], state: State
 ) -> State:
-    while going(state):
+    """`lax.while_loop` in plain Python."""
+    while condition(state):
         state = step(state)
     return state
 
@@ -56,9 +57,10 @@ def maximise(
     free: Bool[Numbers, "block coordinate"],
     max_steps: Numbers,
 ) -> Ascent:
-    """Climb ``objective`` in the ``free`` coordinates. No step lowers it.
+    """Maximise ``objective`` in the ``free`` coordinates, by Newton steps that never lower it.
 
-    From a NumPy ``start`` the loops run on the host, so the two functions may ask other machines.
+    ``measure`` gives its `derivatives`. From a NumPy ``start`` the loops run on the host, so the
+    two functions may add up their values over a cluster.
     """
     xp = namespace(start, free, max_steps)
     loop: Any = _repeat if xp is np else lax.while_loop
@@ -70,13 +72,13 @@ def maximise(
         gradient = xp.where(free, gradient, 0)
 
         # Absolute eigenvalues point uphill where the objective is not concave.
-        sizes, axes = xp.linalg.eigh(xp.where(usable, -hessian, np.eye(start.shape[1])))
-        sizes = xp.abs(sizes) + 1e-14 * xp.abs(sizes).max(-1, keepdims=True) + 1e-14
+        curvatures, axes = xp.linalg.eigh(xp.where(usable, -hessian, np.eye(start.shape[1])))
+        curvatures = xp.abs(curvatures) + 1e-14 * xp.abs(curvatures).max(-1, keepdims=True) + 1e-14
         lengths = xp.clip(
-            (axes * gradient[:, :, None]).sum(1) / sizes, -_LONGEST_STEP, _LONGEST_STEP
+            (axes * gradient[:, :, None]).sum(1) / curvatures, -_LONGEST_STEP, _LONGEST_STEP
         )
         move = xp.where(free, (axes * lengths[:, None]).sum(2), 0)
-        promised = (gradient * move).sum(1)
+        predicted_gain = (gradient * move).sum(1)
 
         # Near the optimum the gain is below the objective's rounding error, and the step is safe.
         rounding = 1e-14 * (1 + xp.abs(value))
@@ -85,13 +87,15 @@ def maximise(
             halvings = search[0] + 1
             return halvings, objective(position + move * 0.5**halvings) >= value - rounding
 
-        halvings, climbed = loop(
+        halvings, accepted = loop(
             lambda search: ~search[1] & (search[0] < _HALVINGS) & xp.isfinite(value),
             halve,
             (xp.asarray(-1.0), xp.asarray(False)),
         )
-        position = xp.where(climbed, position + move * 0.5**halvings, position)
-        return Ascent(position, promised < 1e-4, xp.where(climbed, state.steps + 1, max_steps))
+        position = xp.where(accepted, position + move * 0.5**halvings, position)
+        return Ascent(
+            position, predicted_gain < 1e-4, xp.where(accepted, state.steps + 1, max_steps)
+        )
 
     return loop(
         lambda state: (state.steps < max_steps) & ~state.converged.all(),
@@ -129,6 +133,7 @@ class Joined(NamedTuple):
         return {name: p.from_grid(part.reshape(p.movable.shape)) for (name, p), part in parts}
 
     def objective(self, gain: Callable[[Values], Array], prior_share: Numbers, grid: Grid) -> Array:
+        """``gain`` at the values of ``grid``, plus ``prior_share`` times their log prior."""
         values = self.values(grid)
         return gain(values) + prior_share * log_prior(self.parameters, values)
 

@@ -25,9 +25,11 @@ class Bulk(NamedTuple):
 
 
 def bulk_of(points: Points) -> Bulk:
-    """Outliers are judged by the deciles, so a tenth of the values on each side may be such.
+    """Return the mean and sd of each column without its outliers, and the rows that have one.
 
-    Missing values are NaN. A column whose deciles coincide has no outliers. An sd may be 0.
+    Outliers are judged by their distance from the deciles, so up to a tenth of the values on each
+    side may be outliers. Missing values are NaN. A column whose deciles coincide has no outliers.
+    An sd may be 0.
     """
     seen = np.isfinite(points)
     ranks = (np.array([[0.1], [0.9]]) * np.maximum(seen.sum(0) - 1, 0)).round().astype(int)
@@ -42,7 +44,7 @@ def bulk_of(points: Points) -> Bulk:
 
 
 def drawn_in(standardised: np.ndarray) -> np.ndarray:
-    """The values, with those of outliers growing only as the logarithm of their distance."""
+    """Pull outliers in: beyond six sds, a value grows only as the logarithm of its distance."""
     near = standardised.clip(-_FAR, _FAR)
     return near + np.sign(near) * np.log1p(np.abs(standardised - near))
 

@@ -15,9 +15,9 @@ from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.regression.coefficients import WEAK_SCALE
 from ppl_models.regression.slopes import Slopes
 
-# Prior sds for the nearest lag and for further ones. Switching among wider ones would explode.
+# Prior sds for the nearest lag and for further ones. With wider ones, switching series explode.
 NEAREST_SCALE, FURTHER_SCALE = 1.0, 0.5
-# Growth is measured over so many steps, and is free up to this, a little above a unit root's.
+# Growth is measured over so many steps. It is not penalised up to a little above a unit root's.
 _HORIZON, _FREE_GROWTH = 512, 2.0
 _FREQUENCIES = np.pi * np.arange(1, _HORIZON, 2) / _HORIZON
 _METROPOLIS_STEPS = 300
@@ -101,7 +101,7 @@ class LagSlopes(Slopes):
             return found.reshape(-1, *[1] * (len(self.shape) - 1))
 
         def step(state: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
-            # Turning towards a fresh draw preserves the normal, so only the factor is compared.
+            # A Crank-Nicolson proposal preserves the normal, so only the factor is compared.
             (now, score), keys = state, jax.random.split(key, 3)
             angle = jnp.where(is_lag, 0.03 ** jax.random.uniform(keys[0]), np.pi / 2)
             fresh = normal.sample(keys[1])

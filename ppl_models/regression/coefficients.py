@@ -27,9 +27,10 @@ def intercept_shift(
 
 @dataclass(frozen=True, eq=False)
 class RegressionCoefficients(Parameter):
-    """Reported per unit of the user's terms, whose ``center`` and ``scale`` the design removes.
+    """Coefficients per unit of the user's terms, for a design that is standardised.
 
-    The ``weak`` prior is normal on the coordinates. A user's applies to the reported values.
+    The design matrix is ``(term - center) / scale``. The ``weak`` prior is normal on the
+    coordinates. A user's applies to the reported values.
     """
 
     center: Float[np.ndarray, "term 1"]
@@ -118,7 +119,7 @@ class Coefficients(RegressionCoefficients):
         allowed: Bool[np.ndarray, "*row outcome"],
         reference: Bool[np.ndarray, "*row outcome"] | None = None,
     ) -> "Coefficients":
-        """Coefficients of outcomes that are not ``allowed`` are held at zero."""
+        """Build the parameter. Coefficients of outcomes that are not ``allowed`` are zero."""
         open_to = np.broadcast_to(allowed[..., None, :], fixed.shape)
         if reference is None:
             pinned = np.zeros(fixed.shape, bool)
@@ -158,8 +159,7 @@ class Coefficients(RegressionCoefficients):
         )
 
     def pack(self, value: Numbers) -> Numbers:
-        # A quarter of a logit is about the change in probability, and so comparable with other
-        # scales.
+        # A quarter of a logit is about a change in probability, like other packed values.
         return self.standardised(value) / 4
 
     def unpack(self, packed: Numbers) -> Numbers:

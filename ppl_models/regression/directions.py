@@ -71,7 +71,10 @@ class AngleSlopes(Slopes):
         center: float,
         middle: float,
     ) -> "AngleSlopes":
-        """``center`` is typical of the data. Baselines are reported about ``middle``."""
+        """Build the parameter. ``center`` is a direction typical of the data.
+
+        Baselines are reported within half a turn of ``middle``.
+        """
         plain = Slopes.build(name, prior, fixed, design, 0.0, 1.0)
         is_baseline = _are_baselines(design)
         return cls(

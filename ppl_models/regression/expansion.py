@@ -52,6 +52,8 @@ _PRODUCTS = {":": _interaction, "*": _crossing, "**": _power, "^": _power}
 
 
 def _with_limit(original: Operator) -> Operator:
+    """An operator of formulaic's that refuses to make too many terms."""
+
     def to_terms(*operands: Terms, context: Mapping[str, object]) -> Terms:
         if original.symbol in _PRODUCTS:
             return _PRODUCTS[original.symbol](*operands)
@@ -77,8 +79,9 @@ class _Parser(DefaultFormulaParser):
     def get_tokens_from_formula(
         self, formula: str, *, context: MutableMapping[str, object]
     ) -> list[Token]:
-        """Hide backticked names, since formulaic would put backticks round the t of ``center``
-        in ``center(`t`)`` too.
+        """Split a formula into tokens, with its backticked names masked meanwhile.
+
+        Otherwise formulaic would put backticks round the t of ``center`` in ``center(`t`)`` too.
         """
         masked = Masked.of(formula, "`{}`")
         tokens = list(super().get_tokens_from_formula(masked.text, context=context))

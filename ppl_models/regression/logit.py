@@ -23,7 +23,7 @@ def rows_first(table: Float[Array, "*rest row"]) -> Float[Array, "row *rest"]:
 
 
 class LogitInputs(NamedTuple):
-    """All of a logit but its coefficients. ``offsets`` are any subjects' effects."""
+    """All that a logit needs besides its coefficients. ``offsets`` are any subjects' effects."""
 
     design: Float[Array, "term row"]
     allowed: Bool[Any, "*origin state"]
@@ -47,7 +47,11 @@ def _total(counts: ByRow, log_probabilities: ByRow) -> Array:
 def expected_log_likelihood(
     coefficients: LogitCoefficients, logit: LogitInputs, counts: ByRow
 ) -> Array:
-    """Its first two derivatives in ``coefficients`` are exact, and cost one pass together."""
+    """The sum of ``counts`` times the log-probabilities.
+
+    Its first two derivatives in ``coefficients`` are exact, and cost one pass over the rows
+    together.
+    """
     return _total(counts, logit.log_probabilities(coefficients))
 
 
@@ -55,6 +59,7 @@ def expected_log_likelihood(
 def _through_its_quadratic(
     primals: tuple[LogitCoefficients, LogitInputs, ByRow], tangents: Any
 ) -> Any:
+    """Differentiate the second-order Taylor expansion, whose terms are in closed form."""
     anchor, logit, counts = lax.stop_gradient(primals)
     log_probabilities, design = once(logit.log_probabilities(anchor)), logit.design
     probabilities = once(jnp.exp(log_probabilities))
@@ -75,8 +80,8 @@ def _through_its_quadratic(
     def quadratic(coefficients: LogitCoefficients) -> Array:
         move = coefficients - anchor
         flat = move.reshape(shared.shape[:-1])
-        bend = jnp.einsum("...ak,...akb,...bk->...", move, own, move).sum()
-        bend -= (flat[..., None] * shared * flat[..., None, :]).sum()
-        return _total(counts, log_probabilities) + (gradient * move).sum() - bend / 2
+        curvature = jnp.einsum("...ak,...akb,...bk->...", move, own, move).sum()
+        curvature -= (flat[..., None] * shared * flat[..., None, :]).sum()
+        return _total(counts, log_probabilities) + (gradient * move).sum() - curvature / 2
 
     return jax.jvp(quadratic, primals[:1], tangents[:1])

@@ -25,13 +25,14 @@ type Parameters = Mapping[str, Parameter]
 
 @dataclass(frozen=True)
 class LabelProbabilities(ABC):
-    """Probabilities along the last of ``dims``. An axis before it is the label that is left."""
+    """Probabilities along the last of ``dims``. For transitions, the first is the origin."""
 
     name: str
     dims: tuple[str, ...]
 
     @property
     def predictor(self) -> Predictor | None:
+        """The linear predictor, if the probabilities have a formula."""
         return None
 
     @abstractmethod
@@ -69,7 +70,7 @@ class ConstantProbabilities(LabelProbabilities):
         return {self.name: self.dims}
 
     def weak_priors(self) -> dict[str, str]:
-        return {self.name: "Dirichlet, one imagined observation per row"}
+        return {self.name: "Dirichlet, worth one observation per row"}
 
     def parameters(self, choices: Choices, designs: Mapping[str, Design]) -> dict[str, Parameter]:
         name = self.name
@@ -97,7 +98,7 @@ class ConstantProbabilities(LabelProbabilities):
 class Logit(LabelProbabilities):
     """The probabilities are the softmax of a linear predictor.
 
-    Where a label is left, staying is the reference, if it ``has_reference``. Otherwise coefficients
+    With ``has_reference``, a transition's reference outcome is to stay put. Otherwise coefficients
     sum to zero over the labels. Either way, permuting the labels changes no prior.
     """
 
@@ -117,7 +118,7 @@ class Logit(LabelProbabilities):
         return self.predictor.weak_priors()
 
     def _allowed(self, choices: Choices) -> Bool[np.ndarray, "*dims"]:
-        """Zeros in ``fixed`` under the probabilities' own name still rule choices out."""
+        """Which choices no zero rules out, in ``fixed`` under the probabilities' own name."""
         layout = Layout({self.name: self.dims}, choices.layout.coords)
         fixed = layout.array(self.name, choices.fixed.get(self.name, np.nan))
         allowed = fixed != 0

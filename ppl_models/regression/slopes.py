@@ -34,7 +34,7 @@ class Slopes(RegressionCoefficients):
         typical: Numbers,
         unit: Numbers,
     ) -> "Slopes":
-        """``typical`` and ``unit`` are the place and the size of the predictor's values."""
+        """Build the parameter, for predictions near ``typical`` that vary by about ``unit``."""
         movable = np.isnan(fixed).reshape(len(fixed), -1)
         origin, unit = np.outer(np.equal(design.terms, INTERCEPT), typical), np.atleast_1d(unit)
         if INTERCEPT not in design.terms:
@@ -43,9 +43,11 @@ class Slopes(RegressionCoefficients):
         return cls(**common, origin=origin, unit=unit * 1.0)
 
     def _with_columns(self, value: Numbers) -> Numbers:
+        """``value`` as ``[..., term, column]``, also where there is no axis of columns."""
         return value[..., None] if len(self.shape) == 2 else value
 
     def _as_reported(self, value: Numbers) -> Numbers:
+        """The inverse of `_with_columns`."""
         return value[..., 0] if len(self.shape) == 2 else value
 
     def standardised(self, value: Numbers) -> Numbers:

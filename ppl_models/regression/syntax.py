@@ -177,6 +177,7 @@ def require_row_by_row(tree: ast.expr) -> None:
 
 
 def _mixing_of_rows(node: ast.AST) -> str | None:
+    """How one node of a syntax tree could mix rows, in words; None if it cannot."""
     match node:
         case ast.BinOp(op=ast.MatMult()):
             return "@ adds up over the rows"
@@ -193,12 +194,8 @@ def _mixing_of_rows(node: ast.AST) -> str | None:
                 if any(map(columns_in, settings)):
                     return "only the first argument can be a column (text needs quotes)"
             elif name == "np.clip":
-                if len(args) > 3 or {each.arg for each in keywords} - {
-                    "a_min",
-                    "a_max",
-                    "min",
-                    "max",
-                }:
+                bounds = {"a_min", "a_max", "min", "max"}
+                if len(args) > 3 or {each.arg for each in keywords} - bounds:
                     return "np.clip takes a value and its bounds"
             elif keywords or len(args) != _ARITY[name]:
                 return f"{name} takes {_ARITY[name]} unnamed argument(s)"

@@ -33,9 +33,10 @@ NO_RANDOM_TERMS = RandomTerms()
 
 
 class Formula(NamedTuple):
-    """``plain`` reads each lag as a column, which ``lags`` maps to its source and distance.
+    """A model's formula, split into a plain one, its lags and its random terms.
 
-    It has no terms of subjects, but has the mean of every random slope.
+    ``plain`` reads each lag as a column, which ``lags`` maps to its source and its number of steps.
+    It has no ``(... | subject)`` terms, but has the fixed term of every random slope.
     """
 
     plain: str
@@ -45,6 +46,7 @@ class Formula(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
+        """The columns of the data that it reads."""
         read = [self.lags[name][0] if name in self.lags else name for name in variables(self.plain)]
         return read + ([self.subject] if self.subject else [])
 
@@ -149,6 +151,7 @@ def _parse(text: str) -> Formula:
 
 
 def parse(text: object) -> Formula:
+    """Split a user's formula into its parts, and refuse one that is not allowed."""
     if not isinstance(text, str) or not text.strip():
         raise DataError(f"A formula is text such as 'age + group', not {text!r}.")
     return _parse(text)

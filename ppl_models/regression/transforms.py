@@ -79,7 +79,7 @@ class Evaluator:
             case ast.BinOp(left=left, right=right):
                 return _arithmetic(node, self.value(left), self.value(right))
             case ast.Compare(left=left, ops=ops, comparators=others):
-                operands = _alike(node, [self.value(each) for each in (left, *others)])
+                operands = _same_rank(node, [self.value(each) for each in (left, *others)])
                 pairs = zip(ops, itertools.pairwise(operands), strict=True)
                 return functools.reduce(
                     operator.and_, (_OPERATORS[type(op)](*pair) for op, pair in pairs)
@@ -91,7 +91,7 @@ class Evaluator:
         name, function = ast.unparse(call.func), _look_up(call.func)
         args = [self.value(each) for each in call.args]
         options = {str(each.arg): self.value(each.value) for each in call.keywords}
-        _alike(call, [*args, *options.values()])
+        _same_rank(call, [*args, *options.values()])
         if name in BASES:
             _require_small_basis(call, args, options)
         if name == "C" and options.get("levels") is not None:
@@ -108,9 +108,10 @@ class Evaluator:
         return self.state[key if key in self.state else self._key_in_format_1(key)]
 
     def _key_in_format_1(self, key: str) -> str:
-        """Files of format 1 spell a backticked name with underscores for its other characters.
+        """The key under which a file of format 1 holds the state of this call.
 
-        Ten random letters follow where that spelling was taken, by a column or an earlier use.
+        Those files spell a backticked name with underscores for its other characters. Ten random
+        letters follow where that spelling was taken, by a column or an earlier use.
         """
 
         def spelling(name: str) -> str:
@@ -150,7 +151,7 @@ def require_levels(name: str, values: Value, levels: list[Any], index: pd.Index)
     )
 
 
-def _alike(node: ast.expr, operands: list[Value]) -> list[Value]:
+def _same_rank(node: ast.expr, operands: list[Value]) -> list[Value]:
     """Refuse a matrix beside a column, which NumPy would pair as every row with every other."""
     if len({each.ndim for each in operands if isinstance(each, np.ndarray | pd.Series)} - {0}) > 1:
         raise DataError(
@@ -160,7 +161,8 @@ def _alike(node: ast.expr, operands: list[Value]) -> list[Value]:
 
 
 def _arithmetic(node: ast.BinOp, left: Value, right: Value) -> Value:
-    operands = _alike(node, [left, right])
+    """Apply a binary operator, unless its result could be of any size."""
+    operands = _same_rank(node, [left, right])
     if any(isinstance(each, str | bytes) for each in operands) or (
         any(isinstance(each, list) for each in operands)
         and any(isinstance(each, int | np.integer) for each in operands)
@@ -175,6 +177,7 @@ def _arithmetic(node: ast.BinOp, left: Value, right: Value) -> Value:
 
 
 def _require_small_basis(call: ast.Call, args: list[Value], options: dict[str, Value]) -> None:
+    """Refuse a spline or a polynomial with too many columns, before it is computed."""
     names = {"poly": ["degree"], "bs": ["df", "knots", "degree"]}.get(
         ast.unparse(call.func), ["df"]
     )

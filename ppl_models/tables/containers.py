@@ -1,4 +1,4 @@
-"""The one way in: any library's frame, column or array, as pandas."""
+"""Convert any library's frame, column or array to pandas, and back."""
 
 import sys
 from collections.abc import Mapping
@@ -41,11 +41,12 @@ def to_pandas(data: Any) -> Any:
 
 
 def each_to_pandas[Name](values: Mapping[Name, Any]) -> dict[Name, Any]:
+    """`to_pandas` of each value of a mapping."""
     return {name: to_pandas(value) for name, value in values.items()}
 
 
 def _with_sorted_categories(column: pd.Series) -> pd.Series:
-    """An unordered dictionary lists its values as they first came, which means nothing."""
+    """Sort the categories of an unordered column, which Arrow lists as they first occur."""
     if isinstance(column.dtype, pd.CategoricalDtype) and not column.cat.ordered:
         return column.cat.reorder_categories(column.cat.categories.sort_values())
     return column
@@ -59,6 +60,7 @@ def without_arrow(column: pd.Series) -> pd.Series:
 
 
 def is_xarray(data: object, kind: Literal["Dataset", "DataArray"]) -> bool:
+    """Whether ``data`` is of this class of xarray's, without importing xarray."""
     return "xarray" in sys.modules and isinstance(data, getattr(sys.modules["xarray"], kind))
 
 

@@ -22,7 +22,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d([ t]\d\d:\d\d(:\d\d(\.\d+)?)?(z|[-+]\d\d:\d
 
 
 def tidy(label: object) -> Hashable:
-    """A label as a Python value. One missing value makes floats of whole numbers: 3.0 is 3."""
+    """A label as a Python value, with 3.0 as 3: one missing value turns integers into floats."""
     label = plain(label) if isinstance(label, np.number | np.bool_ | np.str_) else label
     return int(label) if isinstance(label, float) and label.is_integer() else label
 
@@ -59,7 +59,7 @@ def sort_key(label: Hashable) -> tuple[bool, str, Hashable]:
 
 
 def representatives(labels: Sequence[Hashable]) -> list[Hashable]:
-    """Each label in the one form that stands for all with its text: a value, if any is one."""
+    """Replace labels that have equal text by one form, preferring 1 to "1"."""
     values = [label for label in labels if not isinstance(label, str)]
     chosen: dict[str, Hashable] = {}
     for value in values:
@@ -74,7 +74,7 @@ def representatives(labels: Sequence[Hashable]) -> list[Hashable]:
 
 
 def _refuse_near_matches(column: pd.Series, labels: Iterable[Hashable]) -> None:
-    """A Categorical declares that its labels differ."""
+    """Refuse labels that differ only in spaces, case or spelling, unless in a Categorical."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return
     first: dict[str, Hashable] = {}
@@ -139,7 +139,7 @@ def labels_of(column: pd.Series) -> tuple[Hashable, ...]:
 def positions_in(
     labels: Sequence[Hashable], found: Iterable[Hashable], *, exactly: bool = True
 ) -> NDArray[np.int32]:
-    """Where ``labels`` has each of ``found``, or else one with equal text; -1 where neither.
+    """The position in ``labels`` of each of ``found``, matched by value or else by text, or -1.
 
     Without ``exactly``, only the text is compared.
     """

@@ -27,7 +27,7 @@ type Query = Callable[[pd.DataFrame], pd.DataFrame | pd.Series]
 
 
 def as_dask_frame(data: Any, name: Hashable) -> dd.DataFrame:
-    """``name`` is for the one column of a Series or a vector."""
+    """A Dask frame, Series or array as a frame. ``name`` names the column of a vector."""
     if isinstance(data, dask.array.Array) and data.ndim in (1, 2):
         data = dd.from_dask_array(data)
     if isinstance(data, dd.Series):
@@ -57,12 +57,13 @@ def _runs(frame: pd.DataFrame, together: Sequence[Hashable]) -> tuple[np.ndarray
 
 
 def _groups(frame: pd.DataFrame, together: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
-    """The groups seen, and those seen in several partitions."""
+    """The hashes of a partition's groups, and an empty list of repeats for `_merged` to fill."""
     hashes, lengths = _runs(frame, together)
     return pd.unique(hashes[lengths > 0]), np.zeros(0, np.uint64)
 
 
 def _merged(*each: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Combine results of `_groups`: all the groups, and those in more than one partition."""
     seen, counts = np.unique(np.concatenate([seen for seen, _ in each]), return_counts=True)
     return seen, np.unique(np.concatenate([seen[counts > 1], *(twice for _, twice in each)]))
 
@@ -74,17 +75,19 @@ def _repeated(found: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
 def _straddles(
     frame: pd.DataFrame, repeated: np.ndarray, together: Sequence[Hashable]
 ) -> np.ndarray:
+    """Which rows belong to a ``repeated`` group, one that is in several partitions."""
     hashes, lengths = _runs(frame, together)
     return np.repeat(pd.Index(hashes).isin(repeated), lengths)
 
 
 def _leaving(frame: pd.DataFrame, mask: np.ndarray, i: int, together: Sequence[Hashable]) -> Any:
+    """The ``mask`` rows of partition ``i``, tagged with their group, partition and position."""
     tags = np.repeat(*_runs(frame[mask], together)), np.int64(i), np.flatnonzero(mask)
     return frame[mask].assign(**dict(zip(_TAGS, tags, strict=True)))
 
 
 def _staying(frame: pd.DataFrame, mask: np.ndarray) -> pd.DataFrame:
-    """In sorted data only the ends leave, and the rest needs no copy."""
+    """The rows outside ``mask``. In sorted data they are one slice, which needs no copy."""
     if not mask.any():
         return frame
     first, last = mask.argmin(), len(mask) - mask[::-1].argmin()
@@ -92,6 +95,7 @@ def _staying(frame: pd.DataFrame, mask: np.ndarray) -> pd.DataFrame:
 
 
 def _arrived(frame: pd.DataFrame) -> pd.DataFrame:
+    """The rows that were moved to a partition, in their original order."""
     return frame.iloc[np.lexsort((frame[_ROW], frame[_PARTITION]))]
 
 
@@ -105,13 +109,15 @@ def _answer(frame: pd.DataFrame, query: Query, empty: Any) -> Any:
     return query(frame) if len(frame) else empty.set_axis(frame.index)
 
 
-def _addressed(frame: pd.DataFrame, query: Query, empty: Any) -> pd.DataFrame:
+def _tagged_answer(frame: pd.DataFrame, query: Query, empty: Any) -> pd.DataFrame:
+    """The query's result for moved rows, tagged with the partition and position of each."""
     answer = pd.DataFrame(_answer(frame.drop(columns=_TAGS), query, empty))
     answer = answer.set_axis(list(map(str, range(answer.shape[1]))), axis=1)
     return answer.assign(**{tag: frame[tag].to_numpy() for tag in _TAGS[1:]}).reset_index(drop=True)
 
 
 def _assembled(frame: pd.DataFrame, mask: np.ndarray, back: Any, query: Query, empty: Any) -> Any:
+    """A partition's result in its own order, from the rows that stayed and those sent ``back``."""
     own = _answer(_staying(frame, mask), query, empty)
     if not mask.any():
         return own
@@ -134,6 +140,7 @@ def _per_group(own: PartitionParts, query: Query, empty: Any) -> Any:
 
 
 def _frame_of(pieces: Sequence[Any], meta: Any, **options: Any) -> Any:
+    """A Dask frame of delayed partitions, whose text keeps its dtype."""
     with dask.config.set({"dataframe.convert-string": False}):
         return dd.from_delayed(list(pieces), meta, verify_meta=False, **options)
 
@@ -165,7 +172,7 @@ class Partitions:
     def _pieces(self) -> list[Any]:
         pieces = self._selected.to_delayed(optimize_graph=False)
         return (
-            [task(_answer_rows, piece, query=self.chosen) for piece in pieces]
+            [task(_chosen_rows, piece, query=self.chosen) for piece in pieces]
             if self.chosen
             else pieces
         )
@@ -183,15 +190,16 @@ class Partitions:
             task(_leaving, *pair, i=i, **keys)
             for i, pair in enumerate(zip(pieces, masks, strict=True))
         ]
-        moved = _frame_of(leaving, self._nothing_leaving).shuffle(_KEY, shuffle_method="tasks")
+        moved = _frame_of(leaving, self._leaving_meta).shuffle(_KEY, shuffle_method="tasks")
         return masks, [task(_arrived, piece) for piece in moved.to_delayed()]
 
     @property
-    def _nothing_leaving(self) -> pd.DataFrame:
+    def _leaving_meta(self) -> pd.DataFrame:
+        """A frame without rows, with the columns and dtypes that `_leaving` gives."""
         return _leaving(without_rows(self._selected), np.zeros(0, bool), 0, ())
 
     def with_known_categories(self, others: Sequence[Hashable]) -> "Partitions":
-        """With every partition's categories declared in all, but for the keys and ``others``."""
+        """Give each Categorical all partitions' categories, except the keys and ``others``."""
         names = {*(self.names or self.frame.columns)} - {*(self.together or ()), *others}
         unknown = [
             name
@@ -218,8 +226,8 @@ class Partitions:
         if (moves := self._regrouped(pieces)) is None:
             answers = [task(_answer, piece, **asked) for piece in pieces]
         else:
-            sent = [task(_addressed, arrived, **asked) for arrived in moves[1]]
-            back = _frame_of(sent, _addressed(self._nothing_leaving, **asked)).set_index(
+            sent = [task(_tagged_answer, arrived, **asked) for arrived in moves[1]]
+            back = _frame_of(sent, _tagged_answer(self._leaving_meta, **asked)).set_index(
                 _PARTITION, divisions=list(range(len(pieces) + 1)), shuffle_method="tasks"
             )
             answers = [
@@ -242,5 +250,6 @@ class Partitions:
         return _frame_of(answers, empty)
 
 
-def _answer_rows(frame: pd.DataFrame, query: Query) -> pd.DataFrame:
+def _chosen_rows(frame: pd.DataFrame, query: Query) -> pd.DataFrame:
+    """``query(frame)``, for a query that selects rows."""
     return query(frame) if len(frame) else frame

@@ -52,6 +52,7 @@ def long_frame(data: Any, channels: Sequence[Hashable]) -> pd.DataFrame:
 
 
 def _holds_sequences(data: Any, n_channels: int) -> bool:
+    """Whether an array or a list holds several sequences, rather than the rows of one."""
     first = containers.to_pandas(data[0])
     depth = np.ndim(first) if containers.named_columns(first) is None else 2
     single_column = isinstance(data, np.ndarray) and data.shape[1:] == (1,)

@@ -17,7 +17,10 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 # An interval this close to a whole number of steps has that many. Months, changes to summer time
 # and the jitter of a logger all stay within it.
 TOLERANCE = 0.2
-_MOST_LENGTHS, _SPARSEST = 4096, 20
+# The most distinct lengths of interval that one part reports.
+_MOST_LENGTHS = 4096
+# Fractional times are irregular if the median interval is more than so many times the shortest.
+_SPARSEST = 20
 # Working weeks from Monday, with the number of intervals that it takes to tell each from chance.
 _WORKING_WEEKS = {"1111100": 1, "1111001": 20, "1111110": 20}
 # Holidays close a market for at most so many days in a row, and this share of the year.
@@ -71,6 +74,7 @@ def times_of(column: pd.Series) -> Times:
 
 
 def _parsed(column: pd.Series) -> pd.Series:
+    """A column of text as numbers or as ISO dates. Any other text is refused."""
     as_numbers = pd.to_numeric(column, errors="coerce")
     if as_numbers.notna().all():
         return as_numbers
@@ -96,7 +100,7 @@ class Intervals(NamedTuple):
 @storable("clock")
 @dataclass(frozen=True)
 class Clock:
-    """How long one step is, and how well the data from which that was learnt kept to it.
+    """The length of one step between rows, and how regular the training data was.
 
     Attributes
     ----------
@@ -119,7 +123,7 @@ class Clock:
 
     @classmethod
     def learn(cls, parts: Parts) -> "Clock":
-        """From parts that are `Intervals`."""
+        """Find the step, any working week and the holes, from parts that are `Intervals`."""
         tallies, weekdays, kinds = zip(*parts.map(_tally), strict=True)
         counts = pd.concat(tallies).groupby(level=0).sum() if len(tallies) > 1 else tallies[0]
         if not len(counts) or "ranks" in kinds:
@@ -160,6 +164,7 @@ class Clock:
         return bool(self.working_week) and rare and self.longest <= 1 + _LONGEST_HOLIDAY
 
     def describe_step(self) -> str:
+        """The length of a step, in words."""
         if self.working_week:
             return "one business day"
         if not self.is_timed:
@@ -210,5 +215,6 @@ def _usual_step(lengths: NDArray, counts: NDArray, *, is_timed: bool) -> float:
 
 
 def _holes(intervals: Intervals, clock: Clock) -> tuple[int, float, float]:
+    """How many intervals are not one step, the steps that they skip, and the longest in steps."""
     steps = np.rint(clock.steps(intervals))
     return int((steps != 1).sum()), np.maximum(steps - 1, 0).sum(), steps.max(initial=1)

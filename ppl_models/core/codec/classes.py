@@ -66,13 +66,15 @@ def parts(value: object) -> Tagged | None:
         return "object", _TAGS[cls], arguments(value)
     if isinstance(value, type) and issubclass(value, dist.Distribution):
         if _NUMPYRO_CLASSES.get(value.__name__) is not value:
-            raise _own_class("emission", value, "a family's name or one of NumPyro's classes")
+            raise _user_class_error(
+                "emission", value, "a family's name or one of NumPyro's classes"
+            )
         return "numpyro_class", value.__name__
     if isinstance(value, transforms.Transform) and cls is type(transforms.ExpTransform().inv):
         return "inverse_transform", value.inv
     if isinstance(value, dist.Distribution | transforms.Transform):
         if _NUMPYRO_CLASSES.get(cls.__name__) is not cls:
-            raise _own_class("prior", cls, "a prior made of NumPyro's own classes")
+            raise _user_class_error("prior", cls, "a prior made of NumPyro's own classes")
         fields = arguments(value)
         if isinstance(value, transforms.AffineTransform | transforms.ExpTransform):
             fields["domain"] = value.domain
@@ -86,7 +88,8 @@ def parts(value: object) -> Tagged | None:
     return None
 
 
-def _own_class(role: str, cls: type, replacement: str) -> DataError:
+def _user_class_error(role: str, cls: type, replacement: str) -> DataError:
+    """The error for a prior or an emission whose class the user wrote."""
     return DataError(
         f"The {role} uses {cls.__name__}, a class of your own, and a file holds no code. Fit with "
         f"{replacement}; or keep the estimates with fit.params.to_netcdf(path), and restore them "
@@ -95,6 +98,7 @@ def _own_class(role: str, cls: type, replacement: str) -> DataError:
 
 
 def _allowed[Found](known: dict[str, Found], name: str) -> Found:
+    """Look up a name that a file gives, and refuse one that is not in ``known``."""
     if name not in known:
         raise DataError(f"the file asks for {name!r}, which is not part of ppl_models or NumPyro")
     return known[name]

@@ -87,7 +87,10 @@ def _column_parts(column: ExtensionArray) -> Tagged:
 
 
 def distinct_objects(items: np.ndarray) -> tuple[np.ndarray, list[object]]:
-    """Codes and distinct values of a vector of objects, keeping apart those that are only equal."""
+    """Return the codes and the distinct values of a vector of objects.
+
+    Values of different types that compare equal, as 1, 1.0 and True do, stay distinct.
+    """
     values = items.tolist()
     keys = values if set(map(type, values)) <= _SAME_IF_EQUAL else list(map(id, values))
     distinct = dict(zip(keys, values, strict=True))

@@ -89,13 +89,9 @@ class Angle(Elementwise):
     def on_circle(
         cls, name: str, prior: priors.Prior, fixed: np.ndarray, center: float, middle: float
     ) -> "Angle":
-        """``center`` is a direction typical of the data, from which coordinates are measured."""
-        link, origin, unit, middles = (
-            "identity",
-            np.asarray(center),
-            np.ones(()),
-            np.asarray(middle),
-        )
+        """Build the parameter. Coordinates are measured from ``center``, a typical direction."""
+        link, origin, unit = "identity", np.asarray(center), np.ones(())
+        middles = np.asarray(middle)
         wrapped = None if prior == "flat" else Wrapped()
         if not isinstance(prior, str):
             prior = priors.entry_by_entry(name, prior, fixed.shape)

@@ -1,8 +1,8 @@
 """Covariance matrices.
 
-With too few rows to learn a scale from (see `multivariate_normal.pooled`), their weak prior is
-an inverse Wishart worth ``count`` observations with a given scatter. The
-engines take its density over the precision, so that the posterior mode is
+With too few rows to learn a scale from (see `multivariate_normal.pooled`), their weak prior is an
+inverse Wishart worth ``count`` observations with a given scatter. The engines take its density over
+the precision, so that the posterior mode is
 
     (prior scatter + scatter) / (prior count + count).
 
@@ -10,7 +10,6 @@ The mode over the covariance would divide by a further 2 (columns + 1), and shri
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.base import Numbers, Parameter
 
-# Coordinates reach this far below the floor, so that a matrix on it still has some.
+# Coordinates are measured from this share of the floor, so that a matrix on it has finite ones.
 SLACK = 0.999
 
 
@@ -70,6 +69,7 @@ class Covariances(Parameter):
         count: float,
         floor: np.ndarray,
     ) -> "Covariances":
+        """Build the parameter. The weak prior is worth ``count`` rows of ``typical`` variances."""
         size, varies = len(unit), np.isnan(fixed)
         free = varies.all((-2, -1))
         if (varies.any((-2, -1)) != free).any():
@@ -120,10 +120,12 @@ class Covariances(Parameter):
         return 0 if self.floor is None else SLACK * self.floor * self._identity
 
     def _root(self, value: Numbers) -> Numbers:
+        """The Cholesky factor of ``value``, with each column measured in its ``unit``."""
         xp, scaled = namespace(value, self.fixed), value / (self.unit * self.unit[:, None])
         return xp.linalg.cholesky(xp.where(self.varies, scaled, self._identity))
 
     def _square(self, root: Numbers) -> Numbers:
+        """The inverse of `_root`."""
         root = self.unit[:, None] * root
         return root @ root.mT
 
@@ -166,7 +168,7 @@ class Covariances(Parameter):
         return self.nearest(self._square(packed))
 
     def nearest(self, value: Numbers) -> Numbers:
-        """Raising eigenvalues to the floor also gives the most likely matrix above it."""
+        """Raise any eigenvalues to the floor, which gives the most likely matrix above it."""
         if self.floor is None:
             return self._with_fixed(value)
         xp = namespace(value, self.fixed)
@@ -238,22 +240,25 @@ class Covariances(Parameter):
 
     @staticmethod
     def flaw_of(value: np.ndarray) -> str | None:
+        """Why ``value`` does not hold covariance matrices, or None."""
         diagonal = np.diagonal(value, 0, -2, -1)
         if (diagonal > 0).all():
-            sds: Any = np.sqrt(diagonal)
+            sds = np.sqrt(diagonal)
             scaled = value / (sds[..., None] * sds[..., None, :])
             if np.allclose(scaled, scaled.mT, 0, 1e-6) and (np.linalg.eigvalsh(scaled) > 0).all():
                 return None
         return "must hold symmetric, positive definite matrices"
 
-    def _reaches(self, value: np.ndarray, floor: np.ndarray) -> Bool[np.ndarray, "*shape"]:
+    def _near_floor(self, value: np.ndarray, floor: np.ndarray) -> Bool[np.ndarray, "*shape"]:
         """The free matrices within a tenth of the diagonal ``floor`` in some direction."""
         scaled = value / np.sqrt(floor[..., None] * floor[..., None, :]) + self._identity
         return self.varies & (np.linalg.eigvalsh(np.linalg.inv(scaled))[..., -1:, None] > 1 / 2.1)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
         return (
-            np.zeros(self.shape, bool) if self.floor is None else self._reaches(value, self.floor)
+            np.zeros(self.shape, bool)
+            if self.floor is None
+            else self._near_floor(value, self.floor)
         )
 
     def collapsed(self, value: np.ndarray) -> bool:
@@ -261,4 +266,4 @@ class Covariances(Parameter):
         if self.floor is None:
             return False
         floor = np.minimum(self.floor, (self.unit / 100) ** 2)
-        return bool(self._reaches(value, floor + 1e-13 * np.diagonal(value, 0, -2, -1)).any())
+        return bool(self._near_floor(value, floor + 1e-13 * np.diagonal(value, 0, -2, -1)).any())

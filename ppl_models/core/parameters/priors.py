@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -83,12 +83,12 @@ def _as_ordered(cls: type, attributes: dict[str, object]) -> dist.Distribution:
     return prior
 
 
-def in_order(prior: Any) -> Any:
+def in_order[Given: dist.Distribution | None](prior: Given) -> Given:
     """``prior`` with its arrays in a fixed order; None stays None.
 
     NumPyro's order varies between processes, and with it the key to the compile cache.
     """
-    return None if prior is None else _as_ordered(type(prior), vars(prior))
+    return prior if prior is None else cast(Given, _as_ordered(type(prior), vars(prior)))
 
 
 def normal(loc: Numbers, scale: Numbers) -> dist.Normal:
@@ -97,7 +97,11 @@ def normal(loc: Numbers, scale: Numbers) -> dist.Normal:
 
 
 def location_width(sd: Numbers, reach: Numbers) -> Numbers:
-    """The sd of a location's weak prior, in the data's sds: 2.5, or more to cover its ``reach``."""
+    """The sd of a location's weak prior, in multiples of the data's ``sd``.
+
+    It is 2.5, or more if the value furthest from the mean, ``reach`` away, would otherwise lie
+    beyond three prior sds.
+    """
     return np.maximum(2.5, reach / (3 * sd))
 
 
@@ -158,7 +162,7 @@ def draw_until(
     shape: tuple[int, ...],
     most_tries: int = _MOST_TRIES,
 ) -> jax.Array:
-    """A draw whose entries are drawn again, up to ``most_tries`` times, while they are outside."""
+    """Rejection sampling: redraw the entries that are outside, up to ``most_tries`` times."""
 
     def redraw(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         tries, value = state

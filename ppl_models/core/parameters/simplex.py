@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import IMPOSSIBLE, namespace
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
 from ppl_models.core.parameters.priors import Prior, describe, require_shape
@@ -44,6 +44,7 @@ class Simplex(Parameter):
 
     @classmethod
     def build(cls, name: str, prior: Prior, fixed: np.ndarray) -> "Simplex":
+        """Build the parameter. An entry that its row's fixed ones determine is fixed too."""
         varies = np.isnan(fixed)
         remainder = 1 - np.nansum(fixed, -1, keepdims=True)
         n_free = varies.sum(-1, keepdims=True)
@@ -98,6 +99,7 @@ class Simplex(Parameter):
         return self._inside(counts)
 
     def _inside(self, weights: Numbers) -> Numbers:
+        """`normalise`, with each weight raised to at least `SMALLEST` times its row's largest."""
         xp = namespace(weights, self.fixed)
         largest = xp.where(self.varies, weights, 0).max(-1, keepdims=True)
         floored = xp.maximum(weights, SMALLEST * xp.maximum(largest, SMALLEST))
@@ -105,7 +107,7 @@ class Simplex(Parameter):
 
     def _log_shares(self, grid: Numbers) -> Numbers:
         xp = namespace(grid, self.fixed)
-        logits = xp.where(self.varies, reflect(self._as_value(grid), self.mirror), -1e30)
+        logits = xp.where(self.varies, reflect(self._as_value(grid), self.mirror), IMPOSSIBLE)
         top = (
             logits.max(-1, keepdims=True)
             if xp is np
