@@ -16,6 +16,7 @@ from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.ordering import require_order
 from ppl_models.observations.specification import Emissions
+from ppl_models.workflow.keys import KeyedProblems
 from ppl_models.workflow.model import Model
 
 
@@ -41,7 +42,7 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> BoundHMM:
         return BoundHMM.learn(self, data, known or {})
 
-    def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
+    def bind_each(self, data: Any, by: Any, **inputs: Any) -> KeyedProblems:
         return bind_each(self, data, by) or super().bind_each(data, by)
 
     def prepare(self, data: Any) -> PreparedSequences:

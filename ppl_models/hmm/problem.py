@@ -18,8 +18,8 @@ from ppl_models.hmm import kernel
 from ppl_models.hmm.continuous.rates import generator_of
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
-from ppl_models.hmm.fitting import reach
-from ppl_models.hmm.fitting.em import em_step
+from ppl_models.hmm.fitting import one_lane, reach
+from ppl_models.hmm.fitting.em import em_step, side_by_side_step
 from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
 from ppl_models.hmm.fitting.misfits import StateMisfits
 from ppl_models.hmm.fitting.moves import StateMoves
@@ -30,6 +30,7 @@ from ppl_models.hmm.results import endings, queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations, swapped_starts
+from ppl_models.inference.em.step import EMStep
 from ppl_models.inference.misfits import Reseeded, reseeded
 from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
@@ -72,6 +73,10 @@ class BoundHMM(BoundSequences):
 
     def engine_data(self) -> PreparedSequences:
         return self._for_engines(self.prepared)
+
+    def side_by_side(self) -> tuple[EMStep, PreparedSequences] | None:
+        data = one_lane.laid_out(self.model, self.parameters, self.rows)
+        return data and (side_by_side_step, self._for_engines(data))
 
     def parts(self) -> list[PreparedSequences]:
         return in_parallel(BoundHMM.engine_data, self.bound_parts)

@@ -1,97 +1,193 @@
 """EM for many small problems at once: each searches as it would alone, in shared compiled calls."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
+from ppl_models.core.arrays import ProgramData, Tree, bucket
 from ppl_models.core.errors import DataError
-from ppl_models.execution.mapping import over_draws
+from ppl_models.execution import hardware
+from ppl_models.execution.mapping import over_draws, take_draws
+from ppl_models.execution.parts import concatenated
 from ppl_models.execution.progress import Bar
+from ppl_models.execution.runtime import compiled
 from ppl_models.execution.stacks import form_of
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
 from ppl_models.inference.climb import Climb
 from ppl_models.inference.em.step import Divided, EMStep
-from ppl_models.inference.protocol import Outcome
+from ppl_models.inference.protocol import Outcome, Problem
 from ppl_models.inference.search import Steps
 
+# Fewer problems of one form would leave most lanes of a call empty.
+FEWEST_SIDE_BY_SIDE = 16
 # Above this many numbers, a problem fills a call by itself.
 _SMALL = 2**17
-_WAVE = 2048
+_LANES, _WAVE = 64, 2048
+# Climbs side by side wait for the slowest, so they are regrouped after so many passes.
+_TURN = 28
+
+# For each climb: how many passes it made, its state, and the two scores of each pass.
+type Passes = tuple[Int[np.ndarray, " climb"], em.State, Float[np.ndarray, "climb pass 2"]]
 
 
-def _run(run: tuple[em.State, Any, Any], em_step: EMStep, controls: em.Controls) -> Any:
+def _run(run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls) -> Passes:
     state, data, count = run
-    return em.iterate(em_step, state, data, controls, count)
+    return em.iterate(step, state, data, controls, count)
 
 
-def _advance(climbs: Sequence[tuple[Climb, int]], bar: Bar) -> None:
-    """Make, in stacked calls, as many of these passes as need no decision by the host."""
-    kinds: dict[Any, list[tuple[Climb, int]]] = defaultdict(list)
-    flattened = {}
-    for climb, n_iter in climbs:
-        climb.aim_at(n_iter)
-        if isinstance(climb.data, Divided):
-            continue
-        if id(climb.data) not in flattened:
-            leaves, form = form_of(climb.data)
-            flattened[id(climb.data)] = (
-                leaves,
-                form if sum(map(np.size, leaves)) <= _SMALL else None,
-            )
-        if kind := flattened[id(climb.data)][1]:
-            kinds[kind].append((climb, n_iter))
-    for (structure, _), members in kinds.items():
-        while members := [
-            (climb, n_iter) for climb, n_iter in members if climb.plain_passes(n_iter)
-        ]:
-            wave = [climb for climb, _ in members[:_WAVE]]
-            counts = np.array(
-                [min(climb.plain_passes(n_iter), em.CHUNK) for climb, n_iter in members[:_WAVE]]
-            )
-            data = jax.tree.unflatten(
-                structure,
-                map(np.array, zip(*(flattened[id(climb.data)][0] for climb in wave), strict=True)),
-            )
-            shape = jax.tree.structure(wave[0].state)
-            states = jax.tree.unflatten(
-                shape,
-                map(np.array, zip(*(jax.tree.leaves(climb.state) for climb in wave), strict=True)),
-            )
-            done, states, scores = over_draws(
-                _run, (states, data, counts), wave[0].controls, static=(wave[0].em_step,)
-            )
-            for climb, count, rows, *leaves in zip(
-                wave, done, scores, *jax.tree.leaves(states), strict=True
-            ):
-                climb.record(jax.tree.unflatten(shape, leaves), rows[:count])
-            bar.update(int(done.sum()))
+@compiled
+def _run_side_by_side(step: EMStep, runs: Tree, controls: em.Controls) -> Passes:
+    done, states, scores = jax.vmap(lambda run: _run(run, step, controls))(runs)
+    return done, states, scores[:, :_TURN]
 
 
-def run_together(
-    searches: Mapping[Any, Steps[Outcome]], bar: Bar
-) -> dict[Any, Outcome | DataError]:
+class Batch(NamedTuple):
+    """The data of problems of one form, stacked on a first axis.
+
+    Their climbs run ``side_by_side`` under `jax.vmap`, or else one after another in a call.
+    """
+
+    step: EMStep
+    data: ProgramData
+    side_by_side: bool
+
+    def advance(
+        self,
+        owners: Int[np.ndarray, " climb"],
+        states: em.State,
+        counts: Int[np.ndarray, " climb"],
+        controls: em.Controls,
+    ) -> Passes:
+        """Make some passes from each state, at most its count, on the data of its owner."""
+        if not self.side_by_side:
+            runs = states, take_draws(self.data, owners), counts.clip(max=em.CHUNK)
+            return over_draws(_run, runs, controls, static=(self.step,))
+        width = min(_LANES * hardware.sizes().widening, bucket(len(owners), _LANES))
+
+        def call(first: int) -> Passes:
+            lanes = np.arange(first, first + width)
+            chosen = lanes.clip(max=len(owners) - 1)
+            wanted = counts[chosen].clip(max=_TURN) * (lanes == chosen)
+            runs = take_draws(states, chosen), take_draws(self.data, owners[chosen]), wanted
+            return _run_side_by_side(self.step, runs, controls)
+
+        every = concatenated(in_parallel(call, range(0, len(owners), width)))
+        return take_draws(every, slice(len(owners)))
+
+
+class Placed(NamedTuple):
+    """What a problem's climbs read, and its position in a `Batch`, unless it is too large."""
+
+    data: ProgramData | Divided
+    batch: Batch | None = None
+    position: int = 0
+
+
+def _stacked(trees: Sequence[Tree]) -> Tree:
+    leaves = map(np.array, zip(*map(jax.tree.leaves, trees), strict=True))
+    return jax.tree.unflatten(jax.tree.structure(trees[0]), leaves)
+
+
+def _in_batches[Key](
+    stepped: Mapping[Key, tuple[EMStep, ProgramData]], *, side_by_side: bool
+) -> dict[Key, Placed]:
+    """Put those of the problems' data into batches for which that pays."""
+    forms: dict[Hashable, list[Key]] = defaultdict(list)
+    for key, (_, data) in stepped.items():
+        if not isinstance(data, Divided):
+            leaves, form = form_of(data)
+            if sum(map(np.size, leaves)) <= _SMALL:
+                forms[form].append(key)
+    placed = {}
+    for keys in forms.values():
+        if len(keys) >= FEWEST_SIDE_BY_SIDE or not side_by_side:
+            steps, each = zip(*map(stepped.__getitem__, keys), strict=True)
+            batch = Batch(steps[0], _stacked(each), side_by_side)
+            placed |= {key: Placed(each[i], batch, i) for i, key in enumerate(keys)}
+    return placed
+
+
+def place[Key](problems: Mapping[Key, Problem]) -> dict[Key, Placed]:
+    """Lay out the problems' data: side by side where enough of them can run so."""
+    several = problems if len(problems) >= FEWEST_SIDE_BY_SIDE else {}
+    offered = {key: own for key, problem in several.items() if (own := problem.side_by_side())}
+    placed = _in_batches(offered, side_by_side=True)
+    rest: dict[Key, Any] = {
+        key: (problem.em_step, problem.unplaced_em_data())
+        for key, problem in problems.items()
+        if key not in placed
+    }
+    alone = {key: Placed(data) for key, (_, data) in rest.items()}
+    return alone | _in_batches(rest, side_by_side=False) | placed
+
+
+class _Request(NamedTuple):
+    """A climb, the number of iterations that it should reach, and where its data is."""
+
+    climb: Climb
+    n_iter: int
+    placed: Placed
+
+    @property
+    def plain_passes(self) -> int:
+        return self.climb.plain_passes(self.n_iter)
+
+
+def _advance(batch: Batch, requests: list[_Request], bar: Bar) -> None:
+    """Make, in shared calls, as many of these passes as need no decision by the host."""
+    while requests := [request for request in requests if request.plain_passes]:
+        wave = requests[:_WAVE]
+        done, states, scores = batch.advance(
+            np.array([request.placed.position for request in wave]),
+            _stacked([request.climb.state for request in wave]),
+            np.array([request.plain_passes for request in wave]),
+            wave[0].climb.controls,
+        )
+        leaves, structure = jax.tree.flatten(states)
+        for request, count, rows, *own in zip(wave, done, scores, *leaves, strict=True):
+            request.climb.record(structure.unflatten(own), rows[:count])
+        bar.update(int(done.sum()))
+
+
+def _finish(request: _Request, bar: Bar) -> None:
+    request.climb.run_to(request.n_iter, bar)
+
+
+def _serve(requests: list[_Request], bar: Bar) -> None:
+    """Carry each climb on to its number of iterations."""
+    by_batch: dict[int, list[_Request]] = defaultdict(list)
+    for request in requests:
+        request.climb.aim_at(request.n_iter)
+        by_batch[id(request.placed.batch)].append(request)
+    for members in by_batch.values():
+        if batch := members[0].placed.batch:
+            _advance(batch, members, bar)
+    unfinished = [each for each in requests if not each.climb.has_reached(each.n_iter)]
+    in_parallel(functools.partial(_finish, bar=bar), unfinished)
+
+
+def run_together[Key](
+    searches: Mapping[Key, Steps[Outcome]], places: Mapping[Key, Placed], bar: Bar
+) -> dict[Key, Outcome | DataError]:
     """Drive every search to its end. One that refuses its data gives the error as its result."""
-    results: dict[Any, Outcome | DataError] = {}
-    replies: dict[Any, Any] = dict.fromkeys(searches)
+    results: dict[Key, Outcome | DataError] = {}
+    replies: dict[Key, Any] = dict.fromkeys(searches)
     while replies:
-        requests: dict[Any, tuple[list[Climb], int]] = {}
+        requests: dict[Key, list[_Request]] = {}
         for key, reply in replies.items():
             try:
                 climbs, n_iter = searches[key].send(reply)
-                requests[key] = list(climbs), n_iter
+                requests[key] = [_Request(climb, n_iter, places[key]) for climb in climbs]
             except StopIteration as finished:
                 results[key] = finished.value
             except DataError as error:
                 results[key] = error
-        wanted = [(climb, n_iter) for climbs, n_iter in requests.values() for climb in climbs]
-        _advance(wanted, bar)
-        in_parallel(
-            lambda job: job[0].run_to(job[1], bar),
-            [job for job in wanted if not job[0].has_reached(job[1])],
-        )
-        replies = {key: [climb.mode for climb in climbs] for key, (climbs, _) in requests.items()}
+        _serve([request for own in requests.values() for request in own], bar)
+        replies = {key: [each.climb.mode for each in own] for key, own in requests.items()}
     return {key: results[key] for key in searches}

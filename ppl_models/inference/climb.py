@@ -40,6 +40,11 @@ def _conclude(
     return em.advance(state, update, head.parameters, controls)
 
 
+def plain_limit(n_iter: int, controls: em.Controls) -> int:
+    """How many of the passes that make and score ``n_iter`` updates come before any stride."""
+    return min(n_iter + 1, _PATIENCE) if controls.accelerate else n_iter + 1
+
+
 class Climb:
     """The EM iterations from one start, which a race can resume. ``controls`` must be typed."""
 
@@ -71,7 +76,7 @@ class Climb:
 
     def plain_passes(self, n_iter: int) -> int:
         """How many passes towards ``n_iter`` updates come before any stride."""
-        end = min(n_iter + 1, _PATIENCE) if self.controls.accelerate else n_iter + 1
+        end = plain_limit(n_iter, self.controls)
         return 0 if self.has_reached(n_iter) else max(0, end - len(self._scores))
 
     def aim_at(self, n_iter: int) -> None:

@@ -16,7 +16,7 @@ from ppl_models.execution.checkpoints import Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import in_parallel
-from ppl_models.inference.batch import run_together
+from ppl_models.inference.batch import place, run_together
 from ppl_models.inference.nuts import fit_nuts
 from ppl_models.inference.options import keywords, require_keyword, require_types
 from ppl_models.inference.point import em_steps, fit_em, fit_map
@@ -65,7 +65,8 @@ def check_options(problem: Problem, method: str, options: Mapping[str, Any]) -> 
         raise DataError("Nothing is left to estimate. Use with_params() for known parameters.")
 
 
-def _seeded(outcome: Outcome, seed: int | None) -> Outcome:
+def seeded(outcome: Outcome, seed: int | None) -> Outcome:
+    """The outcome, with the ``seed`` in its report."""
     return outcome._replace(
         report=replace(outcome.report, options=outcome.report.options | {"seed": seed})
     )
@@ -131,7 +132,7 @@ def run(
         engine = (problem.engines or ENGINES)[method]
         with _resuming([problem], seed, options.get("checkpoint")) as (seed, checkpoint):
             options = _saving_to(checkpoint, options)
-            outcome = _seeded(engine(problem, random_state(seed), progress, **options), seed)
+            outcome = seeded(engine(problem, random_state(seed), progress, **options), seed)
         if problem.engines is not None:
             return outcome
         count = effective_count(problem, outcome.values)
@@ -149,10 +150,10 @@ def run_each[Key](
     with scope():
         check_options(first, method, options)
 
-    def steps(problem: Problem, options: dict[str, Any]) -> Steps[Outcome]:
-        rng = random_state(seed)
-        outcome = yield from em_steps(problem, problem.unplaced_em_data(), rng, bar, **options)
-        return _seeded(outcome, seed)
+    def steps(key: Key) -> Steps[Outcome]:
+        (problem, options), rng = jobs[key], random_state(seed)
+        outcome = yield from em_steps(problem, places[key].data, rng, bar, **options)
+        return seeded(outcome, seed)
 
     def alone(job: tuple[Problem, dict[str, Any]]) -> Outcome | DataError:
         try:
@@ -172,7 +173,8 @@ def run_each[Key](
             for i, (key, (problem, own)) in enumerate(jobs.items())
         }
         if method == "em" and first.engines is None and not has_random_terms(first):
+            places = place(dict(zip(jobs, problems, strict=True)))
             with progress_bar(progress, "Finding modes") as bar:
-                return run_together({key: steps(*job) for key, job in jobs.items()}, bar)
+                return run_together({key: steps(key) for key in jobs}, places, bar)
         with progress_bar(progress, "Fitting", len(jobs)) as bar:
             return dict(zip(jobs, in_parallel(alone, jobs.values()), strict=True))

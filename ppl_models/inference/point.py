@@ -32,6 +32,15 @@ _BASIN_TOL = 1e-6
 _SMOOTHNESS_GAIN = 1e-6
 
 
+def em_controls(
+    max_iter: int, tol: float, accelerate: bool | None, newton_steps: int, param_tol: float
+) -> Controls:
+    """Check EM's options. With ``tol=0`` the iterates are by default those of textbook EM."""
+    check_limits(max_iter, min(tol, param_tol))
+    require_count("newton_steps", newton_steps)
+    return Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps, param_tol)
+
+
 def em_steps(
     problem: Problem,
     data: ProgramData,
@@ -47,10 +56,8 @@ def em_steps(
     param_tol: float = 0.0,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Outcome]:
-    """With ``tol=0`` the iterates are by default those of textbook EM, without acceleration."""
-    check_limits(max_iter, min(tol, param_tol))
-    require_count("newton_steps", newton_steps)
-    controls = Controls(tol, tol > 0 if accelerate is None else accelerate, newton_steps, param_tol)
+    """The search, as the steps of a `Race`."""
+    controls = em_controls(max_iter, tol, accelerate, newton_steps, param_tol)
     found = yield from search_steps(
         problem,
         data,
@@ -62,7 +69,7 @@ def em_steps(
         max_iter=max_iter,
         checkpoint=checkpoint,
     )
-    return _outcome(problem, "em", found, max_iter, tol)
+    return point_outcome(problem, "em", found, max_iter, tol)
 
 
 @functools.wraps(em_steps, assigned=())
@@ -123,7 +130,7 @@ def fit_map(
     ]
     if init is None:
         modes[0] = modes[0]._replace(values=problem.labels.canonical(modes[0].values))
-    return _outcome(problem, "map", Search(modes, found.climbs), max_iter, tol)
+    return point_outcome(problem, "map", Search(modes, found.climbs), max_iter, tol)
 
 
 def _finished(
@@ -153,7 +160,10 @@ def check_limits(max_iter: int, tol: float | None) -> None:
         raise DataError(f"tol must be zero or more, not {tol!r}.")
 
 
-def _outcome(problem: Problem, method: str, found: Search, max_iter: int, tol: float) -> Outcome:
+def point_outcome(
+    problem: Problem, method: str, found: Search, max_iter: int, tol: float
+) -> Outcome:
+    """The best of the modes that were ``found``, with the report of the run."""
     best = found.modes[0]
     history = best.objectives[1:] if len(best.objectives) > 1 else best.objectives
     report = Report(

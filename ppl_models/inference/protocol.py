@@ -208,3 +208,10 @@ class Problem:
     def unplaced_em_data(self) -> ProgramData | Divided:
         """`em_data`, with small data left on the host, where it can be stacked with other data."""
         return self.em_data
+
+    def side_by_side(self) -> tuple[EMStep, ProgramData] | None:
+        """`em_step` and `unplaced_em_data` in forms that gain from `jax.vmap` over many problems.
+
+        `em_step` itself can read that data too.
+        """
+        return None

@@ -297,7 +297,7 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
         fits = {}
         for name, outcome in outcomes_together(problems, criterion, options).items():
             bound = problems[name]
-            fits[name] = bound.model._fit_of(bound.model._ready(bound, "em", {}), outcome)
+            fits[name] = bound.model.fit_of(bound.model.configured(bound, "em", {}), outcome)
         return fits
 
     @property

@@ -47,7 +47,7 @@ class Profile:
     symbols: tuple[Hashable, ...] = ()
     center: Any = 0.0
     spread: Any = 1.0
-    resolution: float = 0.0
+    resolution: Any = 0.0
     typical: dict[str, Any] = field(default_factory=dict)
     middle: float = 0.0
     cut: float = -math.pi
@@ -61,12 +61,12 @@ class Profile:
         """The sd of a weak prior on a logarithm. It grows if the data spans many magnitudes."""
         return max(2.0, self.log_range / 4)
 
-    def least_scale(self, prior: priors.Prior) -> float:
+    def least_scale(self, prior: priors.Prior) -> Numbers:
         """The floor of a scale: what floating point can tell, or under the weak prior rounding."""
         rounded = self.resolution if prior == "weak" else 0
         if self.rounding is None:
             return max(1e-6 * self.spread, rounded / math.sqrt(12))
-        return max(1e-12 * self.spread, 1e-15 * abs(self.center), rounded)
+        return np.maximum(np.maximum(1e-12 * self.spread, 1e-15 * abs(self.center)), rounded)
 
 
 class Kind(NamedTuple):
@@ -131,12 +131,14 @@ class Shape(Capped):
 def _location(
     name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
 ) -> Parameter:
-    width = float(np.max(priors.location_width(profile.spread, profile.reach)))
+    width = priors.location_width(profile.spread, profile.reach)
+    # A vector's columns share the widest, which keeps their correlations.
+    width = float(np.max(width)) if profile.symbols else width
     weak = priors.normal(np.asarray(profile.center), np.asarray(width * profile.spread))
     plain = Elementwise.build(
         name, prior, fixed, weak, center=profile.center, spread=profile.spread
     )
-    if fixed.ndim > 2 and not plain.varies.all():
+    if profile.correlation is None or (fixed.ndim > 2 and not plain.varies.all()):
         return plain
     return _normal_priors(profile, math.prod(fixed.shape[:-1])).means(plain, prior, width)
 
@@ -154,7 +156,7 @@ def _scale(
 
     A rare state may be far wider than the data as a whole, so the weak prior widens with its reach.
     """
-    floor, mean = profile.least_scale(prior), max(profile.spread, profile.reach / 4)
+    floor, mean = profile.least_scale(prior), np.maximum(profile.spread, profile.reach / 4)
     weak = priors.ShiftedGamma(np.asarray(floor), np.asarray(mean / 2))
     return Elementwise.build(
         name, prior, fixed, weak, spread=profile.spread, domain=(0, np.inf), floor=floor

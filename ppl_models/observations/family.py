@@ -36,6 +36,28 @@ def observed_columns(part: Observed) -> statistics.Columns:
     return part[0].T, None
 
 
+def _center_and_spread(found: statistics.Moments) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and sd. A constant column's own size stands in for its sd."""
+    center = np.where(found.low == found.high, found.low, found.mean)
+    size = np.abs(center) + (center == 0)
+    return center, np.where(found.high > found.low, np.sqrt(found.variance), size)
+
+
+def profile_of_samples(y: Float[np.ndarray, "sample row"]) -> Profile:
+    """What scales a normal's priors to each of many samples, as one profile of ``[sample, 1]``s."""
+    parts = Parts([(y, None)])
+    found = statistics.moments(parts)
+    (center, spread), rounding = _center_and_spread(found), Rounding.of(parts, found)
+    return Profile(
+        (),
+        center[:, None],
+        spread[:, None],
+        rounding.least_sd[:, None],
+        rounding=rounding,
+        reach=found.reach[:, None],
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     """A NumPyro distribution with one member per label. Most families are one entry of these
@@ -140,10 +162,9 @@ class Family:
     def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
         """Of training data whose parts are `Observed`."""
         points = parts.derive(self._columns)
-        count, center, variance, low, high = found = statistics.moments(points)
+        count, _, variance, low, high = found = statistics.moments(points)
         varies = high > low
-        center = np.where(low == high, low, center)
-        spread = np.where(varies, np.sqrt(variance), np.abs(center) + (center == 0))
+        center, spread = _center_and_spread(found)
         variance = (count * variance * varies + spread**2) / (count + 1 + _LITTLE)
         typical = {name: value[0] for name, value in self.typical(center, spread, variance).items()}
         rounding = None if self.is_discrete else self.rounding(parts, points, found)

@@ -16,8 +16,10 @@ from ppl_models.programs.fit import ProgramFit
 from ppl_models.programs.problem import ProgramProblem
 from ppl_models.programs.saved import SavedProgram
 from ppl_models.results import storage
+from ppl_models.results.keyed_storage import KeyedResults
 from ppl_models.workflow import calibration
 from ppl_models.workflow.calibration import Calibration
+from ppl_models.workflow.fits import Fits
 from ppl_models.workflow.model import Model
 
 
@@ -96,7 +98,7 @@ def load(
     program: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Read a fit written by `Fit.save`. Nothing in the file is run.
+    """Read the fit, or the fits by key, that ``save`` wrote. Nothing in the file is run.
 
     A fit from `infer` has its draws and diagnostics, and with its ``program`` everything else.
     ``args`` and ``kwargs`` are the program's, and are needed only if the file could not hold them.
@@ -111,11 +113,12 @@ def load(
     True
     """
     fit = storage.load(path)
+    fit = Fits(*fit) if isinstance(fit, KeyedResults) else fit
     if program is None:
         if args or kwargs:
             raise DataError("load takes further arguments only for a program=.")
         return fit
-    if not isinstance(fit.problem, SavedProgram):
+    if isinstance(fit, Fits) or not isinstance(fit.problem, SavedProgram):
         raise DataError("This file holds one of the library's models. Load it without program=.")
     return replace(fit, problem=fit.problem.restored(program, (args, kwargs), fit.values))
 

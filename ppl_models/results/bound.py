@@ -22,7 +22,6 @@ from ppl_models.inference.target import Program, Target
 from ppl_models.results import densities, known
 from ppl_models.results.counting import Countable
 from ppl_models.results.division import Divisible
-from ppl_models.tables import containers
 
 
 def digest(*arrays: ArrayLike) -> str:
@@ -110,7 +109,7 @@ class BoundModel(Divisible, Countable):
         return known.complete_known(self, given, self.model.fixed)
 
     def read_values(self, given: object, rng: np.random.Generator) -> Values:
-        values = known.read_known(self, containers.each_to_pandas(known.starting_values(given)))
+        values = known.read_start(self, given)
         if len(values) < len(self.parameters):
             values = next(iter(self.starts(rng, 1))) | values
         return nearest(self.parameters, values)

@@ -8,6 +8,7 @@ import numpy as np
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.results.protocol import Reportable
+from ppl_models.tables import containers
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -38,6 +39,11 @@ def read_known(problem: Reportable, given: Mapping[str, Any]) -> Values:
         if flaw := problem.parameters[name].flaw(values[name]):
             raise DataError(f"{name!r} {flaw}.")
     return values
+
+
+def read_start(problem: Reportable, init: object) -> Values:
+    """Check a user's ``init=``, which need not have a value for every parameter."""
+    return read_known(problem, containers.each_to_pandas(starting_values(init)))
 
 
 def complete_known(

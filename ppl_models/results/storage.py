@@ -4,13 +4,18 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppl_models.core import codec, files
 from ppl_models.core.errors import DataError
+from ppl_models.results import keyed_storage
+from ppl_models.results.keyed_storage import Deferred, KeyedResults
 from ppl_models.results.queries import FitQueries
 
 if TYPE_CHECKING:
@@ -32,23 +37,54 @@ def _checksum(arrays: list[np.ndarray]) -> int:
 
 def save(fit: FitQueries[Any], path: str | os.PathLike[str]) -> None:
     """Write ``fit`` to ``path``, or raise and leave whatever is there as it was."""
-    import xarray as xr
+    target, tree = _target(path), _arviz_groups(fit)
+    variables, other_draws = _place_draws(fit, tree)
+    arrays: list[np.ndarray] = []
+    with _explaining_failure():
+        node = codec.encode(replace(fit, draws=other_draws or None), arrays)
+        manifest = json.dumps({"fit": node, "draws": variables})
+        _rebuilt(json.loads(manifest)["fit"], arrays)
+    stored_draws = [tree["posterior"][name].values for name in variables.values()]
+    _write(target, tree, arrays, manifest, stored_draws)
 
+
+def save_keyed(keyed: KeyedResults, path: str | os.PathLike[str]) -> None:
+    """`save`, for the fits of many keys."""
+    target = _target(path)
+    with _explaining_failure():
+        arrays, node = keyed_storage.encode(keyed)
+        manifest = json.dumps({"keys": node, "draws": {}})
+        for result in keyed_storage.decode(json.loads(manifest)["keys"], arrays).results.values():
+            if isinstance(result, Deferred):
+                result.make()
+    _write(target, {}, arrays, manifest, [])
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
     target = files.writable_path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot save the fit: there is no folder {os.fspath(target.parent)!r}."
         )
-    tree = _arviz_groups(fit)
-    variables, other_draws = _place_draws(fit, tree)
-    arrays = _encoded(replace(fit, draws=other_draws or None), variables)
-    tree[_GROUP] = xr.Dataset(
-        {f"array_{i}": (f"length_{i}", array) for i, array in enumerate(arrays)}
-    )
-    stored_draws = [tree["posterior"][name].values for name in variables.values()]
-    tree["/"] = xr.Dataset(attrs={_VERSION: FORMAT, "checksum": _checksum(arrays + stored_draws)})
+    return target
+
+
+def _write(
+    target: Path,
+    tree: dict[str, "xr.Dataset"],
+    arrays: list[np.ndarray],
+    manifest: str,
+    stored_draws: list[np.ndarray],
+) -> None:
+    """Write ArviZ's groups in ``tree`` together with the library's own."""
+    import xarray as xr
+
+    arrays = [*arrays, np.frombuffer(manifest.encode(), np.uint8)]
+    own = xr.Dataset({f"array_{i}": (f"length_{i}", array) for i, array in enumerate(arrays)})
+    root = xr.Dataset(attrs={_VERSION: FORMAT, "checksum": _checksum(arrays + stored_draws)})
     with files.replacing(target) as temporary:
-        xr.DataTree.from_dict(tree).to_netcdf(temporary, engine="h5netcdf")
+        whole = xr.DataTree.from_dict({**tree, _GROUP: own, "/": root})
+        whole.to_netcdf(temporary, engine="h5netcdf")
 
 
 def _arviz_groups(fit: FitQueries[Any]) -> dict[str, "xr.Dataset"]:
@@ -93,12 +129,11 @@ def _place_draws(
     return variables, others
 
 
-def _encoded(fit: FitQueries[Any], variables: dict[str, str]) -> list[np.ndarray]:
-    """The arrays of a fit and then its manifest, after a check that they can be read back."""
-    arrays: list[np.ndarray] = []
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    """For encoding a fit, and checking that it can be read back."""
     try:
-        manifest = json.dumps({"fit": codec.encode(fit, arrays), "draws": variables})
-        _rebuilt(json.loads(manifest)["fit"], arrays)
+        yield
     except DataError as error:
         raise DataError(f"Cannot save the fit. {error}") from None
     except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
@@ -107,7 +142,6 @@ def _encoded(fit: FitQueries[Any], variables: dict[str, str]) -> list[np.ndarray
             f"({type(error).__name__}: {error}). Use a simpler prior, or text for the labels, "
             "and fit again."
         ) from error
-    return [*arrays, np.frombuffer(manifest.encode(), np.uint8)]
 
 
 def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> FitQueries[Any]:
@@ -118,7 +152,7 @@ def _rebuilt(node: codec.Node, arrays: list[np.ndarray]) -> FitQueries[Any]:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read a fit written by `Fit.save`. Nothing in the file is run."""
+    """Read what `save` or `save_keyed` wrote. Nothing in the file is run."""
     import xarray as xr
 
     with files.file_path(path).open("rb") as file:
@@ -137,7 +171,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             raise DataError(f"Cannot load {os.fspath(path)!r}: {reason}") from error
 
 
-def _read(tree: "xr.DataTree") -> FitQueries[Any]:
+def _read(tree: "xr.DataTree") -> FitQueries[Any] | KeyedResults:
     if _VERSION not in tree.attrs:
         raise DataError("it was not written by ppl_models.")
     if tree.attrs[_VERSION] not in range(1, FORMAT + 1):
@@ -153,6 +187,8 @@ def _read(tree: "xr.DataTree") -> FitQueries[Any]:
     }
     if _checksum([*arrays, *draws.values()]) != tree.attrs["checksum"]:
         raise DataError("its checksum does not match, so it is damaged or has been edited.")
+    if "keys" in manifest:
+        return keyed_storage.decode(manifest["keys"], arrays[:-1])
     fit = _rebuilt(manifest["fit"], arrays)
     draws |= fit.draws or {}
     if not draws:

@@ -1,7 +1,7 @@
 """Keys of one column or several, as ``by=`` and ``sequence=`` name them, and the rows of each."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -88,3 +88,29 @@ def key_rows(data: Any, by: Key) -> dict[Hashable, NDArray[np.intp]]:
     codes, keys = key_codes(data, by)
     rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(keys, rows, strict=True))
+
+
+class Share(NamedTuple):
+    """One key's ``rows`` among all, the data in them, and the inputs that describe them."""
+
+    rows: NDArray[np.intp]
+    data: Any
+    inputs: dict[str, Any]
+
+
+def shares_of(data: Any, by: Key, inputs: Mapping[str, Any]) -> dict[Hashable, Share]:
+    """Each key's share of a frame, and of ``inputs`` that name a column or have a value a row."""
+    groups, frame = key_rows(data, by), containers.read(data)[0]
+    by_row = {
+        role: columns.per_row(frame, given, role)
+        for role, given in inputs.items()
+        if not columns.is_name(given)
+    }
+    return {
+        key: Share(
+            rows,
+            frame.iloc[rows],
+            {**inputs, **{role: column.iloc[rows] for role, column in by_row.items()}},
+        )
+        for key, rows in groups.items()
+    }

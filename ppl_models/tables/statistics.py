@@ -1,6 +1,6 @@
 """Summaries of columns that come out the same however their rows are divided into parts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,17 +43,36 @@ def _present(column: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray
     return column[kept], None if weights is None else weights[kept]
 
 
-def _moments(part: Columns) -> Float[np.ndarray, "5 column"]:
-    def of(values: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:
-        if not len(values):
-            return 0, 0, 0, np.inf, -np.inf
-        count = len(values) if weights is None else weights.sum()
-        mean = (values if weights is None else weights * values).sum() / count
-        squares = (values - mean) ** 2
-        variance = (squares if weights is None else weights * squares).sum() / count
-        return count, mean, variance, values.min(), values.max()
+def _in_groups(
+    part: Columns, chosen: np.ndarray
+) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "column value"], Any]]:
+    """The ``chosen`` columns in groups: their positions, the values present, and any weights.
 
-    return np.array([of(*_present(column, part[1])) for column in part[0]], float).T
+    Short columns with equally many values come together, and long ones singly.
+    """
+    values, weights = part
+    if weights is not None or len(chosen) < 2 or values.shape[1] > _GLANCE:
+        for i, j in enumerate(chosen):
+            present, own = _present(values[j], weights)
+            yield chosen[i : i + 1], present[None], own
+        return
+    kept = np.isfinite(values)
+    counts = kept.sum(1)[chosen]
+    for count in np.unique(counts):
+        group = chosen[counts == count]
+        yield group, values[group][kept[group]].reshape(len(group), count), None
+
+
+def _moments(part: Columns) -> Float[np.ndarray, "5 column"]:
+    found = np.tile([[0], [0], [0], [np.inf], [-np.inf]], len(part[0]))
+    for group, values, weights in _in_groups(part, np.arange(len(part[0]))):
+        if values.size:
+            found[0, group] = count = values.shape[1] if weights is None else weights.sum()
+            mean = (values if weights is None else weights * values).sum(1) / count
+            squares = (values - mean[:, None]) ** 2
+            variance = (squares if weights is None else weights * squares).sum(1) / count
+            found[1:, group] = mean, variance, values.min(1), values.max(1)
+    return found
 
 
 def moments(parts: Parts) -> Moments:
@@ -70,16 +89,18 @@ def moments(parts: Parts) -> Moments:
 
 def _levels(part: Columns, least: np.ndarray) -> list[np.ndarray | None]:
     """Each column's distinct values, or None if two are closer than its ``least``."""
-
-    def of(column: np.ndarray, least: float) -> np.ndarray | None:
-        for rows in (slice(_GLANCE), slice(None))[len(column) <= _GLANCE :]:
-            ordered = np.sort(_present(column[rows], None if part[1] is None else part[1][rows])[0])
-            gaps = ordered[1:] - ordered[:-1]
-            if ((gaps < least) & (gaps > 0)).any():
-                return None
-        return ordered if gaps.all() else ordered[np.append(True, gaps > 0)]
-
-    return list(map(of, part[0], least))
+    (values, weights), found = part, dict.fromkeys(range(len(least)), np.zeros(0))
+    for rows in (slice(_GLANCE), slice(None))[values.shape[1] <= _GLANCE :]:
+        some = values[:, rows], None if weights is None else weights[rows]
+        for group, present, _ in _in_groups(some, np.fromiter(found, int)):
+            ordered = np.sort(present)
+            gaps = ordered[:, 1:] - ordered[:, :-1]
+            are_close = ((gaps < least[group, None]) & (gaps > 0)).any(1)
+            for i, (j, all_differ) in enumerate(zip(group.tolist(), gaps.all(1), strict=True)):
+                found[j] = ordered[i] if all_differ else ordered[i, np.append(True, gaps[i] > 0)]
+                if are_close[i]:
+                    del found[j]
+    return list(map(found.get, range(len(least))))
 
 
 def tied_levels(parts: Parts, of: Moments) -> list[np.ndarray]:

@@ -47,6 +47,13 @@ def refuse_row_numbers(column: pd.Series, remedy: str) -> None:
         )
 
 
+def are_codes(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Which of these values are ones that often stand for "missing"."""
+    is_fill = (np.abs(values) > _FILL_VALUE * 0.999) & np.isfinite(values)
+    # The tolerance is for codes that were once float32.
+    return is_fill | (np.abs(values[..., None] / _CODES - 1) < 1e-7).any(-1)
+
+
 def _stands_out(code: float, values: NDArray[np.float64]) -> bool:
     """Whether ``code`` is far from all other values, or is the only negative one among them."""
     others = values[(values != code) & ~np.isnan(values)]
@@ -70,11 +77,7 @@ def _check_missing_codes(name: Hashable, values: NDArray[np.float64], *, trainin
     positive value, which may as well be an outlier.
     """
     for code in (np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)):
-        # The tolerance is for codes that were once float32.
-        is_code = (
-            _FILL_VALUE * 0.999 < abs(code) < np.inf or (np.abs(code / _CODES - 1) < 1e-7).any()
-        )
-        if not (is_code and _stands_out(float(code), values)):
+        if not (are_codes(code) and _stands_out(float(code), values)):
             continue
         count = int((values == code).sum())
         shown = f"{code:.0f}" if code % 1 == 0 and abs(code) < 1e11 else f"{code:.7g}"

@@ -9,7 +9,9 @@ import pandas as pd
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError
 from ppl_models.results.partitioned import bound_of
+from ppl_models.tables.keys import Key, Share
 from ppl_models.topics import programs
+from ppl_models.topics.corpus.keys import shares_of_documents
 from ppl_models.topics.corpus.reading import as_corpus, unpack
 from ppl_models.topics.fit import SupervisedFit, TopicFit
 from ppl_models.topics.problem import TopicProblem
@@ -24,6 +26,7 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
     enumerated_program = staticmethod(programs.enumerated_program)
     inputs = ("y", "covariates")
     dask_methods = ("em",)
+    has_keys_on_dask = False
     criteria = ("perplexity",)
 
     def bind(
@@ -72,8 +75,13 @@ class TopicModel[Result: TopicFit](TopicSpecification[Result]):
     def ranked(cls, fits: Mapping[Hashable, Any], options: Mapping[str, Any]) -> pd.DataFrame:
         return by_perplexity(fits, options)
 
-    def bind_each(self, data: Any, by: Any, **inputs: Any) -> Any:
-        raise DataError("Topic models take no by=. Fit each group's corpus[rows] in turn.")
+    def split(self, data: Any, by: Any, **inputs: Any) -> tuple[Key, dict[Hashable, Share]]:
+        counts, y = unpack(data, inputs.get("y"))
+        by, shares = shares_of_documents(as_corpus(counts), by, y, inputs.get("covariates"))
+        # Without a formula, covariates serve only to hold the keys.
+        for share in shares.values() if self.prevalence is None else ():
+            share.inputs.pop("covariates", None)
+        return by, shares
 
     @property
     def _on_dask(self) -> Any:

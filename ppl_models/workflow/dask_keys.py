@@ -14,6 +14,8 @@ from ppl_models.execution.checkpoints import signature
 from ppl_models.results.partitioned import Partitioned, Rows
 from ppl_models.tables import columns
 from ppl_models.tables.keys import has_key, in_key_order, key_names
+from ppl_models.workflow.fits import made
+from ppl_models.workflow.keys import fit_each
 
 
 def _fit_keys(
@@ -23,11 +25,12 @@ def _fit_keys(
     problems = model.bind_each(frame, by, **inputs)
     if path := settings.get("checkpoint"):
         settings = settings | {
-            "checkpoint": f"{os.fspath(path)}.{signature(repr(list(problems)))[:16]}"
+            "checkpoint": f"{os.fspath(path)}.{signature(repr(list(problems.keys)))[:16]}"
         }
-    results = model.fit_each(problems, **settings)
-    for key, fit in results.items():
-        if not isinstance(fit, DataError):
+    results = fit_each(model, problems, **settings)
+    for key, result in results.items():
+        if not isinstance(result, DataError):
+            fit = made(result)
             problem, report = fit.problem, fit.report
             light = Partitioned(
                 problem.without_data(),
@@ -49,6 +52,11 @@ def fit_keys(
     model: Any, data: Any, by: Any, inputs: Mapping[str, Any], **settings: Any
 ) -> dict[Hashable, Any]:
     """Each key's fit, or the `DataError` that its rows raise."""
+    if not model.has_keys_on_dask:
+        raise DataError(
+            f"{type(model).__name__} takes by= only for data in memory. On Dask, fit each key's "
+            "rows in turn."
+        )
     whole, keys = model.partitions(data, **inputs), key_names(by)
     whole = replace(whole, names=whole.names and [*whole.names, *keys])
     parts = replace(whole, together=keys).with_known_categories(whole.together or ()).parts()

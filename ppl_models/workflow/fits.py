@@ -1,6 +1,7 @@
 """One fit per key, as ``fit(data, by=...)`` returns them."""
 
 import functools
+import os
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,11 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, warn
 from ppl_models.execution.parts import is_dask, without_rows
-from ppl_models.results import lazy
+from ppl_models.results import lazy, storage
 from ppl_models.results.display import table_html
-from ppl_models.tables import containers
-from ppl_models.tables.keys import key_names, key_rows, key_text
+from ppl_models.results.fit import Fit
+from ppl_models.results.keyed_storage import Deferred, KeyedResults
+from ppl_models.tables.keys import key_names, key_text
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,30 +27,67 @@ def _applied(
     return answer if answer.ndim == 1 else answer.reindex(columns=empty.columns)
 
 
+type KeyResult = Fit[Any] | Deferred | DataError
+
+
+def made(result: Fit[Any] | Deferred) -> Fit[Any]:
+    return result.make() if isinstance(result, Deferred) else result
+
+
 class Fits(Mapping[Hashable, Any]):
     """A mapping from key to fit. ``failures`` gives the reason for each key that has no fit."""
 
-    def __init__(self, by: Any, results: Mapping[Hashable, Any]) -> None:
+    def __init__(self, by: Any, results: Mapping[Hashable, KeyResult]) -> None:
         self.by, self._keys = by, list(results)
         self.failures = {
             key: str(result) for key, result in results.items() if isinstance(result, DataError)
         }
-        self._fits = {key: result for key, result in results.items() if key not in self.failures}
+        self._fits = {
+            key: result for key, result in results.items() if not isinstance(result, DataError)
+        }
 
     def announce(self) -> None:
+        """Warn of the keys that have no fit, or one that should not be trusted."""
         if self.failures:
             key, reason = next(iter(self.failures.items()))
             message = f"Could not fit {listed(self.failures)}. For {key!r}: {reason}"
             if not self._fits:
                 raise DataError(message)
             warn(f"{message} The other keys were fitted; see .failures.")
-        if doubtful := [key for key, fit in self.items() if not fit.trustworthy]:
+        if doubtful := [key for key, fit in self._fits.items() if not fit.trustworthy]:
             warn(f"The fits of {listed(doubtful)} should not be trusted. See their diagnose().")
 
     def __getitem__(self, key: Hashable) -> Any:
         if key in self.failures:
             raise KeyError(f"{key!r} could not be fitted: {self.failures[key]}")
-        return self._fits[key]
+        self._fits[key] = fit = made(self._fits[key])
+        return fit
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._fits
+
+    def _results(self) -> dict[Hashable, Any]:
+        """Every key's fit, or its error."""
+        return {
+            key: self[key] if key in self else DataError(self.failures[key]) for key in self._keys
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fits, (self.by, self._results())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every key's fit, with its rows, and the `failures` to one file for `ppl.load`.
+
+        Examples
+        --------
+        >>> import tempfile, ppl_models as ppl
+        >>> rows = {"site": list("aaaabbbb"), "y": [0.1, -0.3, 0.2, 0.4, 4.1, 3.8, 4.4, 4.0]}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ppl.GaussianMixture(1).fit(rows, by="site").save(f"{folder}/fits.nc")
+        ...     list(ppl.load(f"{folder}/fits.nc"))
+        ['a', 'b']
+        """
+        storage.save_keyed(KeyedResults(self.by, self._results()), path)
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._fits)
@@ -77,7 +116,7 @@ class Fits(Mapping[Hashable, Any]):
         rows = []
         for key in self._keys:
             row: dict[str, Any] = {"error": self.failures.get(key)}
-            if fit := self._fits.get(key):
+            if fit := self.get(key):
                 row = {name: getattr(fit, name) for name in fields} | row
                 for name, p in fit.problem.parameters.items():
                     row |= zip(
@@ -101,22 +140,29 @@ class Fits(Mapping[Hashable, Any]):
         )
 
     def apply(self, method: str, data: Any, /, **options: Any) -> Any:
-        """A per-row method, such as ``"decode"``, on each row of ``data`` by its own key's fit."""
+        """A per-row method, such as ``"decode"``, on each row of ``data`` by its own key's fit.
+
+        A topic model's rows are documents. Their keys are columns of ``covariates=``, or ``by=``.
+        """
         if is_dask(data):
             return self._apply_lazily(method, data, options)
-        data = containers.read(data)[0]
+        model, by = next(iter(self.values())).model, options.pop("by", self.by)
+        inputs = {name: options.pop(name) for name in model.inputs if name in options}
         own = {key_text(key): key for key in self._fits}
-        groups = {
-            own.get(key_text(key), key): rows for key, rows in key_rows(data, self.by).items()
+        shares = {
+            own.get(key_text(key), key): share
+            for key, share in model.split(data, by, **inputs)[1].items()
         }
-        if unknown := [key for key in groups if key not in self._fits]:
+        if unknown := [key for key in shares if key not in self._fits]:
             raise DataError(f"There is no fit for {listed(unknown)}. Leave out those rows.")
         parts = [
-            getattr(self[key], method)(data.iloc[rows], **options) for key, rows in groups.items()
+            getattr(self[key], method)(share.data, **share.inputs, **options)
+            for key, share in shares.items()
         ]
-        if [np.shape(part)[:1] for part in parts] != [rows.shape for rows in groups.values()]:
+        rows = [share.rows for share in shares.values()]
+        if [np.shape(part)[:1] for part in parts] != [each.shape for each in rows]:
             raise DataError(f"{method} has no result per row. Call it on each key's own fit.")
-        return pd.concat(parts).iloc[np.argsort(np.concatenate(list(groups.values())))]
+        return pd.concat(parts).iloc[np.argsort(np.concatenate(rows))]
 
     def _apply_lazily(self, method: str, data: Any, options: dict[str, Any]) -> Any:
         from ppl_models.tables.partitions import Partitions

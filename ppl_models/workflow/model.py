@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import jax
 import numpy as np
 
 from ppl_models.core.codec import arguments
@@ -30,8 +29,8 @@ from ppl_models.results.display import Card
 from ppl_models.results.fit import Fit
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.tables import containers
-from ppl_models.tables.keys import key_names, key_rows
-from ppl_models.workflow import dask_keys, keywords
+from ppl_models.tables.keys import Key, Share, shares_of
+from ppl_models.workflow import dask_keys, keys, keywords
 from ppl_models.workflow.fits import Fits
 
 if TYPE_CHECKING:
@@ -64,6 +63,8 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
     # Keywords of `fit` that carry data, and so go to `bind`.
     inputs: ClassVar[tuple[str, ...]] = ()
     dask_methods: ClassVar[tuple[str, ...]] = ("em", "map")
+    # Whether ``by=`` can name columns of a Dask DataFrame.
+    has_keys_on_dask: ClassVar[bool] = True
     # A criterion of the family's own for `select`, which is then the default. See `ranked`.
     criteria: ClassVar[tuple[str, ...]] = ()
 
@@ -162,7 +163,8 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
             By default a bar appears in terminals and notebooks once a fit takes a second.
         by : column name or list of them, optional
             Fit one model per key, and return a mapping from key to fit. ``init`` may then be such
-            a mapping too.
+            a mapping too. For a topic model it names columns of ``covariates``, or holds a key for
+            each document.
         device : {"cpu", "gpu"} or jax.Device, optional
             Where the engine runs. By default that is the CPU, unless the data is large enough for
             a GPU to be faster.
@@ -215,7 +217,10 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         chosen = hardware.choose(device)
         if by is not None:
             options |= {"method": method, "seed": seed, "progress": progress}
-            return self._fit_by_key(data, by, chosen, options)
+            with scope(chosen):
+                fits = self._fit_by_key(data, by, options)
+            fits.announce()
+            return fits
         options["device"] = device
         problem = self.problem(data, method, options)
         return self.fit_bound(problem, method, seed, progress, **options)
@@ -254,19 +259,20 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
     ) -> Result:
         """Run an engine on a `problem` of this model, and wrap its outcome in a fit."""
         with scope():
-            problem = self._ready(problem, method, options)
+            problem = self.configured(problem, method, options)
         # Samplers, minibatches and partitions make many small calls, which a GPU only slows down.
         whole_passes = method in ("em", "map") and not isinstance(problem, Partitioned)
         device = hardware.choose(device, len(problem.training_data) if whole_passes else 0)
         try:
             outcome = engines.run(problem, method, seed, progress, device=device, **options)
-            fit = self._fit_of(problem, outcome)
+            fit = self.fit_of(problem, outcome)
         finally:
             problem.release()
         fit.announce()
         return fit
 
-    def _ready(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+    def configured(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        """`configure`, with the checks that every family needs before an engine runs."""
         problem = self.configure(problem, method, options)
         if not problem.n_observations:
             raise DataError("Every observation is missing, so there is nothing to fit.")
@@ -277,67 +283,27 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         """The same model, with another ``order_by``."""
         return dataclasses.replace(self, order_by=order_by)  # type: ignore[type-var]
 
-    def _fit_of(self, problem: Any, outcome: Outcome) -> Result:
-        """Engines order the labels of a mode; ``order_by`` holds for the estimate itself."""
+    def fit_of(self, problem: Any, outcome: Outcome) -> Result:
+        """The fit. Engines order the labels of a mode; ``order_by`` holds for the estimate."""
         if self.order_by is not None:
             with scope():
                 outcome = in_order(problem.labels, outcome)
         return self.fit_class(problem, *outcome)
 
-    def _fit_by_key(self, data: Any, by: Any, device: jax.Device, options: dict[str, Any]) -> Fits:
+    def split(self, data: Any, by: Any, **inputs: Any) -> tuple[Key, dict[Hashable, Share]]:
+        """The name of the keys that ``by`` gives, and each key's share of the data and inputs."""
+        return by, shares_of(data, by, inputs)
+
+    def bind_each(self, data: Any, by: Any, **inputs: Any) -> keys.KeyedProblems:
+        """The model with each key's rows."""
+        return keys.bind_each(self, data, by, inputs)
+
+    def _fit_by_key(self, data: Any, by: Any, options: dict[str, Any]) -> Fits:
         inputs, data = self._take_inputs(options), containers.to_pandas(data)
-        with scope(device):
-            fits = Fits(
-                by,
-                dask_keys.fit_keys(self, data, by, inputs, **options)
-                if is_dask(data)
-                else self.fit_each(self.bind_each(data, by, **inputs), **options),
-            )
-        fits.announce()
-        return fits
-
-    def bind_each(self, data: Any, by: Any, **inputs: Any) -> dict[Hashable, Any]:
-        """Each key's rows bound to the model, or the `DataError` that they raise."""
-        groups, bound, data = key_rows(data, by), {}, containers.read(data)[0]
-        read = self.columns or ()
-        data = data.drop(
-            columns=[name for name in key_names(by) if name not in read], errors="ignore"
-        )
-        for key, rows in groups.items():
-            try:
-                bound[key] = self.bind(data.iloc[rows], **inputs)
-            except DataError as error:
-                bound[key] = error
-        return bound
-
-    def fit_each(
-        self,
-        problems: dict[Hashable, Any],
-        method: str,
-        seed: int | None,
-        progress: bool | None,
-        **options: Any,
-    ) -> dict[Hashable, Any]:
-        """Each key's fit, or the `DataError` that it raises."""
-        results, jobs, init = dict(problems), {}, options.get("init")
-        # Starting values name parameters; starts by key hold such mappings, or fits.
-        by_key = isinstance(init, Mapping) and any(
-            isinstance(one, Mapping | Fit) for one in init.values()
-        )
-        for key, problem in problems.items():
-            own = options | ({"init": options["init"].get(key)} if by_key else {})
-            try:
-                if not isinstance(problem, DataError):
-                    jobs[key] = self._ready(problem, method, own), own
-            except DataError as error:
-                results[key] = error
-        for key, outcome in (
-            engines.run_each(jobs, method, seed, progress) if jobs else {}
-        ).items():
-            results[key] = (
-                outcome if isinstance(outcome, DataError) else self._fit_of(jobs[key][0], outcome)
-            )
-        return results
+        if is_dask(data):
+            return Fits(by, dask_keys.fit_keys(self, data, by, inputs, **options))
+        problems = self.bind_each(data, by, **inputs)
+        return Fits(problems.by, keys.fit_each(self, problems, **options))
 
     @hardware.on_cpu()
     def with_params(self, data: Any = None, /, **values: Any) -> Result:

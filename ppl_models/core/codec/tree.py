@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Mapping, Set, ValuesView
+from collections.abc import Mapping, Sequence, Set, ValuesView
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -15,14 +15,21 @@ from ppl_models.core.errors import DataError
 
 type Node = bool | int | float | str | dict[str, list[Node]] | None
 
+_NOTHING: Mapping[int, int] = {}
+
 
 @runtime_checkable
 class _ConvertsToArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-def encode(value: object, arrays: list[np.ndarray]) -> Node:
-    """``value`` as JSON, appending its arrays to ``arrays`` as flat vectors of plain numbers."""
+def encode(value: object, arrays: list[np.ndarray], common: Mapping[int, int] = _NOTHING) -> Node:
+    """``value`` as JSON, appending its arrays to ``arrays`` as flat vectors of plain numbers.
+
+    ``common`` maps the `id` of objects that are stored elsewhere to their positions there.
+    """
+    if id(value) in common:
+        return {"common": [common[id(value)]]}
     if isinstance(value, str | int | float | None) and (
         isinstance(value, np.str_) or not isinstance(value, enum.Enum | np.generic)
     ):
@@ -31,7 +38,7 @@ def encode(value: object, arrays: list[np.ndarray]) -> Node:
         tag, *parts = _array_parts(np.asarray(value), arrays)
     else:
         tag, *parts = _parts(value)
-    return {tag: [encode(part, arrays) for part in parts]}
+    return {tag: [encode(part, arrays, common) for part in parts]}
 
 
 def _parts(value: object) -> Tagged:
@@ -101,12 +108,14 @@ _BUILDERS: Builders = {
 }
 
 
-def decode(node: Node, arrays: list[np.ndarray]) -> Any:
+def decode(node: Node, arrays: Sequence[np.ndarray], common: Sequence[object] = ()) -> Any:
     """The inverse of `encode`."""
     if not isinstance(node, dict):
         return node
     ((tag, encoded),) = node.items()
-    parts = [decode(part, arrays) for part in encoded]
+    parts = [decode(part, arrays, common) for part in encoded]
+    if tag == "common":
+        return common[parts[0]]
     if tag == "array":
         position, dtype, shape = parts
         return arrays[position].view(dtype).reshape(shape)

@@ -45,7 +45,10 @@ class Elementwise(Parameter):
         domain: tuple[float, float] = (-np.inf, np.inf),
         floor: Numbers = -np.inf,
     ) -> "Elementwise":
-        """``center`` and ``spread`` are typical of the data; free entries stay above ``floor``."""
+        """``center`` and ``spread`` are typical of the data; free entries stay above ``floor``.
+
+        If these have further leading axes, the parameter is scaled to several data sets at once.
+        """
         chosen = priors.chosen(name, prior, weak, fixed.shape)
         lower, upper = priors.bounds(chosen)
         lower, upper = np.maximum(lower, np.maximum(domain[0], floor)), np.minimum(upper, domain[1])
@@ -58,7 +61,8 @@ class Elementwise(Parameter):
             (True, True): ("logistic", lower, upper - lower),
         }[bool(np.isfinite(lower).all()), bool(np.isfinite(upper).all())]
         movable = np.isnan(fixed).reshape(len(fixed) if fixed.ndim else 1, -1)
-        origin, unit = (np.full(fixed.shape, part, float) for part in (origin, unit))
+        shape = np.broadcast(fixed, origin, unit).shape
+        origin, unit = (np.full(shape, part, float) for part in (origin, unit))
         parameter = cls(fixed, movable, np.flatnonzero(movable), origin, unit, chosen, link, domain)
         if flaw := parameter.flaw(fixed):
             raise DataError(f"fixed[{name!r}] {flaw}.")

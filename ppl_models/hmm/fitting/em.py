@@ -6,6 +6,7 @@ steps climb it.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from ppl_models.hmm.continuous.rates import Rates
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.prepared import PreparedSequences
 from ppl_models.hmm.dwell import Dwell
+from ppl_models.hmm.kernel import side_by_side
 from ppl_models.hmm.kernel.stay_lengths import StayCounts, expected_log_likelihood
 from ppl_models.inference.em.step import EMStep, Update
 from ppl_models.regression.logit import rows_last
@@ -163,9 +165,11 @@ def regressions(data: PreparedSequences) -> list[Factor]:
     ]
 
 
-def expect(values: Values, data: PreparedSequences) -> tuple[tuple[Array, Counts], Counts]:
+def expect(
+    values: Values, data: PreparedSequences, count: Callable[..., Any] = kernel.expected_counts
+) -> tuple[tuple[Array, Counts], Counts]:
     """The log-likelihood and the sufficient statistics; and the `regressions`' counts by row."""
-    lanes, counts = kernel.expected_counts(factors.chain_of(values, data))
+    lanes, counts = count(factors.chain_of(values, data))
     by_row = {i: each.kept(counts[i]) for each in regressions(data) for i in each.positions}
     summed = {i: counts[i] for i in range(_CHANNELS + len(data.channels)) if i not in by_row}
     for i, (channel, table) in enumerate(zip(data.channels, data.tables, strict=True), _CHANNELS):
@@ -198,3 +202,6 @@ def maximise(
 
 
 em_step = EMStep(expect, maximise, regressions)
+side_by_side_step = em_step._replace(
+    expect=functools.partial(expect, count=side_by_side.expected_counts)
+)
