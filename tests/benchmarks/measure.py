@@ -43,7 +43,7 @@ class Row:
         verdicts = []
         for name, goal in (self.targets or {}).items():
             met = "met" if ratios.get(name, 0) >= goal else "MISSED"
-            verdicts.append(f"{goal:g}x {name}: {met if name in ratios else 'not measured'}")
+            verdicts.append(f"{goal:.3g}x {name}: {met if name in ratios else 'not measured'}")
         if self.limit is not None:
             verdicts.append(
                 f"under {self.limit:g}: {'met' if self.ours <= self.limit else 'MISSED'}"
