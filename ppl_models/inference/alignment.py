@@ -82,6 +82,8 @@ class Permutations:
         return {name: value[0] for name, value in permuted.items()}
 
     def _are_symmetries(self, orders: Int[np.ndarray, "order label"]) -> np.ndarray:
+        """Mark the orders that keep pinned labels, fixed entries and priors as they are."""
+
         def permuted(values: Values, orders: np.ndarray) -> Values:
             return self.permute({name: value[None] for name, value in values.items()}, orders)
 
@@ -134,7 +136,7 @@ class Permutations:
         return orders[self._are_symmetries(orders)].min(0)
 
     def _match(self, cost: Float[np.ndarray, "draw place label"]) -> Int[np.ndarray, "draw place"]:
-        """The cheapest allowed way to give each place a label."""
+        """Return the allowed assignment of labels to places that has the least total cost."""
         if self.n_labels <= _FEW:
             totals = np.sum(
                 [cost[:, place, labels] for place, labels in enumerate(self._allowed.T)], 0
@@ -170,6 +172,7 @@ class Permutations:
     def _cost(
         features: np.ndarray, means: np.ndarray, precisions: np.ndarray
     ) -> Float[np.ndarray, "draw place label"]:
+        """Return the squared distance of each label from each place's mean, up to a constant."""
         return (features**2 @ precisions.T - 2 * features @ (means * precisions).T).swapaxes(1, 2)
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:

@@ -14,9 +14,7 @@ ESS_PER_CHAIN = 100
 
 
 class Mixing(NamedTuple):
-    """The worst R-hat and bulk ESS over all entries that vary, and the parameters that
-    have them.
-    """
+    """The worst R-hat and bulk ESS among the entries that vary, and whose they are."""
 
     r_hat: float
     r_hat_of: str
@@ -58,7 +56,7 @@ def _r_hat(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, "
 
 
 def effective_size(scores: Float[np.ndarray, "entry chain draw"]) -> Float[np.ndarray, " entry"]:
-    """By Geyer's initial monotone sequence of sums of pairs of autocorrelations.
+    """Estimate the effective sample size by Geyer's initial monotone sequence.
 
     NumPyro's estimate is NaN if one chain is constant, as that of a rare event may be.
     """
@@ -102,7 +100,7 @@ def r_hat_and_bulk_size(
 
 
 def mixing(draws: Values) -> Mixing:
-    """Of ``[chain, draw, ...]`` draws, as in ArviZ. Entries with a NaN have neither measure."""
+    """Measure ``[chain, draw, ...]`` draws as ArviZ does. Entries with a NaN are skipped."""
     r_hats, sizes, every_size = {}, {}, []
     for name, value in draws.items():
         if value.shape[1] < 4 or not value.size:

@@ -24,11 +24,12 @@ from ppl_models.inference.target import Objective
 type Effects = Float[np.ndarray, "group effect"]
 
 _ALTERNATIONS = 8
-# The engines finish the climb.
+# A rough climb is enough here, because the engines finish it.
 _GAIN, _MAX_ITER = 1e-2, 30
 # The starts of a search for the effects' modes. Each is the best of a few draws from the prior.
 _FEWEST_STARTS, _MOST_STARTS, _DRAWS = 3, 10, 4
-# Another mode is so many prior sds away, and is taken if its log density is so much higher.
+# Effects further apart than _SAME_MODE prior sds are different modes. A group moves to another
+# only if its log density is higher by _BETTER.
 _SAME_MODE, _BETTER = 0.02, 0.01
 
 
@@ -79,7 +80,7 @@ class _EffectSearch(Marginal):
 
 
 def _settled(problem: Problem, values: Values, bar: Bar) -> Values:
-    """EM's mode in one exact form, since the least difference could lead to other effects."""
+    """Converge, order and round EM's mode, since tiny differences could lead to other effects."""
     assert problem.em_step is not None
     climb = Climb(problem.em_step, problem.em_data, values, Controls(1e-13).typed(), Pacer(CHUNK))
     z = problem.target.unconstrain(problem.labels.canonical(climb.run_to(CHUNK, bar).values))
@@ -87,7 +88,7 @@ def _settled(problem: Problem, values: Values, bar: Bar) -> Values:
 
 
 def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
-    """The integrated density's mode above ``values``, with each group's effects at their best.
+    """Climb the marginal density from ``values``, with each group in its best mode.
 
     The sds of any smooths stay as they are.
     """
@@ -95,10 +96,12 @@ def climb_with_effects(problem: Problem, values: Values, bar: Bar) -> Mode:
     smooths = smooths_of(problem, marginal)
     target: Objective = smooths.held(smooths.coordinates(values)) if smooths else marginal
 
-    frame = gaussian_at(target, target.unconstrain(values), jacobian=False)
+    preconditioner = gaussian_at(target, target.unconstrain(values), jacobian=False)
     for _ in range(_ALTERNATIONS):
-        here = frame._replace(center=target.unconstrain(values))
-        end = quasi_newton.climb_in_frame(target, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar)
+        here = preconditioner._replace(center=target.unconstrain(values))
+        end = quasi_newton.climb_preconditioned(
+            target, here, gain=_GAIN, max_iter=_MAX_ITER, bar=bar
+        )
         mode = end.as_mode(target)
         if (better := marginal.improved(mode.values)) is None:
             break
@@ -114,7 +117,7 @@ def _with_smoothness(problem: Problem, values: Values, bar: Bar) -> Mode:
 
 
 def climb_with_random_terms(problem: Problem, values: Values, bar: Bar) -> Mode:
-    """From one of EM's modes to that with subjects' effects and smooths integrated out."""
+    """Climb from a mode of EM's to that with effects and smooths integrated out."""
     if problem.effect_positions is None:
         return _with_smoothness(problem, values, bar)
     mode = climb_with_effects(problem, values, bar)

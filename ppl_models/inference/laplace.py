@@ -84,6 +84,7 @@ def find_modes(
 
 
 def require_proper(problem: Problem, purpose: str) -> None:
+    """Refuse flat priors, which ``purpose`` cannot use."""
     flat = [name for name, p in problem.parameters.items() if p.size and p.is_flat]
     if flat:
         raise DataError(
@@ -93,9 +94,9 @@ def require_proper(problem: Problem, purpose: str) -> None:
 
 
 def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Values, np.ndarray]:
-    """``[chain, draw, size]`` positions as aligned values, and where their labels were before.
+    """Turn ``[chain, draw, size]`` positions into values whose labels match ``pivot``'s.
 
-    Angles are centred on their circular means.
+    Also returns where each label was before. Angles are centred on their circular means.
     """
     draws, orders = problem.labels.align(
         problem.target.constrain(z.reshape(-1, z.shape[-1])), pivot
@@ -106,7 +107,10 @@ def aligned_draws(problem: Problem, z: np.ndarray, pivot: Values) -> tuple[Value
 
 
 def share_relabelled(orders: np.ndarray) -> float:
-    """A chain that is relabelled throughout merely started in another arrangement."""
+    """Return the share of draws whose labels switched within their chain.
+
+    A chain that is relabelled throughout does not count: it only started in another arrangement.
+    """
     moved = (orders != np.arange(orders.shape[-1])).any(-1).mean(1)
     return float(np.minimum(moved, 1 - moved).mean())
 

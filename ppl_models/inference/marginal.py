@@ -1,9 +1,9 @@
 """Integrate random effects out of a target by Laplace's method.
 
 Maximising over effects and their sd together drives the sd to a boundary. The marginal density has
-no such fault. Groups are independent given the shared parameters, so one gradient, moved the same
-way in every group, gives a column of every group's Hessian; the higher derivatives that the
-marginal's own gradient needs come from differences in the same way.
+no such fault. Groups are independent given the shared parameters, so moving one effect in every
+group at once, and differencing the gradient, gives a column of every group's Hessian. The higher
+derivatives that the marginal's own gradient needs come from differences in the same way.
 
 Where a group's mode is about to merge with another, its curvature tends to zero and Laplace's
 volume grows without bound, which would draw a climb to that very place. So once a group's mode is
@@ -77,7 +77,9 @@ class Marginal:
         moved[self._local] += move
         return self._joint.evaluate(moved, jacobian=jacobian)
 
-    def _measure(self, z: np.ndarray, jacobian: float) -> np.ndarray:
+    def _covariance_roots(self, z: np.ndarray, jacobian: float) -> np.ndarray:
+        """Return a square root of each group's inverse curvature at ``z``."""
+
         def column(move: np.ndarray) -> np.ndarray:
             return (self._at(z, -move, jacobian).gradient - self._at(z, move, jacobian).gradient)[
                 self._local
@@ -101,7 +103,7 @@ class Marginal:
             if length < tol:
                 break
             if length > 0.3 * before:
-                roots, before = self._measure(z, jacobian), np.inf
+                roots, before = self._covariance_roots(z, jacobian), np.inf
                 continue
             move, before = np.einsum("gij,gj->gi", roots, whitened), length
             move /= np.maximum(1, np.abs(move).max(1, keepdims=True))
@@ -111,7 +113,9 @@ class Marginal:
                 move /= 2
             z[self._local] += move
             point = trial
-        return _Inner(z, point, self._measure(z, jacobian) if np.isfinite(point.value) else roots)
+        return _Inner(
+            z, point, self._covariance_roots(z, jacobian) if np.isfinite(point.value) else roots
+        )
 
     def _integrated(self, inner: _Inner) -> float:
         effects = inner.z[self._local]
@@ -154,7 +158,7 @@ class Marginal:
         return Point(value, self._integrated(inner), gradient[self.shared])
 
     def joined(self, shared: Gaussian) -> Gaussian:
-        """The Gaussian over everything: ``shared``, and the effects about their moving modes."""
+        """Extend a Gaussian over the shared coordinates to the effects, whose modes follow them."""
         z, _, roots = self._solve(shared.center, True)
         size, local = len(z), self._local
         columns = np.zeros((size, len(self.shared)))

@@ -16,13 +16,13 @@ from ppl_models.core.parameters import Parameter, Values, nearest
 
 type Rows = Int[np.ndarray, " chosen"]
 
-# Rows are misfits beyond the level that so many would pass by chance.
+# A row is a misfit if its surprise exceeds the level that this many rows would by chance.
 _BY_CHANCE = 5
 # Their total excess, in units of the tail's scale, must be this much. By chance it is 5, sd 3.
 _WORTH_A_LABEL = 25.0
 _MOST_MISFITS, _GROUPS = 1000, 6
-# A label with under this share of the rows may be a broad one that hides a rare group, among so
-# many of the worst rows.
+# A label with under _RARE of the rows may be a broad one that hides a rare group. The _WORST rows
+# are then tried as misfits, however well they are fitted.
 _RARE, _WORST = 0.01, 50
 
 
@@ -42,17 +42,17 @@ class MisfitSource(Protocol):
         """Numbers of about unit scale on which to cluster these rows."""
 
     def fitted_to(self, rows: Rows, label: int) -> Values:
-        """Rough values of the parameters that describe a label, had ``label`` only these rows.
+        """Return rough values of the parameters of ``label``, estimated from only these rows.
 
         They have the label as their first axis, and the other labels' entries do not matter.
         """
 
     def made_rare(self, values: Values, label: int, share: float) -> Values:
-        """New values of the parameters that choose labels, under which this one has that share."""
+        """Return new weights, or their coefficients, that give ``label`` this share."""
 
 
 class Reseeded(NamedTuple):
-    """Starts, and the log density that the rows behind them lack."""
+    """New ``starts``, and the total ``excess`` surprise of the misfits that prompted them."""
 
     excess: float
     starts: list[Values]
@@ -61,7 +61,7 @@ class Reseeded(NamedTuple):
 def misfits(
     log_densities: Float[np.ndarray, " row"], *, always: bool = False
 ) -> tuple[Rows, Float[np.ndarray, " chosen"]]:
-    """The rows that are fitted much worse than chance explains, and by how much; or none.
+    """Return the rows that are fitted much worse than chance explains, and their excess surprise.
 
     The surprise of a row, minus its log density, has a roughly exponential tail, whose scale is
     read from the 90th and 99th percentiles. With ``always``, the worst rows are given regardless.
@@ -82,7 +82,7 @@ def misfits(
 
 
 def spare_labels(scores: Float[np.ndarray, "row label"], most_loss: float) -> list[int]:
-    """Up to two labels that others could best stand in for: row by row, and over all their rows.
+    """Return up to two labels whose rows the others could take over at least cost.
 
     A label's margin is how much better than the next it fits its median row. Merging two normals of
     margin ``m`` costs ``log(1 + m / 2) / 2 - log(2)`` a row, and a label is spare only if that
@@ -108,7 +108,7 @@ def reseeded(source: MisfitSource, values: Values, rng: np.random.Generator) -> 
     rows, excess = misfits(log_densities, always=int(counts.min()) < _RARE * len(scores))
     if not len(rows):
         return Reseeded(0.0, [])
-    # The most that the misfits can gain is about what they lack of a typical row.
+    # At best, each misfit would be fitted as well as the median row.
     gain = (np.nanmedian(log_densities) - log_densities[rows]).sum()
     spare = spare_labels(scores, gain / len(log_densities))
     if not spare:

@@ -30,7 +30,7 @@ class _WithinLabel(Permutations):
     label_axes: Mapping[str, tuple[int, ...]]
 
     def _own(self, name: str) -> tuple[slice, ...]:
-        """Where a parameter's draws have this label."""
+        """Return the index that picks this label from a parameter's draws."""
         return *[slice(None)] * (1 + self.label_axes[name][0]), slice(self.label, self.label + 1)
 
     def permute(self, draws: Values, orders: Int[np.ndarray, "draw component"]) -> Values:
@@ -56,7 +56,7 @@ class _Nested(Permutations):
         return self.outer._match(cost)
 
     def _pack(self, values: Values) -> Values:
-        """Sorted along the components, so that their order plays no part."""
+        """Pack the values and sort them along the components, whose order must play no part."""
         axes = {name: own[0] for each in self.inner for name, own in each.axes.items()}
         return {
             name: np.sort(packed, axes[name] + 1) if name in axes else packed
@@ -89,9 +89,9 @@ def _by_features(labels: Permutations, values: Values) -> Float[np.ndarray, "key
 def with_components(
     labels: Permutations, dims: Sequence[str], layout: Layout, priors: str | Mapping[str, Prior]
 ) -> Permutations:
-    """``labels``, and the symmetries of the components that run along each of ``dims``.
+    """Extend ``labels`` by the symmetries of the components along each of ``dims``.
 
-    Components of which the labels share something change places in all the labels at once.
+    If the labels share a parameter of the components, those are permuted in all labels at once.
     """
     inner: list[Permutations] = []
     for dim in dims:

@@ -39,14 +39,14 @@ def by_mean_or_spread(
     points = rounded(np.stack([(mean - np.median(mean)) / np.median(sd), np.log(sd)], 1))
     _, examples, kind = np.unique(points, axis=0, return_index=True, return_inverse=True)
 
-    def yields_to(wide: int, narrow: int) -> bool:
+    def goes_after(wide: int, narrow: int) -> bool:
         gap = abs(mean[wide] - mean[narrow]) / sd[wide]
         return gap < _CLEAR_MEANS and sd[wide] > _CLEAR_SDS * sd[narrow]
 
     order: list[int] = []
     for i, label in enumerate(examples.tolist()):
         place = len(order)
-        while place and yields_to(int(examples[order[place - 1]]), label):
+        while place and goes_after(int(examples[order[place - 1]]), label):
             place -= 1
         order.insert(place, i)
     return np.argsort(order)[kind].astype(float)

@@ -22,7 +22,7 @@ def _fit(excesses: Tails) -> tuple[Float[np.ndarray, "set 1"], Float[np.ndarray,
     heights = np.exp(heights - heights.max(1, keepdims=True))
     rate = (grid * heights).sum(1, keepdims=True) / heights.sum(1, keepdims=True)
     shape = np.log1p(-rate * excesses).mean(1, keepdims=True)
-    # Ten imagined draws pull the shape towards a half.
+    # A prior worth ten draws pulls the shape towards a half.
     shrunk = (size * shape + 5) / (size + 10)
     shrunk[np.isnan(shrunk)] = np.inf
     return np.where(quartile > excesses[:, :1], shrunk, np.nan), -shape / rate

@@ -33,27 +33,29 @@ class Endpoint(NamedTuple):
 
 def _lbfgs(
     target: Objective,
-    frame: Gaussian,
+    preconditioner: Gaussian,
     path: list[Point],
     jacobian: float,
     max_iter: int,
     gain: float,
     bar: Bar | None,
 ) -> np.ndarray:
-    """Climb from ``frame.center``, extending ``path`` by at least one iteration; return the end."""
+    """Run L-BFGS from the preconditioner's centre. Appends to ``path``, and returns the end."""
     from scipy.optimize import minimize
 
-    first, end, length = path[-1].value, frame.center, len(path)
+    first, end, length = path[-1].value, preconditioner.center, len(path)
     latest = (end, path[-1])
 
     def loss(w: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal latest
         check_stop()
-        z = frame.position(w)
+        z = preconditioner.position(w)
         point = target.evaluate(z, jacobian=jacobian)
         latest = z, point
         # The line search can step back from a large number, but not from infinity.
-        return min(first - point.value, 1e3 + 10 * abs(first)), -frame.pull_back(point.gradient)
+        return min(first - point.value, 1e3 + 10 * abs(first)), -preconditioner.pull_back(
+            point.gradient
+        )
 
     def record(_: np.ndarray) -> None:
         nonlocal end
@@ -112,25 +114,25 @@ def climb(
         )
 
 
-def climb_in_frame(
+def climb_preconditioned(
     target: Objective,
-    frame: Gaussian,
+    preconditioner: Gaussian,
     *,
     gain: float,
     max_iter: int,
     bar: Bar | None,
     jacobian: bool = False,
 ) -> Endpoint:
-    """Climb from the centre of ``frame``, trusting its curvature and measuring none."""
-    path = [target.evaluate(frame.center, jacobian=jacobian)]
-    z = _lbfgs(target, frame, path, jacobian, max_iter, gain, bar)
-    return Endpoint(frame._replace(center=z), path, len(path) <= max_iter)
+    """Climb from the centre of a given Gaussian, without measuring any curvature."""
+    path = [target.evaluate(preconditioner.center, jacobian=jacobian)]
+    z = _lbfgs(target, preconditioner, path, jacobian, max_iter, gain, bar)
+    return Endpoint(preconditioner._replace(center=z), path, len(path) <= max_iter)
 
 
 def approach(
     target: Objective, z: np.ndarray, max_iter: int, bar: Bar | None = None
 ) -> tuple[np.ndarray, list[Point]]:
-    """Climb from where curvature is no guide. Returns the end and the path to it."""
+    """Climb without preconditioning, as suits a point far from a mode. Returns its end and path."""
     path = [target.evaluate(z, jacobian=True)]
     if np.isfinite(path[0].value):
         z = _lbfgs(target, Gaussian.unit(z), path, True, max_iter, 1e-6, bar)

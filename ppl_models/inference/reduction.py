@@ -37,7 +37,10 @@ def smooths_of(problem: Problem, marginal: Marginal | None) -> Smooths | None:
 
 @dataclass(frozen=True, eq=False)
 class Reduced:
-    """``target`` is over the problem's coordinates ``free``, and ``values`` is where to start."""
+    """The objective that is left to climb once random effects and smooths' sds are dealt with.
+
+    ``target`` is over the problem's coordinates ``free``, and ``values`` is where to start.
+    """
 
     target: Objective
     free: Int[np.ndarray, " free"]
@@ -46,7 +49,7 @@ class Reduced:
 
     @property
     def decoupling(self) -> Decoupling | None:
-        """The coordinates in which `joined` and `spread_out` are to be read, if not the own."""
+        """The coordinates of `joined` and `with_held_varying`; None for the problem's own."""
         return None
 
     def scored(self, mode: Mode) -> Mode:
@@ -58,19 +61,19 @@ class Reduced:
         return self.marginal.joined(gaussian) if self.marginal else gaussian
 
     def log_volume(self, gaussian: Gaussian) -> float:
-        """That of `joined`, leaving out what ``target`` has integrated already."""
+        """Return the log volume of `joined`, less what ``target`` has integrated already."""
         return gaussian.log_volume
 
-    def spread_out(
+    def with_held_varying(
         self, z: Float[np.ndarray, "draw size"], rng: np.random.Generator
     ) -> Float[np.ndarray, "draw size"]:
-        """Draws in which the held coordinates do not vary, given their uncertainty too."""
+        """Add the uncertainty of the held coordinates to draws in which they are constant."""
         return z
 
 
 @dataclass(frozen=True, eq=False)
 class _Smoothed(Reduced):
-    """With ``jacobian`` it serves a sampler, for which the sds are to vary."""
+    """A `Reduced` with the smooths' sds held. With ``jacobian``, `joined` lets them vary."""
 
     smooths: Smooths
     about: Expansion
@@ -109,7 +112,7 @@ class _Smoothed(Reduced):
     def log_volume(self, gaussian: Gaussian) -> float:
         return gaussian.log_volume + float(np.log(self._standard_errors()).sum())
 
-    def spread_out(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def with_held_varying(self, z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         z = z.copy()
         z[:, self.smooths.sds] = self._quantiles(rng.random((len(z), len(self._t))))
         return self.decoupling.positions(z)

@@ -31,9 +31,10 @@ _LONGEST = 3.0
 
 
 class Chart:
-    """The quantities that are bent: each probability's logit, and every other coordinate as it is.
+    """The map from coordinates to the quantities that are bent: logits for probabilities.
 
-    The coordinates of a row of probabilities would not do, because each mixes all its entries.
+    Other coordinates stay as they are. Those of a row of probabilities would not do, because each
+    mixes all the row's entries.
     """
 
     def __init__(self, problem: Problem) -> None:

@@ -78,7 +78,7 @@ class WithChange(NamedTuple):
 
 
 def in_place_of(data: ProgramData, batch: ProgramData) -> ProgramData:
-    """A minibatch with the same changes about it as ``data`` has."""
+    """Return ``batch``, wrapped in any `WithChange` that wraps ``data``."""
     return (
         data._replace(data=in_place_of(data.data, batch)) if isinstance(data, WithChange) else batch
     )
@@ -95,7 +95,7 @@ def constrained(prior: Distribution, x: Array) -> tuple[Array, Array]:
 
 
 def objective_term(site: Site) -> Array:
-    """A site's log density. A `Parameter` chooses the space over which its mode is taken."""
+    """Return a site's term of the objective, for which a `Parameter` has its `log_prior`."""
     if isinstance(site["fn"], ScaleFree):
         return jnp.sum(site["fn"].parameter.log_prior(site["value"]) * _scale(site))
     return site_log_prob(site).sum()

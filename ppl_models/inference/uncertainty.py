@@ -30,11 +30,11 @@ _NEGLIGIBLE = 0.02
 # A skew of q is that of 1 / q² events, so a quantity with more than this is at a boundary.
 _BOUNDARY_SKEW = 5.0
 # A scale-free logarithm or logit beyond this is within 2e-8 of its bound.
-_PRESSED = 18.0
+_AT_BOUND = 18.0
 _CHECKED_DRAWS = 32
 
 
-class _Restrained:
+class _OffBoundaries:
     """A target with a pull away from the boundaries, worth about a hundredth of an observation.
 
     A boundary is infinitely far away in the coordinates, and has no curvature to measure. The pull
@@ -79,6 +79,7 @@ class Uncertainty:
 
     @classmethod
     def at(cls, problem: Problem, estimate: Values) -> "Uncertainty":
+        """Measure the curvature of the objective at ``estimate``."""
         if (size := problem.target.size) > DENSE_LIMIT:
             raise DataError(
                 f"Laplace intervals are limited to {DENSE_LIMIT} parameters, and this model has "
@@ -90,7 +91,7 @@ class Uncertainty:
         start = near.target.unconstrain(near.values)
         gaussian = near.joined(
             quasi_newton.climb(
-                _Restrained(near.target), start, jacobian=False, gain=1e-5, max_iter=200
+                _OffBoundaries(near.target), start, jacobian=False, gain=1e-5, max_iter=200
             ).gaussian
         )
         axes, flat = gaussian.factor.T, np.linalg.qr(gaussian.flat.T).Q.T
@@ -130,9 +131,9 @@ class Uncertainty:
         skews = skews.clip(-_MOST_SKEW * self._sds, _MOST_SKEW * self._sds)
         # So close to a bound the derivative is rounding error, and any likelihood is linear.
         middle = self._chart.quantities(self.center)
-        is_pressed = (np.abs(middle) > _PRESSED) & (self._sds > _BOUNDARY_SKEW)
-        is_pressed &= np.isfinite(self.target.widest)
-        return np.where(is_pressed, -np.sign(middle) * self._sds, skews)
+        is_at_bound = (np.abs(middle) > _AT_BOUND) & (self._sds > _BOUNDARY_SKEW)
+        is_at_bound &= np.isfinite(self.target.widest)
+        return np.where(is_at_bound, -np.sign(middle) * self._sds, skews)
 
     def _moved(self, offsets: skew.Quantities) -> skew.Positions:
         return self._chart.positions(self._chart.quantities(self.center) + offsets)
@@ -159,9 +160,9 @@ class Uncertainty:
         }
 
     def _standard_errors(self, draws: Values) -> Values:
-        """At a boundary the curvature says nothing, so the sd of the draws is given instead.
+        """Return the delta method's errors, or at a boundary the sds of the draws.
 
-        An estimate that is running off to infinity has none.
+        The curvature says nothing there. An estimate that is running off to infinity gets NaN.
         """
         errors, is_inside = self._delta_method(self._slopes), np.abs(self._skews) < _BOUNDARY_SKEW
         inside = errors if is_inside.all() else self._delta_method(self._slopes * is_inside)
@@ -177,8 +178,9 @@ class Uncertainty:
         return errors
 
     def approximation(self, rng: np.random.Generator) -> Approximation:
+        """Return the draws, the probes of flat directions, and the standard errors."""
         z = self._positions(_normal_scores(rng, len(self.center)))
-        draws = self._values(self.near.spread_out(z, rng))
+        draws = self._values(self.near.with_held_varying(z, rng))
         reach = self.target.widest**0.5 if np.isfinite(self.target.widest) else 1
         probes = self.problem.target.constrain(
             self.center + np.vstack([0 * self.center, reach * self.flat])
@@ -188,8 +190,8 @@ class Uncertainty:
         }
         return Approximation(by_chain, probes, self._standard_errors(draws))
 
-    def misfit(self, rng: np.random.Generator) -> float:
-        """How far the objective at a typical draw is from what the approximation says it is.
+    def approximation_error(self, rng: np.random.Generator) -> float:
+        """Return the median error of the approximate objective at some of its draws.
 
         It is divided by the root of the number of parameters, since their errors add up.
         """

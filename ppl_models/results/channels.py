@@ -1,4 +1,4 @@
-"""What a bound model with channels says of them: the labels' order, counts and findings."""
+"""Label order, parameter counts and findings that HMMs and mixtures compute from their channels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -34,7 +34,7 @@ def sort_keys(
     predictors: Iterable[Predictor],
     values: Values,
 ) -> SortKeys:
-    """What ``order_by`` names, and then every channel's arguments to break ties."""
+    """Return the keys that order labels: what ``order_by`` names, then all arguments for ties."""
     parameters = problem.parameters
     packed = {name: p.pack(values[name]) for name, p in parameters.items()}
     ties = [key for c in tables for key in c.family.sort_keys(c.pick(packed))]
@@ -60,7 +60,7 @@ def coverage(
     counts: Bool[np.ndarray, " row"],
     table: ChannelRows | None,
 ) -> Values:
-    """What the rows that count show of a channel, in sums that add up over parts of the data.
+    """Summarise which of a channel's parameters the rows bear on, in sums that add over parts.
 
     That is how often each symbol occurs, or each pair of columns is seen together; and by
     parameter stem, the Gram matrix of the terms that predict it.
@@ -81,7 +81,7 @@ def reached(
     coverage: Values,
     along: Mapping[str, Bool[np.ndarray, " entry"]],
 ) -> Values:
-    """For each parameter, a mask that has as many entries as the data can determine.
+    """Return for each parameter a mask with as many true entries as the data can determine.
 
     ``along`` marks the labels and the terms that the data reaches, by the name of their axis.
     """
@@ -102,7 +102,7 @@ def reached(
 def identifying(
     channels: Iterable[Channel], y: Sequence[Float[np.ndarray, " row"]]
 ) -> list[ArrayLike]:
-    """What a fingerprint digests of the observed columns ``y``."""
+    """Return the arrays from which to compute the fingerprint of the observed columns ``y``."""
     parts: list[ArrayLike] = []
     for channel in sorted(channels, key=lambda channel: channel.name("")):
         is_discrete = channel.family.is_discrete

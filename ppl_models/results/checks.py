@@ -23,7 +23,7 @@ class Variable(NamedTuple):
 
 
 class Checks[HeldOut: Problem](Protocol):
-    """The data at two grains: as given, and as the units that cross-validation leaves out.
+    """The data in two forms: as given, and as the units that cross-validation leaves out.
 
     ``draws`` have one leading axis, and ``seeds`` one integer per draw, so that a replicate does
     not depend on which others are asked for.
@@ -57,7 +57,8 @@ class Checks[HeldOut: Problem](Protocol):
         For `STEP_AHEAD` the other units are the earlier ones, here and in `replicate_units`.
         """
 
-    def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values: ...
+    def replicate_rows(self, draws: Values, seeds: np.ndarray) -> Values:
+        """A simulated copy of `rows` for each draw."""
 
     def replicate_units(self, draws: Values, seeds: np.ndarray) -> Values:
         """Draws of `units`, each unit from its distribution given the others."""
@@ -86,16 +87,12 @@ def common_unit(units: Iterable[str]) -> str:
 
 
 def row_labels(index: pd.Index) -> np.ndarray:
-    """An index as coordinates; positions where it could not serve as one."""
+    """Return an index as xarray coordinates, or the positions if it cannot serve as such."""
     usable = (
         index.nlevels == 1
         and index.is_unique
         and index.inferred_type in ("integer", "string", "floating", "categorical")
     )
-    return (
-        np.array(index.tolist())
-        if usable and not isinstance(index, pd.RangeIndex)
-        else np.asarray(index)
-        if usable
-        else np.arange(len(index))
-    )
+    if not usable:
+        return np.arange(len(index))
+    return np.asarray(index) if isinstance(index, pd.RangeIndex) else np.array(index.tolist())

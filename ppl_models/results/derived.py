@@ -48,16 +48,17 @@ def _names(key: object, part: Any) -> list[str]:
 def derive(
     fit: FitQueries[Any], function: Callable[[xr.Dataset], object], prob: float
 ) -> pd.DataFrame:
+    """Tabulate ``function`` of the parameters, with its interval. See `Fit.derive`."""
     if not callable(function):
         raise DataError(
             f"derive needs a function of the parameters, such as a lambda, not {function!r}."
         )
-    template = fit.params
-    names = dict(zip(fit.problem.layout.dims, template, strict=True))
+    params = fit.params
+    names = dict(zip(fit.problem.layout.dims, params, strict=True))
 
     def at(values: Values) -> object:
         # Copies, so that a function which changes its argument does not change the fit.
-        return function(template.copy(data={names[name]: np.array(values[name]) for name in names}))
+        return function(params.copy(data={names[name]: np.array(values[name]) for name in names}))
 
     def quantity(draws: Values) -> Float[np.ndarray, "draw entry"]:
         # A large model's topics have no draws, so what depends on them has no interval.

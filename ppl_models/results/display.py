@@ -13,7 +13,7 @@ _MOST_ENTRIES = 40
 
 
 class Card(NamedTuple):
-    """A heading, any warnings, and titled tables of (name, text) pairs."""
+    """What printing a model or a fit shows: a heading, warnings, and titled two-column tables."""
 
     heading: str
     warnings: Sequence[str]

@@ -37,6 +37,7 @@ class Divisible(ModelProblem):
         return list(stacks.stacked(self.parts()))
 
     def unplaced_em_data(self) -> ProgramData | Divided:
+        """Return `em_data`, but with small data still in NumPy and not on the device."""
         if not self.is_large:
             return self.engine_data()
         parts = self.parts()

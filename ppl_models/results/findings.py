@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """One sentence and its remedy. A ``serious`` finding means that the fit should not be
-    trusted.
+    """A problem with a fit, in one sentence, and its remedy.
+
+    A ``serious`` one means that the fit should not be trusted.
     """
 
     code: str
@@ -23,10 +24,12 @@ class Diagnosis(tuple[Finding, ...]):
 
     @property
     def trustworthy(self) -> bool:
+        """Whether no finding is serious."""
         return not any(finding.serious for finding in self)
 
     @property
     def codes(self) -> list[str]:
+        """Each finding's short name, such as ``"r_hat"``."""
         return [finding.code for finding in self]
 
     def _lines(self) -> list[str]:
@@ -42,5 +45,5 @@ class Diagnosis(tuple[Finding, ...]):
 
 
 def as_html(text: object) -> str:
-    """Text that a notebook shows as typed: its own element keeps a dollar sign from MathJax."""
+    """Escape text for a notebook. A dollar sign gets its own element, so MathJax ignores it."""
     return html.escape(str(text)).replace("$", "<span>$</span>")

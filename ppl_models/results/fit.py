@@ -55,12 +55,27 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
     def summary(
         self, var_names: str | Sequence[str] | None = None, *, effects: bool = False, **options: Any
     ) -> pd.DataFrame:
-        """ArviZ's summary of the estimated entries, unrounded; ``options`` go to ``az.summary``.
+        """Tabulate the estimated entries with their intervals, as ``az.summary`` does.
 
         A point fit adds its ``estimate``, which its intervals contain. ``sd`` is then the standard
         error, and is NaN for an entry that the data and priors leave undetermined.
-        With ``effects`` it also has the basis coefficients of smooths, and lastly each subject's
-        standardised effects, which ``var_names`` can ask for too.
+
+        Parameters
+        ----------
+        var_names : str or list, optional
+            The parameters to show. A leading ``~`` leaves one out.
+        effects : bool
+            Also show the basis coefficients of smooths, and lastly each subject's standardised
+            effects, which ``var_names`` can ask for too.
+        **options
+            Passed to ``az.summary``. By default nothing is rounded.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> fit = ppl.HMM(2, "normal").fit([0.1, -0.3, 0.2, 4.1, 3.8, 4.4, 0.0, 0.4])
+        >>> fit.summary("y_loc")["estimate"].round().tolist()
+        [0.0, 4.0]
         """
         return tabulate(
             self,
@@ -108,7 +123,14 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
         )
 
     def diagnose(self) -> Diagnosis:
-        """What may be wrong with the fit, each finding in one sentence with a remedy."""
+        """Look for what may be wrong with the fit.
+
+        Returns
+        -------
+        Diagnosis
+            A tuple of findings, serious ones first, each with a ``code``, a ``message`` and a
+            ``remedy``. It prints as one line for each.
+        """
         with scope():
             notes = (
                 diagnostics.of_estimate(self.problem, self.values, self.report)
@@ -174,13 +196,8 @@ class Fit[Bound: Reportable](FitQueries[Bound]):
                     f"{self.log_likelihood:.2f} (AIC {self.aic:.2f}, BIC {self.bic:.2f})"
                 ),
             }
-        kind = (
-            "Known parameters"
-            if not report
-            else "Estimates"
-            if self.draws is None
-            else "Posterior means"
-        )
+        fitted = "Estimates" if self.draws is None else "Posterior means"
+        kind = fitted if report else "Known parameters"
         sections[kind] = display.estimates(self.values, problem.layout, self._random_entries)
         if report and problem.parameters:
             sections["Priors"] = {

@@ -23,7 +23,7 @@ def _without_slashes(name: str) -> str:
 
 
 def node_name(name: str) -> str:
-    """A DataTree reads slashes and dots as paths, and no variable can be named as a dimension."""
+    """Return a name that a DataTree accepts: no path, and not the name of a dimension."""
     return (
         f"{name}_"
         if name in (*SAMPLE_DIMS, "row", "step", "sequence", "", ".", "..")
@@ -64,6 +64,7 @@ def _coordinate(labels: tuple[Hashable, ...]) -> np.ndarray:
 def dataset(
     values: Values, layout: Layout, lead: tuple[str, ...] = (), rename: Callable[[str], str] = str
 ) -> xr.Dataset:
+    """Label ``values`` by the ``layout``. ``lead`` names any axes before the parameters' own."""
     names, dims = _names(layout.dims, rename, lead)
     used = dict.fromkeys(dim for name in values for dim in layout.dims[name])
     coords = {dims[dim]: _coordinate(layout.coords[dim]) for dim in used}
@@ -125,6 +126,7 @@ def _parameter_groups(problem: Reportable, draws: Values, group: str) -> dict[st
 def stored_groups(
     problem: Reportable, draws: Values, sample_stats: Values
 ) -> dict[str, xr.Dataset]:
+    """Return the ArviZ groups that need no data, which are those that a file holds."""
     groups = _parameter_groups(problem, draws, "posterior")
     if sample_stats:
         groups["sample_stats"] = _numbered(
@@ -162,7 +164,7 @@ def posterior_tree(
 
 
 def predictive_tree(problem: Reportable, draws: Values, group: str, seed: int) -> xr.DataTree:
-    """The draws as ``group``, the data as given, and a free-running replicate of it per draw."""
+    """Return the draws as ``group``, the data, and data simulated afresh from each draw."""
     checks = problem.checks()
     groups = _parameter_groups(problem, draws, group)
     groups["observed_data"] = _observed(checks.rows)

@@ -25,7 +25,12 @@ def limits(
 def undetermined(
     probes: Float[np.ndarray, "probe *shape"], draws: Float[np.ndarray, "draw *shape"]
 ) -> Bool[np.ndarray, "*shape"]:
-    """Which entries move further from the first of an `Approximation`'s probes than draws do."""
+    """Mark the entries of a quantity that the data and the priors do not determine.
+
+    ``probes`` is the quantity at the estimate, and then some way along each direction that has no
+    curvature (see `Approximation`). An entry is undetermined if that moves it by more than the sd
+    of its ``draws``.
+    """
     with np.errstate(invalid="ignore", over="ignore"):
         moved = np.abs(1.0 * probes - probes[0]).max(0)
         return moved > np.maximum(draws.std(0), 1e-9 * (1 + np.abs(probes[0])))

@@ -24,7 +24,10 @@ EMPTY_RESULTS: dict[Callable[..., object], Empty] = {}
 
 @dataclass(frozen=True)
 class _Call:
-    """``read`` is given for training data, whose weights, labels and responses then count."""
+    """A call of the fit's method ``name``, to be made on one partition.
+
+    ``read`` is given for training data, so that its weights, labels and responses are used.
+    """
 
     fit: Any
     name: str
@@ -52,13 +55,18 @@ def _by_partition[Method: Callable[..., Any]](
     *,
     every_column: bool = False,
 ) -> Callable[[Method], Method]:
-    """With ``join``, large data in memory is also answered in parts, on every core."""
+    """Make a decorator that runs a method on each partition of a Dask DataFrame.
+
+    ``finish`` turns the partitions and the call into the result. With ``join``, large data in
+    memory is also split among the cores, and ``join`` combines their answers. With
+    ``every_column`` the method also sees the columns that the model does not read.
+    """
 
     def decorate(method: Any) -> Any:
         @functools.wraps(method)
         def call(fit: Any, data: Any = None, *args: Any, **options: Any) -> Any:
             if not (isinstance(fit.problem, Partitioned) if data is None else is_dask(data)):
-                parts = [data] if data is None or join is None else fit._runs(data)
+                parts = [data] if data is None or join is None else fit._split_for_threads(data)
                 answers = in_parallel(lambda part: method(fit, part, *args, **options), parts)
                 return join(answers) if join and len(answers) > 1 else answers[0]
             options, read = options_of(method, fit, data, *args, **options), None
@@ -80,7 +88,7 @@ def _by_partition[Method: Callable[..., Any]](
 def per_row[Method: Callable[..., Any]](
     empty: Empty, *, every_column: bool = False
 ) -> Callable[[Method], Method]:
-    """For a result with the data's own rows."""
+    """Decorate a method whose result has the data's own rows."""
 
     def finish(partitions: "Partitions", call: _Call, columns: pd.DataFrame | None) -> Any:
         return partitions.per_row(call, empty(call.fit, columns, call.options))
@@ -95,7 +103,7 @@ def per_row[Method: Callable[..., Any]](
 
 
 def per_group[Method: Callable[..., Any]](empty: Empty) -> Callable[[Method], Method]:
-    """For a result with a row per sequence or document."""
+    """Decorate a method whose result has a row for each sequence or document."""
 
     def finish(partitions: "Partitions", call: _Call, columns: pd.DataFrame | None) -> Any:
         return partitions.per_group(call, empty(call.fit, columns, call.options))
@@ -104,6 +112,6 @@ def per_group[Method: Callable[..., Any]](empty: Empty) -> Callable[[Method], Me
 
 
 def summed[Method: Callable[..., Any]](method: Method) -> Method:
-    """For a number that adds up over the data, which is computed at once."""
+    """Decorate a method whose result adds up over the data. On Dask it is computed at once."""
     decorate: Any = _by_partition(lambda partitions, call, _: partitions.parts().total(call), added)
     return decorate(method)

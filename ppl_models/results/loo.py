@@ -17,11 +17,12 @@ from ppl_models.results.checks import Checks
 from ppl_models.results.protocol import Reportable
 
 _BLOCK_ENTRIES = 2**23
-# So many units' draws stay in the cache while they are smoothed.
+# The number of units that are smoothed at a time, so that their draws stay in the cache.
 _UNITS = 48
 
 
 def _by_draws(checks: Checks, draws: Values) -> Iterator[Float[np.ndarray, "draw unit"]]:
+    """Yield the pointwise log-likelihoods of all the units, a few draws at a time."""
     counted = checks.counted
     chosen = slice(None) if counted.all() else counted
     for chunk in checks.pointwise(draws):
@@ -32,9 +33,10 @@ def _by_draws(checks: Checks, draws: Values) -> Iterator[Float[np.ndarray, "draw
 def _by_units(
     checks: Checks, draws: Values, n_draws: int, n_units: int
 ) -> Iterator[Float[np.ndarray, "draw unit"]]:
-    """Log-likelihoods come a few draws at a time, and PSIS needs all draws of a few units.
+    """Yield the pointwise log-likelihoods at all the draws, a few units at a time.
 
-    The transposition goes through a temporary file when the whole array is large.
+    PSIS needs them so, but they are computed `_by_draws`. The transposition goes through a
+    temporary file when the whole array is large.
     """
     width = max(1, _BLOCK_ENTRIES // n_draws)
     blocks = [(start, min(width, n_units - start)) for start in range(0, n_units, width)]

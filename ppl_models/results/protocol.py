@@ -36,7 +36,7 @@ class Reportable(Problem):
         raise NotImplementedError
 
     def has_data_of(self, other: "Reportable") -> bool:
-        """Whether this problem can tell that ``other`` describes the same observations."""
+        """Whether ``other`` is known to describe the same observations."""
         return self.fingerprint == other.fingerprint
 
     @property

@@ -138,6 +138,7 @@ class FitQueries[Bound: Reportable]:
         return self.bound.random_entries if isinstance(self.bound, BoundModel) else {}
 
     def _on(self, data: Any) -> Bound:
+        """Return the model bound to ``data``, or to its training data if that is None."""
         if data is None:
             return self.bound
         if not isinstance(self.bound, BoundModel):
@@ -147,19 +148,19 @@ class FitQueries[Bound: Reportable]:
             )
         return self.bound.on(data)
 
-    def _runs(self, data: Any) -> list[Any]:
+    def _split_for_threads(self, data: Any) -> list[Any]:
         """``data`` in parts that can be answered one by one, where that is faster."""
         return [data]
 
     def _in_memory(self, data: Any) -> Any:
-        """``data``, for a call that would otherwise get a lazy result that it cannot use."""
+        """Return ``data``, and refuse it if it, or the training data it stands for, is on Dask."""
         require_in_memory(data)
         if data is None and isinstance(self.problem, Partitioned):
             raise DataError("This fit was made on Dask. Pass some rows that fit in memory.")
         return data
 
     def _portable(self, options: dict[str, Any]) -> Self:
-        """The fit without its training data, to answer a call with these options elsewhere."""
+        """Return the fit without its training data, to send to a worker with these ``options``."""
         return type(self)(self.bound.without_data(), self.values, self.draws, self.report)  # type: ignore[attr-defined]
 
     @lazy.summed

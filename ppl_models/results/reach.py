@@ -22,6 +22,7 @@ def seen_together(seen: Bool[np.ndarray, "column row"]) -> Float[np.ndarray, "co
 
 
 def gram(design: Float[np.ndarray, "row term"]) -> Float[np.ndarray, "term term"]:
+    """Return the Gram matrix of a design, which adds up over parts of its rows."""
     return design.T @ design
 
 
@@ -54,7 +55,7 @@ def _n_free_among(parameter: Parameter, mask: np.ndarray) -> int:
 
 
 def n_unreached(parameters: Mapping[str, Parameter], reached: Values) -> int:
-    """How many free coordinates lie outside the masks in ``reached``, which need not name all."""
+    """Count the free coordinates outside the masks. A parameter without a mask has none."""
     return sum(
         parameters[name].size - _n_free_among(parameters[name], mask)
         for name, mask in reached.items()

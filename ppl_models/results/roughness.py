@@ -1,6 +1,6 @@
 """The note that a point fit's intervals are not to be relied on.
 
-Its limits are where the coverage of 89% intervals on planted problems falls below 85%.
+The thresholds are where the coverage of 89% intervals on simulated data falls below 85%.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ppl_models.results.protocol import ModelProblem
 from ppl_models.results.queries import FitQueries
 
 _FEWEST_OBSERVATIONS = 15
-_MOST_MISFIT = 0.15
+_MOST_ERROR = 0.15
 # Observations x parameters. With more, measuring the shape takes long and seldom finds anything.
 _MOST_WORK = 2e6
 
@@ -31,7 +31,7 @@ def _reason(fit: FitQueries[Any]) -> str | None:
         return None
     if problem.target.size > DENSE_LIMIT:
         return None
-    if fit._uncertainty.misfit(np.random.default_rng(0)) > _MOST_MISFIT:
+    if fit._uncertainty.approximation_error(np.random.default_rng(0)) > _MOST_ERROR:
         return "the likelihood is far from Gaussian about the estimate"
     return None
 

@@ -41,7 +41,7 @@ class WithSubjects(BoundModel):
         return np.hstack(parts) if parts else None
 
     def with_own_subjects(self) -> Self:
-        """The same, with the subjects of its data that the encoding lacks added at the end."""
+        """Return a copy whose list of subjects ends with the new ones in its data."""
         known, found = self.encoding.subjects, subjects_in(self.subject_column)
         new = itertools.compress(found, positions_in(known, found) < 0)
         return replace(self, encoding=replace(self.encoding, subjects=(*known, *new)))  # type: ignore[type-var]
@@ -50,7 +50,7 @@ class WithSubjects(BoundModel):
 def _extended(
     draws: Values, bound: WithSubjects, effects: Callable[[str, int], np.ndarray]
 ) -> Values:
-    """``draws`` with ``effects(name, first new subject)`` after each set of random intercepts."""
+    """Append new subjects' random effects, ``effects(name, n_known)``, to every draw."""
     extended = dict(draws)
     for name, p in bound.parameters.items():
         if draws[name].shape[1:] != p.shape:
@@ -80,9 +80,10 @@ def with_new[Bound: WithSubjects](
 def adapt[Bound: WithSubjects](
     fit: Fit[Bound], data: Any, draws: Values
 ) -> tuple[Bound, Values, float | None]:
-    """The fit's problem on ``data``, and ``draws`` with each new subject's most probable effects.
+    """Bind the fit's model to ``data``, and estimate the effects of any new subjects.
 
-    With new subjects, also the log-likelihood at the estimate with their effects integrated out.
+    Returns the bound model; ``draws`` with each new subject's most probable effects; and, if there
+    are new subjects, the log-likelihood at the estimate with their effects integrated out.
     """
     if data is None:
         return fit.bound, draws, None

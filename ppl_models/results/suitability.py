@@ -7,7 +7,11 @@ from ppl_models.results.findings import Finding
 
 
 def of_discrete_columns(suited: Mapping[Hashable, str], where: str = "") -> list[Finding]:
-    """``suited`` maps each column that has a density to a better family, or else to ""."""
+    """Return a note for each family that would suit some columns better.
+
+    ``suited`` maps each column with a continuous family to a better one, or to "" if there is none.
+    ``where`` ends the remedy's sentence.
+    """
     families = dict.fromkeys(family for family in suited.values() if family)
     findings = []
     for family in families:

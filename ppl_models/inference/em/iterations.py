@@ -21,8 +21,10 @@ _FIRST, _SECOND, _TRIAL = 0, 1, 2
 
 
 class Controls(NamedTuple):
-    """Stop when the gain still to come is estimated below ``tol * max(1, |objective|)``, or
-    when no parameter changes by ``param_tol``.
+    """The options of EM.
+
+    It stops when the gain still to come is estimated below ``tol * max(1, |objective|)``, or when
+    no parameter changes by ``param_tol``.
     """
 
     tol: Numbers
@@ -31,7 +33,7 @@ class Controls(NamedTuple):
     param_tol: Numbers = 0.0
 
     def typed(self) -> "Controls":
-        """With one type for each number, so that no other spelling compiles again."""
+        """Return a copy with fixed NumPy types, so that ``0`` and ``0.0`` share one compilation."""
         kinds = np.float64, np.bool_, np.int64, np.float64
         return Controls(*(kind(value) for kind, value in zip(kinds, self, strict=True)))
 
@@ -45,7 +47,25 @@ class Packing(Protocol):
 
 
 class State(NamedTuple):
-    """``best`` is the latest accepted point, ``upcoming`` the next to be scored."""
+    """What EM carries from one iteration to the next.
+
+    Attributes
+    ----------
+    upcoming
+        The next point to be scored.
+    best, objective, log_likelihood
+        The latest accepted point, and its scores.
+    plain
+        The latest plain update, to which a rejected trial falls back.
+    phase
+        Which of the three iterations of a cycle comes next.
+    stretch, stretch_limit
+        SQUAREM's step length, where 1 is no extrapolation, and its adaptive upper limit.
+    slowness
+        An estimate of 1 / (1 - rate of convergence). Times a gain, it gives the gain still to come.
+    last_gain, last_cycle
+        The gain and the objective at the second iteration of the previous cycle.
+    """
 
     upcoming: Values
     best: Values

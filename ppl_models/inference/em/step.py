@@ -25,13 +25,13 @@ class Update(NamedTuple):
 
 
 class Regression(Protocol):
-    """A hashable share of an M-step that has no sufficient statistics, and so rereads the rows."""
+    """A part of an M-step that rereads the rows. It must be hashable, to be compiled."""
 
     @property
     def names(self) -> tuple[str, ...]: ...
 
     def gain(self, changed: Values, values: Values, counts: Tree, data: ProgramData) -> Array:
-        """The expected log-likelihood, were some of the E-step's ``values`` changed."""
+        """Return the expected log-likelihood with ``changed`` in place of those ``values``."""
 
 
 def _joined(regression: Regression, data: ProgramData, values: Values) -> newton.Joined:
@@ -54,7 +54,7 @@ class EMStep(NamedTuple):
     def regress(
         self, values: Values, counts: Tree, data: ProgramData, newton_steps: Numbers
     ) -> list[tuple[Values, Array]]:
-        """Each regression's new values, and for each of its blocks whether they are the best."""
+        """Return each regression's new values, and for each of its blocks whether it converged."""
         return [
             _joined(regression, data, values).improve(
                 functools.partial(regression.gain, values=values, counts=counts, data=data),
@@ -73,7 +73,10 @@ class EMStep(NamedTuple):
 
 
 class Divided(NamedTuple):
-    """Data in ``size`` parts, some perhaps stacked. ``head`` is one in NumPy, for its priors."""
+    """Data in ``size`` parts, some of which may be stacked into one array.
+
+    ``head`` is one part in NumPy, from which to read the priors.
+    """
 
     head: ProgramData
     parts: Parts
@@ -84,7 +87,7 @@ class Divided(NamedTuple):
         return self.head.parameters
 
     def expect(self, step: EMStep, values: Values, newton_steps: Numbers) -> tuple[Tree, Values]:
-        """All that reads the rows: the statistics, and the regressions' new values."""
+        """Make the passes over the rows. Returns the statistics and the regressions' new values."""
         regressions = step.regressions(self.head) if step.regressions else ()
         if not regressions:
             return self.parts.total(_statistics, step, values), {}
@@ -93,8 +96,8 @@ class Divided(NamedTuple):
         for regression in regressions:
             joined = _joined(regression, self.head, values)
 
-            def total(in_full: bool, grid: np.ndarray) -> Tree:
-                task = regression, in_full
+            def total(with_derivatives: bool, grid: np.ndarray) -> Tree:
+                task = regression, with_derivatives
                 return self.parts.total(_measured, counts, task, values, grid, 1 / self.size)
 
             asks = functools.partial(total, False), functools.partial(total, True)
@@ -127,15 +130,15 @@ def _measure(
     grid: Array,
     share: Array,
 ) -> Tree:
-    regression, in_full = task
+    regression, with_derivatives = task
 
     def measure(data: ProgramData, counts: Tree) -> tuple[Tree, None]:
         joined = _joined(regression, data, values)
         gain = functools.partial(regression.gain, values=values, counts=counts, data=data)
         objective = functools.partial(joined.objective, gain, share)
-        return newton.derivatives(objective, joined.free, grid) if in_full else objective(
-            grid
-        ), None
+        if with_derivatives:
+            return newton.derivatives(objective, joined.free, grid), None
+        return objective(grid), None
 
     return stacks.over(data, measure, counts)[0]
 

@@ -93,6 +93,6 @@ class Tuning(NamedTuple):
         return cls(log_step, log_step, np.float64(0), np.int64(0), log_step + np.log(3))
 
     def updated(self, shortfall: Numbers) -> "Tuning":
-        """The state after a transition whose acceptance rate fell so far short of the target."""
+        """Return the state after a transition whose acceptance rate was ``shortfall`` too low."""
         _, update = hmc_util.dual_averaging()
         return Tuning(*update(shortfall, tuple(self)))

@@ -1,1 +1,1 @@
-"""Learn how smooth a model's smooths are, and free their coefficients from it for the samplers."""
+"""Learn the sds of a model's smooths, and reparameterise their coefficients for the samplers."""

@@ -23,9 +23,10 @@ from ppl_models.inference.target import Density, Program, Target, WithChange
 
 
 class Decoupling(NamedTuple):
-    """A map to the problem's vector, which changes nothing while the sds are where it was made.
+    """The map from the sampler's coordinates to the problem's own.
 
-    There, the coefficients have the ``mean``, and ``whitening`` makes them standard normal.
+    It is the identity at the sds at which it was made. There, the coefficients have the ``mean``,
+    and ``whitening`` makes them standard normal.
     """
 
     penalties: Penalties

@@ -153,7 +153,7 @@ class Criterion:
     def quantiles(
         self, evidence: Evidence, t: SdCoordinates, shares: Float[np.ndarray, "draw sd"]
     ) -> Float[np.ndarray, "draw sd"]:
-        """Those of each coordinate's posterior, given that the others are at ``t``."""
+        """Return quantiles of each coordinate's posterior, given that the others are at ``t``."""
         found = np.zeros(shares.shape)
         for i in range(len(t)):
             profile = self.profile(evidence, t, i)

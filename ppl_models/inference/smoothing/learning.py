@@ -87,15 +87,19 @@ class Smooths:
         self._basis, self._others = map(self.free.searchsorted, (self.basis, self.others))
 
     def coordinates(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Those of the sds."""
+        """Return the unconstrained coordinates of the sds."""
         return np.concatenate([p.unconstrain(values[name]) for name, p in self.named.items()])
 
     def held(self, t: np.ndarray) -> Held:
+        """Return the objective with the sds' coordinates held at ``t``."""
         return Held(self._inner, len(self._among), self._among.searchsorted(self.sds), t)
 
     @one_blas_thread()
     def expand(self, values: Values, jacobian: bool) -> Expansion:
-        """Differences would be lost beside the prior of a tiny sd, so they are taken at a wider."""
+        """Return the quadratic expansion of the log density about ``values``.
+
+        Tiny sds are widened first, since the prior's curvature would swamp the finite differences.
+        """
         wide = self.held(np.maximum(self.coordinates(values), -2))
         x, basis, others = wide.unconstrain(values), self._basis, self._others
         gradient, penalty = wide.evaluate(x, jacobian=jacobian).gradient, self._penalty(wide.t)
@@ -124,16 +128,18 @@ class Smooths:
         gain: float,
         bar: Bar | None,
     ) -> Values:
-        """The mode with the sds at ``t``, from where the expansion puts it if that is higher."""
+        """Climb with the sds at ``t``, from the better of ``values`` and the predicted mode."""
         target = self.held(t)
         here = target.unconstrain(values)
         there, move = here.copy(), about.evidence.mean(self.penalties.widths(t)) - here[self._basis]
         there[self._basis] += move
         there[self._others] += about.follow @ move
         start = max(here, there, key=lambda x: target.evaluate(x, jacobian=jacobian).value)
-        frame = gaussian_of(about.curvature + np.diag(self._penalty(t)), start, target.widest)
-        end = quasi_newton.climb_in_frame(
-            target, frame, gain=gain / 100, max_iter=_CLIMB, bar=bar, jacobian=jacobian
+        preconditioner = gaussian_of(
+            about.curvature + np.diag(self._penalty(t)), start, target.widest
+        )
+        end = quasi_newton.climb_preconditioned(
+            target, preconditioner, gain=gain / 100, max_iter=_CLIMB, bar=bar, jacobian=jacobian
         )
         return target.constrain(end.gaussian.center)
 
@@ -141,7 +147,10 @@ class Smooths:
     def learn(
         self, values: Values, *, jacobian: bool, gain: float, bar: Bar | None
     ) -> tuple[Values, Expansion, bool]:
-        """Alternate until the sds promise less than ``gain``. Also says whether they came to."""
+        """Alternate between the sds and the rest, until the sds promise less than ``gain``.
+
+        Returns the values, the last expansion, and whether it converged.
+        """
         criterion, t = Criterion(self.penalties, jacobian=jacobian), self.coordinates(values)
         reach, last_move = np.full(len(t), np.inf), np.zeros(len(t))
         for done in range(_MOST_ROUNDS):

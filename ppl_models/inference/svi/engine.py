@@ -1,4 +1,4 @@
-"""Maximise NumPyro's ELBO with Adam, from the Laplace approximation until the guide is still."""
+"""Maximise NumPyro's ELBO with Adam, from the Laplace approximation until the guide settles."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,39 +57,41 @@ def _adam(rate: Numbers) -> "optax.GradientTransformation":
     return optax.adam(rate, b1=0.8, b2=0.95, eps=0.3)
 
 
-def _guide(frame: Guide, *_: object) -> None:
+def _guide(family: Guide, *_: object) -> None:
     weights = Weights(*(numpyro.param(name) for name in Weights._fields))
-    noise = jax.random.normal(numpyro.prng_key(), (frame.noise_size(weights),))
-    deviation = frame.deviation(weights, noise)
+    noise = jax.random.normal(numpyro.prng_key(), (family.noise_size(weights),))
+    deviation = family.deviation(weights, noise)
     # Scoring the draw under frozen weights drops a term whose mean is zero. The gradient then has
     # no noise at all where the guide is exact.
     frozen = lax.stop_gradient(weights)
-    z = frame.position(weights, deviation)
-    log_density = frame.log_prob(
-        frozen, deviation + _in_deviations(frame, weights.shift - frozen.shift)
+    z = family.position(weights, deviation)
+    log_density = family.log_prob(
+        frozen, deviation + _in_deviations(family, weights.shift - frozen.shift)
     )
     numpyro.sample("z", dist.Delta(z, log_density=log_density, event_dim=1))
 
 
-def _in_deviations(frame: Guide, shift: Array) -> Array:
-    if frame.unit is None:
+def _in_deviations(family: Guide, shift: Array) -> Array:
+    if family.unit is None:
         return shift
-    return (frame.factor @ shift if frame.factor.ndim == 2 else frame.factor * shift) / frame.unit
+    return (
+        family.factor @ shift if family.factor.ndim == 2 else family.factor * shift
+    ) / family.unit
 
 
-def _model(frame: Guide, density: Density, data: ProgramData, error: Array) -> None:
+def _model(family: Guide, density: Density, data: ProgramData, error: Array) -> None:
     z = numpyro.sample(
-        "z", dist.ImproperUniform(dist.constraints.real_vector, (), frame.center.shape)
+        "z", dist.ImproperUniform(dist.constraints.real_vector, (), family.center.shape)
     )
     with numpyro.handlers.block():
         log_density = density.log_density(z, data)
-    numpyro.factor("density", log_density - error @ (z - frame.center))
+    numpyro.factor("density", log_density - error @ (z - family.center))
 
 
 @compiled
 def _steps(
     density: Density,
-    frame: Guide,
+    family: Guide,
     data: ProgramData,
     state: Progress,
     rate: Array,
@@ -100,13 +102,13 @@ def _steps(
 
     def step(i: Array, loop: tuple[Progress, Array]) -> tuple[Progress, Array]:
         (weights, adam, count, total), elbos = loop
-        batch, error = data, jnp.zeros_like(frame.center)
+        batch, error = data, jnp.zeros_like(family.center)
         if isinstance(data, Batches):
             batch, error = jax.tree.map(lambda part: part[count % len(part)], tuple(data))
         _, key = jax.random.split(jax.random.fold_in(random_key(seed, simple=True), count))
 
         def negative_elbo(weights: Weights) -> Array:
-            arguments = frame, density, batch, error
+            arguments = family, density, batch, error
             return Trace_ELBO().loss(key, weights._asdict(), _model, _guide, *arguments)
 
         def descend() -> tuple[Weights, "optax.OptState", Array]:
@@ -123,9 +125,9 @@ def _steps(
 
 
 def _log_weight(
-    deviation: Array, density: Density, frame: Guide, weights: Weights, data: ProgramData
+    deviation: Array, density: Density, family: Guide, weights: Weights, data: ProgramData
 ) -> Array:
-    return density.log_density(frame.position(weights, deviation), data) - frame.log_prob(
+    return density.log_density(family.position(weights, deviation), data) - family.log_prob(
         weights, deviation
     )
 
@@ -149,7 +151,7 @@ def _batches(
 
 def _optimise(
     target: Target,
-    frame: Guide,
+    family: Guide,
     weights: Weights,
     data: ProgramData,
     seed: int,
@@ -175,7 +177,7 @@ def _optimise(
             done, (state, values) = pacer.run(
                 lambda n: _steps(
                     target.density,
-                    frame,
+                    family,
                     data,
                     state,
                     np.float64(rate),
@@ -218,7 +220,7 @@ def fit_svi(
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress)
     gaussian = modes[0].gaussian
     target = laplace.sampled_target(problem, modes[0])
-    kind, frame, weights = start_guide(guide, rank, gaussian, rng)
+    kind, family, weights = start_guide(guide, rank, gaussian, rng)
     data = (
         target.data
         if batch_size is None
@@ -226,16 +228,16 @@ def fit_svi(
     )
     with progress_bar(progress, "SVI") as bar:
         weights, elbos, converged = _optimise(
-            target, on_device(frame), weights, data, int(rng.integers(2**31)), max_iter, tol, bar
+            target, on_device(family), weights, data, int(rng.integers(2**31)), max_iter, tol, bar
         )
 
-    deviations = frame.deviation(
-        weights, rng.standard_normal((laplace.CHAINS * draws, frame.noise_size(weights)))
+    deviations = family.deviation(
+        weights, rng.standard_normal((laplace.CHAINS * draws, family.noise_size(weights)))
     )
     log_weights = over_draws(
         _log_weight,
         deviations[:_K_HAT_DRAWS],
-        frame,
+        family,
         weights,
         target.data,
         static=(target.density,),
@@ -244,16 +246,16 @@ def fit_svi(
     # Equal weights have no tail to fit: the guide is exact.
     exact = np.ptp(log_weights) < 1e-4
     k_hat = 0.0 if exact else float(pareto.smooth(log_weights[None])[1][0])
-    z = frame.position(weights, deviations)
+    z = family.position(weights, deviations)
     by_chain = modes[0].own(z).reshape(laplace.CHAINS, draws, -1)
     values, orders = laplace.aligned_draws(problem, by_chain, pivot)
     importance = np.exp(log_weights - log_weights.max())
-    frame_volume = gaussian.log_volume if frame.unit is None else np.log(frame.unit).sum()
+    log_volume = gaussian.log_volume if family.unit is None else np.log(family.unit).sum()
     report = Report(
         "svi",
         converged,
         len(elbos),
-        elbos + frame_volume + target.size * np.log(2 * np.pi) / 2,
+        elbos + log_volume + target.size * np.log(2 * np.pi) / 2,
         options={"guide": kind, "rank": rank, "batch_size": batch_size, "max_iter": max_iter},
         climbs=climbs,
         mode_scores=tuple(mode.log_mass for mode in modes),

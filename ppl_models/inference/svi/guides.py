@@ -24,7 +24,7 @@ class Weights(NamedTuple):
 
 
 class Guide(NamedTuple):
-    """The frame of the `Weights`: Laplace's mean and factor, and a diagonal ``unit``.
+    """A family of Gaussians about Laplace's mean and factor, of which `Weights` pick one.
 
     Mean field and low rank:  z = mean + unit (exp(log_scale) e + shape n)
     Full rank (no ``unit``):  z = mean + factor (diag(exp(log_scale)) + tril(shape, -1)) e
@@ -49,7 +49,7 @@ class Guide(NamedTuple):
         return len(weights.shift) + (0 if self.unit is None else weights.shape.shape[1])
 
     def deviation(self, weights: Weights, noise: Numbers) -> Numbers:
-        """A draw's offset from the mean, before the frame's own scaling."""
+        """A draw's offset from the mean, before it is scaled by ``factor`` or ``unit``."""
         if self.unit is None:
             return noise @ self._triangle(weights).T
         size = len(weights.shift)
@@ -80,10 +80,10 @@ class Guide(NamedTuple):
 
 
 def start_guide(
-    kind: str | None, rank: int, frame: Gaussian, rng: np.random.Generator
+    kind: str | None, rank: int, laplace: Gaussian, rng: np.random.Generator
 ) -> tuple[str, Guide, Weights]:
-    """The member of the family that is closest to the Laplace approximation ``frame``."""
-    size = len(frame.center)
+    """Return the guide's kind, its family, and the weights nearest the Laplace approximation."""
+    size = len(laplace.center)
     kind = (
         kind.replace("-", "_")
         if isinstance(kind, str)
@@ -92,23 +92,23 @@ def start_guide(
     require_known("guide", kind, GUIDES)
     zeros = np.zeros(size)
     if kind == "full_rank":
-        if not frame.is_dense:
+        if not laplace.is_dense:
             raise DataError(
                 f"A full-rank guide is limited to {DENSE_LIMIT} parameters, not {size}. Use "
                 "'low_rank'."
             )
         return (
             kind,
-            Guide(frame.center, frame.factor, None),
+            Guide(laplace.center, laplace.factor, None),
             Weights(zeros, zeros, np.zeros((size, size))),
         )
 
     rank = min(rank, size) if kind == "low_rank" else 0
-    unit, shape = frame.factor, 0.01 * rng.standard_normal((size, rank))
-    if frame.is_dense:
+    unit, shape = laplace.factor, 0.01 * rng.standard_normal((size, rank))
+    if laplace.is_dense:
         # Mean field's optimum for a Gaussian is the conditional sds; what they miss goes in
         # ``shape``.
-        unit = 1 / np.linalg.norm(np.linalg.inv(frame.factor), axis=0)
-        axes, sds, _ = np.linalg.svd(frame.factor / unit[:, None])
+        unit = 1 / np.linalg.norm(np.linalg.inv(laplace.factor), axis=0)
+        axes, sds, _ = np.linalg.svd(laplace.factor / unit[:, None])
         shape = axes[:, :rank] * np.sqrt(np.maximum(sds[:rank] ** 2 - 1, 0.01))
-    return kind, Guide(frame.center, frame.factor, unit), Weights(zeros, zeros, shape)
+    return kind, Guide(laplace.center, laplace.factor, unit), Weights(zeros, zeros, shape)

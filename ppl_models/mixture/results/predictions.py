@@ -38,7 +38,7 @@ def _nothing_imputed(
 class MixturePredictions(ComponentPredictions[BoundMixture]):
     """The queries of `MixtureFit`, on which its plots are built."""
 
-    def _runs(self, data: Any) -> list[Any]:
+    def _split_for_threads(self, data: Any) -> list[Any]:
         frame, most = self.bound.encoding.named(data), self.bound.part_rows
         if len(frame) <= most:
             return [frame]
@@ -84,7 +84,10 @@ class MixturePredictions(ComponentPredictions[BoundMixture]):
         array([[2., 1.]])
         """
         data = containers.to_pandas(data)
-        sample, parts = self._sample(draws), [None] if data is None else self._runs(data)
+        sample, parts = (
+            self._sample(draws),
+            [None] if data is None else self._split_for_threads(data),
+        )
         rows = in_parallel(lambda part: queries.imputed(self._on(part), sample), parts)
         return self._like(data, np.concatenate(rows), self._index(data))
 

@@ -20,7 +20,7 @@ SCALES = ("response", "link", "centred")
 
 
 def terms_along(design: Design, along: Along, centred_on: pd.Series | None) -> np.ndarray:
-    """The design matrix of ``along``, less any mean over a column of the covariate's values."""
+    """Return the design matrix of ``along``, less its mean over any values ``centred_on``."""
     terms = design.matrix(along.rows)
     if centred_on is None:
         return terms
@@ -58,7 +58,7 @@ class Curve(NamedTuple):
         return (fixed != 0).any(self.predictor.term_axis) | (self.inverse_link is not None)
 
     def at(self, draws: Values) -> Float[np.ndarray, "draw value *dims"]:
-        """For a typical subject, under each draw."""
+        """Return the curve for a typical subject, under each draw."""
         coefficients = self.predictor.standardised(draws, self.parameters)
         linear = np.tensordot(self.terms, coefficients, (1, 1 + self.predictor.term_axis))
         linear = linear.swapaxes(0, 1)
