@@ -11,7 +11,7 @@ from ppl_models.mixture.general.model import Mixture
 from ppl_models.observations.emission import Emission
 
 
-def _from(
+def _from_truth(
     truth: GeneralMixtureFit, covariates: pd.DataFrame, rng: np.random.Generator
 ) -> Simulated:
     rows = truth.simulate(covariates, seed=int(rng.integers(2**31)), components=True)
@@ -23,10 +23,16 @@ def _from(
 def simulate_classes(
     n_rows: int = 1000, n_items: int = 6, n_components: int = 3, *, seed: int = 0
 ) -> Simulated:
-    """Answers "no" or "yes" to items ``q1``, ``q2``, ..., from classes that ``age`` predicts.
+    """Simulate a survey whose answers come from latent classes that ``age`` predicts.
 
-    The first class seldom says yes and the last mostly does. Each one between says yes to its own
-    share of the items.
+    The items ``q1``, ``q2``, ... are answered "no" or "yes". The first class seldom says yes and
+    the last mostly does. Each one between says yes to its own share of the items.
+
+    Parameters
+    ----------
+    n_rows, n_items, n_components : int
+        The numbers of respondents, items and classes.
+    seed : int
 
     Examples
     --------
@@ -47,13 +53,19 @@ def simulate_classes(
     slopes = 0.04 * (np.arange(n_components) - (n_components - 1) / 2)
     model = Mixture(n_components, dict.fromkeys(items, "categorical"), membership="age")
     truth = model.with_params(membership_coef=[-50 * slopes, slopes], **probs)
-    return _from(truth, pd.DataFrame({"age": rng.integers(18, 83, n_rows)}), rng)
+    return _from_truth(truth, pd.DataFrame({"age": rng.integers(18, 83, n_rows)}), rng)
 
 
 def simulate_regressions(
     n_rows: int = 400, n_covariates: int = 1, n_components: int = 2, *, seed: int = 0
 ) -> Simulated:
-    """A response ``y`` that follows one of several lines in ``x1``, ``x2``, ..., which cross.
+    """Simulate a response ``y`` that follows one of several crossing lines in ``x1``, ``x2``, ...
+
+    Parameters
+    ----------
+    n_rows, n_covariates, n_components : int
+        The numbers of rows, of standard normal covariates, and of equally likely regressions.
+    seed : int
 
     Examples
     --------
@@ -72,6 +84,6 @@ def simulate_regressions(
         y_loc_coef=np.column_stack([number, 2 * number - number[-1], others]),
         y_scale=rng.uniform(0.3, 0.6, n_components),
     )
-    return _from(
+    return _from_truth(
         truth, pd.DataFrame(rng.standard_normal((n_rows, n_covariates)), columns=names), rng
     )

@@ -1,6 +1,6 @@
 """Simulated mixtures."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,13 +9,14 @@ from ppl_models.datasets.simulated import Simulated
 from ppl_models.inference.engines import random_state
 from ppl_models.mixture.deep.layers import layer_names
 from ppl_models.mixture.deep.model import DeepGaussianMixture
+from ppl_models.mixture.fit import MixtureFit
 from ppl_models.mixture.model import GaussianMixture
 
 
-def _from_mixture(truth: Any, n_rows: int, rng: np.random.Generator) -> Simulated:
+def _from_mixture(truth: MixtureFit, n_rows: int, rng: np.random.Generator) -> Simulated:
     rows = truth.simulate(n_rows, seed=int(rng.integers(2**31)), components=True)
     return Simulated(
-        rows[list(truth.model.columns)], truth, rows["component_1"].rename("component")
+        rows[list(truth.model.columns or ())], truth, rows["component_1"].rename("component")
     )
 
 
@@ -48,7 +49,15 @@ def simulate_clusters(
     separation: float = 5.0,
     seed: int = 0,
 ) -> Simulated:
-    """Gaussian clusters of random shapes with sds near 1, the closest two ``separation`` apart.
+    """Simulate Gaussian clusters of random shapes, with sds near 1.
+
+    Parameters
+    ----------
+    n_rows, n_columns, n_components : int
+        The numbers of rows, columns and clusters.
+    separation : float
+        The distance between the closest two means.
+    seed : int
 
     Examples
     --------
@@ -69,13 +78,22 @@ def simulate_clusters(
 def simulate_deep_clusters(
     n_rows: int = 500,
     n_columns: int = 6,
-    n_components: Any = (2, 2),
-    n_factors: Any = (2, 1),
+    n_components: int | Sequence[int] = (2, 2),
+    n_factors: int | Sequence[int] = (2, 1),
     *,
     separation: float = 10.0,
     seed: int = 0,
 ) -> Simulated:
-    """Clusters that each lie near a plane, and divide again within it. ``states`` is layer 1's.
+    """Simulate clusters that each lie near a plane, and divide again within it.
+
+    Parameters
+    ----------
+    n_rows, n_columns : int
+    n_components, n_factors : int or sequence of int
+        For each layer, as in `DeepGaussianMixture`. ``states`` holds the first layer's components.
+    separation : float
+        The distance between the closest two means of the first layer.
+    seed : int
 
     Examples
     --------
@@ -87,7 +105,7 @@ def simulate_deep_clusters(
     model = DeepGaussianMixture(n_components, n_factors, loadings="free", columns=_names(n_columns))
     values: dict[str, np.ndarray] = {}
     size, slope, noise = n_columns, 0.8, 0.2
-    for number, (count, depth) in enumerate(zip(model.sizes, model.n_factors, strict=True), 1):
+    for number, (count, depth) in enumerate(zip(model.sizes, model.depths, strict=True), 1):
         layer = (
             _weights(count, rng),
             _centres(count, size, separation, rng),

@@ -25,11 +25,23 @@ def simulate_corpus(
     beta: float = 0.2,
     seed: int = 0,
 ) -> Simulated:
-    """Documents of Poisson ``length`` from topics drawn from Dirichlet(``beta``).
+    """Simulate documents from a topic model, with responses if ``n_responses`` asks for them.
 
-    ``data`` is a `Corpus`. With ``n_responses`` it is the pair ``(corpus, y)``, in which the
-    coefficients are standard normal, the noise has sd ``noise``, and a share ``missing`` of ``y``
-    is NaN. ``states`` holds each document's commonest topic.
+    ``data`` is a `Corpus`, or with responses the pair ``(corpus, y)``. ``states`` holds each
+    document's commonest topic.
+
+    Parameters
+    ----------
+    n_documents, n_words, n_topics : int
+    length : float
+        The mean of a document's Poisson number of tokens.
+    n_responses : int
+        How many normal responses each document has. Their coefficients are standard normal.
+    missing, noise : float
+        The share of the responses that are NaN, and the sd of their noise.
+    alpha, beta : float
+        The Dirichlet concentrations of the documents' proportions and of the topics.
+    seed : int
 
     Examples
     --------

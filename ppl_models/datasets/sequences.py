@@ -1,26 +1,31 @@
 """Simulated hidden Markov sequences."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.errors import require_count, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.datasets.simulated import Simulated
+from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
 
 
-def _from_hmm(truth: Any, frame: pd.DataFrame, seed: int) -> Simulated:
+def _from_hmm(truth: HMMFit, frame: pd.DataFrame, seed: int) -> Simulated:
     data = truth.simulate(frame, seed=seed, states=True)
     return Simulated(data, truth, data.pop("hidden_state"))
 
 
 def simulate_panel(n_subjects: int = 40, n_trials: int = 60, *, seed: int = 0) -> Simulated:
-    """A reaction-time experiment in which people guess or think, and rewards make them think.
+    """Simulate an experiment in which people guess or think, and rewards make them think.
 
-    The columns are ``subject``, ``trial``, ``reward`` (0 to 1), ``rt`` (log milliseconds) and
-    ``answer`` (right or wrong).
+    The columns are ``subject``, ``trial``, ``reward`` (0 to 1), ``rt`` (the reaction time in log
+    milliseconds) and ``answer`` (right or wrong).
+
+    Parameters
+    ----------
+    n_subjects, n_trials : int
+        The number of sequences, and the length of each.
+    seed : int
 
     Examples
     --------
@@ -54,7 +59,13 @@ def simulate_panel(n_subjects: int = 40, n_trials: int = 60, *, seed: int = 0) -
 
 
 def simulate_casino(n_rolls: int = 300, *, seed: int = 0) -> Simulated:
-    """The dishonest casino, which now and then swaps a fair die for one that favours sixes.
+    """Simulate the dishonest casino, which at times swaps a fair die for one that favours sixes.
+
+    Parameters
+    ----------
+    n_rolls : int
+        The length of the one sequence.
+    seed : int
 
     Examples
     --------

@@ -6,7 +6,17 @@ import pandas as pd
 
 
 class Simulated(NamedTuple):
-    """``truth`` is a fit with the true parameters, and ``states`` holds each row's hidden label."""
+    """A simulated data set, with the truth that generated it.
+
+    Attributes
+    ----------
+    data
+        What the model's ``fit`` takes.
+    truth : Fit
+        A fit with the true parameters.
+    states : Series
+        Each row's hidden label.
+    """
 
     data: Any
     truth: Any

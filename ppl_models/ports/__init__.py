@@ -1,4 +1,7 @@
-"""Existing programs under their own argument names and result fields; ``.fit`` is ours."""
+"""Other packages' functions, with their argument names and result fields.
+
+Each result keeps the library's own fit as ``fit``.
+"""
 
 from ppl_models.ports.covariate_hmm import fit_covariate_sequence_hmm
 from ppl_models.ports.deep_gmm import deepgmm

@@ -16,7 +16,7 @@ from ppl_models.hmm.fit import HMMFit
 from ppl_models.hmm.model import HMM
 from ppl_models.hmm.results import queries
 from ppl_models.regression.predictor import DesignRows
-from ppl_models.tables import columns, labels
+from ppl_models.tables import columns, containers, labels
 
 
 def fit_covariate_sequence_hmm(
@@ -85,6 +85,7 @@ def fit_covariate_sequence_hmm(
         [] if cols is None else [cols] if isinstance(cols, str) else list(cols)
         for cols in (initial_covariate_cols, transition_covariate_cols)
     ]
+    data = containers.to_pandas(data)
     frame = columns.select(
         data, [sequence_id_col, order_col, state_col, *covariates[0], *covariates[1]]
     )
@@ -140,7 +141,8 @@ def fit_covariate_sequence_hmm(
         newton_steps=inner_maxit,
         accelerate=init is None,
     )
-    return CovariateSequenceHMM(fit, covariates[0], covariates[1], call, data.copy(deep=False))
+    table = containers.read(data)[0].copy(deep=False)
+    return CovariateSequenceHMM(fit, covariates[0], covariates[1], call, table)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,6 +171,7 @@ class CovariateSequenceHMM:
         return standardised - standardised[..., -1:]
 
     def _by_sequence(self, values: Any, dropped: int = 0) -> dict[Hashable, Any]:
+        """Sorted rows, split by sequence. Each sequence lacks ``dropped`` of its rows."""
         lengths = self.fit.bound.sequences.lengths - dropped
         rows = values.iloc if isinstance(values, pd.DataFrame) else values
         return {
@@ -177,6 +180,7 @@ class CovariateSequenceHMM:
         }
 
     def _moment(self, kind: str, which: str) -> pd.Series:
+        """The ``"center"`` or the ``"scale"`` of each initial or transition covariate."""
         return pd.Series(
             getattr(self.fit.bound.encoding.designs[kind], which), self._terms(kind)
         ).iloc[1:]
@@ -191,22 +195,27 @@ class CovariateSequenceHMM:
 
     @property
     def state_names(self) -> list[Hashable]:
+        """The states' names, in the order of every table."""
         return list(self.fit.model.state_labels)
 
     @property
     def symbol_names(self) -> list[Hashable]:
+        """The observed symbols, in the order of `emission_probs`."""
         return list(self.fit.bound.encoding.profiles[0].symbols)
 
     @property
     def columns(self) -> dict[str, str]:
+        """The names of the data's sequence, order and symbol columns."""
         return {name: self.call[f"{name}_col"] for name in ("sequence_id", "order", "state")}
 
     @property
     def initial_coefficients(self) -> pd.DataFrame:
+        """The logit coefficients of the first state, ``(term, state)``."""
         return pd.DataFrame(self._coefficients("initial"), self._terms("initial"), self.state_names)
 
     @property
     def transition_coefficients(self) -> dict[Hashable, pd.DataFrame]:
+        """For each origin, the logit coefficients of the next state, ``(term, state)``."""
         tables = zip(self.state_names, self._coefficients("transition"), strict=True)
         return {
             origin: pd.DataFrame(table, self._terms("transition"), self.state_names)
@@ -215,16 +224,19 @@ class CovariateSequenceHMM:
 
     @property
     def emission_probs(self) -> pd.DataFrame:
+        """Each state's probabilities of the symbols, ``(state, symbol)``."""
         return pd.DataFrame(
             self.fit.values[f"{self.columns['state']}_probs"], self.state_names, self.symbol_names
         )
 
     @property
     def sequence_ids(self) -> list[Hashable]:
+        """The sequences' ids, sorted."""
         return self.fit.bound.sequences.ids.tolist()
 
     @cached_property
     def sequence_log_likelihoods(self) -> pd.Series:
+        """The log-likelihood of each sequence."""
         return self.fit.score_sequences()
 
     @property
@@ -269,10 +281,12 @@ class CovariateSequenceHMM:
 
     @cached_property
     def training_observations(self) -> dict[Hashable, np.ndarray]:
+        """Each sequence's symbols, numbered from 1, with 0 for a missing one."""
         return self._by_sequence(np.nan_to_num(self.fit.bound.rows.y[0] + 1).astype(int))
 
     @cached_property
     def training_orders(self) -> dict[Hashable, np.ndarray]:
+        """Each sequence's values of the order column."""
         problem = self.fit.bound
         return self._by_sequence(
             problem.training_data[self.columns["order"]].to_numpy()[problem.sequences.rows]
@@ -280,17 +294,20 @@ class CovariateSequenceHMM:
 
     @cached_property
     def training_initial_design(self) -> pd.DataFrame:
+        """The standardised design matrix of the first state, with a row for each sequence."""
         sequences = self.fit.bound.sequences
         return self._design("initial", sequences.rows[sequences.starts])
 
     @cached_property
     def training_transition_design(self) -> dict[Hashable, pd.DataFrame]:
+        """Each sequence's standardised design matrix, with a row for each step but the last."""
         return self._by_sequence(
             self._design("transition", self.fit.bound.sequences.leaving), dropped=1
         )
 
     @cached_property
     def posteriors(self) -> dict[Hashable, pd.DataFrame] | None:
+        """Each sequence's smoothed state probabilities, or None without ``keep_posteriors``."""
         if not self.call["keep_posteriors"]:
             return None
         return self._by_sequence(self.fit.state_probabilities().iloc[self.fit.bound.sequences.rows])

@@ -55,6 +55,7 @@ class DeepGMMResult:
 
     @property
     def acl(self) -> float:
+        """Another name for ``aic``."""
         return self.aic
 
     def summary(self) -> pd.DataFrame:

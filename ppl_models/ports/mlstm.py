@@ -175,7 +175,10 @@ def _run(
     show_progress: bool,
     verbose: bool,
 ) -> tuple[bool, list[float]]:
-    """Sweep until R's rule and ours agree. Returns whether they did, and the responses' trace."""
+    """Sweep until both R's rule and the library's say that EM has converged.
+
+    Returns whether it did, and the responses' log-likelihood after each sweep.
+    """
     label_trace = []
     with progress_bar(None if show_progress else False, "Sweeps", max_iter) as bar:
         for sweep in range(1, max_iter + 1):

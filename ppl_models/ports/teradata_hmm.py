@@ -1,7 +1,7 @@
 """``HMMUnsupervised`` of Teradata's analytic functions: plain Baum-Welch, one model per key."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,7 +110,7 @@ def hmm_unsupervised(
     read = [
         name for name in (model_column, seq_column, order_column, obs_column) if name is not None
     ]
-    frame, symbols, keys = _table(data, read, obs_column, model_column, skip_column)
+    frame, symbols, keys = _rows_to_fit(data, read, obs_column, model_column, skip_column)
     rng = random_state(seed)
     shapes = {
         "initial": (hidden_state_num,),
@@ -180,18 +180,20 @@ def hmm_unsupervised(
 
 
 def _kept(data: pd.DataFrame, names: list[Hashable], skip_column: Hashable) -> pd.DataFrame:
+    """The named columns, without the rows that ``skip_column`` marks."""
     if skip_column is not None and len(data):
         data = data[~_flags(columns.select(data, [skip_column])[skip_column])]
     return columns.select(data, names, may_be_empty=True)
 
 
 def _coded(frame: pd.DataFrame, name: Hashable, symbols: tuple[Hashable, ...]) -> pd.DataFrame:
+    """``frame``, with one column as a Categorical of these symbols."""
     frame = frame.copy(deep=False)
     frame[name] = labels.declared_as(frame[name], symbols)
     return frame
 
 
-def _table(
+def _rows_to_fit(
     data: Any,
     names: list[Hashable],
     obs_column: Hashable,
@@ -200,7 +202,7 @@ def _table(
 ) -> tuple[Any, tuple[Hashable, ...], list[Hashable]]:
     """The rows to fit, with the whole table's symbols declared; those symbols; and the keys."""
 
-    def each(frame: Any, change: Any, *args: Any) -> Any:
+    def each(frame: Any, change: Callable[..., pd.DataFrame], *args: object) -> Any:
         if not is_dask(frame):
             return change(frame, *args)
         return frame.map_partitions(
@@ -210,19 +212,19 @@ def _table(
     frame = each(data if is_dask(data) else containers.read(data)[0], _kept, names, skip_column)
     distinct = frame[list({obs_column, model_column} - {None})].drop_duplicates()
     distinct = columns.select(distinct.compute() if is_dask(data) else distinct, distinct.columns)
-    symbols = labels.labels_of(_shown(distinct[obs_column]))
+    symbols = labels.labels_of(_used_categories(distinct[obs_column]))
     keys: list[Hashable] = [None] if model_column is None else key_codes(distinct, model_column)[1]
     return each(frame, _coded, obs_column, symbols), symbols, keys
 
 
-def _shown(column: pd.Series) -> pd.Series:
+def _used_categories(column: pd.Series) -> pd.Series:
     """A Categorical with only the categories that occur, in no order of its own."""
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     return column.cat.remove_unused_categories().cat.as_unordered() if declared else column
 
 
 def _flags(column: pd.Series) -> np.ndarray:
-    """Booleans however they are spelt; a missing value does not skip its row."""
+    """A column as booleans, however they are spelt. A missing value is false."""
     text = (
         column.astype(object)
         .where(column.notna(), False)
@@ -238,6 +240,7 @@ def _flags(column: pd.Series) -> np.ndarray:
 
 
 def _triples(init_params: Any, keys: list[Hashable]) -> list[Any]:
+    """The three strings of ``init_params`` for each key, or None for each."""
     if isinstance(init_params, Mapping):
         if missing := [key for key in keys if key not in init_params]:
             raise DataError(f"init_params has nothing for the models {listed(missing)}.")
@@ -252,6 +255,7 @@ def _triples(init_params: Any, keys: list[Hashable]) -> list[Any]:
 
 
 def _parse(texts: Any, n_states: int, symbols: tuple[Hashable, ...]) -> list[np.ndarray]:
+    """The initial, transition and emission probabilities that three strings hold."""
     if isinstance(texts, str) or len(texts) != 3:
         raise DataError(
             "init_params needs three strings: initial, transition and emission probabilities."

@@ -124,6 +124,7 @@ def viterbi(
 def _probabilities(
     name: str, matrix: Any, *, transposable: bool, n_rows: int | None = None
 ) -> pd.DataFrame:
+    """A user's matrix of probabilities or their logarithms, as rows that sum to 1."""
     table = pd.DataFrame(to_pandas(matrix), dtype=float)
     forms = [table] if (table > 0).any(axis=None) else [2**table, np.exp(table)]
     for form in [*forms, *(form.T for form in forms if transposable)]:
@@ -136,6 +137,7 @@ def _probabilities(
 
 
 def _implied_symbols(sequence: pd.Series, count: int) -> list[Hashable]:
+    """Names for ``count`` unnamed symbols: the sequence's own, or numbers from 0 or from 1."""
     seen = sorted(sequence.dropna().unique().tolist())
     if len(seen) == count:
         return seen

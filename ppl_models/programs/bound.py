@@ -17,8 +17,8 @@ from ppl_models.core.parameters import Values
 from ppl_models.programs import densities, staging, units
 from ppl_models.programs.chains import CarriedChain
 from ppl_models.programs.elimination import log_total
-from ppl_models.programs.enumeration import Intractable, factor_graph
-from ppl_models.programs.factors import Meaning, Plate, variables_of
+from ppl_models.programs.enumeration import factor_graph
+from ppl_models.programs.factors import Intractable, Meaning, Plate, variables_of
 from ppl_models.programs.sites import Role, SurveyedProgram
 from ppl_models.programs.staging import Staged
 
@@ -32,9 +32,10 @@ _ONLY_FUNSOR = (
 
 
 class HiddenFacts(NamedTuple):
-    """A hidden site's number of values, its cells, and the observed sites that read it.
+    """A hidden site's number of values, its cells, and the observed sites that depend on it.
 
-    It ``is_alone`` if no other hidden variable bears on a cell, be it only another step.
+    It ``is_alone`` if, given the parameters, each cell is independent of all other hidden
+    variables, its own other steps included.
     """
 
     size: int
@@ -57,6 +58,7 @@ class Structure(NamedTuple):
 
 
 def _structure(program: SurveyedProgram) -> Structure:
+    """Find a program's hidden sites, and check that they can be summed out. Nothing is computed."""
     found = [Structure({}, None, False)]
 
     def run() -> None:
@@ -79,7 +81,7 @@ def _structure(program: SurveyedProgram) -> Structure:
     return found[-1]
 
 
-class Observed(NamedTuple):
+class ObservedSite(NamedTuple):
     """An observed site's data, and which of its cells are neither masked nor NaN."""
 
     values: np.ndarray
@@ -104,6 +106,7 @@ class BoundProgram:
         return replace(self, program=replace(self.program, observations=observations))
 
     def require_tractable(self) -> None:
+        """Refuse a program whose discrete sites only funsor can sum out."""
         if not self.structure.tractable:
             raise DataError(_ONLY_FUNSOR)
 
@@ -127,16 +130,19 @@ class BoundProgram:
         return self.staged(function, _first(draws), *settings).over(draws)
 
     def chunks(self, function: ProgramFunction, draws: Tree, *settings: Hashable) -> Iterator[Tree]:
+        """`over`, a few draws at a time."""
         return self.staged(function, _first(draws), *settings).chunks(draws)
 
     def mean(self, function: ProgramFunction, draws: Tree, *settings: Hashable) -> Tree:
+        """The mean of ``function`` over some draws."""
         return self.staged(function, _first(draws), *settings).mean(draws)
 
     def at(self, function: ProgramFunction, inputs: Tree, *settings: Hashable) -> Tree:
+        """``function`` at one set of ``inputs``."""
         return self.staged(function, inputs, *settings).at(inputs)
 
-    def fixed(self, function: ProgramFunction, *settings: Hashable) -> Tree:
-        """A function of the data alone."""
+    def of_data(self, function: ProgramFunction, *settings: Hashable) -> Tree:
+        """``function``, for one that needs no parameter values."""
         return self.at(function, np.zeros(()), *settings)
 
     def latent(self, values: Values) -> Values:
@@ -147,6 +153,7 @@ class BoundProgram:
 
     @property
     def size(self) -> int:
+        """The length of the unconstrained vector."""
         sites = self.program.sites
         return sum(math.prod(sites[n].coordinates) for n in self.program.named(Role.CONTINUOUS))
 
@@ -157,6 +164,7 @@ class BoundProgram:
         return {n: values[n].reshape(lead + values[n].shape[1:]) for n in self.program.reported}
 
     def unconstrain(self, values: Values) -> np.ndarray:
+        """The unconstrained vector of one value of each continuous site."""
         return self.at(densities.unconstrain, self.latent(values))
 
     def completed(self, draws: Values) -> Values:
@@ -167,10 +175,10 @@ class BoundProgram:
         return self.constrain(self.over(densities.unconstrain, latent)) | latent
 
     @functools.cached_property
-    def observed(self) -> dict[str, Observed]:
-        found = self.fixed(densities.observations)
+    def observed(self) -> dict[str, ObservedSite]:
+        found = self.of_data(densities.observations)
         pairs = {name: found[name] for name in self.program.named(Role.OBSERVED)}
-        return {name: Observed(y, kept & ~np.isnan(y)) for name, (y, kept) in pairs.items()}
+        return {name: ObservedSite(y, kept & ~np.isnan(y)) for name, (y, kept) in pairs.items()}
 
 
 def _first(draws: Tree) -> Tree:

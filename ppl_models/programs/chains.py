@@ -38,7 +38,10 @@ _log_likelihood = jax.jit(kernel.log_likelihood, static_argnames="by_lane")
 
 @dataclass(frozen=True)
 class CarriedChain:
-    """``previous`` are the variables of earlier steps that a step of the scan's tail reads."""
+    """The sites that a scan carries from step to step, as one Markov chain.
+
+    ``previous`` are the variables of earlier steps that a step of the scan's tail reads.
+    """
 
     time: Plate
     previous: tuple[Hidden, ...]
@@ -73,7 +76,7 @@ class CarriedChain:
 
     @property
     def first(self) -> tuple[Hidden, ...]:
-        """The state that the head leaves."""
+        """The state after the scan's head, from which its tail starts."""
         return tuple(variable._replace(time=None) for variable in self.previous)
 
     @property
@@ -81,6 +84,7 @@ class CarriedChain:
         return {*self.previous, *self.current, *self.first}
 
     def others_in(self, factors: Sequence[LogFactor]) -> tuple[Hidden, ...]:
+        """The variables of these factors that are not part of the chain."""
         own = self.variables
         return tuple(variable for variable in variables_of(factors) if variable not in own)
 
@@ -133,7 +137,7 @@ class CarriedChain:
         return LogFactor(table, tuple(others), self.plates)
 
     def _laid_out(self, factors: Sequence[LogFactor], dense: bool = False) -> "_LaidOut":
-        """Each value of the other variables counts as a sequence of its own."""
+        """The factors as the kernel's arrays, with a sequence for each value of other variables."""
         others, n_states = self.others_in(factors), math.prod(sizes_of(self.previous))
         sequences, n_moves = sizes_of([*others, *self.plates]), self.time.size
 

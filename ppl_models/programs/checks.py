@@ -31,11 +31,11 @@ def chosen_unit(bound: BoundProgram, unit: str | None) -> str:
         return unit or ROW
     if unit in (SEQUENCE, "observation") or (unit is None and n_sequences >= FEWEST_SEQUENCES):
         return SEQUENCE
-    return STEP_AHEAD if unit == STEP_AHEAD or bound.fixed(units.feeds_forward) else STEP
+    return STEP_AHEAD if unit == STEP_AHEAD or bound.of_data(units.feeds_forward) else STEP
 
 
 class ProgramChecks(Checks[Problem]):
-    """A unit that is masked, or holds nothing but NaN, keeps its place in the arrays."""
+    """A program's `Checks`. A unit that is masked, or all NaN, keeps its place in the arrays."""
 
     def __init__(self, bound: BoundProgram, unit: str) -> None:
         self._bound, self._unit = bound, unit
@@ -54,7 +54,7 @@ class ProgramChecks(Checks[Problem]):
 
     @cached_property
     def scored(self) -> dict[str, Variable]:
-        present = self._bound.fixed(units.presence, self.unit)
+        present = self._bound.of_data(units.presence, self.unit)
         names = (name for name in self._bound.program.sites if name in present)
         return {name: numbered(name, present[name]) for name in names}
 

@@ -13,7 +13,8 @@ from ppl_models.core.parameters import Values
 from ppl_models.inference.target import Density, Program, Site, objective_term, site_log_prob
 from ppl_models.programs import runs
 from ppl_models.programs.elimination import log_total
-from ppl_models.programs.enumeration import Intractable, factor_graph, n_batch_axes
+from ppl_models.programs.enumeration import factor_graph, n_batch_axes
+from ppl_models.programs.factors import Intractable
 from ppl_models.programs.sites import UNOBSERVED, Role, SurveyedProgram
 from ppl_models.programs.staging import Computation, Constants, shapes_of
 
@@ -39,7 +40,7 @@ class StagedDensity(Density):
         return log_prior + log_likelihood + jacobian * log_jacobian, log_likelihood
 
     def log_density(self, z: Array, data: StagedData) -> Array:
-        """Only the samplers call this. They are never tilted, and the compiler drops the zeros."""
+        """The samplers' density. Its tilts are constant zeros, which the compiler drops."""
         zeros = {name: jnp.zeros(tilt.shape) for name, tilt in data.tilts.items()}
         return self.terms(z, data._replace(tilts=zeros), 1)[0]
 
@@ -82,7 +83,7 @@ def prior_vector(program: SurveyedProgram, seed: Array) -> Float[Array, " size"]
 
 
 def _free_of_states(program: SurveyedProgram) -> list[str]:
-    """The continuous sites whose prior is no factor of the discrete ones."""
+    """The continuous sites whose prior depends on no discrete site."""
     return [name for name in _continuous(program) if not program.follows(name, Role.DISCRETE)]
 
 
@@ -101,6 +102,7 @@ def log_likelihood(program: SurveyedProgram, values: Values, tilts: Tilts | None
 
 
 def _by_funsor(program: SurveyedProgram, values: Values) -> Array:
+    """The log joint density, with the discrete sites summed out by NumPyro's own enumeration."""
     from numpyro import handlers
     from numpyro.contrib import funsor
 
@@ -144,11 +146,13 @@ def observations(program: SurveyedProgram, _: Tree) -> dict[str, tuple[Array, Ar
     """Each observed site's data, in the shape of its replicates, and which cells are unmasked."""
 
     def read(site: Site) -> tuple[Array, Array]:
-        family, value = site["fn"], _value(site)
-        shape = jnp.broadcast_shapes(value.shape, family.batch_shape + (1,) * family.event_dim)
-        is_whole = runs.is_discrete(family) and value.dtype.kind in "biu"
+        distribution, value = site["fn"], _value(site)
+        shape = jnp.broadcast_shapes(
+            value.shape, distribution.batch_shape + (1,) * distribution.event_dim
+        )
+        is_whole = runs.is_discrete(distribution) and value.dtype.kind in "biu"
         value = jnp.broadcast_to(value, shape).astype(int if is_whole else float)
-        return value, jnp.broadcast_to(runs.unmasked(family), shape)
+        return value, jnp.broadcast_to(runs.unmasked(distribution), shape)
 
     return program.read(program.named(Role.OBSERVED), read)
 

@@ -30,10 +30,11 @@ class _Elimination(NamedTuple):
 @jax.custom_jvp
 def _log_sum(table: Array) -> Array:
     """The log of the sum of ``exp(table)`` along the first axis."""
-    return _shares(table)[0]
+    return _log_sum_and_softmax(table)[0]
 
 
-def _shares(table: Array) -> tuple[Array, Array]:
+def _log_sum_and_softmax(table: Array) -> tuple[Array, Array]:
+    """The log-sum-exp and the softmax along the first axis."""
     table = once(table)
     top = fold(jnp.maximum, table)
     weights = once(jnp.exp(table - top))
@@ -43,12 +44,12 @@ def _shares(table: Array) -> tuple[Array, Array]:
 
 @_log_sum.defjvp
 def _log_sum_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, shares = _shares(*primals)
+    value, shares = _log_sum_and_softmax(*primals)
     return value, (shares * tangents[0]).sum(0)
 
 
 def _next(factors: list[LogFactor]) -> _Elimination:
-    """The variable that leaves the smallest table, or when no variable can go, a chain."""
+    """Choose what to eliminate: the variable that leaves the smallest table, or else a chain."""
     chains = CarriedChain.all_in(factors)
     carried = {variable for chain in chains for variable in chain.variables}
     holding: dict[Hidden, list[LogFactor]] = {}
@@ -79,6 +80,7 @@ def _next(factors: list[LogFactor]) -> _Elimination:
 def _eliminate(
     factors: Sequence[LogFactor], kept: Sequence[Plate], best: bool
 ) -> tuple[LogFactor, list[_Elimination]]:
+    """Sum every variable out, or with ``best`` maximise. Returns the result and the steps."""
     left, done = [factor.summed_to(kept) for factor in factors], []
     while variables_of(left):
         node, own = step = _next(left)

@@ -1,25 +1,19 @@
 """Run a program with every value of each discrete site at once, to get its `FactorGraph`.
 
 As under NumPyro's own enumeration, a discrete site's values lie along a new axis, left of all the
-plates. A ``scan`` is not run step by step. A step depends on only ``history`` earlier ones, so
-each is run after those, and all are run together under ``vmap``. A factor that does not change
-with time, such as a transition matrix, is then computed once.
+plates. Each site's log density is then a table over those axes, which is kept as a factor.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax import Array
 
-from ppl_models.core.arrays import IMPOSSIBLE, Numbers, Tree
+from ppl_models.core.arrays import IMPOSSIBLE, Numbers
 from ppl_models.core.errors import DataError
-from ppl_models.core.numpyro_internals import ScanCall
 from ppl_models.core.parameters import Values
 from ppl_models.inference.target import Site
 from ppl_models.programs import hidden_states, runs
@@ -28,19 +22,17 @@ from ppl_models.programs.factors import (
     FactorGraph,
     Hidden,
     HiddenSite,
+    Intractable,
     LogFactor,
     Meaning,
     Plate,
     plates_of,
 )
+from ppl_models.programs.scans import ParallelScanRun
 from ppl_models.programs.sites import Role, SurveyedProgram
 
 # With more discrete sites than this, their axes are reused as NumPyro's `markov` allows.
 _MOST_AXES = 12
-
-
-class Intractable(Exception):
-    """The discrete sites cannot each have an axis, so only funsor can sum them out."""
 
 
 def factor_graph(program: SurveyedProgram, values: Values, *, topics: bool = False) -> FactorGraph:
@@ -61,24 +53,13 @@ def factor_graph(program: SurveyedProgram, values: Values, *, topics: bool = Fal
 
 
 def n_batch_axes(program: SurveyedProgram) -> int:
+    """The most batch axes that any site has. Enumerated axes lie to the left of them."""
     return max((len(facts.batch) for facts in program.sites.values()), default=0)
 
 
-def _varies(table: Array) -> bool:
-    """Whether an array differs along the axis of the ``vmap`` that is under way."""
-    batched = []
-    probe = custom_vmap(lambda x: x)
+class _Enumeration(ParallelScanRun):
+    """A run that enumerates each discrete site, and records each site's `LogFactor`."""
 
-    @probe.def_vmap
-    def _(_: int, is_batched: list[bool], x: Array) -> tuple[Array, bool]:
-        batched.extend(is_batched)
-        return x, is_batched[0]
-
-    probe(table)
-    return any(batched)
-
-
-class _Enumeration(runs.Run):
     def __init__(self, program: SurveyedProgram, values: Values, topics: bool) -> None:
         super().__init__(program.observations, program.own_scans)
         self._program, self._values, self._topics = program, values, topics
@@ -86,17 +67,8 @@ class _Enumeration(runs.Run):
         self.reuses_axes = len(program.named(Role.DISCRETE)) > _MOST_AXES and not any(
             facts.steps for facts in program.sites.values()
         )
-        self.factors: list[LogFactor] = []
         self.sites: dict[str, HiddenSite] = {}
         self.scan_of: dict[str, str] = {}
-        self.carried: list[Array] = []
-        self.inputs: list[Array] = []
-        # The variable along each axis, counted from the right; None after its scan has ended.
-        self._axes: dict[int, Hidden | None] = {}
-        # What the present step is: see `_in_step`.
-        self._time: Plate | None = None
-        self._lag, self._enumerates, self._records = 0, True, True
-        self._n_scans = 0
 
     def latent_value(self, site: Site) -> Array:
         name, facts = site["name"], self._program.sites[site["name"]]
@@ -137,12 +109,14 @@ class _Enumeration(runs.Run):
             self._add(name, Meaning.PRESENT, _present(msg))
 
     def _add_discrete(self, site: Site) -> None:
-        """A masked site is uniform, where NumPyro would count each of its values once."""
-        variable, (family, kept) = site["variable"], runs.unwrapped(site["fn"])
-        table = hidden_states.categorical_table(family)
+        """Record a discrete site's prior. A masked cell is uniform, so that it sums to 1."""
+        variable, (distribution, kept) = site["variable"], runs.unwrapped(site["fn"])
+        table = hidden_states.categorical_table(distribution)
         if table is None:
-            support = runs.support_of(family).reshape(-1, *[1] * len(family.batch_shape))
-            table = jnp.moveaxis(family.log_prob(support), 0, -1)
+            support = runs.support_of(distribution).reshape(
+                -1, *[1] * len(distribution.batch_shape)
+            )
+            table = jnp.moveaxis(distribution.log_prob(support), 0, -1)
         if site["scale"] is not None:
             table = table * jnp.asarray(site["scale"])[..., None]
         if kept is not True:
@@ -150,18 +124,18 @@ class _Enumeration(runs.Run):
         self._add(site["name"], Meaning.LATENT, table, (variable,))
 
     def _add_inner_states(self, site: Site) -> bool:
-        """Write out the states inside an observed site's distribution, if it has any."""
+        """Record the states inside an observed site's distribution. Returns whether it has any."""
         is_plain = site["scale"] is None or (np.isscalar(site["scale"]) and site["scale"] == 1)
         if self.scans or not is_plain:
             return False
-        name, value, (family, kept) = site["name"], site["value"], runs.unwrapped(site["fn"])
+        name, value, (distribution, kept) = site["name"], site["value"], runs.unwrapped(site["fn"])
         batch = self._program.sites[name].batch
-        if chain := hidden_states.chain_tables(family, value, kept):
+        if chain := hidden_states.chain_tables(distribution, value, kept):
             self._add_chain(name, batch, chain)
             return True
-        mixture = hidden_states.mixture_tables(family, value, kept)
+        mixture = hidden_states.mixture_tables(distribution, value, kept)
         if self._topics:
-            mixture = mixture or hidden_states.topic_tables(family, value)
+            mixture = mixture or hidden_states.topic_tables(distribution, value)
         if mixture is None:
             return False
         variable = Hidden(name, mixture.weights.shape[-1], plates_of(batch))
@@ -174,6 +148,7 @@ class _Enumeration(runs.Run):
     def _add_chain(
         self, name: str, batch: tuple[int, ...], chain: hidden_states.ChainTables
     ) -> None:
+        """Record the states of a `HiddenMarkov` as those of a scan would be."""
         n_steps, n_states = chain.emissions.shape[-2:]
         time = Plate(TIME, n_steps - 1, name)
         first = Hidden(name, n_states, plates_of(batch), None, 1)
@@ -237,105 +212,6 @@ class _Enumeration(runs.Run):
         if is_lost or any(set(variable.plates) - set(plates) for variable in hidden):
             raise DataError(_unsafe(name))
 
-    @contextlib.contextmanager
-    def _in_step(
-        self, time: Plate | None, lag: int, enumerates: bool, records: bool
-    ) -> Iterator[None]:
-        """Set a step's variables, whether they take every value, and whether it counts."""
-        before = self._time, self._lag, self._enumerates, self._records
-        self._time, self._lag, self._enumerates, self._records = time, lag, enumerates, records
-        try:
-            yield
-        finally:
-            self._time, self._lag, self._enumerates, self._records = before
-
-    def _step(self, call: ScanCall, carry: Tree, t: Numbers) -> tuple[Tree, Tree]:
-        """Run the ``t``-th step that the scan takes."""
-        place = call.length - 1 - t if call.reverse else t
-        x = jax.tree.map(lambda rows: _row(rows, place), call.xs)
-        with self.at_step(call, place):
-            carry, y = call.body(carry, x)
-        return runs.widened(carry), jax.tree.map(jnp.asarray, y)
-
-    def scan(self, call: ScanCall) -> tuple[Tree, Tree]:
-        if self.scans:
-            raise Intractable
-        self._n_scans += 1
-        call = call._replace(init=runs.widened(call.init), xs=jax.tree.map(jnp.asarray, call.xs))
-        n_head, outer_axes = min(max(call.history, 1), call.length), dict(self._axes)
-        carry, ys = call.init, []
-        for t in range(n_head):
-            with self._in_step(None, n_head - t, enumerates=True, records=True):
-                carry, y = self._step(call, carry, t)
-            ys.append(jax.tree.map(lambda leaf: leaf[None], y))
-        if call.length > n_head:
-            self._axes = dict(outer_axes)
-            carry, y = self._tail(call, n_head)
-            ys.append(y)
-        self._axes = {dim: outer_axes.get(dim) for dim in self._axes}
-        self.inputs += jax.tree.leaves(call.xs)
-        stacked = jax.tree.map(_joined, *ys)
-        return carry, jax.tree.map(lambda rows: rows[::-1], stacked) if call.reverse else stacked
-
-    def _carries(self, call: ScanCall, n_head: int) -> Tree:
-        """The carry before each step, with every discrete site at its first value.
-
-        This keeps what the states do not set, such as a counter. Most programs carry nothing of
-        the kind, and the loop is then never compiled.
-        """
-
-        def advance(carry: Tree, t: Numbers) -> Tree:
-            return self._step(call, carry, t)[0]
-
-        def step(carry: Tree, t: Array) -> tuple[Tree, Tree]:
-            return jax.tree.map(runs.shaped_like, advance(carry, t), like), carry
-
-        with self._in_step(None, 0, enumerates=False, records=False):
-            like = call.init
-            for t in range(n_head):
-                like = advance(like, t)
-            init = jax.tree.map(runs.shaped_like, call.init, like)
-            return lax.scan(step, init, jnp.arange(call.length - n_head))[1]
-
-    def _tail(self, call: ScanCall, n_head: int) -> tuple[Tree, Tree]:
-        """Record every step after the head. Returns the last carry, and the stacked outputs."""
-        time, n_before = (
-            Plate(TIME, call.length - n_head, f"scan {self._n_scans}"),
-            len(self.factors),
-        )
-
-        def window(carry: Tree, first: Array) -> tuple[Tree, dict[int, Array]]:
-            for t in range(n_head):
-                with self._in_step(time, n_head - t, enumerates=True, records=False):
-                    carry, _ = self._step(call, carry, first + t)
-            with self._in_step(time, 0, enumerates=True, records=True):
-                after, y = self._step(call, carry, first + n_head)
-            _require_forgetful(carry, after, n_head)
-            tables = {i: self.factors[i].table for i in range(n_before, len(self.factors))}
-            varying = {i: table for i, table in tables.items() if _varies(table)}
-            shared = {i: table for i, table in tables.items() if i not in varying}
-            return (varying, after, y), shared
-
-        (varying, carries, ys), shared = jax.vmap(window, out_axes=(0, None))(
-            self._carries(call, n_head), jnp.arange(time.size)
-        )
-        for i, factor in enumerate(self.factors[n_before:], n_before):
-            table = varying[i] if i in varying else shared[i][None]
-            table = jnp.moveaxis(table, 0, len(factor.hidden))
-            self.factors[i] = replace(factor, table=table, plates=(time, *factor.plates))
-        self.carried += jax.tree.leaves(carries)
-        return jax.tree.map(lambda rows: rows[-1], carries), ys
-
-
-def _row(rows: Array, place: Numbers) -> Array:
-    return lax.dynamic_index_in_dim(rows, place, keepdims=False, allow_negative_indices=False)
-
-
-def _joined(*parts: Array) -> Array:
-    """A scan's stacked outputs. Any that depend on a state mean nothing: no site reads them."""
-    like = jax.ShapeDtypeStruct(parts[-1].shape[1:], parts[-1].dtype)
-    return jnp.concatenate([jax.vmap(lambda row: runs.shaped_like(row, like))(p) for p in parts])
-
 
 def _present(site: Site) -> Array:
     """Which batch elements of an observed site have some cell that is neither masked nor NaN."""
@@ -345,18 +221,8 @@ def _present(site: Site) -> Array:
     return cells.any(tuple(range(-min(site["fn"].event_dim, cells.ndim), 0)))
 
 
-def _require_forgetful(before: Tree, after: Tree, history: int) -> None:
-    pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
-    if any(later.size > earlier.size for earlier, later in pairs):
-        raise DataError(
-            f"The carry of a scan depends on the discrete sites of more than the last {history} "
-            f"step{'s' * (history > 1)}. If it holds one more, pass history={history + 1} to scan. "
-            "For sequences that have ended, mask their sites and carry the new state, not "
-            "jnp.where(mask, new, old)."
-        )
-
-
 def _unsafe(name: str) -> str:
+    """The message for a site that uses a discrete site other than cell by cell."""
     return (
         f"Site {name!r} cannot be enumerated. A discrete site takes all its values at once, along "
         "a new axis on the left, so use it only cell by cell and inside its own plates: index "

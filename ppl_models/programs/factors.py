@@ -16,6 +16,10 @@ from jaxtyping import Float, Int, Shaped
 TIME = -100
 
 
+class Intractable(Exception):
+    """The discrete sites cannot each have an axis, so only funsor can sum them out."""
+
+
 class Plate(NamedTuple):
     """A batch dimension, counted from the right, or the steps of the scan that ``scan`` names."""
 
@@ -25,6 +29,7 @@ class Plate(NamedTuple):
 
 
 def plates_of(batch: tuple[int, ...]) -> tuple[Plate, ...]:
+    """The plates of a batch shape: its axes whose length is not 1."""
     return tuple(Plate(dim, size) for dim, size in enumerate(batch, -len(batch)) if size != 1)
 
 
@@ -115,6 +120,7 @@ def sizes_of(axes: Iterable[Hidden | Plate]) -> tuple[int, ...]:
 
 
 def variables_of(factors: Iterable[LogFactor]) -> tuple[Hidden, ...]:
+    """The distinct variables of some factors, in the order in which they occur."""
     return tuple(dict.fromkeys(variable for factor in factors for variable in factor.hidden))
 
 
@@ -182,12 +188,14 @@ class HiddenSite:
         ]
 
     def gathered(self, assignment: Assignment) -> Int[Array, "*cell"]:
+        """The site's cells, from the values of its variables."""
         if not self.has_steps:
             return assignment[self.variables[0]]
         parts = [assignment[one] if one.time else assignment[one][None] for one in self.variables]
         return jnp.concatenate(parts)[:: -1 if self.reverse else 1]
 
     def as_seen(self, cells: Shaped[Array, "*cell_and_rest"]) -> Shaped[Array, "*shape_and_rest"]:
+        """An array over the site's ``cells``, in the ``shape`` that users see."""
         n_axes = len(self.cells)
         cells = jnp.moveaxis(cells, 0, n_axes - 1) if self.inside and self.has_steps else cells
         return cells.reshape(self.shape + cells.shape[n_axes:])
@@ -198,7 +206,8 @@ class FactorGraph:
     """The terms of the likelihood and of the discrete sites, at one value of the continuous ones.
 
     ``present`` says which cells of the observed factors have data. ``scans`` names the scan that
-    each site is in, and ``carried`` holds what the scans hand from step to step or read at each.
+    each site is in. ``carried`` holds what the scans hand from step to step, and ``inputs`` what
+    they read at each.
     """
 
     factors: list[LogFactor]

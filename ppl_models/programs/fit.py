@@ -49,6 +49,7 @@ class ProgramFit(Fit[ProgramProblem | SavedProgram]):
         ]
 
     def _hidden(self, site: str | None) -> tuple[BoundProgram, str]:
+        """The bound program, and its own name for the hidden site that a user asks for."""
         bound = self._program.bound
         bound.require_tractable()
         names = {name.removesuffix(UNOBSERVED): name for name in bound.structure.hidden}
@@ -85,7 +86,7 @@ class ProgramFit(Fit[ProgramProblem | SavedProgram]):
         method = method or ("posterior" if bound.structure.hidden[name].is_alone else "viterbi")
         require_known("decoding method", method, ("viterbi", "posterior"))
         if method == "posterior":
-            return bound.fixed(states.support, name)[
+            return bound.of_data(states.support, name)[
                 self.probabilities(site, draws=draws).argmax(-1)
             ]
         tables = bound.mean(states.tables, bound.latent(self._sample(draws)))

@@ -31,47 +31,55 @@ class MixtureTables(NamedTuple):
     densities: Float[Array, "*batch component"]
 
 
-def chain_tables(family: Distribution, value: Numbers, kept: Numbers) -> ChainTables | None:
-    """None unless ``family`` is a `HiddenMarkov`. ``kept`` is false for a masked sequence."""
-    if type(family) is not HiddenMarkov:
+def chain_tables(distribution: Distribution, value: Numbers, kept: Numbers) -> ChainTables | None:
+    """The tables of a `HiddenMarkov`, or else None. ``kept`` is false for a masked sequence."""
+    if type(distribution) is not HiddenMarkov:
         return None
     # This checks the value's shape. Nothing is computed for it.
-    jax.eval_shape(family.log_prob, value)
-    steps = jnp.expand_dims(jnp.asarray(value), -family.event_dim)
-    present = ~supports.is_missing(steps, family.emission.event_dim)[..., 0]
+    jax.eval_shape(distribution.log_prob, value)
+    steps = jnp.expand_dims(jnp.asarray(value), -distribution.event_dim)
+    present = ~supports.is_missing(steps, distribution.emission.event_dim)[..., 0]
     present &= jnp.asarray(kept)[..., None]
-    emissions = jnp.where(present[..., None], supports.log_density(family.emission, steps), 0)
-    moves = safe_log(family.transition if family.transition.ndim > 2 else family.transition[None])
-    return ChainTables(safe_log(family.initial), moves, emissions, present)
+    emissions = jnp.where(present[..., None], supports.log_density(distribution.emission, steps), 0)
+    moves = safe_log(
+        distribution.transition
+        if distribution.transition.ndim > 2
+        else distribution.transition[None]
+    )
+    return ChainTables(safe_log(distribution.initial), moves, emissions, present)
 
 
-def mixture_tables(family: Distribution, value: Numbers, kept: Numbers) -> MixtureTables | None:
-    """None unless ``family`` is a mixture. The components of a deep one are its first layer's."""
-    if type(family) is DeepMixture:
-        tables = _first_layer(family, value)
-    elif type(family) in (dist.MixtureSameFamily, dist.MixtureGeneral):
+def mixture_tables(
+    distribution: Distribution, value: Numbers, kept: Numbers
+) -> MixtureTables | None:
+    """The tables of a mixture, or else None. A deep one's components are its first layer's."""
+    if type(distribution) is DeepMixture:
+        tables = _first_layer(distribution, value)
+    elif type(distribution) in (dist.MixtureSameFamily, dist.MixtureGeneral):
         if kept is not True:
-            cells = jnp.reshape(kept, np.shape(kept) + (1,) * family.event_dim)
-            value = jnp.where(cells, value, family.support.feasible_like(value))
-        weights = categorical_table(family.mixing_distribution)
+            cells = jnp.reshape(kept, np.shape(kept) + (1,) * distribution.event_dim)
+            value = jnp.where(cells, value, distribution.support.feasible_like(value))
+        weights = categorical_table(distribution.mixing_distribution)
         assert weights is not None
-        tables = MixtureTables(weights, _component_densities(family, jnp.asarray(value)))
+        tables = MixtureTables(weights, _component_densities(distribution, jnp.asarray(value)))
     else:
         return None
     return tables._replace(densities=jnp.where(jnp.asarray(kept)[..., None], tables.densities, 0))
 
 
-def _component_densities(family: Distribution, value: Array) -> Float[Array, "*batch component"]:
-    if isinstance(family, dist.MixtureSameFamily):
-        by_component = jnp.expand_dims(value, family.mixture_dim)
-        return jnp.asarray(family.component_distribution.log_prob(by_component))
-    assert isinstance(family, dist.MixtureGeneral)
-    parts = [supports.log_density(part, value) for part in family.component_distributions]
+def _component_densities(
+    distribution: Distribution, value: Array
+) -> Float[Array, "*batch component"]:
+    if isinstance(distribution, dist.MixtureSameFamily):
+        by_component = jnp.expand_dims(value, distribution.mixture_dim)
+        return jnp.asarray(distribution.component_distribution.log_prob(by_component))
+    assert isinstance(distribution, dist.MixtureGeneral)
+    parts = [supports.log_density(part, value) for part in distribution.component_distributions]
     return jnp.stack(jnp.broadcast_arrays(*parts), -1)
 
 
-def _first_layer(family: DeepMixture, value: Numbers) -> MixtureTables:
-    first, *deeper = family.layers
+def _first_layer(distribution: DeepMixture, value: Numbers) -> MixtureTables:
+    first, *deeper = distribution.layers
 
     def density(*arrays: Array) -> Array:
         alone = jnp.ones(1), *(array[None] for array in arrays)
@@ -82,18 +90,23 @@ def _first_layer(family: DeepMixture, value: Numbers) -> MixtureTables:
     return MixtureTables(safe_log(first.weights), densities)
 
 
-def topic_tables(family: Distribution, value: Numbers) -> MixtureTables | None:
-    """Numbers for each document and topic that move as the topics' labels do. No density."""
-    if type(family) is not TopicMixture:
+def topic_tables(distribution: Distribution, value: Numbers) -> MixtureTables | None:
+    """Tables for finding a `TopicMixture`'s labels, or else None.
+
+    They are permuted as the topics are, but are not terms of its density.
+    """
+    if type(distribution) is not TopicMixture:
         return None
-    return MixtureTables(family.proportions, jnp.nan_to_num(value) @ safe_log(family.topics).T)
+    return MixtureTables(
+        distribution.proportions, jnp.nan_to_num(value) @ safe_log(distribution.topics).T
+    )
 
 
-def categorical_table(family: Distribution) -> Float[Array, "*batch label"] | None:
+def categorical_table(distribution: Distribution) -> Float[Array, "*batch label"] | None:
     """A categorical's log-probabilities, with a finite gradient even where one of them is zero."""
-    match family:
+    match distribution:
         case dist.CategoricalProbs():
-            return safe_log(jnp.asarray(family.probs, float))
+            return safe_log(jnp.asarray(distribution.probs, float))
         case dist.CategoricalLogits():
-            return jax.nn.log_softmax(jnp.asarray(family.logits, float))
+            return jax.nn.log_softmax(jnp.asarray(distribution.logits, float))
     return None

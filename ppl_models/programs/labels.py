@@ -20,13 +20,13 @@ from ppl_models.programs.symmetries import Symmetry, SymmetrySearch, exchange
 type LabelAxes = Mapping[str, int | tuple[int, ...]] | list[Mapping[str, int | tuple[int, ...]]]
 
 _MOST_SWAPS = 12
-# Modes whose log densities are this close are as high as each other, to a climb's tolerance.
-_LEVEL = 1e-4
+# Log densities that are this close are equal, to the tolerance of a climb.
+_SAME_DENSITY = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
 class _KnownClasses(Permutations):
-    """Permutations within classes that are already checked, of values that are already scaled."""
+    """`Permutations` with given classes of exchangeable labels, for values already scaled."""
 
     checked: Int[np.ndarray, " label"] = field(default_factory=lambda: np.zeros(0, int))
 
@@ -107,7 +107,7 @@ class ProgramLabels(CircularSites):
 
     @functools.cached_property
     def symmetries(self) -> list[Symmetry]:
-        """They are looked for on first use, when the sampler is already being compiled."""
+        """The symmetries, found on first use so that the search overlaps with compilation."""
         search, given = SymmetrySearch(self._bound, self._target), self._given
         if given is None:
             return search.found()
@@ -145,7 +145,10 @@ class ProgramLabels(CircularSites):
         return self._completed(values) if self._sets else values
 
     def align(self, draws: Values, pivot: Values) -> tuple[Values, np.ndarray]:
-        """The orders of several sets of labels are side by side, and numbered on."""
+        """Align each set of labels in turn. Returns the draws, and each draw's permutation.
+
+        The permutations of several sets are side by side, with each set numbered after the last.
+        """
         orders = np.zeros((count_draws(draws), 0), int)
         for labels in self._sets:
             draws, own = labels.align(draws, pivot)
@@ -157,10 +160,11 @@ class ProgramLabels(CircularSites):
         return np.array([self._distance(point, pivot) for point in points])
 
     def _distance(self, point: Values, pivot: Values) -> float:
-        """How far the log density is from level between two points, in their closest arrangement.
+        """The range of the log density over two aligned points and their midpoint.
 
-        Points of one height that hold the same numbers differ by a symmetry that no axis shows,
-        such as the exchange of two chains. They count as one, so all chains start in the same.
+        Points with equal densities that hold the same numbers differ by a symmetry that no axis
+        shows, such as the exchange of two hidden chains. Their distance is 0, so they count as one
+        mode.
         """
         aligned, _ = self.align(one_draw(self._bound.latent(point)), pivot)
         point = {name: value[0] for name, value in self._bound.latent(aligned).items()}
@@ -173,7 +177,7 @@ class ProgramLabels(CircularSites):
             np.sort(np.concatenate([np.ravel(values[name]) for name in point]))
             for values in (point, pivot)
         )
-        is_twin = abs(ends[0] - ends[2]) < _LEVEL and np.allclose(x, y, rtol=0.01, atol=0.01)
+        is_twin = abs(ends[0] - ends[2]) < _SAME_DENSITY and np.allclose(x, y, rtol=0.01, atol=0.01)
         return 0.0 if is_twin else float(np.ptp(ends))
 
     def swapped(self, values: Values, rng: np.random.Generator) -> list[Values]:

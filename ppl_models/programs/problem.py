@@ -91,7 +91,7 @@ class ProgramProblem(Reportable):
     def n_observations(self) -> int:
         """The rows or steps with data, as in the library's models; without states, the cells."""
         if self.bound.structure.hidden:
-            present = self.bound.fixed(units.presence, units.STEP_AHEAD)
+            present = self.bound.of_data(units.presence, units.STEP_AHEAD)
             counts = [own.sum() for name, own in present.items() if name in self.bound.observed]
         else:
             counts = [own.present.sum() for own in self.bound.observed.values()]
@@ -134,7 +134,7 @@ class ProgramProblem(Reportable):
 
     @property
     def identity(self) -> str:
-        """What the program computes can only be seen from its value somewhere."""
+        """A digest of the data and of the density at one point, which stands for the code."""
         probe = np.random.default_rng(0).uniform(-1, 1, self.target.size)
         return signature(self.fingerprint, self.target.evaluate(probe, jacobian=True))
 

@@ -29,8 +29,9 @@ _NO_VALUE = (0,)
 _WIDEST = {"i": np.int64, "f": np.float64}
 
 
-def is_discrete(family: Distribution) -> bool:
-    support = family.support
+def is_discrete(distribution: Distribution) -> bool:
+    """Whether a distribution declares a discrete support."""
+    support = distribution.support
     return bool(support and not constraints.is_dependent(support) and support.is_discrete)
 
 
@@ -40,8 +41,11 @@ def is_factor(site: Site) -> bool:
 
 
 def batch_shape(site: Site) -> tuple[int, ...]:
-    family, shape = site["fn"], np.shape(site["value"])
-    return np.broadcast_shapes(family.batch_shape, shape[: max(len(shape) - family.event_dim, 0)])
+    """The batch shape of a site's distribution, broadcast against that of its value."""
+    distribution, shape = site["fn"], np.shape(site["value"])
+    return np.broadcast_shapes(
+        distribution.batch_shape, shape[: max(len(shape) - distribution.event_dim, 0)]
+    )
 
 
 def log_prob(site: Site) -> Array:
@@ -53,30 +57,31 @@ def log_prob(site: Site) -> Array:
         return site_log_prob(site | {"value": jnp.asarray(site["value"])})
 
 
-def unwrapped(family: Distribution) -> tuple[Distribution, Numbers]:
+def unwrapped(distribution: Distribution) -> tuple[Distribution, Numbers]:
     """A distribution without its plates and masks, and the batch elements that no mask removes."""
-    match family:
+    match distribution:
         case dist.MaskedDistribution():
-            base, kept = unwrapped(family.base_dist)
-            return base, mask_of(family) if kept is True else kept & mask_of(family)
+            base, kept = unwrapped(distribution.base_dist)
+            return base, mask_of(distribution) if kept is True else kept & mask_of(distribution)
         case dist.ExpandedDistribution():
-            return unwrapped(family.base_dist)
-    return family, True
+            return unwrapped(distribution.base_dist)
+    return distribution, True
 
 
-def unmasked(family: Distribution) -> Bool[Array, "..."]:
+def unmasked(distribution: Distribution) -> Bool[Array, "..."]:
     """Which cells of a value no mask removes, in a shape that broadcasts against the value."""
-    base, kept = unwrapped(family)
-    cells = jnp.reshape(jnp.asarray(kept, bool), np.shape(kept) + (1,) * family.event_dim)
+    base, kept = unwrapped(distribution)
+    cells = jnp.reshape(jnp.asarray(kept, bool), np.shape(kept) + (1,) * distribution.event_dim)
     return cells & unmasked(base.base_dist) if isinstance(base, dist.Independent) else cells
 
 
-def coordinate_shape(family: Distribution) -> tuple[int, ...]:
-    return tuple(biject_to(family.support).inverse_shape(family.shape()))
+def coordinate_shape(distribution: Distribution) -> tuple[int, ...]:
+    """The shape of a continuous distribution's unconstrained coordinates."""
+    return tuple(biject_to(distribution.support).inverse_shape(distribution.shape()))
 
 
 def widened(carry: Tree) -> Tree:
-    """A carry in 64 bits. Programs begin with int32 or float32, which no later step keeps to."""
+    """A scan's carry in 64 bits. A program's first carry may have 32, but later ones have 64."""
 
     def widen(leaf: Numbers) -> Array:
         leaf = jnp.asarray(leaf)
@@ -100,9 +105,11 @@ class Run(Messenger):
         self.scans: tuple[ScanCall, ...] = ()
 
     def latent_value(self, site: Site) -> Array:
+        """The value to give a latent site."""
         raise NotImplementedError
 
     def scan(self, call: ScanCall) -> tuple[Tree, Tree]:
+        """Run a ``scan``. Returns its last carry and its stacked outputs."""
         raise NotImplementedError
 
     def now(self, series: Numbers) -> Numbers:
@@ -175,16 +182,16 @@ class PlainRun(Run):
         return key
 
     def latent_value(self, site: Site) -> Array:
-        name, family = site["name"], site["fn"]
+        name, distribution = site["name"], site["fn"]
         if name in self._values:
             return self.now(self._values[name])
         if name in self._coordinates:
             site["coordinates"] = self.now(self._coordinates[name])
-            value, site["log_jacobian"] = constrained(family, site["coordinates"])
+            value, site["log_jacobian"] = constrained(distribution, site["coordinates"])
             return value
         if self._key is not None:
             return self._drawn(site)
-        return feasible(family)
+        return feasible(distribution)
 
     def _drawn(self, site: Site) -> Array:
         try:
@@ -226,22 +233,22 @@ class PlainRun(Run):
         return carry, ys
 
 
-def feasible(family: Distribution) -> Array:
+def feasible(distribution: Distribution) -> Array:
     """Some value that a distribution can take."""
-    if not is_discrete(family):
-        return constrained(family, jnp.zeros(coordinate_shape(family)))[0]
-    if not family.has_enumerate_support:
-        return jnp.zeros(family.shape(), int)
-    return jnp.broadcast_to(support_of(family)[0], family.shape())
+    if not is_discrete(distribution):
+        return constrained(distribution, jnp.zeros(coordinate_shape(distribution)))[0]
+    if not distribution.has_enumerate_support:
+        return jnp.zeros(distribution.shape(), int)
+    return jnp.broadcast_to(support_of(distribution)[0], distribution.shape())
 
 
-def support_of(family: Distribution) -> Array:
+def support_of(distribution: Distribution) -> Array:
     """The values of a discrete distribution, in a vector."""
-    return jnp.ravel(unwrapped(family)[0].enumerate_support(expand=False)).astype(int)
+    return jnp.ravel(unwrapped(distribution)[0].enumerate_support(expand=False)).astype(int)
 
 
 def shaped_like(leaf: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
-    """``leaf`` in the type and shape of ``like``, at the first place of any axis that it lacks."""
+    """``leaf`` with the dtype and shape of ``like``. Of any further axis, index 0 is taken."""
     leaf = jnp.asarray(leaf)[(0,) * (np.ndim(leaf) - like.ndim)]
     sizes = like.shape[like.ndim - leaf.ndim :]
     return jnp.broadcast_to(leaf[tuple(map(slice, sizes))], like.shape).astype(like.dtype)

@@ -24,6 +24,7 @@ type Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def needs_program() -> NoReturn:
+    """Refuse a query that a loaded fit can answer only with its program."""
     raise DataError(
         "A file holds no code, so this fit has only its draws and diagnostics. Load it with "
         "ppl.load(path, program=your_program)."
@@ -46,10 +47,11 @@ class _SavedLabels(CircularSites):
 @codec.storable("program")
 @dataclass(frozen=True, eq=False)
 class SavedProgram(Reportable):
-    """``arguments`` is None if a file cannot hold them, and ``in_jax`` marks their JAX arrays.
+    """The problem of a fit from `infer`, as a file holds it.
 
-    By ``log_density``, the log-likelihood and the log prior at the fit's values, the program is
-    known again.
+    ``arguments`` is None if a file cannot hold them, and ``in_jax`` marks their JAX arrays.
+    ``log_density`` is the log-likelihood and the log prior at the fit's values, against which a
+    program is checked on loading.
     """
 
     name: str
@@ -167,7 +169,7 @@ def _takes(program: Callable[..., object], arguments: Arguments) -> bool:
 
 
 def _is_storable(arguments: Arguments) -> bool:
-    """Whether they would come back as they are. A named tuple, for one, would not."""
+    """Whether the arguments survive saving and loading. A named tuple, for one, does not."""
     arrays: list[np.ndarray] = []
     try:
         back = codec.decode(codec.encode(arguments, arrays), arrays)

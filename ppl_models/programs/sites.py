@@ -80,6 +80,7 @@ class SurveyedProgram:
         return program
 
     def named(self, *roles: Role) -> list[str]:
+        """The names of the sites that have one of these roles."""
         return [name for name, facts in self.sites.items() if facts.role in roles]
 
     def shapes(self, *roles: Role) -> dict[str, jax.ShapeDtypeStruct]:
@@ -141,24 +142,25 @@ def _facts(site: Site) -> SiteFacts:
     whole = jax.ShapeDtypeStruct(steps + value.shape, value.dtype)
     if site["type"] == "deterministic":
         return SiteFacts(Role.DETERMINISTIC, whole, steps)
-    family, batch = site["fn"], runs.batch_shape(site)
+    distribution, batch = site["fn"], runs.batch_shape(site)
     if site["is_observed"]:
         return SiteFacts(
             Role.FACTOR if runs.is_factor(site) else Role.OBSERVED, whole, steps, batch
         )
-    if runs.is_discrete(family):
+    if runs.is_discrete(distribution):
         # Whether the missing cells of an ``obs_mask`` need enumerating is known only later.
         flaw = _flaw_of_discrete(site)
         if flaw and not site["name"].endswith(UNOBSERVED):
             raise DataError(flaw)
         return SiteFacts(Role.DISCRETE, whole, steps, batch, is_enumerable=not flaw)
-    coordinates = steps + runs.coordinate_shape(family)
-    is_angle = isinstance(family, Wrapped)
-    mirror = None if is_angle else _mirror(family.support)
+    coordinates = steps + runs.coordinate_shape(distribution)
+    is_angle = isinstance(distribution, Wrapped)
+    mirror = None if is_angle else _mirror(distribution.support)
     return SiteFacts(Role.CONTINUOUS, whole, steps, batch, coordinates, mirror, is_angle)
 
 
 def _mirror(support: constraints.Constraint) -> float | None:
+    """The ``c`` for which ``c - x`` maps the support onto itself, or None if there is none."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     if isinstance(support, constraints.interval):
@@ -177,8 +179,9 @@ def _how_to_mark(name: str) -> str:
 
 
 def _flaw_of_discrete(site: Site) -> str | None:
-    name, family = site["name"], site["fn"]
-    if family.event_shape or not family.has_enumerate_support:
+    """Why a discrete site cannot be enumerated, or None."""
+    name, distribution = site["name"], site["fn"]
+    if distribution.event_shape or not distribution.has_enumerate_support:
         return (
             f"Site {name!r} is discrete, and its values cannot be listed in order to sum it out. "
             "Give it a Categorical, Bernoulli, Binomial or DiscreteUniform distribution, in a "
@@ -187,7 +190,7 @@ def _flaw_of_discrete(site: Site) -> str | None:
     if site["infer"].get("enumerate") != "parallel":
         return _how_to_mark(name)
     declared = {frame.dim for frame in site["cond_indep_stack"]}
-    for dim, size in enumerate(family.batch_shape, -len(family.batch_shape)):
+    for dim, size in enumerate(distribution.batch_shape, -len(distribution.batch_shape)):
         if size > 1 and dim not in declared:
             return (
                 f"The discrete site {name!r} has an axis of length {size} that no plate declares. "
@@ -233,6 +236,10 @@ def _with_parents(program: SurveyedProgram) -> dict[str, SiteFacts]:
 
 
 def _require_summable(name: str, sites: Mapping[str, SiteFacts], bounds: frozenset[str]) -> None:
+    """Refuse a site that depends on a discrete one through its support, or from outside a scan.
+
+    ``bounds`` are the sites on which its support depends.
+    """
     facts = sites[name]
     for parent in sorted(facts.parents):
         if sites[parent].role is not Role.DISCRETE or facts.role is Role.DETERMINISTIC:

@@ -1,4 +1,4 @@
-"""Trace a function of a user's program, and part what it computes from the data that it holds.
+"""Trace a function of a user's program, and separate its computation from its data.
 
 A program may take its data as arguments, from a closure or from globals, and may work on it in
 NumPy. So each fit traces it afresh, with concrete data, and the arrays in the trace then become
@@ -24,7 +24,7 @@ from ppl_models.execution.constants import own_constants
 from ppl_models.execution.mapping import chunks_over_draws, mean_over_draws, one_draw, over_draws
 from ppl_models.execution.runtime import TRACING, scope
 
-# The compiler makes use of these numbers. Any other may come from the data, as a mean does.
+# These stay literals, which the compiler can simplify. Any other number may come from the data.
 _PLAIN_NUMBERS = (0, 0.5, 1, 2, np.inf)
 
 
@@ -73,7 +73,10 @@ class Staged(NamedTuple):
 
 
 def _trace(function: Callable[..., Tree], *inputs: Tree) -> tuple[core.Jaxpr, list[Any], Tree]:
-    """The trace, whose first arguments are the arrays that follow it, and its result's shapes."""
+    """Trace ``function``. Returns the jaxpr, the arrays that it closed over, and its shapes.
+
+    Those arrays become the jaxpr's first arguments. The shapes are those of the function's result.
+    """
     with scope(), TRACING, own_constants():
         try:
             traced = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
@@ -119,6 +122,7 @@ def dependencies[Key](
 
 
 def _with_scalars_as_arguments(jaxpr: core.Jaxpr, place: int) -> tuple[core.Jaxpr, list[float]]:
+    """Turn float64 literals into arguments at position ``place``. Also returns their values."""
     variables, values = [], []
 
     def lifted(atom: core.Var | core.Literal) -> core.Var | core.Literal:
@@ -139,7 +143,7 @@ _FLOATS = ("float64[]", "~float64[]")
 
 
 def _spelled(part: object) -> Iterator[str]:
-    """Everything that decides what a trace, or a setting of one of its operations, computes."""
+    """As lines of text, all that decides what a jaxpr, or one of its parameters, computes."""
     match part:
         case core.Jaxpr():
             numbers: dict[core.Var, int] = {}

@@ -1,7 +1,7 @@
 """Starting values for a user's program, which break the symmetry of its labels.
 
 Nothing is known of what a program's sites mean. But whatever they are, a start can be had by
-sharing the data out among the labels, and climbing with the labels held to that share.
+partitioning the data among the labels, and maximising the density with the labels held there.
 """
 
 from dataclasses import replace
@@ -31,7 +31,7 @@ _REACH = 4
 def starting_vectors(
     bound: BoundProgram, target: Target, rng: np.random.Generator, count: int
 ) -> Float[np.ndarray, "start size"]:
-    """Starts from shares of the data, or from the prior where there are no labels to share by."""
+    """Up to ``count`` starts from partitions of the data, or without labels from the prior."""
     if any(facts.size > 1 for facts in bound.structure.hidden.values()):
         jobs = [(_tilts(bound, i, rng), rng.uniform(-0.3, 0.3, target.size)) for i in range(count)]
         ends = in_parallel(lambda job: _climbed(target, *job), jobs)
@@ -53,7 +53,7 @@ def require_possible(bound: BoundProgram, target: Target, starts: np.ndarray) ->
     """Refuse a program whose density is zero at every start, and name the likely cause."""
     if any(_is_possible(target, z) for z in starts):
         return
-    data = bound.fixed(densities.observations)
+    data = bound.of_data(densities.observations)
     holed = [name for name, (y, is_kept) in data.items() if (np.isnan(y) & is_kept).any()]
     remedy = (
         f"{listed(holed)} holds NaN: put it under handlers.mask, or give it an obs_mask."
@@ -65,12 +65,17 @@ def require_possible(bound: BoundProgram, target: Target, starts: np.ndarray) ->
 
 
 def _climbed(target: Target, tilts: Tilts, z: np.ndarray) -> np.ndarray:
+    """Take a few quasi-Newton steps from ``z``, with the labels held in place by ``tilts``."""
     tilted = replace(target, data=target.data._replace(tilts=on_device(tilts)))
     return quasi_newton.approach(tilted, z, _ITERATIONS)[0]
 
 
 def _tilts(bound: BoundProgram, number: int, rng: np.random.Generator) -> Tilts:
-    """The ``number``-th way to share the data out. Later sites take what earlier ones leave."""
+    """Tilts that hold the labels to the ``number``-th partition of the data.
+
+    Where several hidden sites explain the same data, each partitions the residuals of those before
+    it.
+    """
     hidden, tilts = bound.structure.hidden, {}
     # Ascending labels suit an ordered site, or priors in order. Other programs need other orders.
     sizes = sorted({facts.size for facts in hidden.values()})
@@ -83,7 +88,7 @@ def _tilts(bound: BoundProgram, number: int, rng: np.random.Generator) -> Tilts:
         points = residuals.get((facts.readers, facts.cells), points)
         labels = np.zeros(len(points), int)
         if present.any():
-            labels[present] = _shares(points, present, facts, number, rng)
+            labels[present] = _partition(points, present, facts, number, rng)
         counts = np.maximum(np.bincount(labels[present], minlength=facts.size), 1)
         means = np.eye(facts.size)[labels[present]].T @ points[present] / counts[:, None]
         residuals[facts.readers, facts.cells] = points - means[labels]
@@ -108,22 +113,22 @@ def _features(
             cells = np.moveaxis(np.where(present, values, np.nan), axes, range(len(axes)))
             columns.append(cells.reshape(n_cells, -1))
     if not columns:
-        # Without data of its own, a site that is read by factors is shared out at random.
+        # Without data of its own, a site that is read by factors is partitioned at random.
         return np.zeros((n_cells, 1)), np.full(n_cells, bool(facts.readers))
     points = np.ma.masked_invalid(np.hstack(columns))
-    # A single cell cannot be shared out.
+    # A single cell cannot be partitioned.
     present = ~np.ma.getmaskarray(points).all(1) & (n_cells > 1)
     return ((points - points.mean(0)) / points.std(0)).filled(0), present
 
 
-def _shares(
+def _partition(
     points: Float[np.ndarray, "cell feature"],
     present: Bool[np.ndarray, " cell"],
     facts: HiddenFacts,
     number: int,
     rng: np.random.Generator,
 ) -> Int[np.ndarray, " present"]:
-    """Labels by clusters, by level, by spread, or by chance, in turn."""
+    """Partition the cells. ``number`` chooses k-means, or cuts by level, spread or chance."""
 
     def smoothed(scores: np.ndarray) -> np.ndarray:
         if not facts.has_steps:

@@ -13,8 +13,9 @@ from ppl_models.programs.elimination import assign, log_total
 from ppl_models.programs.enumeration import factor_graph
 from ppl_models.programs.factors import Assignment, FactorGraph, HiddenSite, LogFactor, Meaning
 from ppl_models.programs.sites import OBSERVED, UNOBSERVED, SurveyedProgram
-from ppl_models.programs.units import Cluster, clusters
+from ppl_models.programs.units import SiteGroup, site_groups
 
+# The weight of a transition's log-probability in the padding after a sequence.
 _FADED = 1e-9
 
 
@@ -55,22 +56,22 @@ def likeliest(program: SurveyedProgram, mean_tables: list[Array], name: str) -> 
     pairs = zip(graph.factors, mean_tables, strict=True)
     graph = replace(graph, factors=[replace(factor, table=table) for factor, table in pairs])
     faded = {
-        factor: _faded(factor, cluster)
-        for cluster in clusters(graph).values()
-        for factor in cluster.factors
+        factor: _faded(factor, group)
+        for group in site_groups(graph).values()
+        for factor in group.factors
     }
     return _values(program, graph, assign([faded.get(f, f) for f in graph.factors]), name)
 
 
-def _faded(factor: LogFactor, cluster: Cluster) -> LogFactor:
-    """A factor that counts for next to nothing in the steps after a sequence's last observation.
+def _faded(factor: LogFactor, group: SiteGroup) -> LogFactor:
+    """Give a factor almost no weight in the steps after a sequence's last observation.
 
     The best way through that padding would otherwise sway the path before it.
     """
     if factor.step != 0 or factor.meaning is not Meaning.LATENT:
         return factor
-    plates = (factor.plates[0], *cluster.plates)
-    present = [own for own in cluster.present if plates[0] in own.plates]
+    plates = (factor.plates[0], *group.plates)
+    present = [own for own in group.present if plates[0] in own.plates]
     if not present or not all(set(plates) <= set(own.plates) for own in [factor, *present]):
         return factor
     goes_on = jax.lax.cumsum(log_total(present, plates), reverse=True) > 0

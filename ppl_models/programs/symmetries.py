@@ -28,7 +28,7 @@ from ppl_models.programs.sites import Role, SurveyedProgram
 
 # How many ways of moving the sites so far are kept, the simplest first.
 _MOST_CANDIDATES = 32
-# With more hidden sites of one size, they are taken to share their labels.
+# If more hidden sites than this have one size, they are assumed to share their labels.
 _MOST_SITES = 5
 
 
@@ -74,21 +74,25 @@ def _moved(values: Values, moves: Mapping[str, Move], order: np.ndarray) -> Valu
 
 
 def exchange(n_labels: int, i: int, j: int) -> Int[np.ndarray, " label"]:
+    """The permutation that swaps labels ``i`` and ``j``."""
     order = np.arange(n_labels)
     order[[i, j]] = j, i
     return order
 
 
-class _Digest(NamedTuple):
-    """A number for each prior, for each factor of a discrete site, and for each observed one."""
+class _Checksums(NamedTuple):
+    """Checksums of a density: one for each prior, each latent factor and each observed one."""
 
     priors: Float[Array, " site"]
     latent: Float[Array, " factor"]
     observed: Float[Array, " factor"]
 
 
-def _digest(program: SurveyedProgram, point: tuple[Values, Values]) -> _Digest:
-    """``point`` is the continuous sites, and a weight for each label of each hidden site."""
+def _checksums(program: SurveyedProgram, point: tuple[Values, Values]) -> _Checksums:
+    """The checksums at ``point``: the continuous sites, and a weight for each hidden label.
+
+    Permuting the weights along with the sites leaves the checksums unchanged if that is a symmetry.
+    """
     values, weights = point
     factors = factor_graph(program, values, topics=True).factors if weights else []
 
@@ -99,7 +103,7 @@ def _digest(program: SurveyedProgram, point: tuple[Values, Values]) -> _Digest:
             table = jnp.tensordot(weights[variable.site], table, 1)
         return table.ravel() @ (2 + jnp.cos(jnp.arange(table.size))) / max(table.size, 1)
 
-    return _Digest(
+    return _Checksums(
         jnp.array(list(densities.log_priors(program, values).values())),
         *(
             jnp.array([weighted(factor) for factor in factors if factor.meaning is meaning])
@@ -109,6 +113,7 @@ def _digest(program: SurveyedProgram, point: tuple[Values, Values]) -> _Digest:
 
 
 def _label_sizes(bound: BoundProgram) -> dict[str, int]:
+    """The number of labels of each hidden site, topics included."""
     sizes: dict[str, int] = {}
 
     def run() -> None:
@@ -139,8 +144,8 @@ class SymmetrySearch:
         both = self._bound.latent(self._bound.constrain(z))
         return {n: v[0] for n, v in both.items()}, {n: v[1] for n, v in both.items()}
 
-    def _digests(self, points: Sequence[tuple[Values, Values]]) -> _Digest:
-        return self._bound.over(_digest, jax.tree.map(lambda *parts: np.stack(parts), *points))
+    def _checksums_at(self, points: Sequence[tuple[Values, Values]]) -> _Checksums:
+        return self._bound.over(_checksums, jax.tree.map(lambda *parts: np.stack(parts), *points))
 
     def found(self) -> list[Symmetry]:
         """The labels of each hidden site, where some exchange keeps at least the likelihood."""
@@ -198,7 +203,7 @@ class SymmetrySearch:
                 )
                 for hidden, moves in candidates
             ]
-            parts = self._digests([(values, self._weights), *points])
+            parts = self._checksums_at([(values, self._weights), *points])
             numbers = np.hstack(parts if with_priors else parts[1:])
             candidates = list(itertools.compress(candidates, _alike(numbers[1:], numbers[0])))
             candidates.sort(key=lambda one: len(one[0]) + sum(m.n_parts for m in one[1].values()))
@@ -206,6 +211,7 @@ class SymmetrySearch:
         return candidates
 
     def _ways(self, name: str, n_labels: int) -> Iterator[Move]:
+        """Every way in which ``n_labels`` labels could act on a site, not moving it included."""
         facts = self._bound.program.sites[name]
         axes = [axis for axis, size in enumerate(facts.value.shape) if size == n_labels]
         mirrors = [None, facts.mirror] if n_labels == 2 and facts.mirror is not None else [None]
@@ -215,9 +221,11 @@ class SymmetrySearch:
     def _with_effect(
         self, values: Values, names: list[str], others: Values, parts: slice
     ) -> list[str]:
-        """The sites that change these parts of the digest when they take their other value."""
+        """The sites that change these checksums when they take their value in ``others``."""
         points = [values, *(values | {name: others[name]} for name in names)]
-        numbers = np.hstack(list(self._digests([(one, self._weights) for one in points]))[parts])
+        numbers = np.hstack(
+            list(self._checksums_at([(one, self._weights) for one in points]))[parts]
+        )
         return list(itertools.compress(names, ~_alike(numbers[1:], numbers[0])))
 
     def given(self, labels: object) -> Symmetry:
@@ -240,7 +248,10 @@ class SymmetrySearch:
         return symmetry
 
     def _checked(self, moves: Mapping[str, Move], n_labels: int) -> Symmetry:
-        """Exchanges that keep the density generate every permutation within each class."""
+        """The `Symmetry` of these moves, with its labels in classes that can be exchanged.
+
+        Only exchanges of two labels are checked, since they generate every permutation of a class.
+        """
         classes = np.arange(n_labels)
         for i, j in itertools.combinations(range(n_labels), 2):
             if (classes[i], classes[j]) == (i, j) and self._keeps(moves, exchange(n_labels, i, j)):
@@ -269,7 +280,7 @@ class SymmetrySearch:
         numbers = np.array([[point.log_likelihood] for point in (before, after)])
         if with_priors:
             # The priors are compared apart, since a large likelihood would hide their difference.
-            priors = self._digests([(values, self._weights), (moved, self._weights)]).priors
+            priors = self._checksums_at([(values, self._weights), (moved, self._weights)]).priors
             numbers = np.hstack([numbers, priors])
         return bool(np.isfinite(before.value) and _alike(*numbers))
 

@@ -35,8 +35,8 @@ from ppl_models.programs.sites import SurveyedProgram
 from ppl_models.results.checks import STEP_AHEAD
 
 ROW, SEQUENCE, STEP = "row", "sequence", "step"
-# A state this much less likely than the best, in log density, is counted as no less likely still.
-# Its posterior probability then stays a number, from which the observation can be divided out.
+# The floor of a state's log density, relative to the best state's. It keeps the state's posterior
+# probability from underflowing, so that the observation can be divided out of it.
 _FLOOR = -300.0
 _MOST_LAGS = 4
 
@@ -49,7 +49,7 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cluster:
+class SiteGroup:
     """Sites that hidden variables join together. The cells of ``plates`` are independent."""
 
     factors: list[LogFactor]
@@ -65,8 +65,8 @@ class Cluster:
         return any(factor.step is not None for factor in self.observed)
 
 
-def clusters(graph: FactorGraph) -> dict[str, Cluster]:
-    """Each cluster that has data, named after an observed site: the first in a scan, if any.
+def site_groups(graph: FactorGraph) -> dict[str, SiteGroup]:
+    """Each group that has data, named after an observed site: the first in a scan, if any.
 
     A site that reads no state is part of the same rows as a discrete site whose plates it is in.
     """
@@ -79,44 +79,49 @@ def clusters(graph: FactorGraph) -> dict[str, Cluster]:
                 if (site.plates and set(site.plates) <= set(factor.plates) and not factor.hidden)
                 or graph.scans.get(factor.site, "") == graph.scans.get(name)
             ]
-    groups, found = connected(links), {}
+    linked, found = connected(links), {}
     for site_name in sorted((f.site for f in graph.present), key=lambda n: n not in graph.scans):
-        if group := next((group for group in groups if site_name in group), None):
-            groups.remove(group)
-            factors = [factor for factor in graph.factors if factor.site in group]
+        if names := next((names for names in linked if site_name in names), None):
+            linked.remove(names)
+            factors = [factor for factor in graph.factors if factor.site in names]
             shared = set.intersection(*(set(factor.plates) for factor in _spanning(factors)))
             plates = tuple(sorted(plate for plate in shared if plate.dim != TIME))
-            present = [factor for factor in graph.present if factor.site in group]
-            found[site_name] = Cluster(factors, present, plates)
+            present = [factor for factor in graph.present if factor.site in names]
+            found[site_name] = SiteGroup(factors, present, plates)
     return found
 
 
 def _spanning(factors: list[LogFactor]) -> list[LogFactor]:
-    """Factors whose common plates are those of the cluster: one for each variable, if any."""
+    """Factors whose common plates are those of the group: one for each variable, if any."""
     return [LogFactor(jnp.zeros(()), (), v.plates) for v in variables_of(factors)] or factors
 
 
 def _scores(program: SurveyedProgram, values: Values, unit: str) -> dict[str, Scores]:
-    """For each cluster, log p(unit | other units), or given the earlier steps for `STEP_AHEAD`."""
+    """The log-likelihood of each group's units, given the other units.
+
+    For `STEP_AHEAD` it is given only the earlier steps.
+    """
     scores = {}
-    for name, cluster in clusters(factor_graph(program, values)).items():
-        if not variables_of(cluster.factors):
-            scores[name] = _of_lone_site(program, name, cluster)
-        elif cluster.has_steps and unit != SEQUENCE:
-            scores[name] = _of_steps(cluster, ahead=unit == STEP_AHEAD)
-        elif cluster.plates or cluster.has_steps:
-            log_likelihood = log_total(cluster.factors, cluster.plates)
-            scores[name] = Scores(log_likelihood, log_total(cluster.present, cluster.plates) > 0)
+    for name, group in site_groups(factor_graph(program, values)).items():
+        if not variables_of(group.factors):
+            scores[name] = _of_lone_site(program, name, group)
+        elif group.has_steps and unit != SEQUENCE:
+            scores[name] = _of_steps(group, ahead=unit == STEP_AHEAD)
+        elif group.plates or group.has_steps:
+            log_likelihood = log_total(group.factors, group.plates)
+            scores[name] = Scores(log_likelihood, log_total(group.present, group.plates) > 0)
         else:
-            scores |= _of_rows_with_one_state(cluster)
+            scores |= _of_rows_with_one_state(group)
     return scores
 
 
 def log_likelihoods(program: SurveyedProgram, values: Values, unit: str) -> Values:
+    """The log-likelihood of each unit, by observed site."""
     return {name: own.log_likelihood for name, own in _scores(program, values, unit).items()}
 
 
 def presence(program: SurveyedProgram, _: None, unit: str) -> dict[str, Bool[Array, "*unit"]]:
+    """Which units have data, by observed site."""
     scores = _scores(program, program.stand_in(), unit)
     return {name: own.present for name, own in scores.items()}
 
@@ -127,14 +132,15 @@ def _in_time(parts: Sequence[Array], plates: Sequence[Sequence[Plate]]) -> Float
     return jnp.concatenate([x if own and own[0].dim == TIME else x[None] for x, own in pairs])
 
 
-def _of_lone_site(program: SurveyedProgram, name: str, cluster: Cluster) -> Scores:
+def _of_lone_site(program: SurveyedProgram, name: str, group: SiteGroup) -> Scores:
+    """The scores of a site that depends on no hidden variable: those of its own cells."""
     facts = program.sites[name]
 
     def cells(factors: list[LogFactor]) -> Array:
         whole = _in_time([f.filled() for f in factors], [f.plates for f in factors])
         return whole.reshape(facts.steps + facts.batch)
 
-    return Scores(cells(cluster.factors), cells(cluster.present) > 0)
+    return Scores(cells(group.factors), cells(group.present) > 0)
 
 
 def _by_step(factors: Sequence[LogFactor]) -> list[list[LogFactor]]:
@@ -142,12 +148,12 @@ def _by_step(factors: Sequence[LogFactor]) -> list[list[LogFactor]]:
     return [list(own) for _, own in itertools.groupby(factors, lambda factor: factor.step)]
 
 
-def _of_steps(cluster: Cluster, ahead: bool) -> Scores:
-    """Arrays are ``[*sequence, step]``, which is the order of a hidden Markov model's rows."""
-    pieces, present = _by_step(cluster.observed), _by_step(cluster.present)
-    ahead = ahead and bool(CarriedChain.all_in(cluster.factors))
-    inner = {plate for v in variables_of(cluster.observed) for plate in v.plates}
-    shared = cluster.plates if ahead else tuple(sorted({*cluster.plates, *inner}))
+def _of_steps(group: SiteGroup, ahead: bool) -> Scores:
+    """The scores of single steps, as ``[*sequence, step]``, the order of an HMM's rows."""
+    pieces, present = _by_step(group.observed), _by_step(group.present)
+    ahead = ahead and bool(CarriedChain.all_in(group.factors))
+    inner = {plate for v in variables_of(group.observed) for plate in v.plates}
+    shared = group.plates if ahead else tuple(sorted({*group.plates, *inner}))
     plates = [(*(p for p in piece[0].plates if p.dim == TIME), *shared) for piece in pieces]
     if any(
         set(own) - set(f.plates) for piece, own in zip(pieces, plates, strict=True) for f in piece
@@ -157,36 +163,36 @@ def _of_steps(cluster: Cluster, ahead: bool) -> Scores:
             "different plates. Use loo(unit='sequence')."
         )
     if ahead:
-        totals = _in_time(_running_totals(cluster, pieces, plates), plates)
+        totals = _in_time(_running_totals(group, pieces, plates), plates)
         log_likelihood = jnp.diff(totals, axis=0, prepend=0)
     else:
-        log_likelihood = _in_time(_given_the_rest(cluster, pieces, plates), plates)
+        log_likelihood = _in_time(_given_the_rest(group, pieces, plates), plates)
     counts = _in_time([log_total(*pair) for pair in zip(present, plates, strict=True)], plates)
     return Scores(jnp.moveaxis(log_likelihood, 0, -1), jnp.moveaxis(counts, 0, -1) > 0)
 
 
 def _running_totals(
-    cluster: Cluster, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
+    group: SiteGroup, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
 ) -> list[Array]:
     """The log-likelihood up to each piece. The factors are in the order of the program's run."""
     totals = []
     for piece, own in zip(pieces, plates, strict=True):
-        end = cluster.factors.index(piece[-1]) + 1
+        end = group.factors.index(piece[-1]) + 1
         # A step may draw a state after its last observation, and the chain needs it.
-        rest = itertools.takewhile(lambda f: f.step == piece[0].step, cluster.factors[end:])
-        totals.append(log_total([*cluster.factors[:end], *rest], own))
+        rest = itertools.takewhile(lambda f: f.step == piece[0].step, group.factors[end:])
+        totals.append(log_total([*group.factors[:end], *rest], own))
     return totals
 
 
 def _given_the_rest(
-    cluster: Cluster, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
+    group: SiteGroup, pieces: list[list[LogFactor]], plates: list[tuple[Plate, ...]]
 ) -> list[Array]:
     """log p(cell | all others), which is -log E[1 / p(cell | states)] under the posterior."""
     merged = [
         added([factor.summed_to(own) for factor in piece])
         for piece, own in zip(pieces, plates, strict=True)
     ]
-    others = [f for f in cluster.factors if not any(f in piece for piece in pieces)]
+    others = [f for f in group.factors if not any(f in piece for piece in pieces)]
     axes = [tuple(range(len(factor.hidden))) for factor in merged]
     tops = [factor.filled().max(own) for factor, own in zip(merged, axes, strict=True)]
     relative = [jnp.maximum(f.filled() - top, _FLOOR) for f, top in zip(merged, tops, strict=True)]
@@ -203,22 +209,22 @@ def _given_the_rest(
     ]
 
 
-def _of_rows_with_one_state(cluster: Cluster) -> dict[str, Scores]:
+def _of_rows_with_one_state(group: SiteGroup) -> dict[str, Scores]:
     """Where all rows share a variable, such as a change point, each site's cells are the units."""
-    observed = cluster.observed
-    scores = _given_the_rest(cluster, [[f] for f in observed], [f.plates for f in observed])
+    observed = group.observed
+    scores = _given_the_rest(group, [[f] for f in observed], [f.plates for f in observed])
     return {
         factor.site: Scores(score, present.filled() > 0)
-        for factor, score, present in zip(observed, scores, cluster.present, strict=True)
+        for factor, score, present in zip(observed, scores, group.present, strict=True)
     }
 
 
 def n_sequences(graph: FactorGraph) -> int | None:
-    """The fewest independent sequences in any cluster with states over time; None without one."""
+    """The fewest independent sequences in any group with states over time; None without one."""
     counts = [
-        math.prod(sizes_of(cluster.plates))
-        for cluster in clusters(graph).values()
-        if cluster.has_steps and variables_of(cluster.factors)
+        math.prod(sizes_of(group.plates))
+        for group in site_groups(graph).values()
+        if group.has_steps and variables_of(group.factors)
     ]
     return min(counts, default=None)
 

@@ -41,10 +41,12 @@ class MixtureEstimator[Result: MixtureFit](DensityMixin, Estimator[Result]):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _specified(self) -> Model[Result]:
+    def _library_model(self) -> Model[Result]:
+        """The library's model for the estimator's arguments."""
         raise NotImplementedError
 
     def _rows(self, X: Any, *, reset: bool = False) -> np.ndarray:
+        """``X`` as a checked array. With ``reset`` it is training data, whose columns are noted."""
         least = self._least_columns if reset else 1
         return validate_data(
             self, X, reset=reset, ensure_all_finite="allow-nan", ensure_min_features=least
@@ -55,7 +57,7 @@ class MixtureEstimator[Result: MixtureFit](DensityMixin, Estimator[Result]):
         rows = self._rows(X, reset=True)
         frame = pd.DataFrame(rows, columns=self._feature_names, copy=False)
         data = rows if self._feature_names is None else frame
-        return self._fit(self._specified(), data, weights=_weights(sample_weight, len(rows)))
+        return self._fit(self._library_model(), data, weights=_weights(sample_weight, len(rows)))
 
     def fit_predict(
         self, X: Any, y: object = None, sample_weight: ArrayLike | None = None
@@ -117,7 +119,7 @@ class GaussianMixture(MixtureEstimator[MixtureFit]):
     n_components: int = 1
     covariance: str = "full"
 
-    def _specified(self) -> Model[MixtureFit]:
+    def _library_model(self) -> Model[MixtureFit]:
         return self._model(plain.GaussianMixture, columns=self._feature_names)
 
     @property
@@ -166,7 +168,7 @@ class DeepGaussianMixture(
 
     _least_columns = 2
 
-    def _specified(self) -> Model[DeepMixtureFit]:
+    def _library_model(self) -> Model[DeepMixtureFit]:
         usual, sizes, depths = deep.DeepGaussianMixture(), self.n_components, self.n_factors
         if sizes is None:
             sizes = usual.sizes[: self.n_features_in_ - 1 if depths is None else np.size(depths)]

@@ -178,6 +178,7 @@ class SupervisedLDA(TopicEstimator[SupervisedFit]):
 
     @property
     def classes_(self) -> np.ndarray | list[np.ndarray]:
+        """A classifier's labels, sorted; for several responses, a list of such arrays."""
         check_is_fitted(self)
         if not self._is_classifier():
             raise AttributeError("Only a classifier has classes_, and these responses are numbers.")
