@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Complex, Float
+from scipy import special
 
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.errors import DataError
@@ -89,6 +90,16 @@ class Dwell:
     def lengths(self, values: Values) -> StayLengths:
         mean, *concentration = (values[name] for name in self.names)
         return StayLengths(mean, 1 / concentration[0] if concentration else jnp.zeros_like(mean))
+
+    def generating_function(
+        self, values: Values, z: Complex[np.ndarray, " point"]
+    ) -> Complex[np.ndarray, "point state"]:
+        """The mean of ``z ** length`` over the stays in each state, for ``abs(z) < 1``."""
+        mean, *concentration = (np.asarray(values[name]) for name in self.names)
+        exponent = np.outer(1 - z, mean)
+        if concentration:
+            exponent = concentration[0] * special.log1p(exponent / concentration[0])
+        return z[:, None] * np.exp(-exponent)
 
     def with_ages(
         self, values: Values, log_moves: Float[Array, "row state state"], n_ages: int

@@ -22,7 +22,7 @@ from ppl_models.hmm.problem import BoundHMM
 from ppl_models.hmm.results import forecasts, plots, queries, tabulation
 from ppl_models.hmm.results.checks import sequence_log_likelihoods
 from ppl_models.hmm.results.dynamics import CovariateRows
-from ppl_models.hmm.results.occupancy import Course, read_spans
+from ppl_models.hmm.results.occupancy import Course, course_of, read_spans, require_markov
 from ppl_models.hmm.results.residuals import pseudo_residuals
 from ppl_models.hmm.results.streaming import Filter
 from ppl_models.hmm.results.templates import simulate_like
@@ -277,6 +277,8 @@ class HMMFit(FormulaFit[BoundHMM]):
         [[0.368, 0.632], [0.0, 1.0]]
         """
         setting = CovariateRows(self.bound, newdata)
+        if time is not None:
+            require_markov(self.bound)
         spans = np.ones((), int) if time is None else read_spans(self.bound, time)
         if time is None and prob is None and not setting.is_continuous:
             table = {"estimate": setting.matrices(self._sample(draws), averaged=True)[0][:, None]}
@@ -315,7 +317,8 @@ class HMMFit(FormulaFit[BoundHMM]):
 
         The chain begins in the state ``start``, or by default as the model's sequences do, and its
         covariates are held at each row of ``newdata``. Without ``time=`` in the model, time counts
-        steps. For a sequence's own future, see `forecast`.
+        steps. With ``dwell``, the first stay has just begun. For a sequence's own future, see
+        `forecast`.
 
         Examples
         --------
@@ -325,7 +328,8 @@ class HMMFit(FormulaFit[BoundHMM]):
         >>> known.occupancy([5, 10])["estimate"].round(3).tolist()
         [0.607, 0.393, 0.368, 0.632]
         """
-        return self._over_time(Course.matrices, read_spans(self.bound, time), newdata, start, prob)
+        spans = read_spans(self.bound, time)
+        return self._over_time(lambda course: course.matrices, spans, newdata, start, prob)
 
     def total_time(
         self, time: Any = np.inf, newdata: Any = None, *, start: Hashable = None, prob: float = 0.89
@@ -343,20 +347,20 @@ class HMMFit(FormulaFit[BoundHMM]):
         [6.32, 3.68]
         """
         spans = read_spans(self.bound, time, endless=True)
-        return self._over_time(Course.total_times, spans, newdata, start, prob)
+        return self._over_time(lambda course: course.total_times, spans, newdata, start, prob)
 
     def _over_time(
         self,
-        quantity: Callable[[Course, Values], np.ndarray],
+        quantity: Callable[[Course], Callable[[Values], np.ndarray]],
         spans: np.ndarray,
         newdata: Any,
         start: Hashable,
         prob: float,
     ) -> pd.DataFrame:
         setting = CovariateRows(self.bound, newdata, with_initial=start is None)
-        course = Course(setting, spans)
+        course = course_of(setting, spans)
         table = self._estimated(
-            lambda draws: course.from_start(quantity(course, draws), draws, start), prob, None
+            lambda draws: course.from_start(quantity(course)(draws), draws, start), prob, None
         )
         return tabulation.by_state(setting, spans, table)
 

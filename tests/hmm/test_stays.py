@@ -106,6 +106,39 @@ def test_geometric_stays_equal_the_plain_model():
     assert semi.decode(y).equals(plain.decode(y))
     pd.testing.assert_frame_equal(semi.dwell_times(), plain.dwell_times())
     pd.testing.assert_frame_equal(semi.stationary(), plain.stationary())
+    for quantity, spans in (("occupancy", [0, 1, 40]), ("total_time", [0, 1, 40, np.inf])):
+        found, wanted = (getattr(fit, quantity)(spans) for fit in (semi, plain))
+        pd.testing.assert_frame_equal(found, wanted, rtol=0, atol=1e-8)
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_occupancy_is_the_sum_over_every_earlier_stay(seed, is_poisson):
+    values, n_steps = random_values(np.random.default_rng(seed)), 60
+    mean, concentration = values.pop("dwell_mean"), values.pop("dwell_concentration")
+    fit = (
+        POISSON.with_params(**values, dwell_rate=mean)
+        if is_poisson
+        else MODEL.with_params(**values, dwell_mean=mean, dwell_concentration=concentration)
+    )
+    lengths = oracle.stay_lengths(mean, None if is_poisson else concentration, n_steps)
+    exactly, at_least = (np.exp(table).T for table in lengths)
+    begins, wanted = [values["initial"]], []
+    for step in range(n_steps):
+        wanted.append((begins[::-1] * at_least[: step + 1]).sum(0))
+        begins.append((begins[::-1] * exactly[: step + 1]).sum(0) @ values["transition"])
+    found = fit.occupancy(range(n_steps))["estimate"].to_numpy().reshape(n_steps, 3)
+    np.testing.assert_allclose(found, wanted, atol=1e-9)
+    np.testing.assert_allclose(fit.total_time(n_steps)["estimate"], np.sum(wanted, 0), atol=1e-8)
+
+
+def test_the_time_before_an_absorbing_state_is_the_sum_of_the_mean_stays():
+    moves = [[0, 1, 0], [0, 0, 1], [0, 0, 1]]
+    model = ppl.HMM(3, "normal", dwell="poisson", fixed={"transition": moves})
+    fit = model.with_params(**KNOWN | {"transition": moves}, dwell_rate=[4, 9, 0])
+    np.testing.assert_allclose(fit.total_time(start=0)["estimate"], [5, 10, np.inf])
+    np.testing.assert_allclose(fit.total_time(100, start=0)["estimate"], [5, 10, 85])
+    with pytest.raises(ppl.DataError, match="occupancy"):
+        fit.transition_matrix(time=3)
 
 
 @pytest.mark.parametrize(
