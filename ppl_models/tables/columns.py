@@ -172,7 +172,9 @@ def require_numeric(column: pd.Series, if_labels: str = "Code its values as numb
         return
     present, texts = column.notna().to_numpy(), column.astype(str)
     unreadable = present & pd.to_numeric(texts, errors="coerce").isna().to_numpy()
-    if texts[present].str.fullmatch(_SPELT_NUMBER).mean() < 0.5:
+    if column.dtype.kind in "Mm":
+        remedy = "Count it in days or another unit, as in (dates - dates.min()).dt.days."
+    elif texts[present].str.fullmatch(_SPELT_NUMBER).mean() < 0.5:
         remedy = if_labels
     elif unreadable[0] and not unreadable[_TOP_ROWS:].any() and len(column) > 2 * _TOP_ROWS:
         remedy = "Skip a row of headings or units with skiprows=, or name a marker in na_values=."

@@ -302,3 +302,9 @@ def test_what_is_no_table_is_refused(data, message):
 def test_a_vast_request_is_refused_before_anything_is_made(call):
     with pytest.raises(ppl.DataError, match="limit is"):
         call()
+
+
+def test_a_covariate_of_dates_is_told_how_to_become_numbers():
+    frame = pd.DataFrame({"y": [0.1, 2.3, 0.4, 1.9], "day": pd.date_range("2020", periods=4)})
+    with pytest.raises(ppl.DataError, match="Count it in days"):
+        ppl.HMM(2, {"y": "normal"}, transition="day").fit(frame)
