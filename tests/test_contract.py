@@ -2,11 +2,11 @@
 
 import functools
 import importlib
+import re
 from pathlib import Path
 
 import arviz as az
 import numpy as np
-import pandas as pd
 import pytest
 
 import ppl_models as ppl
@@ -93,10 +93,12 @@ def test_the_draws_reach_arviz(name, method):
     assert ("r_hat" in summary) == (method == "nuts")
     # A point fit's sd is its standard error, which skewed draws do not reproduce exactly.
     column = "mean" if fit.draws is None else "sd"
-    pd.testing.assert_series_equal(
-        az.summary(fit.idata, kind="stats", round_to="none")[column].loc[summary.index],
-        summary[column],
-    )
+    theirs = az.summary(fit.idata, kind="stats", round_to="none")[column]
+    for entry, value in summary[column].items():
+        # ArviZ repeats a shared entry under every label.
+        copies = theirs[theirs.index.str.fullmatch(re.escape(entry).replace("shared", "[^,]+"))]
+        assert len(copies), entry
+        np.testing.assert_allclose(copies, value, rtol=1e-5, atol=1e-8, err_msg=entry)
 
 
 @every_engine

@@ -12,6 +12,7 @@ from jaxtyping import Bool
 from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import Angles
 from ppl_models.core.errors import DataError
+from ppl_models.core.parameters.base import SharedEntries
 from ppl_models.core.parameters.shared import UNEQUAL, SharedPrior, differs_along
 from ppl_models.regression import syntax, terms
 from ppl_models.regression.autoregression import LagSlopes
@@ -136,6 +137,10 @@ class SharedTerms(RegressionCoefficients):
     def angles(self) -> Angles | None:
         angles = self.counted.angles
         return angles and angles._replace(entries=self.varies & angles.entries.any(0))
+
+    @property
+    def shared_entries(self) -> SharedEntries:
+        return SharedEntries(self.is_shared)
 
     def same(self, value: np.ndarray, other: np.ndarray, tolerance: float) -> np.ndarray:
         return self.separate.same(value, other, tolerance)

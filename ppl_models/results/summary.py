@@ -58,7 +58,15 @@ def tabulate(
         chosen |= {
             name: chosen[name] & parameters[name].varies for name in chosen.keys() & parameters
         }
-    entries = [entry for name, mask in chosen.items() for entry in layout.entries(name, mask)]
+    shared = {}
+    if form != "xarray":
+        shared = {name: parameters[name].shared_entries for name in chosen.keys() & parameters}
+        chosen |= {name: parameters[name].without_copies(chosen[name]) for name in shared}
+    entries = [
+        entry
+        for name, mask in chosen.items()
+        for entry in layout.entries(name, mask, shared.get(name))
+    ]
 
     table = pd.DataFrame({"estimate": _flat(fit.values, chosen)}, entries)
     if approximation and entries:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_models.core.parameters import Layout, Values
+from ppl_models.core.parameters.base import SharedEntries
 from ppl_models.execution.mapping import count_draws, one_draw, pooled, take_draws
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.workers import in_parallel
@@ -113,6 +115,7 @@ class Study(NamedTuple):
     layout: Layout
     replicate: Callable[[Values, int], Reportable]
     fit_class: type[Fit[Any]]
+    shared: Mapping[str, SharedEntries | None] = MappingProxyType({})
 
 
 def study_of(
@@ -125,13 +128,14 @@ def study_of(
     """The study of one of the library's models, with the arguments of `ppl.calibrate`."""
     template = model.bind(data)
     truths = prior_draws(template, replicates, rng, "Calibration")
-    varies = {name: p.varies for name, p in template.parameters.items()}
+    varies = {name: p.without_copies(p.varies) for name, p in template.parameters.items()}
+    shared = {name: p.shared_entries for name, p in template.parameters.items()}
 
     def replicate(truth: Values, seed: int) -> Reportable:
         known = model.fit_class(template, truth)
         return template.on(simulate(known, seed) if simulate else known.simulate(seed=seed))
 
-    return Study(truths, varies, template.layout, replicate, model.fit_class)
+    return Study(truths, varies, template.layout, replicate, model.fit_class, shared)
 
 
 def rank_truths(
@@ -172,5 +176,9 @@ def rank_truths(
 
     with progress_bar(progress, "Calibrating", replicates) as bar:
         pit, converged = zip(*in_parallel(replicate, range(replicates)), strict=True)
-    names = [entry for name, mask in varies.items() for entry in study.layout.entries(name, mask)]
+    names = [
+        entry
+        for name, mask in varies.items()
+        for entry in study.layout.entries(name, mask, study.shared.get(name))
+    ]
     return Calibration(pd.DataFrame(pit, columns=[*names, "log_likelihood"]), np.array(converged))

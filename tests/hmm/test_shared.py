@@ -1,6 +1,7 @@
 """Arguments and terms that all states have in common."""
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -43,7 +44,7 @@ def test_switching_regressions_of_the_federal_funds_rate(shared, name, formula, 
 
     table = fit.summary()
     loc = table[table.index.str.startswith("fedfunds_loc")][["estimate", "sd"]].to_numpy()
-    loc, scale = loc.reshape(2, -1, 2), table.loc["fedfunds_scale[0]"]
+    loc, scale = loc.reshape(2, -1, 2), table.loc["fedfunds_scale[shared]"]
     a, b = np.argsort(np.abs(loc[:, 0, 0] - wanted["estimates"]["const[0]"]))
     found = {
         "p[0->0]": table.loc[f"transition[{a}, {a}]", ["estimate", "sd"]],
@@ -203,3 +204,36 @@ def test_known_values_must_agree_where_they_are_shared():
     model = ppl.HMM(2, ppl.Emission("normal", shared=["scale"]))
     with pytest.raises(ppl.DataError, match="'y_scale' must be the same under every label"):
         model.with_params(**CHAIN, y_loc=[0, 1], y_scale=[1, 2])
+
+
+@slow
+@ci
+def test_a_summary_lists_what_is_shared_once():
+    emission = ppl.Emission("normal", loc="x", shared=["scale", "x"])
+    model = ppl.HMM(["low", "high"], emission)
+    truth = model.with_params(**CHAIN, y_loc_coef=[[0, 1], [4, 1]], y_scale=0.5)
+    fit = model.fit(truth.simulate(covariates(200)), n_starts=1)
+    names, coef = ["y_loc_coef", "y_scale"], fit.values["y_loc_coef"]
+    assert fit.summary(names)["estimate"].to_dict() == {
+        "y_loc_coef[low, Intercept]": coef[0, 0],
+        "y_loc_coef[shared, x]": coef[1, 1],
+        "y_loc_coef[high, Intercept]": coef[1, 0],
+        "y_scale[shared]": fit.values["y_scale"][1],
+    }
+    of_one = fit.summary(names, coords={"state": "high"}).index.tolist()
+    assert of_one == ["y_loc_coef[high, Intercept]", "y_loc_coef[shared, x]", "y_scale[shared]"]
+    assert fit.summary(names, fmt="xarray")["y_scale"].notnull().all()
+    (panel,) = fit.plot_engines(var_names="y_scale")
+    assert panel.get_title() == "y_scale[shared]"
+    plt.close(panel.figure)
+
+
+@slow
+def test_tied_covariances_and_shared_smooths_are_listed_once():
+    rows = ppl.datasets.simulate_clusters(200, 2, 2).data
+    tied = ppl.GaussianMixture(2, "EEI").fit(rows, n_starts=1).summary("covariance")
+    assert tied.index.tolist() == ["covariance[shared, x1]", "covariance[shared, x2]"]
+    emission = ppl.Emission("normal", loc="s(x2, k=5)", shared=["s(x2, k=5)"])
+    fit = ppl.Mixture(2, {"x1": emission}).fit(rows, n_starts=1)
+    for table in (fit.smooths(), fit.summary("x1_loc_smooth_sd")):
+        assert table.index.tolist() == ["x1_loc_smooth_sd[shared, s(x2, k=5)]"]

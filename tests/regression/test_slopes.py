@@ -55,7 +55,9 @@ def test_one_state_is_a_linear_mixed_model():
     start = [*coef, *np.linalg.cholesky(covariance)[np.tril_indices(2)], scale]
     assert np.abs(optimize.approx_fprime(start, loss, 1e-7)).max() < 0.01
     found = fit.random_effects()
-    np.testing.assert_allclose(found["y_loc_slope"][:, 0, 0], effects[:, 1], atol=1e-5)
+    assert list(found.data_vars) == ["y_loc", "y_loc_slope"]
+    slopes = found["y_loc_slope"].sel(y_loc_term="x")
+    np.testing.assert_allclose(slopes[:, 0], effects[:, 1], atol=1e-5)
     np.testing.assert_allclose(found["y_loc"][:, 0], effects @ [1, -center], atol=1e-5)
     new = planted.slopes(1, 5).assign(id=lambda frame: frame["id"] + 100)
     assert fit.score(new) == pytest.approx(exact(new, center, coef, covariance, scale)[0], abs=1e-4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,13 @@ from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import Angles
 
 type Values = dict[str, Numbers]
+
+
+class SharedEntries(NamedTuple):
+    """The entries that are equal under every label, and the axis along which the labels run."""
+
+    mask: Bool[np.ndarray, "*shape"]
+    axis: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +95,17 @@ class Parameter:
     def angles(self) -> Angles | None:
         """The free entries that are directions, if there are any."""
         return None
+
+    @property
+    def shared_entries(self) -> SharedEntries | None:
+        """The entries that all labels have in common, if there are any."""
+        return None
+
+    def without_copies(self, chosen: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+        """The ``chosen`` entries, with a shared one under only the first label that has it."""
+        if (shared := self.shared_entries) is None:
+            return chosen
+        return chosen & ~(shared.mask & (np.cumsum(chosen, shared.axis) > 1))
 
     def same(self, value: np.ndarray, other: np.ndarray, tolerance: float) -> np.ndarray:
         """Which entries mean the same, to a relative ``tolerance``. NaN equals NaN."""

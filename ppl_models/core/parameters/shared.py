@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.circular import Angles
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters.base import Parameter
+from ppl_models.core.parameters.base import Parameter, SharedEntries
 from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.core.parameters.specification import Choices, Layout
 
@@ -115,6 +115,10 @@ class Shared(Parameter):
     def angles(self) -> Angles | None:
         angles = self.one.angles
         return angles and angles._replace(entries=self.repeated(angles.entries))
+
+    @property
+    def shared_entries(self) -> SharedEntries:
+        return SharedEntries(np.ones(self.shape, bool), self.axis)
 
     def same(self, value: np.ndarray, other: np.ndarray, tolerance: float) -> np.ndarray:
         return self.one.same(value, other, tolerance)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Parameter
+from ppl_models.core.parameters.base import Parameter, SharedEntries
 from ppl_models.core.parameters.elementwise import Elementwise
 from ppl_models.core.parameters.sites import JointPrior
 
@@ -58,6 +58,11 @@ class Smoothness(Elementwise):
         """How many coordinates each entry penalises."""
         counts = np.bincount(self.owners, minlength=self.fixed.size)
         return counts[self.leaders].reshape(self.shape)
+
+    @property
+    def shared_entries(self) -> SharedEntries:
+        n_followers = np.bincount(self.leaders)[self.leaders] - 1
+        return SharedEntries(n_followers.reshape(self.shape) > 0)
 
     def coordinate_sds(self, value: Numbers) -> Float[Numbers, "... basis"]:
         """The prior sd of each penalised coordinate."""

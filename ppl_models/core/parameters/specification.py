@@ -10,6 +10,7 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, listed, require_known
 from ppl_models.core.names import texts
+from ppl_models.core.parameters.base import SharedEntries
 from ppl_models.core.parameters.priors import Prior
 
 
@@ -42,16 +43,24 @@ class Layout:
             return [texts(labels, quoted=True) for labels in axes]
         return written
 
-    def entries(self, name: str, chosen: np.ndarray) -> list[str]:
-        """Names such as ``transition[0, 1]`` for the ``chosen`` entries, as ArviZ writes them."""
+    def entries(
+        self, name: str, chosen: np.ndarray, shared: SharedEntries | None = None
+    ) -> list[str]:
+        """Names such as ``transition[0, 1]`` for the ``chosen`` entries, as ArviZ writes them.
+
+        A ``shared`` entry has that word in place of its label, as in ``y_scale[shared]``.
+        """
         if not np.any(chosen):
             return []
         labels = self.written_labels(name)
-        cells = (
-            ", ".join(axis[i] for axis, i in zip(labels, cell, strict=True))
-            for cell in np.argwhere(chosen)
-        )
-        return [f"{name}[{cell}]" if labels else name for cell in cells]
+
+        def written(cell: np.ndarray) -> str:
+            parts = [axis[i] for axis, i in zip(labels, cell, strict=True)]
+            if shared and shared.mask[*cell]:
+                parts[shared.axis] = "shared"
+            return f"{name}[{', '.join(parts)}]" if parts else name
+
+        return [written(cell) for cell in np.argwhere(chosen)]
 
     def array(self, name: str, given: object) -> np.ndarray:
         """A user's value for a parameter. Labelled input is matched by label, never by position."""

@@ -27,7 +27,7 @@ from jaxtyping import Float
 from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Elementwise, Parameter
-from ppl_models.core.parameters.base import mirror_for, reflect
+from ppl_models.core.parameters.base import SharedEntries, mirror_for, reflect
 from ppl_models.core.parameters.covariances import SLACK, Covariances
 from ppl_models.core.parameters.sites import JointPrior
 from ppl_models.core.slice_sampling import slice_sample
@@ -330,6 +330,10 @@ class StructuredCovariances(Parameter):
     @property
     def is_flat(self) -> bool:
         return self.free.is_flat
+
+    @property
+    def shared_entries(self) -> SharedEntries | None:
+        return SharedEntries(np.ones(self.shape, bool)) if self.structure.is_tied else None
 
     def log_prior(self, value: Numbers) -> Numbers:
         return self.free.log_prior(self.as_free(value))

@@ -166,15 +166,17 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         for name, p in named.items():
             sizes, leaders = p.sizes, p.leaders.reshape(p.shape)
             columns = {"sd": self.values[name], "edf": used[name].ravel()[leaders], "k": sizes}
-            shown = {column: value[sizes > 0] for column, value in columns.items()}
-            tables.append(pd.DataFrame(shown, layout.entries(name, sizes > 0)))
+            chosen = p.without_copies(sizes > 0)
+            shown = {column: value[chosen] for column, value in columns.items()}
+            tables.append(pd.DataFrame(shown, layout.entries(name, chosen, p.shared_entries)))
         return pd.concat(tables)
 
     def random_effects(self, prob: float | None = None) -> "xr.Dataset":
         """What each subject adds to the coefficients, on the scale of the linear predictors.
 
-        Intercepts are named as their formula is, such as ``y_loc``, and slopes as ``y_loc_slope``.
-        With ``prob``, a first dimension ``summary`` has the ``estimate``, ``lower`` and ``upper``.
+        Intercepts are named as their formula is, such as ``y_loc``, and slopes as ``y_loc_slope``,
+        whose last dimension is ``y_loc_term``. With ``prob``, a first dimension ``summary`` has the
+        ``estimate``, ``lower`` and ``upper``.
         """
         import xarray as xr
 
@@ -190,5 +192,8 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
                 table = self._with_interval(effects, prob, None)
                 parts = [params[name].copy(data=part) for part in table.values()]
                 array = xr.concat(parts, pd.Index(table, name="summary"))
+            if name == each.slope_z:
+                # A variable with the name of a dimension would replace that dimension's labels.
+                array = array.rename({array.dims[-1]: each.term_dim})
             found[name.removesuffix("_z")] = array
         return xr.Dataset(found)
