@@ -87,11 +87,16 @@ def _grid(
     return made
 
 
-def key(ax: Any, labels: Sequence[object], handles: Any = None, title: object = None) -> None:
-    """A legend beside the axes, by default of the labels' colours."""
+def swatches(count: int) -> list[Any]:
+    """A legend's patch of each label's colour."""
     from matplotlib.patches import Patch
 
-    handles = handles or [Patch(color=colour) for colour in colours(len(labels))]
+    return [Patch(color=colour) for colour in colours(count)]
+
+
+def key(ax: Any, labels: Sequence[object], handles: Any = None, title: object = None) -> None:
+    """A legend beside the axes, by default of the labels' colours."""
+    handles = handles or swatches(len(labels))
     options = {"title": title and text(title), "frameon": False, "alignment": "left"}
     names, every = [text(label) for label in labels], np.ravel(ax)
     figure = every[-1].figure
@@ -115,6 +120,13 @@ def whole_numbers(axis: "Axis") -> None:
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def plain_numbers(*axes: "Axis") -> None:
+    """Write a logarithmic axis's ticks as 0.1 and 1,000, and not as powers of ten."""
+    for axis in axes:
+        axis.set_major_formatter("{x:,.10g}")
+        axis.set_minor_formatter("")
 
 
 def limits(draws: np.ndarray, prob: float) -> np.ndarray:

@@ -46,13 +46,22 @@ def typical_row(
     return row | {name: typical(training()[name]) for name in names if name not in row}
 
 
+def _short(value: Any) -> str:
+    """A covariate's value. A number keeps three digits, or more if it is large, as a year is."""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.3g}" if abs(value) < 100 else f"{value:.6g}"
+
+
 def held(row: Mapping[str, Any]) -> str:
     """A row of covariates, in words."""
-    parts = (
-        f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"
-        for name, value in row.items()
-    )
+    parts = (f"{name} = {_short(value)}" for name, value in row.items())
     return f"at {', '.join(parts)}" if row else ""
+
+
+def key_title(noun: str, row: Mapping[str, Any]) -> str:
+    """What a legend lists, and the covariates at which its curves are drawn."""
+    return f"{noun}, {held(row)}" if row else noun
 
 
 def along(
@@ -97,7 +106,7 @@ def draw(
     axes = canvas.panels(ax, len(titles), 3 if len(titles) > 1 else 5.5, height, margin=2)
     for i, (panel, title) in enumerate(zip(axes, titles, strict=True)):
         for j, colour in enumerate(canvas.colours(n_labels)):
-            x = np.arange(len(values)) + 0.6 * ((j + 0.5) / n_labels - 0.5) if discrete else values
+            x = np.arange(len(values)) + 0.4 * ((j + 0.5) / n_labels - 0.5) if discrete else values
             panel.plot(x, centre[:, i, j], "o" if discrete else "-", color=colour, ms=4)
             if ends is not None and discrete:
                 panel.vlines(x, *ends[:, :, i, j], color=colour)
@@ -105,6 +114,7 @@ def draw(
                 panel.fill_between(x, *ends[:, :, i, j], color=colour, alpha=0.2, lw=0)
         if discrete:
             panel.set_xticks(range(len(values)), ticks, rotation=90 * upright)
+            panel.set_xlim(-0.5, len(values) - 0.5)
         panel.set(xlabel=canvas.text(along.covariate), ylim=(-0.02, 1.02))
         panel.set_title(canvas.text(title), fontsize="medium")
     return axes

@@ -44,6 +44,7 @@ def plot_climbs(fit: FitQueries[Any], *, ax: "Axes | None" = None) -> "Axes":
         lines += ax.plot(steps, top - climb, marker=".", markevery=[-1], **style)
     ax.set(xscale="log", xlabel="iteration", ylabel="objective below the best")
     ax.set_yscale("symlog", linthresh=1)
+    canvas.plain_numbers(ax.xaxis, ax.yaxis)
     highest = max(np.max(climb) for climb in climbs)  # a topic model's can overshoot its end
     ax.set_ylim(bottom=top - highest - 0.1)
     names = ["best start", f"{len(lines) - 1} others"][: len(lines)]
@@ -53,15 +54,25 @@ def plot_climbs(fit: FitQueries[Any], *, ax: "Axes | None" = None) -> "Axes":
 
 def _entries(fit: FitQueries[Any], names: Sequence[str], first: FitQueries[Any]) -> pd.DataFrame:
     """A column of draws for each estimated entry, with angles on the turns of the ``first`` fit."""
-    draws, layout, columns = fit._uncertain(None), fit.problem.layout, dict[str, Any]()
+    draws, columns = fit._uncertain(None), dict[str, Any]()
     if draws is None:
         raise DataError("This fit has no draws or standard errors to plot.")
     draws = turns.centred(fit.problem, draws, _pivot(fit, first))
     for name in names:
         require_known("parameter", name, draws)
-        varies = np.ptp(draws[name], axis=0) > 0
-        columns |= dict(zip(layout.entries(name, varies), draws[name][:, varies].T, strict=True))
+        columns |= _by_entry(fit, name, draws[name], np.ptp(draws[name], axis=0) > 0)
     return pd.DataFrame(columns)
+
+
+def _by_entry(
+    fit: FitQueries[Any], name: str, value: np.ndarray, chosen: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The ``chosen`` entries of a parameter's value or draws, named as in the summary."""
+    shared = None
+    if parameter := fit.problem.parameters.get(name):
+        chosen, shared = parameter.without_copies(chosen), parameter.shared_entries
+    names = fit.problem.layout.entries(name, chosen, shared)
+    return dict(zip(names, np.asarray(value)[..., chosen].T, strict=True))
 
 
 def _pivot(fit: FitQueries[Any], first: FitQueries[Any]) -> Values:
@@ -125,9 +136,9 @@ def plot_engines(
                 lines[-1] = panel.fill_between(grid, density, color=canvas.DATA, lw=0), lines[-1]
             if each.draws is None:
                 name = _parameter_of(entry, names)
-                every = each.problem.layout.entries(name, np.ones(each.values[name].shape, bool))
                 estimate = turns.near(each.problem, each.values, _pivot(each, fit))[name]
-                panel.plot(estimate.flat[every.index(entry)], 0, "k^", clip_on=False)
+                marks = _by_entry(each, name, estimate, np.ones(estimate.shape, bool))
+                panel.plot(marks[entry], 0, "k^", clip_on=False)
         panel.set(yticks=[], ylim=(0, None))
         panel.spines["left"].set_visible(False)
         panel.locator_params("x", nbins=3)
@@ -204,6 +215,12 @@ def plot_selection(table: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
         gaps, places, c=np.where(trusted, canvas.MODEL, "white"), edgecolors=canvas.MODEL, zorder=3
     )
     ax.axvline(0, color=canvas.DATA, zorder=0)
+    # One poor model can crowd the others together, so the distances are also written out.
+    written = ax.secondary_yaxis("right")
+    written.set_ticks(places, [f"{gap:,.1f}" for gap in gaps])
+    written.tick_params(length=0)
+    written.spines["right"].set_visible(False)
+    ax.set_ylabel("model")
     criterion = "Perplexity" if "perplexity" in table else column.removesuffix("_diff").upper()
     doubt = "" if trusted.all() else "; hollow fits should not be trusted"
     ax.set_xlabel(f"{criterion} {'below' if criterion == 'ELPD' else 'above'} the best{doubt}")

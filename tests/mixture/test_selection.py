@@ -56,7 +56,7 @@ def test_one_program_fits_every_structure_and_size(priors, x64, monkeypatch):
     assert len(ax.lines) == 14
     assert ax.yaxis_inverted()
     code = chosen.best.model.covariance
-    np.testing.assert_allclose(ax.lines[0].get_ydata(), chosen.table["bic"][code].sort_index())
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), chosen.table["bic_diff"][code].sort_index())
 
 
 @slow

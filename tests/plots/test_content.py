@@ -76,3 +76,29 @@ def test_the_graph_names_its_nodes_and_the_curves_are_the_occupancy():
     assert written == {"well", "ill", "dead", "4.0", "2.0", "", "0.25", "0.50"}
     times, well = fit.plot_occupancy(10).lines[0].get_data()
     np.testing.assert_allclose(well, np.exp(-0.25 * times))
+
+
+def two_states(leaving):
+    moves = [[1 - leaving, leaving], [2 * leaving, 1 - 2 * leaving]]
+    model = ppl.HMM(["calm", "wild"], "normal")
+    return model.with_params(initial=[1, 0], transition=moves, y_loc=0, y_scale=[1, 3])
+
+
+def test_the_graph_shows_the_rare_moves_of_lasting_states():
+    written = {text.get_text() for text in two_states(0.002).plot_transitions().texts}
+    assert written == {"calm", "wild", "0.998", "0.996", "0.0020", "0.0040"}
+
+
+def test_occupancy_is_drawn_until_it_has_levelled_off():
+    known = two_states(0.1)
+    bound = known.model.bind(known.simulate(length=5000))
+    steps, calm = type(known)(bound, known.values).plot_occupancy().lines[0].get_data()
+    assert 2 * 13 <= steps[-1] <= 4 * 13  # 0.7 ** 13 is the first power below 0.01
+    np.testing.assert_allclose(calm, 2 / 3 + 0.7**steps / 3)
+
+
+def test_a_death_is_not_shaded_before_its_time():
+    model = ppl.HMM(["alive", "dead"], {}, known="state", time="years", exact="dead")
+    fit = model.with_params(initial=[1, 0], rate=[[0, 0.1], [0, 0]])
+    ax = fit.plot_states(pd.DataFrame({"years": [0, 1, 9], "state": ["alive", "alive", "dead"]}))
+    assert ax.collections[0].get_paths()[0].contains_point((8.5, 0.5))

@@ -132,7 +132,7 @@ def plot_membership(
     centre, *ends = (part[:, None] for part in found.values())
     panel = curves.draw(along, centre, np.array(ends) if ends else None, [""], ax)[0]
     panel.set_ylabel("probability of membership")
-    canvas.key(panel, fit._components(1).tolist(), title=curves.held(along.held) or "component")
+    canvas.key(panel, fit._components(1).tolist(), title=curves.key_title("component", along.held))
     return panel
 
 
@@ -147,7 +147,9 @@ def _default_view(fit: UnitPredictions) -> list[Hashable]:
 
 
 def _is_symbolic(fit: UnitPredictions, name: Hashable) -> bool:
-    return any(c.family.is_symbolic and name in c.columns for c in fit.model.channels)
+    """Whether a column's values are answers, such as labels or 0 and 1, and not amounts."""
+    families = (channel.family for channel in fit.model.channels if name in channel.columns)
+    return any(family.is_symbolic or is_binary(family) for family in families)
 
 
 def _coordinates(

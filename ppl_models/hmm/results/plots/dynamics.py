@@ -8,9 +8,10 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.parameters import Values
+from ppl_models.execution.mapping import one_draw
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results.dynamics import CovariateRows, covariates_of
-from ppl_models.hmm.results.occupancy import Course, read_spans
+from ppl_models.hmm.results.occupancy import Course, course_of, read_spans, require_markov
 from ppl_models.hmm.results.plots import graph
 from ppl_models.results import canvas, curves
 from ppl_models.results.fit import Fit
@@ -18,6 +19,8 @@ from ppl_models.results.fit import Fit
 _DRAWS, _TIMES = 400, 60
 # With more moves than this, their numbers are not written in.
 _MOST_LABELLED = 12
+# A chain has forgotten its first state once that changes no probability by more than this.
+_FORGOTTEN = 0.01
 
 
 def _typical(
@@ -48,12 +51,15 @@ def _written(centre: np.ndarray, ends: np.ndarray | None, at: Any, is_probabilit
         return ""
 
     def number(value: float) -> str:
-        if is_probability:
-            return f"{value:.2f}"
+        if is_probability and value > 0.1:
+            return f"{value:.3f}" if 0.98 < value < 1 else f"{value:.2f}"
+        if value == 0:
+            return "0"
         return f"{value:.0f}" if 10 <= value < 1e4 else f"{value:#.2g}"
 
-    interval = "" if ends is None else f"\n{number(ends[0][at])} to {number(ends[1][at])}"
-    return number(centre[at]) + interval
+    if ends is None or ends[0][at] == ends[1][at]:
+        return number(centre[at])
+    return f"{number(centre[at])}\n{number(ends[0][at])} to {number(ends[1][at])}"
 
 
 def plot_transitions(
@@ -67,10 +73,9 @@ def plot_transitions(
     """The chain as a graph. Each node holds its chance of staying; arrows are as wide as theirs.
 
     With ``dwell`` or in continuous time, nodes hold mean stays; in the latter, arrows hold rates.
-    Moves with a
-    probability below ``least``, or a rate below that share of the highest, are left out. Up to
-    twelve moves among six states have their numbers and intervals written in. Covariates that
-    ``at`` does not give are at their median or commonest level.
+    Moves whose probability or rate is below ``least`` times the highest are left out. Up to twelve
+    moves among six states have their numbers and intervals written in. Covariates that ``at`` does
+    not give are at their median or commonest level.
 
     Examples
     --------
@@ -78,22 +83,26 @@ def plot_transitions(
     >>> ax = ppl.datasets.simulate_casino().truth.plot_transitions()
     """
     from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
 
     row, names = _typical(fit, at), fit.model.state_labels
     setting, title = CovariateRows(fit.bound, pd.DataFrame([row])), curves.held(row)
     if setting.is_continuous:
         moves, ends = _estimated(fit, lambda draws: setting.generators(draws)[:, 0], prob)
-        least = max(least * moves.max(), np.finfo(float).tiny)
         title = f"rates, and mean stays in {time_label(fit.bound)} {title}"
     else:
         moves, ends = _estimated(fit, lambda draws: setting.matrices(draws)[:, 0], prob)
-        title = "moves when a stay ends, and mean stays in steps " * bool(fit.model.dwell) + title
+        title = (
+            f"moves when a stay ends, and mean stays in steps {title}"
+            if fit.model.dwell
+            else f"probabilities of moving and of staying {title}"
+        )
     if has_mean_stays := setting.is_continuous or bool(fit.model.dwell):
         stays = _estimated(fit, lambda draws: setting.mean_stays(draws)[:, 0], prob)
     else:
         stays = moves.diagonal(), ends if ends is None else ends.diagonal(0, 1, 2)
-    shown = [(i, j) for i, j in np.argwhere(moves >= least).tolist() if i != j]
+    leaving = np.where(np.eye(len(names)), 0, moves)
+    is_shown = (leaving > 0) & (leaving >= least * leaving.max())
+    shown = [(i, j) for i, j in np.argwhere(is_shown).tolist()]
     is_labelled = len(shown) <= _MOST_LABELLED and len(names) <= 6
     widest = max((moves[move] for move in shown), default=1)
     width, height = graph.figure_size(names)
@@ -117,7 +126,7 @@ def plot_transitions(
     ax.set_xlabel(canvas.text(title, 80), labelpad=72 * min(lowest, 0.8) * (len(names) > 2))
     if not is_labelled:
         listed = names if len(names) > graph.MOST_NAMED else ()
-        keys = [Patch(color=colour) for colour in canvas.colours(len(listed))]
+        keys = canvas.swatches(len(listed))
         widths = [Line2D([], [], color="0.4", lw=graph.width_of(share)) for share in (1, 0.25)]
         sizes = (f"move of {share * widest:.2g}" for share in (1, 0.25))
         canvas.key(ax, [*listed, *sizes], [*keys, *widths])
@@ -161,6 +170,8 @@ def plot_effects(
         CovariateRows(bound, along.rows),
         np.ones(()) if time is None else read_spans(bound, time),
     )
+    if time is not None:
+        require_markov(bound)
     if span.ndim:
         raise DataError(f"time must be one span, not {time!r}.")
     origins = np.flatnonzero(rates.allowed.any(1)) if rates else np.arange(len(labels))
@@ -183,12 +194,14 @@ def plot_effects(
         limits = max(np.nanmin(centre), 1e-4 * highest) / 5, 5 * highest
         for panel in axes:
             panel.set(ylim=limits, yscale="log")
+            canvas.plain_numbers(panel.yaxis)
     later = (
         f"after {span:g} {time_label(bound)}" if rates or time is not None else "of the next state"
     )
     meanings = {"stationary": "share of time", "rate": "rate", "transition": f"probability {later}"}
     axes[0].set_ylabel(meanings[kind])
-    canvas.key(axes, labels, title=curves.held(along.held) or "state")
+    noun = "state" if kind == "stationary" else "to state"
+    canvas.key(axes, labels, title=curves.key_title(noun, along.held))
     return axes if len(axes) > 1 else axes[0]
 
 
@@ -201,6 +214,19 @@ def _longest(bound: BoundSequences) -> float:
     return float(np.bincount(sequences.owner[sequences.continues], gaps, 1).max()) or 1
 
 
+def _horizon(setting: CovariateRows, values: Values) -> float:
+    """The length of the longest sequence, or a time by which the chain has forgotten its start."""
+    longest = _longest(setting.bound)
+    for span in longest / 2.0 ** np.arange(20, 0, -1):
+        # At several times, because curves that oscillate also agree wherever they cross.
+        spans = np.linspace(span / 2, span, 5)
+        spans = spans if setting.is_continuous else np.ceil(spans)
+        matrices = course_of(setting, spans).matrices(one_draw(values))
+        if np.ptp(matrices, axis=-2).max() < _FORGOTTEN:
+            return float(spans[-1])
+    return longest
+
+
 def plot_occupancy(
     fit: Fit[BoundSequences],
     time: Any = None,
@@ -210,8 +236,9 @@ def plot_occupancy(
     prob: float = 0.89,
     ax: Any = None,
 ) -> Any:
-    """The curves of `occupancy` up to a ``time``: by default, the length of the longest sequence.
+    """The curves of `occupancy` up to a ``time``.
 
+    By default that is the length of the longest sequence, or less if the curves have levelled off.
     Covariates that ``at`` does not give are at their median or commonest level.
 
     Examples
@@ -223,11 +250,10 @@ def plot_occupancy(
     if time is None and not bound.has_rows:
         raise DataError("This fit has no training data in memory. Say how far to plot, with time=.")
     setting = CovariateRows(bound, pd.DataFrame([row]), with_initial=True)
-    spans = np.linspace(
-        0, read_spans(bound, _longest(bound) if time is None else time).max(), _TIMES
-    )
+    end = _horizon(setting, fit.values) if time is None else read_spans(bound, time).max()
+    spans = np.linspace(0, end, _TIMES)
     spans = spans if setting.is_continuous else np.unique(spans.round())
-    course = Course(setting, spans)
+    course = course_of(setting, spans)
     centre, ends = _estimated(
         fit, lambda draws: course.from_start(course.matrices(draws), draws, start)[:, 0], prob
     )
@@ -239,6 +265,8 @@ def plot_occupancy(
     ax.set(
         xlabel=time_label(bound), ylabel="probability of the state", xmargin=0, ylim=(-0.02, 1.02)
     )
+    if not setting.is_continuous:
+        canvas.whole_numbers(ax.xaxis)
     origin = "" if start is None else f"from {start} "
     ax.set_title(canvas.text(origin + curves.held(row), 60), loc="left", fontsize="medium")
     canvas.key(ax, labels, title="state")

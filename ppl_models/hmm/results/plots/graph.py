@@ -118,7 +118,7 @@ def draw(
             )
         )
         points = _arc(start, end, bend, np.linspace(0, 1, 61))
-        arcs[i, j] = points[np.abs(points[:, None] - places).min(1) > radius + 0.2]
+        arcs[i, j] = points[np.abs(points[:, None] - places).min(1) > radius + 0.25]
     if labels:
         lines = [text.split("\n") for text in labels.values()]
         longest, tallest = max(len(line) for each in lines for line in each), max(map(len, lines))

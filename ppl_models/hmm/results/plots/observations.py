@@ -88,7 +88,7 @@ def plot_emissions(
     by_state = np.array([shares(replicas[paths == k]) for k in range(len(labels))]) / _REPLICATES
     band = canvas.limits(np.array([shares(r) for r in replicas.T]), prob)
     middles = (edges[1:] + edges[:-1]) / 2
-    names, colours = [*labels, "all states", "observed"], canvas.colours(len(labels))
+    names, colours = [*labels, "all states, with interval", "observed"], canvas.colours(len(labels))
     rows = symbols_at(fit, position)
     ax = canvas.axes(ax, 8.5, max(3.6, 0.8 + canvas.inches(rows)))
     if rows:
@@ -110,7 +110,8 @@ def plot_emissions(
         if has_zero_bin:
             ax.scatter(np.full(len(labels), middles[0]), by_state[:, 0], 20, colours, zorder=2)
             top = middles[0], max(band[1][0], shares(y)[0])
-            ax.annotate("zeros", top, (-2, 4), textcoords="offset points", ha="right", rotation=90)
+            ax.annotate("zeros", top, (0, 4), textcoords="offset points", ha="center")
+            ax.margins(y=0.1)
         ax.vlines(middles, *band, color=canvas.MODEL, lw=0.8)
         (total,) = ax.plot(middles, by_state.sum(0), ".", color=canvas.MODEL, ms=4)
         ax.set(xlabel=canvas.text(name, 70), ylabel="share of rows")

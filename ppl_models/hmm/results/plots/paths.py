@@ -92,14 +92,19 @@ def plot_states(
     ax = canvas.axes(ax, 9.5, max(2.8, 0.9 + canvas.inches(ticks)))
     shares = queries.probabilities(bound, sample, "smoothed").T
     codes = queries.viterbi(bound, sample)
-    bands = {"alpha": 0.3, "step": "mid", "lw": 0, "transform": ax.get_xaxis_transform()}
+    # In continuous time a row's state lasts until the next, so that a death is not drawn early.
+    step = "mid" if fit.model.time is None else "post"
+    bands = {"alpha": 0.3, "step": step, "lw": 0, "transform": ax.get_xaxis_transform()}
     ax.stackplot(x, shares, colors=colours, **bands)
     ax.plot(x, y, color="0.45", lw=0.5)
     size = float(np.clip(3000 / len(y), 1, 18))
     ax.scatter(x, y, size, np.array(colours)[codes], zorder=3, rasterized=len(y) > 2000)
+    marks = {}
     if truth is not None:
         wrong = pd.Index(labels, tupleize_cols=False).to_numpy()[codes] != np.asarray(truth)[rows]
-        ax.scatter(x[wrong], y[wrong], 5 * size, "none", edgecolors=canvas.MODEL, lw=0.7, zorder=4)
+        marks["decoded wrongly"] = ax.scatter(
+            x[wrong], y[wrong], 5 * size, "none", edgecolors=canvas.MODEL, lw=0.7, zorder=4
+        )
     low, high = (np.nanmin(y), np.nanmax(y)) if np.isfinite(y).any() else (0, 1)
     margin = 0.08 * (high - low) or 0.5
     ax.set(
@@ -121,7 +126,8 @@ def plot_states(
         ax.set_ylim(-0.3, len(labels) - 0.7)
     ax.set_title(title, loc="left", fontsize="medium")
     if legend:
-        canvas.key(ax, labels, title="state")
+        handles = [*canvas.swatches(len(labels)), *marks.values()]
+        canvas.key(ax, [*labels, *marks], handles, "state, shaded by its probability")
     return ax
 
 
