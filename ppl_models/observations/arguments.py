@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from scipy.special import logit
 
 from ppl_models.core.arrays import namespace
 from ppl_models.core.codec import storable
-from ppl_models.core.parameters import Elementwise, Parameter, Simplex, priors
+from ppl_models.core.parameters import Elementwise, Parameter, Simplex, Values, priors
 from ppl_models.core.parameters.angles import Angle
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.observations.multivariate_normal.pooled import NormalPriors
@@ -37,24 +37,26 @@ class Profile:
     value lies from the center, and ``log_range`` the log of the center over the least positive one.
     ``correlation`` is that of a multivariate normal's columns.
 
-    ``resolution`` is the floor that ``rounding`` sets for a scale. Files of format 1 have no
-    ``rounding`` and give the step there instead, and their priors stay as they were.
+    ``scale_floor`` is the floor that ``rounding`` sets for a scale. Files of format 1 have neither,
+    and give the step between rounded values, ``resolution``, so that their priors stay as they
+    were.
 
     Angles are written within half a turn of ``middle``, as the data's are. Their residuals are
     measured from ``cut``, the direction in which the data is sparsest, opposite ``center``.
     """
 
     symbols: tuple[Hashable, ...] = ()
-    center: Any = 0.0
-    spread: Any = 1.0
-    resolution: Any = 0.0
-    typical: dict[str, Any] = field(default_factory=dict)
+    center: Numbers = 0.0
+    spread: Numbers = 1.0
+    resolution: float = 0.0
+    typical: Values = field(default_factory=dict)
     middle: float = 0.0
     cut: float = -math.pi
     rounding: Rounding | None = None
-    reach: Any = 0.0
+    reach: Numbers = 0.0
     log_range: float = 0.0
     correlation: Float[np.ndarray, "column column"] | None = None
+    scale_floor: Numbers = 0.0
 
     @property
     def log_sd(self) -> float:
@@ -62,25 +64,37 @@ class Profile:
         return max(2.0, self.log_range / 4)
 
     def least_scale(self, prior: priors.Prior) -> Numbers:
-        """The floor of a scale: what floating point can tell, or under the weak prior rounding."""
-        rounded = self.resolution if prior == "weak" else 0
+        """The floor of a scale, which floating point sets, or under the weak prior rounding."""
         if self.rounding is None:
-            return max(1e-6 * self.spread, rounded / math.sqrt(12))
+            step = self.resolution if prior == "weak" else 0
+            return max(1e-6 * self.spread, step / math.sqrt(12))
+        rounded = self.scale_floor if prior == "weak" else 0
         return np.maximum(np.maximum(1e-12 * self.spread, 1e-15 * abs(self.center)), rounded)
 
 
 class Kind(NamedTuple):
-    """``build(name, prior, fixed, profile, typical value)`` makes the parameter.
+    """A kind of argument, such as a location or a scale.
 
-    A formula predicts ``link(value)``; without a link the argument takes none. ``n_axes`` counts
-    its axes after the state's, and ``in_data_units`` says that the predictor is on the data's
-    scale. An argument that ``is_common`` to all labels has no axis for them.
+    Attributes
+    ----------
+    build
+        ``build(name, prior, fixed, profile, typical value)`` makes the parameter.
+    weak
+        Its weak prior, in words.
+    link, inverse_link
+        A formula predicts ``link(value)``. An argument without a link takes no formula.
+    n_axes
+        How many axes it has after the label's.
+    in_data_units
+        Whether its predictor is on the data's scale.
+    is_common
+        Whether all labels have one value, so that it has no axis for them.
     """
 
-    build: Callable[[str, priors.Prior, np.ndarray, Profile, Any], Parameter]
+    build: Callable[[str, priors.Prior, np.ndarray, Profile, Numbers], Parameter]
     weak: str
-    link: Callable[[Any], Any] | None
-    inverse_link: Callable[[Any], Any] | None
+    link: Callable[[Numbers], Numbers] | None
+    inverse_link: Callable[[Numbers], Numbers] | None
     n_axes: int = 0
     in_data_units: bool = False
     is_common: bool = False
@@ -89,9 +103,10 @@ class Kind(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Capped(Elementwise):
-    """Stops at e to the ``ceiling`` times its unit, where log-gamma functions lose their precision.
+    """Positive values with an upper limit of ``unit * exp(ceiling)``.
 
-    Concentrations and degrees of freedom run off to infinity when a simpler family would do.
+    Concentrations and degrees of freedom run off to infinity when a simpler family would do, and
+    log-gamma functions lose their precision on the way.
     """
 
     ceiling: Float[np.ndarray, ""]
@@ -122,14 +137,14 @@ class Capped(Elementwise):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shape(Capped):
-    """A concentration under which the family shrinks onto one value, as under a scale of zero."""
+    """A concentration whose limit is a point mass, so that reaching the cap is a collapse."""
 
     def collapsed(self, value: np.ndarray) -> bool:
         return super().collapsed(value) or bool(self._at_ceiling(value).any())
 
 
 def _location(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: object
 ) -> Parameter:
     width = priors.location_width(profile.spread, profile.reach)
     # A vector's columns share the widest, which keeps their correlations.
@@ -150,11 +165,12 @@ def _normal_priors(profile: Profile, n_labels: int) -> NormalPriors:
 
 
 def _scale(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: object
 ) -> Parameter:
-    """The likelihood is unbounded as a scale shrinks onto tied values, so scales have a floor.
+    """Build a scale. It has a floor, since the likelihood is unbounded on tied values.
 
-    A rare state may be far wider than the data as a whole, so the weak prior widens with its reach.
+    A rare label may be far wider than the data as a whole, so the weak prior widens with the data's
+    reach.
     """
     floor, mean = profile.least_scale(prior), np.maximum(profile.spread, profile.reach / 4)
     weak = priors.ShiftedGamma(np.asarray(floor), np.asarray(mean / 2))
@@ -168,34 +184,34 @@ def _capped(plain: Elementwise, largest: float) -> Capped:
 
 
 def _positive(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Numbers
 ) -> Elementwise:
     weak = dist.LogNormal(np.log(typical), np.float64(profile.log_sd), validate_args=False)
     return Elementwise.build(name, prior, fixed, weak, spread=typical, domain=(0, np.inf))
 
 
 def _shape(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Numbers
 ) -> Capped:
     plain = _positive(name, prior, fixed, replace(profile, log_range=0.0), typical)
     return Shape(**vars(_capped(plain, max(_LARGEST_SHAPE, 1e3 * typical))))
 
 
 def _dispersion(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, typical: Numbers
 ) -> Capped:
     plain = _positive(name, prior, fixed, replace(profile, log_range=0.0), typical)
     return _capped(plain, _LARGEST_DISPERSION)
 
 
-def _freedom(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Capped:
+def _freedom(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: object) -> Capped:
     weak = priors.ShiftedGamma(np.float64(0), np.float64(10))
     plain = Elementwise.build(name, prior, fixed, weak, spread=10, domain=(0, np.inf))
     return _capped(plain, _LARGEST_DISPERSION)
 
 
 def _probability(
-    name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: object
 ) -> Parameter:
     return Elementwise.build(
         name, prior, fixed, dist.Beta(1.5, 1.5, validate_args=False), domain=(0, 1)
@@ -203,16 +219,18 @@ def _probability(
 
 
 def _angle(
-    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: Any
+    name: str, prior: priors.Prior, fixed: np.ndarray, profile: Profile, _: object
 ) -> Parameter:
     return Angle.on_circle(name, prior, fixed, profile.center, profile.middle)
 
 
-def _real(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Parameter:
+def _real(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: object) -> Parameter:
     return Elementwise.build(name, prior, fixed, priors.normal(np.float64(0), np.float64(10)))
 
 
-def _simplex(name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: Any) -> Parameter:
+def _simplex(
+    name: str, prior: priors.Prior, fixed: np.ndarray, _: Profile, __: object
+) -> Parameter:
     return Simplex.build(name, prior, fixed)
 
 
@@ -221,7 +239,7 @@ def _covariance(
     prior: priors.Prior,
     fixed: np.ndarray,
     profile: Profile,
-    _: Any,
+    _: object,
     structure: CovarianceCode | None = None,
 ) -> Parameter:
     normals = _normal_priors(profile, math.prod(fixed.shape[:-2]))
@@ -239,11 +257,13 @@ def structured_covariance(structure: CovarianceCode) -> Kind:
     return COVARIANCE._replace(build=functools.partial(_covariance, structure=structure), weak=weak)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Numbers) -> Numbers:
     return value
 
 
-LOCATION = Kind(_location, "Normal(mean, 2.5 sd) of the data", _same, _same, in_data_units=True)
+LOCATION = Kind(
+    _location, "Normal(mean, 2.5 sd) of the data", _identity, _identity, in_data_units=True
+)
 LOCATIONS = LOCATION._replace(
     weak="MultivariateNormal(mean, 2.5^2 covariance) of the data", n_axes=1
 )
@@ -252,7 +272,7 @@ POSITIVE = Kind(_positive, "LogNormal with sd 2, about the value for all the dat
 SHAPE, DISPERSION = POSITIVE._replace(build=_shape), POSITIVE._replace(build=_dispersion)
 FREEDOM = Kind(_freedom, "Gamma(2, 0.1)", np.log, jnp.exp)
 PROBABILITY = Kind(_probability, "Beta(1.5, 1.5)", logit, jax.nn.sigmoid)
-ANGLE = Kind(_angle, "uniform on the circle", _same, _same)
-REAL = Kind(_real, "Normal(0, 10)", _same, _same)
+ANGLE = Kind(_angle, "uniform on the circle", _identity, _identity)
+REAL = Kind(_real, "Normal(0, 10)", _identity, _identity)
 SIMPLEX = Kind(_simplex, "Dirichlet, worth one observation per row", np.log, jax.nn.softmax, 1)
 COVARIANCE = Kind(_covariance, "InverseWishart, with a scale learnt from the states", None, None, 2)

@@ -61,7 +61,7 @@ class Autoregressive(Family):
         return cls(**own, base=base, order=order)
 
     def distribution(self, arguments: Values) -> dist.Distribution:
-        """Of the noise about ``loc``, to which `given_past` has added the earlier deviations."""
+        """The base family about ``loc``, to which `given_past` has added the lags' terms."""
         return self.base.distribution({name: arguments[name] for name in self.base.arguments})
 
     def axes(self, argument: str) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class Autoregressive(Family):
         profile: Profile,
         rng: np.random.Generator | None,
     ) -> Values:
-        """The states or the lags may explain a series' persistence, so starts try both."""
+        """Rough arguments. States or lags may explain persistence, so starts try both."""
         seen = ~np.isnan(y[:, 0])
         pooled = np.linalg.lstsq(given[PAST][seen] - profile.center, y[seen, 0] - profile.center)[0]
         share = 0 if rng is None else rng.choice([0, 0.5, 1])
@@ -108,7 +108,10 @@ def past_of(
     steps: Int[np.ndarray, " row"],
     order: int,
 ) -> Values:
-    """What sorted rows are given, when each is ``steps`` into its sequence. NaN stands for none."""
+    """The ``order`` observations before each sorted row, and their rows of the ``design``.
+
+    Each row is ``steps`` into its sequence. An observation before the sequence's start is NaN.
+    """
     lags = np.arange(1, order + 1)
     earlier = np.maximum(np.arange(len(y))[:, None] - lags, 0)
     past = {PAST: np.where(steps[:, None] < lags, np.nan, y[earlier, 0])}

@@ -20,6 +20,8 @@ type Outcomes = tuple[Float[Array, " label"], Float[Array, " label"]]
 
 
 class Bernoulli(Family):
+    """Zeros and ones, with an M-step in closed form."""
+
     has_closed_form = True
 
     def statistics(
@@ -39,7 +41,7 @@ class Bernoulli(Family):
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> Values:
-        """A flat or a Beta prior adds to the counts. Under any other, Newton steps follow."""
+        """The M-step: in closed form under a flat or a Beta prior, and else by Newton steps."""
         probs = unshared(parameters["probs"])
         assert isinstance(probs, Elementwise)
         ones, zeros = (pooled(parameters["probs"], count) for count in statistics)

@@ -26,7 +26,7 @@ _MOST_FEATURES = 64
 
 
 class Symbolic(Family):
-    """Observations are the symbols' positions, and `mean` gives the symbols' probabilities."""
+    """A family of symbols, coded by their positions. `mean` gives their probabilities."""
 
     is_symbolic = True
 
@@ -42,6 +42,7 @@ class Symbolic(Family):
     def weighted_counts(
         self, y: np.ndarray, weights: np.ndarray, profile: Profile
     ) -> Float[np.ndarray, "label symbol"]:
+        """Each label's total weight on each symbol."""
         size = len(profile.symbols)
         codes = np.nan_to_num(y[:, 0], nan=size).astype(int)
         return np.stack([np.bincount(codes, owned, size)[:size] for owned in weights.T])
@@ -52,6 +53,8 @@ class Symbolic(Family):
 
 
 class Categorical(Symbolic):
+    """Unordered symbols, with a row of probabilities for each label."""
+
     has_closed_form = True
 
     def distribution(self, arguments: Values) -> dist.Distribution:
@@ -60,6 +63,7 @@ class Categorical(Symbolic):
     def symbols(
         self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
     ) -> tuple[Hashable, ...]:
+        """The symbols that a fixed or known ``table`` declares, or else the column's own."""
         symbols = () if column is None else labels.labels_of(column)
         declared = (axis_labels(table) or [None])[-1]
         unnamed = declared is None or declared == tuple(range(len(declared)))
@@ -84,7 +88,12 @@ class Categorical(Symbolic):
         return 1.5 * (y % _MOST_FEATURES == np.arange(min(len(profile.symbols), _MOST_FEATURES)))
 
     def guess(
-        self, y: np.ndarray, weights: np.ndarray, given: Values, profile: Profile, rng: Any
+        self,
+        y: np.ndarray,
+        weights: np.ndarray,
+        given: Values,
+        profile: Profile,
+        rng: np.random.Generator | None,
     ) -> Values:
         counts = self.weighted_counts(y, weights, profile) + 1 / len(profile.symbols)
         return {"probs": counts / counts.sum(1, keepdims=True)}

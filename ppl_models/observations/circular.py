@@ -26,7 +26,10 @@ _DIRECTIONS = np.linspace(-np.pi, np.pi, 360, endpoint=False)
 
 
 def _totals(part: Observed) -> tuple[np.ndarray, np.ndarray]:
-    """The sums of exp(i k y) for each order k; and the rows below -pi, 0, and above 0, pi."""
+    """The sums of exp(i k y) for each order k, and how many angles lie in each range.
+
+    The ranges are below -pi, below 0, above 0 and above pi, which show the turn that the data uses.
+    """
     y = part[0][~np.isnan(part[0])]
     unit_vectors, powers, moments = np.exp(1j * y), np.ones(len(y), complex), []
     for _ in _ORDERS:
@@ -42,13 +45,13 @@ class Circular(Family):
     is_circular = True
 
     def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
-        """The sparsest direction is sought on a grid that turns with the data."""
+        """Find the direction in which the data is sparsest, on a grid that rotates with it."""
         moments, (far_below, below, above, far_above) = parts.total(_totals)
         directions = np.angle(moments[0]) + _DIRECTIONS
         density = np.exp(-1j * np.outer(directions, _ORDERS)) @ (ive(_ORDERS, _KERNEL) * moments)
         center = float(wrap(directions[density.real.argmin()] + np.pi))
         middle = np.pi if far_above and not below else -np.pi if far_below and not above else 0.0
-        typical = self._about(np.array([center]), np.array([_TYPICAL_LENGTH]), None)
+        typical = self._from_resultant(np.array([center]), np.array([_TYPICAL_LENGTH]), None)
         angles = parts.derive(observed_columns)
         return Profile(
             center=center,
@@ -58,7 +61,7 @@ class Circular(Family):
             rounding=Rounding.of(angles, statistics.moments(angles)),
         )
 
-    def _about(
+    def _from_resultant(
         self, direction: np.ndarray, length: np.ndarray, rng: np.random.Generator | None
     ) -> Values:
         """Rough arguments for mean resultant vectors of this direction and length."""
@@ -82,7 +85,7 @@ class Circular(Family):
         totals = weights.T @ self.features(y, given, profile)
         cosine, sine = totals.T / (weights.sum(0) + 1)
         length = np.hypot(cosine, sine).clip(0.05, 0.99)
-        return self._about(profile.center + np.arctan2(sine, cosine), length, rng)
+        return self._from_resultant(profile.center + np.arctan2(sine, cosine), length, rng)
 
     def sort_keys(self, packed: Values) -> list[np.ndarray]:
         """States go anticlockwise from the direction in which the data is sparsest."""
@@ -104,7 +107,9 @@ class Circular(Family):
 
 
 class CauchyOnCircle(Circular):
-    def _about(
+    """The wrapped Cauchy, whose ``concentration`` is its mean resultant length."""
+
+    def _from_resultant(
         self, direction: np.ndarray, length: np.ndarray, rng: np.random.Generator | None
     ) -> Values:
         return {"loc": direction, "concentration": length}
@@ -115,7 +120,9 @@ class CauchyOnCircle(Circular):
 
 
 class VonMises(Circular):
-    def _about(
+    """The von Mises, the circle's counterpart of the normal."""
+
+    def _from_resultant(
         self, direction: np.ndarray, length: np.ndarray, rng: np.random.Generator | None
     ) -> Values:
         return {"loc": direction, "concentration": length * (2 - length**2) / (1 - length**2)}
@@ -127,7 +134,7 @@ class VonMises(Circular):
         return jnp.stack([length * jnp.cos(loc), length * jnp.sin(loc)], -1)
 
     def probability_below(self, arguments: Values, y: Array) -> Array:
-        """From minus pi, by the Fourier series, or by a normal where that would be too long."""
+        """The distribution function from -pi: a Fourier series, or a normal if concentrated."""
         loc, concentration = arguments["loc"], arguments["concentration"]
 
         def from_mean(angle: Array) -> Array:

@@ -162,7 +162,7 @@ class WithComponents(Family):
         return self._by_component(each) | {"weights": counts / counts.sum(1, keepdims=True)}
 
     def sort_keys(self, packed: Values) -> list[np.ndarray]:
-        """They do not depend on the order of the components."""
+        """Keys that do not depend on the order of a label's components."""
         if self.is_circular:
             return self.base.sort_keys({"loc": packed["loc"].mean(1)})
         return super().sort_keys(

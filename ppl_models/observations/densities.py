@@ -46,6 +46,8 @@ def log_rising_excess(a: Numbers, n: Numbers) -> Array:
 
 
 class NegativeBinomial(dist.NegativeBinomial2):
+    """NumPyro's negative binomial, with a density that stays accurate near the Poisson limit."""
+
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
         size, mean = self.concentration, self.mean
         poisson = value * jnp.log(mean) - gammaln(value + 1)
@@ -53,6 +55,8 @@ class NegativeBinomial(dist.NegativeBinomial2):
 
 
 class BetaBinomial(dist.BetaBinomial):
+    """NumPyro's beta-binomial, with a ``cdf`` and an accurate density near the binomial limit."""
+
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
         a, b, total = self.concentration1, self.concentration0, self.total_count
         rest = total - value
@@ -88,7 +92,7 @@ class GammaByMoments(dist.Gamma):
 
 class Weibull(dist.Weibull):
     def log_prob(self, value: Numbers, intermediates: object = None) -> Array:
-        """Far in the tail it stops falling, at about -1e26, so that gradients stay finite."""
+        """The log density, floored far in the tail at about -1e26 to keep gradients finite."""
         power = jnp.minimum(self.concentration * (jnp.log(value) - jnp.log(self.scale)), 60)
         return jnp.log(self.concentration) - jnp.log(value) + power - jnp.exp(power)
 
@@ -122,7 +126,7 @@ class WrappedCauchy(dist.Distribution):
         return jnp.log((1 - length) * (1 + length) / TURN) - jnp.log(distance)
 
     def cdf(self, value: Numbers) -> Array:
-        """From minus pi."""
+        """The probability of the arc from -pi to ``value``."""
 
         def from_mean(angle: Array) -> Array:
             turns, length = jnp.round(angle / TURN), self.concentration

@@ -10,7 +10,7 @@ from ppl_models.core.arrays import padded
 from ppl_models.observations.channel import ChannelRows
 from ppl_models.tables.distinct import distinct_rows
 
-# How many rows to give a table that needs so many. The coarser it is, the more data shares a shape.
+# Rounds up the length of a table. The coarser it is, the more data sets share compiled code.
 type Room = Callable[[int], int]
 
 

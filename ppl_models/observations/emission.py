@@ -1,22 +1,19 @@
-"""How a user names an emission family, gives it formulas, or brings a NumPyro distribution."""
+"""How a user names an emission family, and gives it formulas and options."""
 
 import functools
-import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import DataError, require_count, require_known
-from ppl_models.core.parameters import Values
 from ppl_models.observations import arguments as kind
 from ppl_models.observations.autoregressive import Autoregressive, can_autoregress
-from ppl_models.observations.circular import Circular
 from ppl_models.observations.components import MAX_COMPONENTS, WithComponents
+from ppl_models.observations.custom import family_of
 from ppl_models.observations.family import Family
 from ppl_models.observations.multivariate_normal.structures import CovarianceCode, require_columns
 from ppl_models.observations.table import FAMILIES, GAMMA_BY_MOMENTS
@@ -134,12 +131,14 @@ class Emission(_EmissionFields):
 
     @property
     def variant(self) -> Variant:
+        """The options that change the family."""
         is_gamma = resolve(self.family).make is dist.Gamma
         by_moments = is_gamma and not {"mean", "sd"}.isdisjoint([*self.settings, *self.shared])
         return Variant(by_moments, self.components, self.zero_inflated, self.ar, self.covariance)
 
     @property
     def resolved(self) -> Family:
+        """The `Family` that it stands for, with its options."""
         return varied(self.family, self.variant)  # type: ignore[arg-type]  # a class is hashable
 
     def __repr__(self) -> str:
@@ -168,10 +167,11 @@ def _shared_names(shared: object) -> tuple[SharedName, ...]:
 
 
 def resolve(family: FamilyName) -> Family:
+    """The `Family` of a name or of a NumPyro class, without any options."""
     if isinstance(family, str) and family in FAMILIES:
         return FAMILIES[family]
     if isinstance(family, type) and issubclass(family, dist.Distribution):
-        return _family_of(family)  # type: ignore[arg-type]  # a class is hashable
+        return family_of(family)  # type: ignore[arg-type]  # a class is hashable
     if not isinstance(family, str):
         raise DataError(
             "An emission is a family's name or a NumPyro distribution class such as "
@@ -235,78 +235,3 @@ def _with_structure(family: Family, written: str, variant: Variant) -> Family:
 def _can_be_negative(family: Family) -> bool:
     given = dict.fromkeys(family.given, np.ones(1))
     return family.possible is None or bool(family.possible(-np.ones(1), **given).all())
-
-
-class _Inspected(Family):
-    def rough(
-        self, mean: np.ndarray, variance: np.ndarray, rng: np.random.Generator | None
-    ) -> Values:
-        """How an argument follows the mean is unknown, so each start tries a random power."""
-        mean, variance = mean[:, 0], variance[:, 0]
-        size, values = np.sqrt(mean**2 + variance), {}
-        for name, argument in self.arguments.items():
-            power = np.log(size) * (0 if rng is None else rng.integers(-1, 2)) + (
-                0 if rng is None else rng.normal(0, 0.3, len(size))
-            )
-            known = {
-                kind.LOCATION: mean,
-                kind.SCALE: np.sqrt(variance),
-                kind.POSITIVE: np.exp(power),
-                kind.DISPERSION: np.exp(power),
-                kind.PROBABILITY: 1 / (1 + np.exp(power)),
-            }
-            values[name] = known.get(argument, power)
-        return values
-
-
-class _InspectedCircular(Circular, _Inspected):
-    """A user's distribution of angles."""
-
-
-@functools.cache
-def _family_of(cls: type[dist.Distribution]) -> Family:
-    if cls is dist.VonMises:
-        return FAMILIES["von_mises"]
-    support, arguments, given = cls.support, {}, []
-    usable = (
-        isinstance(support, constraints.Constraint)
-        and not constraints.is_dependent(support)
-        and support.event_dim == 0
-    )
-    for name in inspect.signature(cls).parameters:
-        constraint = cls.arg_constraints.get(name)
-        if constraint in (constraints.nonnegative_integer, constraints.positive_integer):
-            given.append(name)
-        elif constraint is constraints.real:
-            arguments[name] = (
-                kind.LOCATION if name == "loc" and support is constraints.real else kind.REAL
-            )
-        elif constraint is constraints.positive:
-            in_data_units = kind.POSITIVE if name in ("rate", "scale", "mean") else kind.DISPERSION
-            is_scale = name == "scale" and support is constraints.real
-            arguments[name] = kind.SCALE if is_scale else in_data_units
-        elif constraint is constraints.unit_interval:
-            arguments[name] = kind.PROBABILITY
-        elif constraint is not None:
-            usable = False
-    if not (usable and arguments):
-        raise DataError(
-            f"Cannot use {cls.__name__} as an emission. Its values must be scalars in a range "
-            "that its "
-            "arguments do not change, and each argument real, positive, a probability or a count."
-        )
-    if support is constraints.circular and "loc" in arguments:
-        return _InspectedCircular(
-            cls,
-            arguments | {"loc": kind.ANGLE},
-            possible=FAMILIES["von_mises"].possible,
-            requirement=FAMILIES["von_mises"].requirement,
-        )
-    return _Inspected(
-        cls,
-        arguments,
-        possible=lambda y, **_: np.asarray(support(y)),
-        requirement=f"values that {cls.__name__} allows",
-        is_discrete=support.is_discrete,
-        given=tuple(given),
-    )

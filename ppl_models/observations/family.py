@@ -12,7 +12,7 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
-from ppl_models.core.arrays import Numbers
+from ppl_models.core.arrays import Numbers, Tree
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.parts import Parts
 from ppl_models.observations.arguments import POSITIVE, Kind, Profile
@@ -28,7 +28,7 @@ _LITTLE = 1e-3
 _IF_ZEROS = " If zeros are real, add zero_inflated=True to its ppl.Emission."
 
 
-def _as_they_are(y: np.ndarray, **_: Any) -> np.ndarray:
+def _as_they_are(y: np.ndarray, **_: np.ndarray) -> np.ndarray:
     return y
 
 
@@ -44,15 +44,14 @@ def _center_and_spread(found: statistics.Moments) -> tuple[np.ndarray, np.ndarra
 
 
 def profile_of_samples(y: Float[np.ndarray, "sample row"]) -> Profile:
-    """What scales a normal's priors to each of many samples, as one profile of ``[sample, 1]``s."""
+    """One `Profile` for a normal's priors on many samples, with arrays ``[sample, 1]``."""
     parts = Parts([(y, None)])
     found = statistics.moments(parts)
     (center, spread), rounding = _center_and_spread(found), Rounding.of(parts, found)
     return Profile(
-        (),
-        center[:, None],
-        spread[:, None],
-        rounding.least_sd[:, None],
+        center=center[:, None],
+        spread=spread[:, None],
+        scale_floor=rounding.least_sd[:, None],
         rounding=rounding,
         reach=found.reach[:, None],
     )
@@ -60,17 +59,18 @@ def profile_of_samples(y: Float[np.ndarray, "sample row"]) -> Profile:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """A NumPyro distribution with one member per label. Most families are one entry of these
-    fields.
+    """A NumPyro distribution with one member per label. Most families need only these fields.
 
     Attributes
     ----------
     make, arguments
         The distribution's class, and the kind of each argument that is estimated.
-    moments
-        Rough arguments from a mean and a variance of the ``summarised`` observations.
+    from_moments
+        The method of moments: rough arguments from the mean and the variance of the `points`.
     possible, requirement
         Which observations can occur, and that in words.
+    summarised
+        Maps observations to their `points`, as a logarithm does for a log-normal.
     given
         Arguments that the data supplies, such as a number of trials.
     cdf
@@ -81,7 +81,9 @@ class Family:
 
     make: Callable[..., dist.Distribution]
     arguments: Mapping[str, Kind]
-    moments: Callable[[np.ndarray, np.ndarray], Values] = field(default=lambda mean, variance: {})
+    from_moments: Callable[[np.ndarray, np.ndarray], Values] = field(
+        default=lambda mean, variance: {}
+    )
     possible: Callable[..., np.ndarray] | None = None
     requirement: str = "numbers"
     is_discrete: bool = False
@@ -118,11 +120,13 @@ class Family:
         return profile.symbols
 
     def distribution(self, arguments: Values) -> dist.Distribution:
+        """The NumPyro distribution with these arguments."""
         return self.make(**arguments, validate_args=False)
 
     def read(
         self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
     ) -> Observations:
+        """The ``named`` columns as numbers. Values that the family cannot give are refused."""
         numbers = [columns.numbers(column) for column in named]
         y = np.array(numbers).T if self.is_vector else numbers[0][:, None]
         if self.possible is None:
@@ -151,6 +155,7 @@ class Family:
         return names if self.is_vector else ()
 
     def points(self, y: Observations, given: Values) -> Observations:
+        """The observations on the scale on which their means and variances are taken."""
         if self.summarised is _as_they_are:
             return y
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -160,7 +165,7 @@ class Family:
         return self.points(*part).T, None
 
     def profile(self, parts: Parts, symbols: tuple[Hashable, ...]) -> Profile:
-        """Of training data whose parts are `Observed`."""
+        """Summarise the training data, whose parts are `Observed`, for the priors and starts."""
         points = parts.derive(self._columns)
         count, _, variance, low, high = found = statistics.moments(points)
         varies = high > low
@@ -174,28 +179,29 @@ class Family:
                 symbols,
                 center,
                 spread,
-                0.0,
-                typical,
+                typical=typical,
                 rounding=rounding,
                 reach=found.reach,
                 correlation=correlation,
             )
-        is_spread_out = POSITIVE in self.arguments.values() and varies[0] and low[0] >= 0
+        is_in_data_units = self.summarised is _as_they_are
+        scale_floor = float(rounding.least_sd[0]) if rounding and is_in_data_units else 0.0
+        has_log_range = POSITIVE in self.arguments.values() and varies[0] and low[0] >= 0
         return Profile(
             symbols,
             float(center[0]),
             float(spread[0]),
-            float(rounding.least_sd[0]) if rounding and self.summarised is _as_they_are else 0.0,
-            typical,
+            scale_floor=scale_floor,
+            typical=typical,
             rounding=rounding,
             reach=float(found.reach[0]),
             log_range=math.log(center[0] / statistics.least_positive(points))
-            if is_spread_out
+            if has_log_range
             else 0.0,
         )
 
     def rounding(self, parts: Parts, points: Parts, moments: statistics.Moments) -> Rounding:
-        """Of the observations themselves, which are the ``points`` unless those summarise them."""
+        """Find how the observations are rounded. ``moments`` are those of the ``points``."""
         if self.summarised is not _as_they_are:
             points = parts.derive(observed_columns)
             moments = statistics.moments(points)
@@ -218,7 +224,11 @@ class Family:
         given: Values,
         profile: Profile,
     ) -> tuple[Float[np.ndarray, "label column"], Float[np.ndarray, "label column"]]:
-        """Means and variances, kept usable by a little weight on a narrow label in the middle."""
+        """Each label's weighted mean and variance of the `points`.
+
+        They are shrunk a little towards a narrow label at the centre, so that a label without rows
+        has some too.
+        """
         offsets = self.points(y, given) - profile.center
         count = weights.T @ np.isfinite(offsets) + _LITTLE
         offsets = np.where(np.isfinite(offsets), offsets, 0)
@@ -236,7 +246,7 @@ class Family:
         profile: Profile,
         rng: np.random.Generator | None,
     ) -> Values:
-        """Rough arguments for labels that own the rows in these proportions."""
+        """Rough arguments for labels that have these weights on the rows."""
         return self.rough(*self.weighted_moments(y, weights, given, profile), rng)
 
     def rough(
@@ -247,9 +257,9 @@ class Family:
     ) -> Values:
         """Arguments that give about these moments."""
         return (
-            self.moments(mean, variance)
+            self.from_moments(mean, variance)
             if self.is_vector
-            else self.moments(mean[:, 0], variance[:, 0])
+            else self.from_moments(mean[:, 0], variance[:, 0])
         )
 
     def sort_keys(self, packed: Values) -> list[Float[np.ndarray, " label"]]:
@@ -276,11 +286,13 @@ class Family:
         return jnp.where(jnp.isnan(y), 0, member.log_prob(value))
 
     def sample(self, arguments: Values, key: Array) -> Float[Array, "*cell column"]:
+        """One draw for each cell of the arguments."""
         counts = {name: arguments[name].astype(int) for name in self.given}
         drawn = self.distribution(arguments | counts).sample(key).astype(float)
         return drawn if self.is_vector else drawn[..., None]
 
     def mean(self, arguments: Values) -> Float[Array, "*cell column"]:
+        """The mean for each cell of the arguments."""
         mean = self.distribution(arguments).mean
         return mean if self.is_vector else mean[..., None]
 
@@ -308,14 +320,14 @@ class Family:
         weights: Float[Array, "row label"],
         *,
         partly_missing: bool,
-    ) -> Any:
+    ) -> Tree:
         """For a family with a closed form: expected statistics that add up over rows."""
         raise NotImplementedError
 
     def maximum(
         self,
         values: Values,
-        statistics: Any,
+        statistics: Tree,
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> Values:

@@ -28,6 +28,8 @@ type ByLabel = Float[Array, " label"]
 
 
 class Normal(Family):
+    """The normal, with an M-step from weighted sums."""
+
     has_closed_form = True
 
     def typical(self, center: np.ndarray, sd: np.ndarray, variance: np.ndarray) -> Values:
@@ -108,6 +110,7 @@ class LeastSquares(NamedTuple):
         residuals: Float[Array, "row label"],
         weights: Float[Array, "row label"],
     ) -> "LeastSquares":
+        """Add up the weighted rows. Those whose residual is NaN count for nothing."""
         residuals, weights = _present(residuals, weights)
         if design.shape[1] > _FEW_TERMS:
             weighted = weights * residuals
@@ -125,7 +128,7 @@ class LeastSquares(NamedTuple):
             each = cls(w, weighted[:, :, None] * x, weighted * e[:, None], w * e**2)
             return jax.tree.map(jnp.add, total, each), None
 
-        # Each place in a block keeps sums of its own, which vectorises as thin products do not.
+        # Each place in a block keeps its own sums. These vectorise, and thin products do not.
         size, n_terms = weights.shape[1], design.shape[1]
         zero = cls(
             *(jnp.zeros((size, *[n_terms] * n, _WIDTH), weights.dtype) for n in (0, 2, 1, 0))

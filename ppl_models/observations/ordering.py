@@ -57,7 +57,7 @@ def _moment(member: dist.Distribution, name: str) -> np.ndarray | None:
 def mean_and_spread(
     channel: Channel, column: int, values: Values, parameters: Parameters, design: Values
 ) -> MeanAndSpread:
-    """Those of the channel's ``column``-th column, at the `typical_design`.
+    """Each label's mean and sd in the channel's ``column``-th column, at the `typical_design`.
 
     A symbol counts as its position. An angle is measured anticlockwise from the direction in which
     the data is sparsest. A family without moments is judged by ``loc`` and ``scale``, or failing

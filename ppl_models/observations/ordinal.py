@@ -34,7 +34,7 @@ class IndependentGaps(JointPrior):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Cutpoints(Parameter):
-    """Ascending numbers with mean zero, since a shift of them all is one of every predictor.
+    """Ascending cutpoints. Their mean is zero, since the predictors absorb any common shift.
 
     The coordinates and the prior are those of the ``gaps`` between them.
     """
@@ -129,7 +129,10 @@ CUTPOINTS = Kind(
 def level_log_probabilities(
     predictor: Float[Array, "*cell"], cutpoints: Float[Array, "*#cell cutpoint"]
 ) -> Float[Array, "*cell level"]:
-    """A level is at most ``j`` with probability ``sigmoid(cutpoints[j] - predictor)``."""
+    """The log-probability of each level.
+
+    A level is at most ``j`` with probability ``sigmoid(cutpoints[j] - predictor)``.
+    """
 
     def padded(terms: Array, before: int, after: int) -> Array:
         return jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(before, after)])
@@ -166,7 +169,7 @@ class OrderedLogistic(Symbolic):
     def symbols(
         self, names: tuple[Hashable, ...], column: pd.Series | None, table: Any
     ) -> tuple[Hashable, ...]:
-        """``table`` holds any known cutpoints, which declare the levels 0, 1, 2 and so on."""
+        """The levels, in order. Known cutpoints in ``table`` declare them as 0, 1, 2, ..."""
         levels = () if column is None else labels.labels_of(column)
         if np.ndim(table) and set(levels) <= set(declared := range(np.shape(table)[-1] + 1)):
             levels = tuple(declared)
@@ -194,9 +197,14 @@ class OrderedLogistic(Symbolic):
         return np.nan_to_num(3 * y / (len(profile.symbols) - 1) - 1.5)
 
     def guess(
-        self, y: Observations, weights: np.ndarray, given: Values, profile: Profile, rng: Any
+        self,
+        y: Observations,
+        weights: np.ndarray,
+        given: Values,
+        profile: Profile,
+        rng: np.random.Generator | None,
     ) -> Values:
-        """The cutpoints are left to start at those of all the rows."""
+        """Rough predictors, given the cutpoints of all the rows together."""
         counts = self.weighted_counts(y, weights, profile)
         offsets = profile.typical["cutpoints"] - _cumulative_logits(counts)
         return {"predictor": np.median(offsets, 1)}

@@ -34,6 +34,7 @@ def _observations(
 
 
 def profiles_of(model: ChannelSpecification, frames: Parts, check: Check) -> tuple[Profile, ...]:
+    """Each channel's `Profile`, over all the frames."""
     profiles = []
     for channel in model.channels:
         shown = (
@@ -47,7 +48,7 @@ def profiles_of(model: ChannelSpecification, frames: Parts, check: Check) -> tup
     return tuple(profiles)
 
 
-def _witnesses(rows: pd.DataFrame, share: float) -> pd.DataFrame:
+def _sample_with_extremes(rows: pd.DataFrame, share: float) -> pd.DataFrame:
     """Rows that show every level and both ends of every column, and a ``share`` of the rest."""
     chosen = statistics.evenly(len(rows), share)
     for _, column in rows.items():
@@ -58,8 +59,13 @@ def _witnesses(rows: pd.DataFrame, share: float) -> pd.DataFrame:
 
 
 def design_of(formula: str, rows: Parts, n_rows: int, n_sampled: int) -> Design:
-    """The design of frames of a formula's variables, whose levels a sample of the rows shows."""
-    design = Design.learn(formula, joined(rows.map(_witnesses, n_sampled / n_rows)))
+    """Learn a formula's `Design`: its levels from a sample, and its scales from all the rows.
+
+    ``rows`` are frames of the formula's variables, with ``n_rows`` in all.
+    """
+    design = Design.learn(formula, joined(rows.map(_sample_with_extremes, n_sampled / n_rows)))
     if design.transform_state and n_rows > n_sampled:
-        design = Design.learn(formula, joined(rows.map(_witnesses, _SPLINE_ROWS / n_rows)))
+        design = Design.learn(
+            formula, joined(rows.map(_sample_with_extremes, _SPLINE_ROWS / n_rows))
+        )
     return design.scaled_to(rows.derive(design.raw_columns))

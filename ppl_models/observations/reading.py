@@ -57,6 +57,7 @@ def assumed_without_data(
 def symbols_of(
     channel: Channel, frame: pd.DataFrame | None, tables: Mapping[str, Any]
 ) -> tuple[Hashable, ...]:
+    """The labels of a channel's symbols or columns, from the data or from known ``tables``."""
     table = tables.get(list(channel.names.values())[-1])
     return channel.family.symbols(
         channel.columns, None if frame is None else frame[channel.columns[0]], table
@@ -89,7 +90,7 @@ def observations(
         columns.refuse_rows(
             named[0],
             wrong & ~np.isnan(y[:, 0]),
-            "and its fellows do not sum to total_count",
+            "and the channel's other columns do not sum to total_count",
             "Correct the row.",
         )
         given["total_count"] = totals
@@ -105,8 +106,9 @@ def partly_missing(y: Observations) -> np.ndarray | None:
 def least_sd(
     model: ChannelSpecification, channel: Channel, profile: Profile, known: Collection[str]
 ) -> np.ndarray | None:
-    """What limits a rounded column's density, if all its parameters have their weak priors.
+    """The sd whose normal peak caps a rounded column's density, or None if nothing caps it.
 
+    There is a cap only if all the channel's parameters are estimated under their weak priors.
     ``known`` names the parameters whose values were given.
     """
     rounding = profile.rounding

@@ -46,7 +46,7 @@ class Rounding:
 
     @classmethod
     def of(cls, parts: Parts, moments: statistics.Moments) -> Self:
-        """Of parts that are `statistics.Columns` with these ``moments``."""
+        """Find the rounding of parts that are `statistics.Columns` with these ``moments``."""
         tied = statistics.tied_levels(parts, moments)
         suited = map(_suited_family, tied, moments.count, moments.variance)
         least_sd = np.array(list(map(_least_sd, tied, moments.count)))
@@ -58,7 +58,7 @@ class Rounding:
 
 
 def _least_sd(levels: np.ndarray, n_values: float) -> float:
-    """The sd under which narrow normals would win by the rounding alone.
+    """The floor of an sd, below which narrow normals would gain from the rounding alone.
 
     With an sd of s steps, a normal's density times the step is at most 1 if s is 0.4. Summed over
     the grid it is 1 + 2 exp(-2 pi^2 s^2), and s keeps what n values gain by that to 2 log n, which
@@ -79,6 +79,7 @@ def _step(levels: np.ndarray) -> float:
 
 
 def _suited_family(levels: np.ndarray, n_values: float, variance: float) -> str:
+    """The families to suggest for a column that is plainly discrete, in words; or empty."""
     if len(levels) < 2 or n_values < _ENOUGH_ROWS:
         return ""
     is_count = levels[0] == 0 and not (levels % 1).any()

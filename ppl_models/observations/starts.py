@@ -1,4 +1,4 @@
-"""Starting values for channels, from a sample of the rows and a sharing of them among labels."""
+"""Starting values for channels, from a sample of the rows and a partition of them."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +19,10 @@ from ppl_models.regression.formulas import Design
 
 # Outliers matter to a start once they multiply a column's sd by this.
 _INFLATED = 1.5
-# Values within so many of the whole column's sds hide nothing from a clustering.
+# A column whose values are all within so many sds of its mean is not searched for outliers.
 _NEAR = 3.0
 
+# The label that each row is given.
 type Owners = Int[np.ndarray, " row"]
 
 
@@ -101,7 +102,7 @@ def completed(parameters: Parameters, values: Values) -> Values:
 def subject_levels(
     samples: Sequence[ChannelSample], n_subjects: int, parameters: Parameters
 ) -> Values:
-    """The channels' random intercepts and their sds, were every label's the subject's own."""
+    """Starts for the random intercepts and their sds, from each subject's overall level."""
     values = dict[str, np.ndarray]()
     for channel, profile, y, table in samples:
         if (
@@ -130,7 +131,7 @@ def subject_levels(
 
 
 def agreeing(owner: Owners, known: Owners, n_labels: int) -> Owners:
-    """Owners renamed to match the known labels, and then overruled by them.
+    """Relabel ``owner`` to match the known labels best, and then put the known labels in.
 
     ``known`` is ``n_labels`` where the label is not known.
     """
@@ -149,7 +150,7 @@ def rearranged_owners(
     points: Callable[[], Float[np.ndarray, "row feature"]],
     rng: np.random.Generator,
 ) -> list[Owners]:
-    """Sharings that differ from ``owner`` by one change that EM cannot make.
+    """Partitions that differ from ``owner`` by one change that EM cannot make.
 
     Either whole symbols change label, or two labels merge and a third splits along ``points()``.
     """

@@ -20,7 +20,7 @@ from ppl_models.core.parameters import Parameter, Values
 from ppl_models.observations import multivariate_normal
 from ppl_models.observations.densities import log_rising_excess, stirling_error
 from ppl_models.observations.family import Family
-from ppl_models.observations.special import maximise_jointly, normal_log_density
+from ppl_models.observations.multivariate import maximise_jointly, normal_log_density
 
 type ByLabel = Float[Array, "row label"]
 
@@ -38,7 +38,10 @@ class _Distances(NamedTuple):
 
 
 def _distances(loc: Array, matrix: Array, y: Array, partly_missing: bool) -> _Distances:
-    """The arguments are ``[row or 1, label, ...]``. All three are zero for a wholly missing row."""
+    """The `_Distances` of each row, which are zero for a wholly missing one.
+
+    The arguments are ``[row or 1, label, ...]``.
+    """
     size = (~jnp.isnan(y)).sum(1, keepdims=True)
     at_mean = 0 * y if partly_missing else jnp.zeros_like(y[:1])
     peak = normal_log_density(jnp.zeros_like(matrix[..., 0]), matrix, at_mean, partly_missing)
@@ -82,15 +85,15 @@ class PartlyObservedT(dist.Distribution):
 
 
 class _Sums(NamedTuple):
-    """``moments`` weigh the rows by ``u``, and ``spread`` is the sum of ``u - 1 - log u``."""
+    """``moments`` weigh the rows by ``u``, and ``divergence`` is the sum of ``u - 1 - log u``."""
 
     moments: multivariate_normal.WeightedMoments
     weight: Float[Array, " label"]
-    spread: Float[Array, " label"]
+    divergence: Float[Array, " label"]
 
 
 class MultivariateStudentT(Family):
-    """Missing cells are integrated out."""
+    """The multivariate Student t. Missing cells are integrated out."""
 
     is_vector = has_closed_form = True
 
@@ -134,8 +137,8 @@ class MultivariateStudentT(Family):
             unseen = moments_of(0 * loc, 0 * y, weights * (1 - u)).square
             moments = moments._replace(square=moments.square + unseen)
         shape = (df + np.arange(y.shape[1] + 1)[:, None]) / 2
-        spread = u - 1 - jnp.log(u) + (jnp.log(shape) - digamma(shape))[size[:, 0]]
-        return _Sums(moments, weights.sum(0), (weights * spread).sum(0))
+        divergence = u - 1 - jnp.log(u) + (jnp.log(shape) - digamma(shape))[size[:, 0]]
+        return _Sums(moments, weights.sum(0), (weights * divergence).sum(0))
 
     def maximum(
         self,
@@ -144,11 +147,11 @@ class MultivariateStudentT(Family):
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> Values:
-        moments, count, spread = statistics
+        moments, count, divergence = statistics
 
         def gain(new: Values) -> Array:
             half = new["df"] / 2
-            return (count * (jnp.log(half) / 2 - stirling_error(half)) - half * spread).sum()
+            return (count * (jnp.log(half) / 2 - stirling_error(half)) - half * divergence).sum()
 
         df = Joined({"df": parameters["df"]}).improve(gain, values, newton_steps)[0]
         return (

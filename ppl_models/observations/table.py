@@ -9,18 +9,30 @@ from jax import Array
 from jax.scipy.special import betainc
 from scipy.special import gamma
 
+from ppl_models.core.arrays import Numbers
+from ppl_models.core.parameters import Values
 from ppl_models.observations import arguments as kind
 from ppl_models.observations import densities, ordinal
 from ppl_models.observations.bernoulli import Bernoulli
 from ppl_models.observations.categorical import Categorical
 from ppl_models.observations.circular import CauchyOnCircle, VonMises
 from ppl_models.observations.family import Family
+from ppl_models.observations.multinomial import Multinomial
+from ppl_models.observations.multivariate import MultivariateNormal
 from ppl_models.observations.normal import Normal
-from ppl_models.observations.special import Multinomial, MultivariateNormal, Positive
 from ppl_models.observations.student_t import MultivariateStudentT
 
 
-def _count(y: np.ndarray, total_count: Any = np.inf) -> np.ndarray:
+class Positive(Family):
+    """A family of positive numbers."""
+
+    def sample(self, arguments: Values, key: Array) -> Array:
+        """A draw that stays positive under a tiny concentration, where it would underflow."""
+        drawn = super().sample(arguments, key)
+        return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)
+
+
+def _is_count(y: np.ndarray, total_count: Numbers = np.inf) -> np.ndarray:
     return (y >= 0) & (y % 1 == 0) & (y <= total_count)
 
 
@@ -42,19 +54,19 @@ def _beta(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _weibull(mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
-    """The shape is close to a power of the coefficient of variation."""
+    """Rough arguments. The shape is close to a power of the coefficient of variation."""
     mean = _above_zero(mean, variance)
     shape = np.maximum((mean / np.sqrt(variance)) ** 1.086, 0.3)
     return {"scale": mean / gamma(1 + 1 / shape), "concentration": shape}
 
 
-def _binomial_cdf(probs: Array, total_count: Any, y: Array) -> Array:
+def _binomial_cdf(probs: Array, total_count: Numbers, y: Array) -> Array:
     return jnp.where(
         y >= total_count, 1, betainc(jnp.maximum(total_count - y, 1), y + 1, 1 - probs)
     )
 
 
-_COUNTS: dict[str, Any] = {"possible": _count, "requirement": "counts", "is_discrete": True}
+_COUNTS: dict[str, Any] = {"possible": _is_count, "requirement": "counts", "is_discrete": True}
 _POSITIVE: dict[str, Any] = {"possible": lambda y: y > 0, "requirement": "positive numbers"}
 _ANGLES: dict[str, Any] = {
     "possible": lambda y: np.abs(y) < 6.3,
@@ -74,7 +86,7 @@ FAMILIES: dict[str, Family] = {
         dist.BernoulliProbs,
         {"probs": kind.PROBABILITY},
         lambda mean, _: {"probs": _inside(mean)},
-        lambda y: _count(y, 1),
+        lambda y: _is_count(y, 1),
         "0 or 1",
         is_discrete=True,
         cdf=lambda member, y: jnp.where(y >= 1, 1, 1 - member.probs),
@@ -83,7 +95,7 @@ FAMILIES: dict[str, Family] = {
         dist.BinomialProbs,
         {"probs": kind.PROBABILITY},
         lambda mean, _: {"probs": _inside(mean)},
-        _count,
+        _is_count,
         "counts up to total_count",
         is_discrete=True,
         summarised=lambda y, total_count: y / total_count,
@@ -94,7 +106,7 @@ FAMILIES: dict[str, Family] = {
         densities.BetaBinomial,
         {"concentration1": kind.DISPERSION, "concentration0": kind.DISPERSION},
         lambda mean, variance: _beta(mean, variance / 2),
-        _count,
+        _is_count,
         "counts up to total_count",
         is_discrete=True,
         summarised=lambda y, total_count: y / total_count,

@@ -63,6 +63,7 @@ def _without_zeros(part: Observed) -> Observed:
 
 
 def without_gate(arguments: Values) -> Values:
+    """The arguments of the base family."""
     return {name: value for name, value in arguments.items() if name != "gate"}
 
 
@@ -114,7 +115,7 @@ class ZeroInflated(Family):
         profile: Profile,
         rng: np.random.Generator | None,
     ) -> Values:
-        """Of the zeros among counts, half are put down to the gate."""
+        """Rough arguments. Of the zeros among counts, half are put down to the gate."""
         gated = (y == 0) * (0.5 if self.is_discrete else 1)
         gate = (gated[:, 0] @ weights + 0.5) / (~np.isnan(y[:, 0]) @ weights + 1)
         others = y if self.is_discrete else _hidden_zeros(y)

@@ -13,6 +13,7 @@ _SQUARINGS, _TERMS = 9, 9
 
 
 def below_diagonal(matrices: Square) -> Pairs:
+    """The entries below the diagonal, row by row."""
     i, j = np.tril_indices(matrices.shape[-1], -1)
     return matrices[..., i, j]
 

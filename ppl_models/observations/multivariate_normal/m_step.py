@@ -184,6 +184,6 @@ def _by_newton(
     parameter: Parameter,
     steps: Array | int,
 ) -> Array:
-    """Raise ``gain`` plus the log prior by Newton steps from ``value``."""
+    """Maximise ``gain`` plus the log prior by Newton steps from ``value``."""
     joined = Joined({"value": parameter})
     return joined.improve(lambda new: gain(new["value"]), {"value": value}, steps)[0]["value"]

@@ -62,15 +62,21 @@ class TotalCovariance(NamedTuple):
 
     @classmethod
     def of(cls, correlation: np.ndarray, sd: np.ndarray, local: np.ndarray) -> "TotalCovariance":
-        """``local`` is the sd within a label, roughly. A constant column's correlations are 0."""
+        """Build it from the columns' correlations, which are 0 for a constant column.
+
+        ``local`` is the sd within a label, roughly.
+        """
         sizes, axes = np.linalg.eigh(correlation)
-        still = axes[:, sizes < 1e-12 * len(sd)]
-        ridge = still @ still.T * np.mean((local / sd) ** 2) / 2
+        without_variance = axes[:, sizes < 1e-12 * len(sd)]
+        ridge = without_variance @ without_variance.T * np.mean((local / sd) ** 2) / 2
         return cls((correlation + ridge) * np.outer(sd, sd), ridge * np.outer(sd, sd))
 
 
 def can_learn_scale(n_rows: float, n_columns: int, n_labels: int) -> bool:
-    """With fewer rows, the labels could all lie on parallel planes and have no variance."""
+    """Whether there are rows enough to learn a scale.
+
+    With fewer, the labels could all lie on parallel planes and have no variance.
+    """
     return n_rows >= 2 * (n_columns + n_labels)
 
 
@@ -87,7 +93,7 @@ def _log_constant(size: int, n_free: np.ndarray) -> np.ndarray:
 
 
 class _Lightened(Parameter):
-    """A parameter whose `log_prior` is lighter than its prior. The samplers get the difference."""
+    """A parameter whose `log_prior` is weaker than its prior. `log_jacobian` adds the rest."""
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
         value = self.from_grid(grid)
@@ -131,6 +137,7 @@ class PooledCovariances(_Lightened, Covariances):
         return precision, jnp.where(free, log_determinant, 0).sum()
 
     def _log_weight(self, value: Numbers, count: Numbers, power: int) -> Array:
+        """The log prior up to a constant, with ``count`` as nu and each determinant's ``power``."""
         precision, log_determinant = self._pool(value)
         members = self.movable[:, 0].sum() + 1
         pair = jnp.stack([(precision + self.total_precision) / members, self.total_precision])

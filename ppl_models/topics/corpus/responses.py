@@ -233,7 +233,7 @@ class Responses:
             np.array(list(map(_step, normal))),
             tuple(families),
             tuple(levels),
-            np.array([profile.resolution for profile in profiles]),
+            np.array([profile.scale_floor for profile in profiles]),
         )
         return responses, pd.DataFrame(np.transpose(coded), frame.index, frame.columns)
 

@@ -1,14 +1,12 @@
-"""Families that need more than one entry, such as those over several columns."""
+"""The multivariate normal as a family of observations, and the M-step that the t shares."""
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
@@ -20,69 +18,8 @@ from ppl_models.observations import multivariate_normal
 from ppl_models.observations.family import Family
 from ppl_models.observations.multivariate_normal.m_step import maximise_variance
 from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
-from ppl_models.tables import columns
 
 Matrices = Covariances | StructuredCovariances
-
-
-class Positive(Family):
-    def sample(self, arguments: Values, key: Array) -> Array:
-        """A draw under a tiny concentration stays positive, where it would underflow to zero."""
-        drawn = super().sample(arguments, key)
-        return jnp.maximum(drawn, jnp.finfo(drawn.dtype).tiny)
-
-
-class RowMultinomial(dist.Distribution):
-    """A multinomial whose total is data. NumPyro's is static, so it cannot vary in a ``scan``."""
-
-    pytree_data_fields = ("probs", "total_count")
-    arg_constraints = dist.MultinomialProbs.arg_constraints
-    support = dist.constraints.independent(dist.constraints.nonnegative_integer, 1)
-
-    def __init__(self, probs: Float[Array, "*batch column"], total_count: Array) -> None:
-        batch_shape = jnp.broadcast_shapes(probs.shape[:-1], total_count.shape)
-        self.probs = jnp.broadcast_to(probs, (*batch_shape, probs.shape[-1]))
-        self.total_count = jnp.broadcast_to(total_count, batch_shape)
-        super().__init__(batch_shape, probs.shape[-1:], validate_args=False)
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        plain = dist.MultinomialProbs(self.probs, self.total_count, validate_args=False)
-        return plain.log_prob(value)
-
-
-class Multinomial(Family):
-    """Counts over several columns. Each row's total is taken as given."""
-
-    is_vector = True
-
-    def read(
-        self, named: list[pd.Series], given: Values, symbols: tuple[Hashable, ...]
-    ) -> np.ndarray:
-        y = super().read(named, {}, symbols)
-        for column, missing in zip(named, np.isnan(y).T, strict=True):
-            partly = missing & ~np.isnan(y).all(1)
-            columns.refuse_rows(
-                column,
-                partly,
-                "is missing beside other counts",
-                "Fill it in, or mark the whole row missing.",
-            )
-        return y
-
-    def given_missing(self, arguments: Values, y: Array) -> tuple[dist.Distribution, Array]:
-        y = jnp.nan_to_num(y)
-        return RowMultinomial(arguments["probs"], y.sum(-1)), y
-
-    def log_density(self, arguments: Values, y: Array, *, partly_missing: bool) -> Array:
-        y, gammaln = jnp.nan_to_num(y[:, None]), jax.scipy.special.gammaln
-        impossible = (arguments["probs"] == 0) & (y > 0)
-        terms = y * jnp.log(jnp.where(arguments["probs"] == 0, 1, arguments["probs"])) - gammaln(
-            y + 1
-        )
-        return jnp.where(impossible.any(-1), -jnp.inf, gammaln(y.sum(-1) + 1) + terms.sum(-1))
-
-    def sample(self, arguments: Values, key: Array) -> Array:
-        return jax.random.multinomial(key, arguments["total_count"], arguments["probs"])
 
 
 def normal_log_density(
@@ -91,7 +28,7 @@ def normal_log_density(
     y: Float[Array, "row column"],
     partly_missing: bool,
 ) -> Float[Array, "row label"]:
-    """Of each row's observed cells."""
+    """The log density of each row's observed cells, about means that may vary by row."""
     if len(loc) == 1:
         return multivariate_normal.log_density(loc[0], covariance[0], y, has_missing=partly_missing)
 
@@ -140,7 +77,7 @@ def maximise_jointly(
 
 
 class MultivariateNormal(Family):
-    """Missing cells are integrated out."""
+    """The multivariate normal. Missing cells are integrated out."""
 
     is_vector = has_closed_form = True
 
@@ -159,7 +96,9 @@ class MultivariateNormal(Family):
             arguments["loc"], arguments["covariance_matrix"], y, partly_missing
         )
 
-    def statistics(self, values: Values, y: Array, weights: Array, *, partly_missing: bool) -> Any:
+    def statistics(
+        self, values: Values, y: Array, weights: Array, *, partly_missing: bool
+    ) -> multivariate_normal.WeightedMoments:
         loc, covariance = values["loc"], values["covariance_matrix"]
         return multivariate_normal.expected_moments(
             loc, covariance, y, weights, has_missing=partly_missing
@@ -168,7 +107,7 @@ class MultivariateNormal(Family):
     def maximum(
         self,
         values: Values,
-        statistics: Any,
+        statistics: multivariate_normal.WeightedMoments,
         parameters: Mapping[str, Parameter],
         newton_steps: Array,
     ) -> Values:
@@ -181,10 +120,12 @@ class MultivariateNormal(Family):
         count = statistics.gram[..., 0, 0]
         return maximise_jointly(statistics, count, name, values, parameters, newton_steps)
 
-    def distribution(self, arguments: Values) -> Any:
+    def distribution(self, arguments: Values) -> dist.Distribution:
         return self.make(arguments["loc"], arguments["covariance_matrix"], validate_args=False)
 
-    def rough(self, mean: np.ndarray, variance: np.ndarray, rng: Any) -> Values:
+    def rough(
+        self, mean: np.ndarray, variance: np.ndarray, rng: np.random.Generator | None
+    ) -> Values:
         return {"loc": mean, "covariance_matrix": variance[:, None] * np.eye(mean.shape[1])}
 
     def probability_below(self, arguments: Values, y: Array) -> Array:
