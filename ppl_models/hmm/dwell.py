@@ -84,7 +84,7 @@ class Dwell:
         return built
 
     def start(self, mean: Float[np.ndarray, " state"], concentration: float = 1.0) -> Values:
-        """With a concentration of 1 the stays are geometric, as a Markov chain's are."""
+        """Return starting values. A concentration of 1 gives a Markov chain's geometric stays."""
         return dict(zip(self.names, (mean, np.full(len(mean), concentration)), strict=False))
 
     def lengths(self, values: Values) -> StayLengths:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 from ppl_models.core.codec import storable
@@ -29,12 +30,8 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        effects = {name for predictor in self.predictors for name in predictor.effect_names}
-        given = [c.name(name) for c in self.channels for name in c.family.given]
-        names = [name for name in self.weak_priors() if name not in effects]
-        self._check_choices(
-            names, also_fixable=[*(each.name for each in self.chain.estimated), *given]
-        )
+        names, of_chain = self._population_parameters, [part.name for part in self.chain.estimated]
+        self._check_choices(names, also_fixable=[*of_chain, *self._given_arguments])
         require_order(self.order_by, names, self.observed_columns)
         for channel in self.channels:
             self.given(channel)
@@ -51,7 +48,7 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
         return replace(bound.prepared, panel=panel_of(bound.rows, self.channels, self.n_states))
 
     @property
-    def _on_dask(self) -> Any:
+    def _on_dask(self) -> ModuleType:
         from ppl_models.hmm.fitting import partitioned
 
         return partitioned
@@ -129,7 +126,7 @@ class HMM(MarkovModel[HMMFit]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _InClusters:
-    """A base's fields come first, and ``clusters`` is the first argument of `HMMMixture`."""
+    """A base that puts ``clusters`` first among `HMMMixture`'s arguments, as its field."""
 
     clusters: int
 

@@ -27,7 +27,7 @@ class MoveFormula(NamedTuple):
 def read_moves(
     texts: MoveTexts, state: Callable[[Hashable], Bool[np.ndarray, " state"]]
 ) -> list[MoveFormula]:
-    """``state(name)`` finds a state by its name, or refuses the name."""
+    """Parse each move's formula. ``state(name)`` marks the states of a name, or refuses it."""
     moves, taken = [], np.zeros((), bool)
     for name, text in texts.items():
         if not (isinstance(name, tuple) and len(name) == 2):
@@ -74,7 +74,8 @@ def joined(moves: list[MoveFormula]) -> Formula:
 
 
 def _require_same_coding(move: MoveFormula, design: Design) -> None:
-    """A factor has one level fewer if its term's margin is present, so that must not change."""
+    """Refuse a move whose factors the joint design would code differently than its own."""
+    # A factor loses a level when its term's margin is present, as another move may make it.
     terms = syntax.parse(move.formula.plain).terms
     own = set(map(syntax.source, terms))
     for term in terms:

@@ -21,17 +21,15 @@ from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.fitting import one_lane, reach
 from ppl_models.hmm.fitting.em import em_step, side_by_side_step
 from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
-from ppl_models.hmm.fitting.misfits import StateMisfits
-from ppl_models.hmm.fitting.moves import StateMoves
 from ppl_models.hmm.fitting.sample import SAMPLE
-from ppl_models.hmm.fitting.starts import StateStarts, starts_from_known
-from ppl_models.hmm.fitting.stays import as_markov, from_markov, restretched
+from ppl_models.hmm.fitting.starters import starter_for
+from ppl_models.hmm.fitting.stays import starts_with_stays
 from ppl_models.hmm.results import endings, queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
-from ppl_models.inference.alignment import Permutations, swapped_starts
+from ppl_models.inference.alignment import Permutations
 from ppl_models.inference.em.step import EMStep
-from ppl_models.inference.misfits import Reseeded, reseeded
+from ppl_models.inference.misfits import Reseeded
 from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
 from ppl_models.inference.target import Target
@@ -41,15 +39,10 @@ from ppl_models.results.checks import Checks
 from ppl_models.results.findings import Finding
 from ppl_models.tables.labels import codes_of
 
-N_STARTS, N_MOVES = 24, 12
-# Where the states are seen, the likelihood seldom has a second mode.
-N_OBSERVED_STARTS = 4
-# A semi-Markov model starts from the modes of the Markov one, and from so many of its starts.
-N_FRESH_WITH_STAYS = 6
 # With fewer sequences than this, leaving one out changes the posterior too much for PSIS.
 FEWEST_SEQUENCES = 10
-# Where it saves more than a second compilation costs, the default search runs on so many rows.
-PILOT = 30_000
+# Where it saves more than a second compilation costs, the default search runs on this many rows.
+SEARCH_ROWS = 30_000
 
 
 @storable("bound_hmm")
@@ -64,7 +57,7 @@ class BoundHMM(BoundSequences):
     entropy = queries.entropy
 
     def _for_engines(self, data: PreparedSequences) -> PreparedSequences:
-        """Under a proper prior the engines keep constant moves off zero: one arithmetic will do."""
+        """Compile only scaled arithmetic where a proper prior keeps the transitions off zero."""
         moves = self.model.chain.moves
         interior = (
             isinstance(moves, ConstantProbabilities) and not self.parameters[moves.name].is_flat
@@ -93,7 +86,7 @@ class BoundHMM(BoundSequences):
         return np.array([np.bincount(owner, each, len(subjects)) for each in by_sequence])
 
     def batches(self, size: int, rng: np.random.Generator) -> list[PreparedSequences]:
-        """``size`` counts sequences; a sequence is never cut."""
+        """Deal the sequences into minibatches of at most ``size``, so that none is cut."""
         lengths = self.rows.lengths
         count = -(-len(lengths) // size)
         # Dealing the sequences out by length makes batches of nearly equal size.
@@ -118,49 +111,24 @@ class BoundHMM(BoundSequences):
         return with_components(labels, self.model.component_dims, self.layout, priors)
 
     @property
-    def _has_pilot(self) -> bool:
+    def _searches_a_subsample(self) -> bool:
         """Whether the search runs on a sample of the rows."""
-        return self.rows.n_rows > 2 * PILOT and self.n_entries > 4 * hardware.CPU.part_entries
+        return self.rows.n_rows > 2 * SEARCH_ROWS and self.n_entries > 4 * hardware.CPU.part_entries
 
     def starts(self, rng: np.random.Generator, count: int | None) -> Iterable[Values]:
-        if self.model.dwell and not self._has_pilot:
-            return self._starts_with_stays(rng, count)
-        if count is None and self._has_pilot:
-            return starts_from_sample(self.sample(PILOT), rng)
-        if not self.channels:
-            usual = N_OBSERVED_STARTS if self.model.n_clusters == 1 else N_STARTS
-            return starts_from_known(self, rng, count or usual)
-        count = count or (1 if self.model.n_states == 1 else N_STARTS)
-        return map(StateStarts(self, rng).start, range(count))
-
-    def _starts_with_stays(self, rng: np.random.Generator, count: int | None) -> list[Values]:
-        """A Markov chain's iterations cost far less, so its search does most of the work."""
-        markov = BoundHMM(as_markov(self.model), self.encoding, self.training_data)
-        markov.sequences = self.sequences
-        modes = starts_from_sample(markov, rng)
-        modes += markov.starts(rng, max(count or 0, N_FRESH_WITH_STAYS))
-        each = [from_markov(self, mode) for mode in modes]
-        ranked = [*each[0], *(own[i % len(own)] for i, own in enumerate(each[1:], 1))]
-        return ranked[:count]
+        if self.model.dwell and not self._searches_a_subsample:
+            return starts_with_stays(self, rng, count)
+        if count is None and self._searches_a_subsample:
+            return starts_from_sample(self.sample(SEARCH_ROWS), rng)
+        return starter_for(self, rng).starts(count)
 
     def neighbours(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Share the rows out differently; and, where the priors tell states apart, swap two."""
-        if self._has_pilot or self.model.n_states == 1 or not self.channels:
+        if self._searches_a_subsample or self.model.n_states == 1:
             return []
-        if self.model.dwell:
-            return swapped_starts(self.labels, values, rng) + restretched(self, values)
-        starts = StateMoves(self, rng)
-        if self.model.n_clusters > 1:
-            return starts.regrouped(values, N_MOVES)
-        return swapped_starts(self.labels, values, rng) + starts.rearranged(values, N_MOVES)
+        return starter_for(self, rng).neighbours(values)
 
     def starts_with_effects(self, rng: np.random.Generator) -> list[Values]:
-        if not self.channels:
-            return []
-        starts = StateStarts(self, rng)
-        count = N_STARTS // 2 if self.model.n_states > 1 else 0
-        effects = starts.subject_levels() if count else {}
-        return [starts.start(i) | effects for i in range(count if effects else 0)]
+        return starter_for(self, rng).starts_with_effects()
 
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
         is_sampled = self.rows.n_rows > SAMPLE and self.model.n_states > 1
@@ -169,9 +137,7 @@ class BoundHMM(BoundSequences):
         return revived + (self.reseeded(values, rng).starts if is_sampled else [])
 
     def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
-        if not self.channels:
-            return Reseeded(0.0, [])
-        return reseeded(StateMisfits(self, rng), values, rng)
+        return starter_for(self, rng).reseeded(values)
 
     def findings(self) -> list[Finding]:
         is_timed = self.has_rows and self.model.time is not None

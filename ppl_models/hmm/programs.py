@@ -99,7 +99,10 @@ def _categorical(log_probabilities: Array) -> dist.Distribution:
 
 
 def _weigh(name: str, log_weight: Array) -> None:
-    """``numpyro.factor``, which fails under enumeration in ``scan``, as a density at zero."""
+    """Add ``log_weight`` to the density, as an exponential observed at zero.
+
+    ``numpyro.factor`` would be plainer, but fails under enumeration in ``scan``.
+    """
     rate = jnp.exp(_not_tiny(log_weight))
     numpyro.sample(name, dist.Exponential(rate, validate_args=False), obs=jnp.zeros(()))
 
@@ -145,7 +148,7 @@ class PreparedHiddenMarkov(HiddenMarkov):
 
 
 def _observing(data: PreparedSequences, y: Float[Array, "column step lane"]) -> PreparedSequences:
-    """``data`` with other observations, which need a table row per cell. Lags stay as they were."""
+    """Return ``data`` with other observations, and so a table row per cell. Lags are kept."""
     own = jnp.arange(data.starts.size).reshape(data.starts.shape)
     tables = tuple(
         table

@@ -1,7 +1,6 @@
 """Draw observations given states, feeding them back where a channel depends on its own past."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ def draw(
     values: Values,
     data: PreparedSequences,
     history: Int[Array, " cell"],
-    codes: Any,
+    codes: tuple[Int[Array, " cell"] | None, ...],
     key: Array,
     recent: Recent | None = None,
 ) -> Float[Array, "column cell"]:
@@ -42,9 +41,9 @@ def draw(
 
 
 def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None:
-    """What stands for the observations before a sequence began: each lag's training mean.
+    """Return the lags to use before a sequence's first row, or None if there are no lags.
 
-    An autoregression begins without deviations, for which NaN stands.
+    They are each lag's training mean. For an autoregression they are NaN, which means no deviation.
     """
     past = jnp.full((data.order, len(data.y)), jnp.nan) if data.order else None
     for channel, table in zip(data.channels, data.tables, strict=True):
@@ -57,6 +56,7 @@ def typical_past(data: PreparedSequences) -> Float[Array, "lag column 1"] | None
 
 
 def remember(recent: Recent, y: Float[Array, "column cell"]) -> Recent:
+    """Add ``y`` to the recent observations as lag 1, and drop the oldest."""
     return jnp.concatenate([y[None], recent[:-1]])
 
 

@@ -167,7 +167,7 @@ class MarkovSpecification(ChannelSpecification):
 
     @property
     def parts(self) -> tuple[LabelProbabilities | rates.Rates | Dwell | Channel, ...]:
-        """All that has parameters: the first state, the moves, any stays and each channel."""
+        """The first state, the moves, any stays and each channel."""
         return (*self.chain.estimated, *filter(None, [self.chain.dwell]), *self.channels)
 
     @property
@@ -252,7 +252,7 @@ class MarkovSpecification(ChannelSpecification):
 
     @cached_property
     def predictors(self) -> list[Predictor]:
-        """One for each formula."""
+        """The linear predictor of each formula."""
         of_chain = (each.predictor for each in self.chain.estimated if each.predictor)
         return [*of_chain, *(each for c in self.channels for each in c.predictors.values())]
 
@@ -323,7 +323,3 @@ class MarkovSpecification(ChannelSpecification):
     def is_scored_ahead(self) -> bool:
         """Whether a row is checked given the earlier rows, as it cannot be given all the others."""
         return self.feeds_forward or self.dwell is not None
-
-    def weak_priors(self) -> dict[str, str]:
-        """Each parameter's default prior, in words."""
-        return {name: text for part in self.parts for name, text in part.weak_priors().items()}

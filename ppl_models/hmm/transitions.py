@@ -72,13 +72,13 @@ class Transition:
         return ~self.rates.is_final
 
     def scaled_to(self, typical_gap: float) -> "Transition":
-        """With the weak priors and the starts of any rates suited to rows so far apart."""
+        """Return a copy whose rates' weak priors and starts suit rows ``typical_gap`` apart."""
         rates = self.rates
         return replace(self, moves=replace(rates, typical_gap=typical_gap)) if rates else self
 
     @property
     def estimated(self) -> tuple[LabelProbabilities | Rates, ...]:
-        """Those of the two that have parameters."""
+        """The first state's distribution, unless it is stationary, and the moves."""
         return (self.moves,) if self.initial is None else (self.initial, self.moves)
 
     def log_matrices(

@@ -29,8 +29,8 @@ FEWEST_SIDE_BY_SIDE = 16
 # Above this many numbers, a problem fills a call by itself.
 _SMALL = 2**17
 _LANES, _WAVE = 64, 2048
-# Climbs side by side wait for the slowest, so they are regrouped after so many passes.
-_TURN = 28
+# Climbs side by side wait for the slowest, so they are regrouped after this many passes.
+_PASSES_PER_CALL = 28
 
 # For each climb: how many passes it made, its state, and the two scores of each pass.
 type Passes = tuple[Int[np.ndarray, " climb"], em.State, Float[np.ndarray, "climb pass 2"]]
@@ -44,7 +44,7 @@ def _run(run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Cont
 @compiled
 def _run_side_by_side(step: EMStep, runs: Tree, controls: em.Controls) -> Passes:
     done, states, scores = jax.vmap(lambda run: _run(run, step, controls))(runs)
-    return done, states, scores[:, :_TURN]
+    return done, states, scores[:, :_PASSES_PER_CALL]
 
 
 class Batch(NamedTuple):
@@ -64,7 +64,7 @@ class Batch(NamedTuple):
         counts: Int[np.ndarray, " climb"],
         controls: em.Controls,
     ) -> Passes:
-        """Make some passes from each state, at most its count, on the data of its owner."""
+        """Make at most ``counts`` passes from each state, each on the data of its owner."""
         if not self.side_by_side:
             runs = states, take_draws(self.data, owners), counts.clip(max=em.CHUNK)
             return over_draws(_run, runs, controls, static=(self.step,))
@@ -73,7 +73,7 @@ class Batch(NamedTuple):
         def call(first: int) -> Passes:
             lanes = np.arange(first, first + width)
             chosen = lanes.clip(max=len(owners) - 1)
-            wanted = counts[chosen].clip(max=_TURN) * (lanes == chosen)
+            wanted = counts[chosen].clip(max=_PASSES_PER_CALL) * (lanes == chosen)
             runs = take_draws(states, chosen), take_draws(self.data, owners[chosen]), wanted
             return _run_side_by_side(self.step, runs, controls)
 
@@ -97,7 +97,7 @@ def _stacked(trees: Sequence[Tree]) -> Tree:
 def _in_batches[Key](
     stepped: Mapping[Key, tuple[EMStep, ProgramData]], *, side_by_side: bool
 ) -> dict[Key, Placed]:
-    """Put those of the problems' data into batches for which that pays."""
+    """Stack the data of problems that have one form, where they are small and many enough."""
     forms: dict[Hashable, list[Key]] = defaultdict(list)
     for key, (_, data) in stepped.items():
         if not isinstance(data, Divided):

@@ -34,6 +34,7 @@ ENGINES: dict[str, Engine] = {
 
 
 def require_method(method: object) -> None:
+    """Refuse anything but the name of an engine."""
     if not isinstance(method, str):
         raise DataError(f"method must be one of {listed(ENGINES)}, not {method!r}.")
     require_known("method", method, ENGINES)
@@ -76,7 +77,7 @@ def seeded(outcome: Outcome, seed: int | None) -> Outcome:
 def _resuming(
     problems: Iterable[Problem], seed: int | None, path: object
 ) -> Iterator[tuple[int | None, Checkpoint | None]]:
-    """The open checkpoint, if one is wanted, and the seed; an unseeded fit must keep the same."""
+    """Yield the seed and any open checkpoint, which also stores an unseeded fit's seed."""
     if path is None or isinstance(path, Checkpoint):
         yield seed, path
         return

@@ -56,7 +56,7 @@ def em_steps(
     param_tol: float = 0.0,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Steps[Outcome]:
-    """The search, as the steps of a `Race`."""
+    """Run the search by EM, as a generator whose climbs `drive` or `run_together` advance."""
     controls = em_controls(max_iter, tol, accelerate, newton_steps, param_tol)
     found = yield from search_steps(
         problem,
@@ -76,6 +76,7 @@ def em_steps(
 def fit_em(
     problem: Problem, rng: np.random.Generator, progress: bool | None, **options: Any
 ) -> Outcome:
+    """Run the search by EM. The options are those of `em_steps`."""
     if problem.em_step is None:
         raise DataError(
             "EM needs one of the library's models. Use method='map' for your own program."
@@ -101,7 +102,7 @@ def fit_map(
     init: object = None,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
-    """The search picks the basins; ``max_iter`` and ``history`` are about the final climb."""
+    """Search by EM, then finish each good mode by L-BFGS, to which ``max_iter`` applies."""
     check_limits(max_iter, tol)
     if init is None or (n_starts or 1) > 1:
         found = search(
@@ -136,7 +137,7 @@ def fit_map(
 def _finished(
     problem: Problem, start: Values, tol: float, max_iter: int, bar: Bar, checkpoint: Checkpoint
 ) -> Mode:
-    """The mode above ``start``."""
+    """Climb by L-BFGS from ``start`` to its mode."""
     value = problem.target.evaluate(problem.target.unconstrain(start), jacobian=False).value
     if not np.isfinite(value):
         raise DataError("The data is impossible at the starting values. Check init= and fixed=.")
@@ -155,6 +156,7 @@ def _finished(
 
 
 def check_limits(max_iter: int, tol: float | None) -> None:
+    """Refuse an invalid ``max_iter`` or ``tol``."""
     require_count("max_iter", max_iter)
     if not (tol is None or tol >= 0):
         raise DataError(f"tol must be zero or more, not {tol!r}.")

@@ -190,7 +190,7 @@ class Problem:
         return []
 
     def starts_with_effects(self, rng: np.random.Generator) -> list[Values]:
-        """Starts whose random effects already explain how the groups differ. EM holds them."""
+        """Starts whose random effects already explain how groups differ, as EM cannot move them."""
         return []
 
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:

@@ -148,7 +148,7 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
 
 
 def _each(given: Any) -> Sequence[Any]:
-    """One value or several, as a sequence."""
+    """Return one value, or several, as a sequence."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 

@@ -1,20 +1,32 @@
 """What a user says of a model's emissions, and the channels and formulas that follow from it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from numpy.typing import ArrayLike
 
 from ppl_models.core.errors import DataError, listed, require_count
 from ppl_models.core.frozen import Fields, Frozen
+from ppl_models.core.parameters import Layout
 from ppl_models.core.parameters.priors import Prior
+from ppl_models.observations.arguments import Profile
 from ppl_models.observations.channel import Channel
 from ppl_models.observations.components import COMPONENT
 from ppl_models.observations.emission import Emission, FamilyName
+from ppl_models.regression.formulas import Design
+from ppl_models.regression.predictor import Dims, Predictor
 from ppl_models.regression.terms import Formula, parse
 
 type Emissions = Mapping[Hashable, Emission | FamilyName] | Emission | FamilyName
+
+
+class ModelPart(Protocol):
+    """A part of a model that has parameters, such as a channel or the labels' probabilities."""
+
+    def parameter_dims(self) -> Dims: ...
+
+    def weak_priors(self) -> dict[str, str]: ...
 
 
 class ChannelSpecification(Frozen):
@@ -110,6 +122,47 @@ class ChannelSpecification(Frozen):
     def formulas(self) -> dict[str, Formula]:
         """`emission_formulas`, to which a model adds those of its labels' probabilities."""
         return self.emission_formulas
+
+    @property
+    def parts(self) -> Sequence[ModelPart]:
+        """The parts of the model that have parameters."""
+        raise NotImplementedError
+
+    @cached_property
+    def predictors(self) -> list[Predictor]:
+        """The linear predictor of each formula."""
+        raise NotImplementedError
+
+    def weak_priors(self) -> dict[str, str]:
+        """Each parameter's default prior, in words."""
+        return {name: text for part in self.parts for name, text in part.weak_priors().items()}
+
+    @property
+    def _population_parameters(self) -> list[str]:
+        """The names of all the parameters but subjects' effects, whose prior cannot be chosen."""
+        effects = {name for predictor in self.predictors for name in predictor.effect_names}
+        return [name for name in self.weak_priors() if name not in effects]
+
+    @property
+    def _given_arguments(self) -> list[str]:
+        """The names by which ``fixed`` can supply the arguments that are never estimated."""
+        return [c.name(name) for c in self.channels for name in c.family.given]
+
+    def layout_for(
+        self,
+        labels: Mapping[str, tuple[Hashable, ...]],
+        profiles: Sequence[Profile],
+        designs: Mapping[str, Design],
+        subjects: tuple[Hashable, ...],
+    ) -> Layout:
+        """Return the parameters' axes. ``labels`` has the names along each axis of labels."""
+        coords = dict(labels)
+        for channel, profile in zip(self.channels, profiles, strict=True):
+            coords |= channel.coords(profile)
+        for predictor in self.predictors:
+            coords |= predictor.coords(designs[predictor.stem], subjects)
+        dims = {name: axes for part in self.parts for name, axes in part.parameter_dims().items()}
+        return Layout(dims, coords)
 
     @property
     def subject(self) -> str | None:

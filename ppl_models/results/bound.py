@@ -115,7 +115,7 @@ class BoundModel(Divisible, Countable):
         return nearest(self.parameters, values)
 
     def reseeded(self, values: Values, rng: np.random.Generator) -> Reseeded:
-        """Starts that give a label to the worst-fitted rows, for a family that makes such."""
+        """Return starts that give a label to the worst-fitted rows. By default there are none."""
         return Reseeded(0.0, [])
 
     def __getstate__(self) -> dict[str, Any]:

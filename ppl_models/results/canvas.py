@@ -117,6 +117,7 @@ def list_down(ax: "Axes", labels: Sequence[object], width: int = 26) -> np.ndarr
 
 
 def whole_numbers(axis: "Axis") -> None:
+    """Put an axis's ticks at whole numbers only."""
     from matplotlib.ticker import MaxNLocator
 
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))

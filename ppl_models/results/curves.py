@@ -72,7 +72,7 @@ def along(
     at: Mapping[str, Any] | None,
     subject: Hashable,
 ) -> Along:
-    """By default the design's first covariate, over its levels or its training range."""
+    """Choose the points of a curve: by default the first covariate's levels or training range."""
     names = variables(design.formula)
     require_known("covariate", covariate := covariate or names[0], names)
     discrete = covariate in design.levels

@@ -103,10 +103,10 @@ def _of_chains(draws: Values, report: Report) -> Iterator[Finding]:
     chains, total = options["chains"], stats["diverging"].size
     if len(report.mode_scores) > 1:
         masses = np.exp(np.array(report.mode_scores) - report.mode_scores[0])
-        homes = np.array(report.chain_modes)
+        chain_modes = np.array(report.chain_modes)
         shares = "; ".join(
             f"mode {i + 1}: about {mass / masses.sum():.0%} of the mass, chains "
-            f"{np.flatnonzero(homes == i).tolist()}"
+            f"{np.flatnonzero(chain_modes == i).tolist()}"
             for i, mass in enumerate(masses)
         )
         apart = mixed.r_hat >= R_HAT_LIMIT or len(masses) > chains
@@ -207,6 +207,7 @@ def _of_smooths(problem: Reportable, values: Values) -> Iterator[Finding]:
 
 
 def unchecked(problem: ModelProblem) -> Finding:
+    """Return the note that the labels could not be checked, for lack of the training data."""
     return Finding(
         "unchecked",
         False,

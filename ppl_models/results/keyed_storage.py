@@ -14,7 +14,7 @@ import numpy as np
 from ppl_models.core import codec
 from ppl_models.core.errors import DataError
 
-# Each array begins at a multiple of so many bytes, so that it can be read in place.
+# Each array begins at a multiple of this many bytes, so that it can be read in place.
 _ALIGNMENT = 16
 
 

@@ -131,7 +131,7 @@ def _place_draws(
 
 @contextmanager
 def _explaining_failure() -> Iterator[None]:
-    """For encoding a fit, and checking that it can be read back."""
+    """Turn any error in encoding a fit, or in reading it back, into a `DataError`."""
     try:
         yield
     except DataError as error:

@@ -31,9 +31,15 @@ _KEPT_DRAWS = 199
 
 @dataclass(frozen=True, repr=False)
 class Calibration:
-    """``pit`` has a row per replicate and a column per quantity, uniform if all is well.
+    """The result of `ppl.calibrate`.
 
-    ``converged`` says, per replicate, whether the engine claimed convergence.
+    Attributes
+    ----------
+    pit : DataFrame
+        The rank of the truth among the draws, from 0 to 1, with a row for each replicate and a
+        column for each quantity. Every column is uniform if the engine is right.
+    converged : array
+        For each replicate, whether the engine claimed convergence.
     """
 
     pit: pd.DataFrame
@@ -67,10 +73,12 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
+        """Whether every quantity is consistent with a uniform distribution."""
         return not self.failures
 
     @property
     def idata(self) -> "xr.DataTree":
+        """The values of ``pit`` as the group ``prior_sbc`` of a DataTree, for ArviZ."""
         import xarray as xr
 
         values = xr.DataArray(
@@ -126,16 +134,16 @@ def study_of(
     rng: np.random.Generator,
 ) -> Study:
     """The study of one of the library's models, with the arguments of `ppl.calibrate`."""
-    template = model.bind(data)
-    truths = prior_draws(template, replicates, rng, "Calibration")
-    varies = {name: p.without_copies(p.varies) for name, p in template.parameters.items()}
-    shared = {name: p.shared_entries for name, p in template.parameters.items()}
+    bound = model.bind(data)
+    truths = prior_draws(bound, replicates, rng, "Calibration")
+    varies = {name: p.without_copies(p.varies) for name, p in bound.parameters.items()}
+    shared = {name: p.shared_entries for name, p in bound.parameters.items()}
 
     def replicate(truth: Values, seed: int) -> Reportable:
-        known = model.fit_class(template, truth)
-        return template.on(simulate(known, seed) if simulate else known.simulate(seed=seed))
+        known = model.fit_class(bound, truth)
+        return bound.on(simulate(known, seed) if simulate else known.simulate(seed=seed))
 
-    return Study(truths, varies, template.layout, replicate, model.fit_class, shared)
+    return Study(truths, varies, bound.layout, replicate, model.fit_class, shared)
 
 
 def rank_truths(
@@ -170,9 +178,9 @@ def rank_truths(
         )
         below, equal = (quantities[1:] < quantities[0]).sum(0), (quantities == quantities[0]).sum(0)
         bar.update()
-        return (below + equal * np.random.default_rng(seeds[i][2]).random(len(below))) / len(
-            quantities
-        ), fit.converged
+        # Ties, the truth's with itself among them, are broken at random.
+        ranks = below + equal * np.random.default_rng(seeds[i][2]).random(len(below))
+        return ranks / len(quantities), fit.converged
 
     with progress_bar(progress, "Calibrating", replicates) as bar:
         pit, converged = zip(*in_parallel(replicate, range(replicates)), strict=True)

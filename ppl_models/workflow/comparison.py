@@ -102,8 +102,8 @@ def _require_same_data(problems: Mapping[Hashable, Reportable]) -> None:
             raise DataError(
                 f"{first!r} and {name!r} describe different data ({reference.n_observations} and "
                 f"{problem.n_observations} observations), so their likelihoods cannot be "
-                "compared. Use the "
-                "same rows and observed columns, all as counts or all as measurements."
+                "compared. Use the same rows and observed columns, all as counts or all as "
+                "measurements."
             )
 
 
@@ -162,6 +162,20 @@ def select(
     Topic models in memory are ranked by ``"perplexity"`` unless another ``criterion`` is given:
     each is also fitted without some documents, and scored on those.
 
+    Parameters
+    ----------
+    models : list or dict
+        The models, or a dict of them by name. Those in a list are named by their calls.
+    data
+    criterion : {"aic", "bic", "icl", "elpd", "perplexity"}, optional
+    **options
+        Passed to each model's ``fit``.
+
+    Returns
+    -------
+    Selection
+        The ``best`` fit, the ``table`` of `compare`, and all the ``fits`` by name.
+
     Examples
     --------
     >>> import ppl_models as ppl
@@ -196,8 +210,10 @@ def select(
         # `compare` warns once, with the names.
         warnings.simplefilter("ignore", FitWarning)
         for family in dict.fromkeys(type(model) for model in models.values()):
-            kin = {name: problems[name] for name, model in models.items() if type(model) is family}
-            fits |= family.fit_together(kin, criterion, settings[next(iter(kin))])
+            same_family = {
+                name: problems[name] for name, model in models.items() if type(model) is family
+            }
+            fits |= family.fit_together(same_family, criterion, settings[next(iter(same_family))])
         fits = {
             name: fits.get(name) or model.fit_bound(problems[name], **settings[name])
             for name, model in models.items()

@@ -21,7 +21,7 @@ from ppl_models.workflow.keys import fit_each
 def _fit_keys(
     frame: pd.DataFrame, model: Any, by: Any, inputs: Any, settings: dict[str, Any]
 ) -> Any:
-    """The fits without their rows, which would otherwise all come back to one machine."""
+    """Fit one partition's keys. The fits drop their rows, so that those stay on the worker."""
     problems = model.bind_each(frame, by, **inputs)
     if path := settings.get("checkpoint"):
         settings = settings | {

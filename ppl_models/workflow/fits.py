@@ -31,6 +31,7 @@ type KeyResult = Fit[Any] | Deferred | DataError
 
 
 def made(result: Fit[Any] | Deferred) -> Fit[Any]:
+    """Return the fit, making it now if it was deferred."""
     return result.make() if isinstance(result, Deferred) else result
 
 
@@ -169,12 +170,12 @@ class Fits(Mapping[Hashable, Any]):
 
         first = next(iter(self.values()))
         function = getattr(type(first), method)
-        nothing = lazy.EMPTY_RESULTS.get(function)
-        if nothing is None:
+        empty_result = lazy.EMPTY_RESULTS.get(function)
+        if empty_result is None:
             raise DataError(f"{method} has no lazy result per row. Pass rows that fit in memory.")
         options = lazy.options_of(function, first, data, **options)
         # Keys may have different labels, and so different columns.
-        empty = pd.concat([nothing(fit, without_rows(data), options) for fit in self.values()])
+        empty = pd.concat([empty_result(fit, without_rows(data), options) for fit in self.values()])
         light = Fits(self.by, {key: fit._portable(options) for key, fit in self.items()})
         query = functools.partial(_applied, light, method, options, empty)
         return Partitions(data, None, key_names(self.by)).per_row(query, empty)

@@ -36,7 +36,7 @@ class KeyedProblems(NamedTuple):
 
 
 def bind_each(model: Any, data: Any, by: Any, inputs: Mapping[str, Any]) -> KeyedProblems:
-    """Each key's share of the data, which is bound to the model when that is asked for."""
+    """Split the data by key. Each key's rows are bound to the model only when asked for."""
     by, shares = model.split(data, by, **inputs)
     unread = [name for name in key_names(by) if name not in (model.columns or ())]
 
@@ -100,7 +100,7 @@ class _StackedKeys(NamedTuple):
     def fit(
         self, inits: Mapping[Hashable, Any], options: Mapping[str, Any], bar: Bar
     ) -> dict[Hashable, KeyResult]:
-        """The fits that one climb from each key's given start settles."""
+        """Climb once from each key's given start, and return the fits of those that finish."""
         first = self.model.configured(self.problems.bind(self.keys[0]), "em", dict(options))
         engines.check_options(first, "em", options)
         engines.random_state(self.seed)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -99,7 +100,7 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
 
     @property
     def kind_and_size(self) -> tuple[str, int] | None:
-        """Its curve and its number of labels, in a plot of models of several kinds and sizes."""
+        """The model's kind and number of labels, by which `Selection.plot` draws curves."""
         return None
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
@@ -107,7 +108,7 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         return problem
 
     @property
-    def _on_dask(self) -> Any:
+    def _on_dask(self) -> ModuleType:
         """The family's module with ``partitions`` and ``bind``. Importing it imports Dask."""
         raise NotImplementedError
 
@@ -187,7 +188,7 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
             ``init`` may instead name the one kind of starting clustering:
             ``"kmeans"``, ``"random"``, ``"ward"`` or ``"mixture"``.
         stochastic : bool or int
-            For a mixture, so many iterations of stochastic EM (True: 100) precede exact EM.
+            For a mixture, the iterations of stochastic EM before exact EM. True means 100.
         max_iter, tol
             For ``em`` and ``map``, stop when the gain still to come is below ``tol`` times the
             objective; ``tol=0`` runs exactly ``max_iter`` iterations. For ``svi``, ``tol`` is in
@@ -284,7 +285,7 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
         return dataclasses.replace(self, order_by=order_by)  # type: ignore[type-var]
 
     def fit_of(self, problem: Any, outcome: Outcome) -> Result:
-        """The fit. Engines order the labels of a mode; ``order_by`` holds for the estimate."""
+        """Wrap an outcome in a fit, with its labels sorted by any ``order_by`` at the estimate."""
         if self.order_by is not None:
             with scope():
                 outcome = in_order(problem.labels, outcome)
@@ -307,10 +308,22 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
 
     @hardware.on_cpu()
     def with_params(self, data: Any = None, /, **values: Any) -> Result:
-        """A fit with known parameters, for decoding, scoring and simulation.
+        """Make a fit with known parameters, for decoding, scoring and simulation.
 
-        ``data`` is needed only where the model must learn from it how to read data, as a formula
-        with factors or splines does. It then also serves as the training data.
+        Parameters
+        ----------
+        data : optional
+            Needed only where the model must learn from it how to read data, as a formula with
+            factors or splines does. It then also serves as the training data.
+        **values
+            A value for every parameter that is not wholly fixed.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> known = ppl.GaussianMixture(1).with_params(loc=[[0]], covariance=[[[1]]])
+        >>> round(known.score([0.0]), 3)
+        -0.919
         """
         values = containers.each_to_pandas(values)
         problem = self.bind(data, values)
@@ -320,7 +333,20 @@ class Model[Result: Fit[Any]](Frozen, metaclass=keywords.CheckingKeywords):
     def prior_predictive(
         self, data: Any, *, draws: int = 500, seed: int | None = 0
     ) -> "xr.DataTree":
-        """A DataTree of prior draws, data simulated from each, and the observed data."""
+        """Simulate data from the priors, to see whether they are reasonable.
+
+        Parameters
+        ----------
+        data
+            Gives the shape and covariates of the simulations, and the scale of the weak priors.
+        draws : int
+        seed : int
+
+        Returns
+        -------
+        DataTree
+            The groups ``prior``, ``prior_predictive`` and ``observed_data``, for ArviZ's plots.
+        """
         from ppl_models.results.groups import predictive_tree
 
         require_count("draws", draws)

@@ -81,7 +81,10 @@ def with_markers(
     y: Float[np.ndarray, "column row"],
     rates: Rates,
 ) -> KnownStates:
-    """``known`` and what the observations add: a marker shows its state, and others no death."""
+    """Add to the ``known`` states what the observations show.
+
+    A marker symbol shows its exact state, and any other observation rules out the final states.
+    """
     possible, is_marked = known.table[known.codes], np.zeros(y.shape[1], bool)
     for channel, symbol in {marker[:2] for marker in markers}:
         rows = y[model.channels[channel].offset] == symbol

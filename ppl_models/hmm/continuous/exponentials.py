@@ -34,7 +34,7 @@ type Square = Callable[[Stacked], Stacked]
 _REACH, _TERMS = 15.0, 58
 # Where every span has its own generator, a short series with some squarings takes fewer products.
 _SQUARINGS, _SHORT_TERMS = 5, 16
-# So many squarings past the reach leave the chance of any stay above 1e-105.
+# This many squarings past the reach leave the chance of any stay above 1e-105.
 _PLAIN_SQUARINGS = 4
 # A longer span, of over 1e20 times the shortest mean stay, is taken to be that long.
 _MOST_SQUARINGS = 64
@@ -133,7 +133,7 @@ def _rounds(square: Square, matrices: Stacked, times: Array, count: Array) -> St
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _squared(square: Square, matrices: Stacked, times: Float[Array, " span"]) -> Stacked:
-    """Each span's matrix, squared so many ``times``. Usually that is never, which costs nothing."""
+    """Square each span's matrix its number of ``times``, which is usually zero."""
     return _rounds(square, matrices, times, times.max().astype(int))
 
 

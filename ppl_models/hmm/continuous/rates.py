@@ -35,9 +35,9 @@ from ppl_models.regression.probabilities import Parameters
 from ppl_models.regression.slopes import Slopes
 
 MAX_STATES, MAX_COEFFICIENTS = 32, 4096
-# Coordinates, and the weak prior of an intercept, are centred on so many moves in a typical gap.
+# Coordinates, and the weak prior of an intercept, are centred on this many moves in a typical gap.
 _TYPICAL_MOVES = 0.25
-# Coordinates at which a rate has run off, and to which a further start brings it back.
+# A rate whose coordinate is beyond _FAR has run off. A further start brings it back to _NEAR.
 _FAR, _NEAR = 9.0, 3.0
 
 type Matrices = Float[Array, "span state state"]
@@ -187,7 +187,7 @@ class Rates:
     def log_rates(
         self, values: Values, parameters: Parameters, rows: DesignRows | None
     ) -> LogRates:
-        """Of each move at each of the ``rows``, or once for all if there are no covariates."""
+        """Return each move's log rate at each of the ``rows``, or once without covariates."""
         if self.predictor is None:
             return safe_log(jnp.asarray(values[self.name])[self._ends])[None]
         assert rows is not None

@@ -10,7 +10,7 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables.distinct import distinct_rows
 
-# Up to so many different generators, it pays for the spans to share the powers of each.
+# Up to this many different generators, it pays for the spans to share the powers of each.
 _FEW_GENERATORS = 8
 
 
@@ -37,7 +37,7 @@ class Spans(NamedTuple):
         return jax.tree.map(lambda part: part[chosen], self)
 
     def grouped(self, *, by_watching: bool) -> "Spans":
-        """With ``generator`` filled in. ``by_watching``, a watched span has a different one."""
+        """Fill ``generator`` in. With ``by_watching``, watched spans get their own generators."""
         keys = [self.is_watched & by_watching, *jax.tree.leaves(self.covariates)]
         examples, codes = distinct_rows(keys)
         if len(examples) > _FEW_GENERATORS:

@@ -58,7 +58,7 @@ class Timescale:
 
     @classmethod
     def learn(cls, parts: Parts, unit: str | None) -> "Timescale":
-        """From parts that are `Intervals`."""
+        """Learn the unit and the typical gap from ``parts``, each of which is `Intervals`."""
         totals, counts, dated = np.array(parts.map(_log_gaps, cls(unit))).T
         typical = float(np.exp(totals.sum() / max(counts.sum(), 1)))
         return cls(unit or ("days" if dated.any() else None), bool(dated.any()), typical)

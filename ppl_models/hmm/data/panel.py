@@ -31,7 +31,7 @@ class Steps(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """``initial_covariates`` has a row for each sequence."""
+    """The whole data set: the ``steps``, and a row of initial covariates for each sequence."""
 
     initial_covariates: DesignRows | None
     steps: Steps
@@ -42,7 +42,7 @@ class Panel(NamedTuple):
 
 
 def panel_of(rows: SortedRows, channels: Sequence[Channel], n_states: int) -> Panel | None:
-    """None if the panel is too large, or has weights that are not numbers of repeats."""
+    """Lay the rows out as a `Panel`. Returns None if it is too large or weights are fractional."""
     repeats = np.ones(len(rows.lengths)) if rows.weights is None else rows.weights[rows.firsts]
     if (repeats % 1).any() or not 0 < repeats.sum() * rows.lengths.max() <= MAX_CELLS:
         return None

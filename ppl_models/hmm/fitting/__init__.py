@@ -1,5 +1,5 @@
-"""What the engines need of a hidden Markov model: its EM step, starts, moves and symmetries.
+"""What the engines need of a hidden Markov model: its EM step, starts and symmetries.
 
-`keys` binds it to each key of ``by=``, `partitioned` to a Dask DataFrame, and `reach` finds the
-parameters on which the data bears.
+`starters` chooses among the kinds of start. `keys` binds the model to each key of ``by=``, and
+`partitioned` to a Dask DataFrame. `reach` finds the parameters on which the data bears.
 """

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppl_models.core.arrays import Tree
 from ppl_models.core.newton import Joined
 from ppl_models.core.parameters import Values, log_prior
 from ppl_models.execution.parts import added
@@ -32,7 +33,7 @@ from ppl_models.regression.probabilities import ConstantProbabilities, Logit
 _MOVES, _STARTS, _CHANNELS, _STAYS = 0, 1, 2, -1
 
 # By position, the expected counts of a factor: a tree of arrays in the form of its values.
-type Counts = dict[int, Any]
+type Counts = dict[int, Tree]
 
 
 class Factors(NamedTuple):
@@ -44,7 +45,7 @@ class Factors(NamedTuple):
     def gain(
         self, changed: Values, values: Values, counts: Counts, data: PreparedSequences
     ) -> Array:
-        """The expected log-likelihood in these factors, were some of ``values`` changed."""
+        """Return these factors' expected log-likelihood, with ``changed`` replacing ``values``."""
 
         def factor(position: int) -> Array | tuple[Array, ...]:
             if position >= _CHANNELS:
@@ -61,7 +62,7 @@ class Factors(NamedTuple):
         )
         return added(jax.tree.leaves(products))
 
-    def kept(self, counts: Array) -> Array:
+    def arranged(self, counts: Array) -> Array:
         """The kernel's counts, as `gain` reads them."""
         return counts
 
@@ -86,7 +87,7 @@ class LogitFactor(NamedTuple):
             values | changed, data.parameters, rows, counts[position]
         )
 
-    def kept(self, counts: Array) -> Array:
+    def arranged(self, counts: Array) -> Array:
         # The last row of the initial table is for the cells that start no sequence.
         return rows_last(counts if self.positions == (_MOVES,) else counts[:-1])
 
@@ -112,7 +113,7 @@ class RateFactor(NamedTuple):
             gain += Factors(self.names, (_STARTS,)).gain(changed, values, counts, data)
         return gain
 
-    def kept(self, counts: Array) -> Array:
+    def arranged(self, counts: Array) -> Array:
         return counts
 
 
@@ -131,7 +132,7 @@ class StayFactor(NamedTuple):
     ) -> Array:
         return expected_log_likelihood(self.dwell.lengths(values | changed), counts[_STAYS])
 
-    def kept(self, counts: StayCounts) -> StayCounts:
+    def arranged(self, counts: StayCounts) -> StayCounts:
         return counts
 
 
@@ -168,9 +169,9 @@ def regressions(data: PreparedSequences) -> list[Factor]:
 def expect(
     values: Values, data: PreparedSequences, count: Callable[..., Any] = kernel.expected_counts
 ) -> tuple[tuple[Array, Counts], Counts]:
-    """The log-likelihood and the sufficient statistics; and the `regressions`' counts by row."""
+    """Return the log-likelihood with the sufficient statistics, and the regressions' counts."""
     lanes, counts = count(factors.chain_of(values, data))
-    by_row = {i: each.kept(counts[i]) for each in regressions(data) for i in each.positions}
+    by_row = {i: each.arranged(counts[i]) for each in regressions(data) for i in each.positions}
     summed = {i: counts[i] for i in range(_CHANNELS + len(data.channels)) if i not in by_row}
     for i, (channel, table) in enumerate(zip(data.channels, data.tables, strict=True), _CHANNELS):
         if channel.has_closed_form and table is not None:

@@ -33,9 +33,10 @@ type Positions = Int[np.ndarray, " chosen"]
 
 
 def bind_each(model: MarkovSpecification, data: Any, by: Any) -> KeyedProblems | None:
-    """What binding each key's rows alone would give, or None where that must really be done.
+    """Bind the model to every key's rows in one pass, with the same result as one by one.
 
-    That is so for formulas, tables and fixed symbols, and for data that is refused or has holes.
+    Returns None where the keys must be read one by one: for formulas, channels with tables and
+    fixed symbols, and for data that is refused or has holes.
     """
     if (
         model.formulas
@@ -175,7 +176,7 @@ def _where(mask: np.ndarray) -> list[int]:
 
 
 def _by_key(parameters: Tree, like: Tree, n_keys: int) -> Tree:
-    """Parameters that are scaled to every key, as a stack of parameters ``like`` one key's."""
+    """Reshape parameters that are scaled to all keys into a stack of ones shaped as ``like``."""
     leaves, structure = jax.tree.flatten(like)
     return structure.unflatten(
         np.broadcast_to(own, (n_keys, *np.shape(one)))

@@ -19,7 +19,7 @@ class StateMisfits(RowSample):
         return self._bound.parameters
 
     def row_log_densities(self, values: Values) -> Float[np.ndarray, " row"]:
-        """Under the state that suits each row best, which counts for less if it suits few."""
+        """Return each row's highest log density under a state, weighted by that state's share."""
         counts = np.bincount(self.label_scores(values).argmax(1), minlength=self._n_states) + 0.5
         log_shares = np.log(counts / counts.sum())[:, None]
 
@@ -44,7 +44,7 @@ class StateMisfits(RowSample):
         return values
 
     def made_rare(self, values: Values, label: int, share: float) -> Values:
-        """The other states seldom move to this one."""
+        """Return transitions under which the other states seldom move to ``label``."""
         moves, states = self._bound.parameterisation.chain.moves, np.arange(self._n_states)
         odds = np.where((states == label) & (states[:, None] != label), share, 1)
         if moves.predictor:

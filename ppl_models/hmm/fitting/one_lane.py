@@ -12,14 +12,15 @@ from ppl_models.hmm.data.rows import SortedRows
 from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, STARTS, Grid, Lanes
 from ppl_models.hmm.specification import MarkovSpecification
 
-# Few sizes, so that few compile. With more rows or states, a problem fills the lanes by itself.
+# The lengths of a lane are few, so that few compile. A problem with more rows or states than these
+# vectorises well enough by itself.
 _CAPACITIES, _MOST_HISTORIES = (256, 1024), 8
 
 
 def capacities(
     model: MarkovSpecification, n_rows: Int[np.ndarray, " problem"]
 ) -> Int[np.ndarray, " problem"]:
-    """The length of the lane for so many rows, or 0 for a problem that is better run by itself."""
+    """Return the length of each problem's lane, or 0 for one that is better run by itself."""
     is_suited = model.n_histories <= _MOST_HISTORIES and not (model.dwell or model.chain.rates)
     return np.array([*_CAPACITIES, 0])[np.searchsorted(_CAPACITIES, n_rows)] * is_suited
 
@@ -37,7 +38,7 @@ def _roles(
 def laid_out(
     model: MarkovSpecification, parameters: dict[str, Parameter], rows: SortedRows
 ) -> PreparedSequences | None:
-    """One problem's data, unless it is better run by itself."""
+    """Lay one problem's rows out in one lane. Returns None if it is better run by itself."""
     n_rows = np.array([rows.n_rows])
     if not (capacity := int(capacities(model, n_rows)[0])):
         return None

@@ -11,7 +11,7 @@ from ppl_models.hmm.continuous.entries import markers_of
 from ppl_models.hmm.continuous.timescale import Timescale
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding
 from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
-from ppl_models.hmm.problem import PILOT, BoundHMM
+from ppl_models.hmm.problem import SEARCH_ROWS, BoundHMM
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.partitioned import design_of, profiles_of
 from ppl_models.regression.formulas import Design, variables
@@ -20,7 +20,8 @@ from ppl_models.tables.partitions import Partitions, as_dask_frame, joined
 from ppl_models.tables.times import Clock, Intervals
 
 
-def partitions(model: MarkovSpecification, data: Any, fitted: Any) -> Partitions:
+def partitions(model: MarkovSpecification, data: Any, fitted: BoundHMM | None) -> Partitions:
+    """Describe the data's partitions, which must keep each sequence or subject together."""
     frame = as_dask_frame(data, model.response_columns[0])
     roles = (name for name in (model.known, model.weights) if name is not None)
     optional = [name for name in roles if not fitted or name in (*frame.columns, frame.index.name)]
@@ -48,19 +49,20 @@ def _design(readers: Parts, stem: str, model: MarkovSpecification, n_rows: int) 
     rows = readers.derive(_formula_rows, stem)
     if not rows.total(len):
         raise DataError(f"No row is left for the formula of {stem!r}: the sequences are too short.")
-    return design_of(model.formulas[stem].plain, rows, n_rows, PILOT)
+    return design_of(model.formulas[stem].plain, rows, n_rows, SEARCH_ROWS)
 
 
 def _sample(
     reader: Reader, share: float
 ) -> tuple[pd.DataFrame, tuple[int, ...], tuple[tuple[int, ...], ...]]:
-    """Some of a partition's rows, and the states and the sets of them that it knows."""
+    """Return some of a partition's rows, with its known states and its censored sets of states."""
     positions = reader.sequences.sample(int(share * len(reader.frame)) + 1)
     known = reader.known
     return reader.by_step(positions), known.pinned if known else (), known.sets if known else ()
 
 
-def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
+def bind(model: MarkovSpecification, source: Partitions) -> Partitioned[BoundHMM]:
+    """Learn the encoding from all the partitions, and take a sample of rows for the starts."""
     if model.subject is not None:
         raise DataError(
             "Random intercepts cannot be fitted on a Dask DataFrame. Fit a sample of the subjects "
@@ -75,7 +77,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned:
         clock = Clock.learn(frames.derive(_intervals, model))
     readers = frames.derive(_reader, model, clock)
     designs = {stem: _design(readers, stem, model, n_rows) for stem in model.formulas}
-    samples, pinned, sets = zip(*readers.map(_sample, PILOT / n_rows), strict=True)
+    samples, pinned, sets = zip(*readers.map(_sample, SEARCH_ROWS / n_rows), strict=True)
     encoding = SequenceEncoding(
         profiles,
         designs,

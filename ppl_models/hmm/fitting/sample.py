@@ -1,4 +1,4 @@
-"""A sample of the rows, and the parameter values that a sharing of them among states implies."""
+"""A sample of the rows, and the starting values that follow from assigning them to states."""
 
 from functools import cached_property
 
@@ -61,7 +61,9 @@ class RowSample:
         return self._features(np.clip(near, self._first, self._first + self._length - 1))
 
     def _points(self, kind: int) -> Float[np.ndarray, "row feature"]:
-        """One of several views of the rows, in each of which different states stand apart."""
+        """Return one ``kind`` of features to cluster on. Each tells different states apart."""
+        # 0: the row itself. 1: its local mean. 2: that and its local sd. 3: the row and its time.
+        # From 4 on: kind - 3 random projections of the row.
         rng, own = self._rng, self._own
         if kind in (0, 1):
             return own if kind == 0 else self._around.mean(0)
@@ -75,7 +77,7 @@ class RowSample:
     def _from_owners(
         self, owner: Owners, transition: np.ndarray | None = None, initial: np.ndarray | None = None
     ) -> Values:
-        """Emissions fitted to their rows. By default moves are random, and first states equal."""
+        """Fit emissions to each state's rows. By default moves are random, first states equal."""
         bound, rng, n_states = self._bound, self._rng, self._n_states
         if bound.rows.known is not None:
             owner = agreeing(owner, bound.rows.known[self._chosen].clip(max=n_states), n_states)
@@ -126,6 +128,6 @@ def _timeline(bound: BoundSequences) -> Int[np.ndarray, " state"] | None:
 
 
 def cell_log_densities(values: Values, data: PreparedSequences) -> Float[Array, "step state lane"]:
-    """For an autoregression, each state's is that of the history that suits the row best."""
+    """Return each cell's log density under each state, or under its best history."""
     cells = factors.log_emissions(factors.chain_of(values, data))
     return cells.reshape(len(cells), data.n_states, -1, cells.shape[-1]).max(2)

@@ -32,7 +32,7 @@ class StateStarts(RowSample):
         return self._in_time_order(owner) if is_one_way and index % 2 else self._from_owners(owner)
 
     def subject_levels(self) -> Values:
-        """The emissions' random intercepts and their sds, were every state's the subject's own."""
+        """Return random intercepts that put each subject at its own level, with their sds."""
         bound, samples = self._bound, self._channels(self._chosen)
         return subject_levels(samples, len(bound.encoding.subjects), bound.parameters)
 
@@ -56,7 +56,7 @@ class StateStarts(RowSample):
         return owner
 
     def _sequence_points(self, index: int) -> Float[np.ndarray, "row feature"]:
-        """Each row's sequence as a whole: its level, or how fast it changes."""
+        """Return for each row features of its whole sequence: its level, or its changes."""
         spaced = self._first + (
             np.linspace(0, 1, 16)[:, None] * np.maximum(self._length - 2, 0)
         ).astype(int)

@@ -9,14 +9,31 @@ import numpy as np
 from ppl_models.core.parameters import Values, nearest
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.specification import MarkovSpecification
+from ppl_models.inference.search import starts_from_sample
 from ppl_models.observations.starts import completed
 
-# A Markov chain prefers short stays, so starts also try longer and more regular ones.
+# The search begins with the Markov model's modes, and with at least this many of its starts.
+_FRESH_STARTS = 6
+# A Markov chain prefers short stays, so starts also try longer and more regular ones. Each pair is
+# a factor on the mean and a concentration.
 _STRETCHES = ((1.0, 1.0), (1.5, 4.0), (3.0, 10.0))
 
 
+def starts_with_stays(
+    bound: BoundSequences, rng: np.random.Generator, count: int | None
+) -> list[Values]:
+    """Return up to ``count`` starts from a search of the Markov model, which costs far less."""
+    markov = replace(bound, model=as_markov(bound.model))
+    markov.sequences = bound.sequences
+    modes = starts_from_sample(markov, rng)
+    modes += markov.starts(rng, max(count or 0, _FRESH_STARTS))
+    each = [from_markov(bound, mode) for mode in modes]
+    ranked = [*each[0], *(own[i % len(own)] for i, own in enumerate(each[1:], 1))]
+    return ranked[:count]
+
+
 def as_markov(model: MarkovSpecification) -> MarkovSpecification:
-    """The model with geometric stays, and of its choices for the chain only the zeros."""
+    """Return the model without ``dwell``. Of the chain's fixed values, only zeros are kept."""
     dwell = model.chain.dwell
     assert dwell is not None
     of_chain = (*dwell.names, "transition", "transition_coef", "transition_sd")

@@ -91,7 +91,7 @@ def _joined(term: Term) -> Term:
 
 
 def _by_chain(found: Tree, joined: Term, term: Term) -> Tree:
-    """The counts of a `_joined` term, in the form of the values of the ``term`` itself."""
+    """Reshape the counts of a `_joined` term like the values of the original ``term``."""
     if type(joined) is not LookupTerm:
         found = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), found)
     return jax.tree.map(lambda part, like: part.reshape(like.shape), found, term.values)

@@ -127,13 +127,13 @@ def _by_state(shift: Float[Array, " 2"], lengths: StayLengths, stays: StayCounts
 
 
 def gradient(lengths: StayLengths, stays: StayCounts) -> StayLengths:
-    """Of `expected_log_likelihood`."""
+    """Return the gradient of `expected_log_likelihood` in the ``lengths``."""
     return StayLengths(*jax.jacfwd(_by_state)(jnp.zeros(2), lengths, stays).T)
 
 
 @jax.custom_jvp
 def expected_log_likelihood(lengths: StayLengths, stays: StayCounts) -> Array:
-    """The log-likelihood of so many stays. Its first two derivatives are exact."""
+    """Return the log-likelihood of the counted ``stays``. Two derivatives are exact."""
     return _by_state(jnp.zeros(2), lengths, stays).sum()
 
 

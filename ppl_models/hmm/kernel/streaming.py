@@ -14,7 +14,7 @@ from ppl_models.hmm.kernel.arithmetic import Logarithmic
 from ppl_models.hmm.kernel.lanes import CONTINUES
 from ppl_models.hmm.kernel.recursions import ChainFactors
 from ppl_models.hmm.kernel.stay_lengths import ByAge
-from ppl_models.hmm.kernel.stays.history import NEGLIGIBLE
+from ppl_models.hmm.kernel.stays.past import NEGLIGIBLE
 
 # A sequence's filtered log-probabilities: of each history, or of each state and age of its stay.
 type Message = Float[Array, "history age"]

@@ -50,7 +50,7 @@ def _initial(
 class CovariateRows:
     """Rows of covariates at which to look at the chain. An unknown subject is a typical one.
 
-    ``with_initial``, the rows also hold the covariates of the first state.
+    With ``with_initial``, the rows also hold the covariates of the first state.
     """
 
     def __init__(self, bound: BoundSequences, newdata: Any, *, with_initial: bool = False) -> None:
@@ -127,7 +127,7 @@ class CovariateRows:
 
 
 def covariates_of(bound: BoundSequences, *, with_initial: bool = False) -> tuple[str, ...]:
-    """The columns on which the moves depend, and ``with_initial`` the first state."""
+    """Return the columns that the moves read, and the first state's if ``with_initial``."""
     stems, designs = (
         (bound.model.chain.moves.name, *["initial"] * with_initial),
         bound.encoding.designs,

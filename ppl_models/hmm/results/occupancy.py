@@ -15,7 +15,7 @@ from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.results.dynamics import CovariateRows, Matrices
 
 MAX_ENTRIES = 100_000_000
-# A power series is read from so many points for each term, and later terms leak in by so much.
+# The Fourier transform's points for each term of the power series, and the error from aliasing.
 _POINTS_PER_TERM, _ALIASING = 4, 1e-13
 
 type OverTime = Float[np.ndarray, "draw row time state state"]

@@ -98,7 +98,7 @@ class Filter:
         return [rows] if rows is None or np.isscalar(rows) else rows
 
     def _with_last_rows(self, frame: pd.DataFrame) -> tuple[BoundSequences, int]:
-        """The model on the rows that are kept of these sequences and then the new ones."""
+        """Bind the stored last rows and then ``frame``. Also returns how many were stored."""
         model, ids = self._model, self._fitted.on_rows(frame).sequences.ids
         if model.sequence is None and len(ids) > 1:
             raise DataError("To filter several sequences, name their key in the model's sequence=.")

@@ -62,10 +62,8 @@ class Mixture(GeneralSpecification, Model[GeneralMixtureFit]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        effects = {name for predictor in self.predictors for name in predictor.effect_names}
-        given = [c.name(name) for c in self.channels for name in c.family.given]
-        names = [name for name in self.weak_priors() if name not in effects]
-        self._check_choices(names, also_fixable=[self.mixing.name, *given])
+        names = self._population_parameters
+        self._check_choices(names, also_fixable=[self.mixing.name, *self._given_arguments])
         require_order(self.order_by, names, self.observed_columns)
 
     def bind(

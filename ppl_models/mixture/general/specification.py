@@ -108,7 +108,3 @@ class GeneralSpecification(ChannelSpecification):
     def columns(self) -> list[Hashable]:
         """Every column that new data must have."""
         return list(dict.fromkeys([*self.modelled_columns, *self.key_columns]))
-
-    def weak_priors(self) -> dict[str, str]:
-        """Each parameter's default prior, in words."""
-        return {name: text for part in self.parts for name, text in part.weak_priors().items()}

@@ -33,7 +33,7 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
 
     @property
     def _designs(self) -> Mapping[str, Design]:
-        """Each formula's, by the stem of its parameters' names."""
+        """The design of each formula, by the stem of its parameters' names."""
         raise NotImplementedError
 
     def _formula_rows(self, stem: str) -> pd.DataFrame:
@@ -41,7 +41,7 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         raise NotImplementedError
 
     def _chosen(self, of: str | None, covariate: str | None) -> list[tuple[Predictor, str]]:
-        """The formulas and covariates that fit this description: those of smooths, if any do."""
+        """Return the matching pairs of predictor and covariate; by default the smooths, if any."""
         named = {each.stem: each for each in self.model.predictors}
         if of is not None:
             require_known("formula", of, named)

@@ -14,7 +14,7 @@ from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Scaled
 from ppl_models.hmm.kernel.lanes import BLOCK, CONTINUES, shifted
 from ppl_models.hmm.kernel.recursions import ChainFactors
 from ppl_models.hmm.kernel.stays.forward import Cells, FilteredStays
-from ppl_models.hmm.kernel.stays.history import Chances, History, Laps, Pending, chances_of
+from ppl_models.hmm.kernel.stays.past import Chances, Laps, PastBlocks, Pending, chances_of
 from ppl_models.hmm.kernel.terms import row
 
 # The chance that a stay goes on is a difference of two probabilities, and is noise below this.
@@ -33,12 +33,13 @@ class SmoothedStays(NamedTuple):
     censored: Cells
 
 
-type _Sweep = tuple[Laps, Float[Array, "4 state lane"], History, SmoothedStays]
+type _Sweep = tuple[Laps, Float[Array, "4 state lane"], PastBlocks, SmoothedStays]
 
 
 def backward(
     chain: ChainFactors, filtered: FilteredStays, chances: Chances, arithmetic: Arithmetic
 ) -> SmoothedStays:
+    """Run the backward pass, a block of steps at a time, from the results of the forward one."""
     lanes, moves, zeros = chain.lanes, chain.moves(Logarithmic), chain.zeros()
     last, earlier = lanes.n_steps - 1, shifted(filtered.filtered, lanes)
 
@@ -63,21 +64,21 @@ def backward(
         return (jnp.stack(message), pending), (smoothed, factors)
 
     def advance(sweep: _Sweep) -> _Sweep:
-        laps, message, history, cells = sweep
+        laps, message, past, cells = sweep
         first = laps.first_step(lanes)
         message = jnp.where(laps.begins_again(lanes), jnp.roll(message, -1, -1), message)
-        pending = history.before(first // BLOCK, chances, filtered.window)[0]
+        pending = past.before(first // BLOCK, chances, filtered.window)[0]
         steps = functools.partial(step, first)
         (message, _), (new, factors) = lax.scan(steps, (message, pending), jnp.arange(BLOCK))
         new = SmoothedStays(*(part[::-1] for part in new))
         laps, cells = laps.storing(new, cells, lanes.n_steps - first - BLOCK, lanes)
-        return laps, message, history.with_block(first // BLOCK, *factors), cells
+        return laps, message, past.with_block(first // BLOCK, *factors), cells
 
     never = zeros[0] + IMPOSSIBLE
     start = (
         Laps.start(),
         jnp.stack([never, never, row(filtered.filtered, last), zeros[0]]),
-        History.empty(zeros[0], lanes, arithmetic, reverse=True),
+        PastBlocks.empty(zeros[0], lanes, arithmetic, reverse=True),
         SmoothedStays(*[zeros] * 4),
     )
     *_, smoothed = lax.while_loop(lambda at: ~at[0].is_over(filtered.window, lanes), advance, start)

@@ -12,10 +12,10 @@ from ppl_models.core.layouts import once
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled
 from ppl_models.hmm.kernel.lanes import BLOCK, CONTINUES, Lanes, shifted
 from ppl_models.hmm.kernel.recursions import ChainFactors
-from ppl_models.hmm.kernel.stays.history import (
+from ppl_models.hmm.kernel.stays.past import (
     Chances,
-    History,
     Laps,
+    PastBlocks,
     Pending,
     Window,
     chances_of,
@@ -39,9 +39,9 @@ class FilteredStays(NamedTuple):
     ending
         The chance that a state's stay ends with this row, given that the chain is in it.
     entered, carried
-        As this package describes them.
+        The factors of a stay's probability, defined in this package's docstring.
     window
-        The most that each state ever needed.
+        For each state, the most blocks that any of its sums had to look back over.
     """
 
     predicted: Cells
@@ -66,7 +66,7 @@ class _Sweep(NamedTuple):
 
     laps: Laps
     message: Float[Array, "3 state lane"]
-    history: History
+    past: PastBlocks
     cells: tuple[Array, ...]
     window: Window
     widest: Window
@@ -75,7 +75,7 @@ class _Sweep(NamedTuple):
 
 def _advance(chain: ChainFactors, chances: Chances, sweep: _Sweep) -> _Sweep:
     """One block of steps."""
-    arithmetic, lanes, window = sweep.history.arithmetic, chain.lanes, sweep.window
+    arithmetic, lanes, window = sweep.past.arithmetic, chain.lanes, sweep.window
     logs = MaxSum if arithmetic is MaxSum else Logarithmic
     moves, first = chain.moves(Logarithmic), sweep.laps.first_step(lanes)
 
@@ -98,13 +98,13 @@ def _advance(chain: ChainFactors, chances: Chances, sweep: _Sweep) -> _Sweep:
     message = jnp.where(
         sweep.laps.begins_again(lanes), jnp.roll(sweep.message, 1, -1), sweep.message
     )
-    pending, needed = sweep.history.before(first // BLOCK, chances, window)
+    pending, needed = sweep.past.before(first // BLOCK, chances, window)
     (message, _), (new, factors) = lax.scan(step, (message, pending), jnp.arange(BLOCK))
     laps, cells = sweep.laps.storing(new, sweep.cells, first, lanes)
     return _Sweep(
         laps,
         message,
-        sweep.history.with_block(first // BLOCK, *factors),
+        sweep.past.with_block(first // BLOCK, *factors),
         cells,
         jnp.minimum(needed, table_size(lanes) // BLOCK - 3),
         jnp.maximum(sweep.widest, window),
@@ -113,7 +113,7 @@ def _advance(chain: ChainFactors, chances: Chances, sweep: _Sweep) -> _Sweep:
 
 
 def _scalable(chances: Chances, window: Window, arithmetic: Arithmetic) -> Bool[Array, ""]:
-    """Lengths have one mode, so the least likely is at an end of the window."""
+    """Whether scaled sums are exact. Lengths are unimodal, so the window's ends decide."""
     ends = chances[BLOCK + 1, 0], chances[BLOCK + BLOCK * window, 0, jnp.arange(len(window))]
     return arithmetic.to_log(jnp.stack(ends)).min() > _LEAST_SCALABLE
 
@@ -141,7 +141,7 @@ def forward(chain: ChainFactors, arithmetic: Arithmetic) -> FilteredStays:
     start = _Sweep(
         Laps.start(),
         jnp.stack([zeros[0], zeros[0], zeros[0] + IMPOSSIBLE]),
-        History.empty(zeros[0], lanes, arithmetic, reverse=False),
+        PastBlocks.empty(zeros[0], lanes, arithmetic, reverse=False),
         (*[zeros] * 5, zeros[:, :1]),
         window,
         window,

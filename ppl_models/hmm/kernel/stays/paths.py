@@ -12,7 +12,7 @@ from ppl_models.hmm.kernel.arithmetic import Logarithmic, Matrix, Vector, larges
 from ppl_models.hmm.kernel.lanes import BLOCK, CONTINUES, Places, settle, shifted
 from ppl_models.hmm.kernel.recursions import ChainFactors
 from ppl_models.hmm.kernel.stays.forward import Cells, FilteredStays
-from ppl_models.hmm.kernel.stays.history import Chances, chances_of
+from ppl_models.hmm.kernel.stays.past import Chances, chances_of
 from ppl_models.hmm.kernel.terms import put_row, row
 
 # The best length of a stay is the one whose log share of the best is 0, to within this.
@@ -66,6 +66,7 @@ def _own(by_state: Vector, state: Int[Array, " lane"]) -> Float[Array, " lane"]:
 
 
 def log_chances(chain: ChainFactors, filtered: FilteredStays) -> Chances:
+    """Return the log probabilities of the lengths, up to the longest that filtering needed."""
     assert chain.stays is not None
     longest = BLOCK * filtered.window.max()
     return chances_of(chain.stays, longest, chain.lanes, Logarithmic, strictly=False)

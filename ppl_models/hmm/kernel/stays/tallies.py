@@ -12,7 +12,7 @@ from ppl_models.hmm.kernel.recursions import ChainFactors, origins
 from ppl_models.hmm.kernel.stay_lengths import StayCounts
 from ppl_models.hmm.kernel.stays.backward import SmoothedStays, backward, exactly
 from ppl_models.hmm.kernel.stays.forward import Cells, FilteredStays
-from ppl_models.hmm.kernel.stays.history import (
+from ppl_models.hmm.kernel.stays.past import (
     Chances,
     Window,
     carried_to_the_end,

@@ -37,6 +37,7 @@ def symbols_at(fit: Fit[BoundSequences], position: int) -> tuple[Hashable, ...]:
 
 
 def name_symbols(fit: Fit[BoundSequences], position: int, axis: Any) -> None:
+    """Label an axis with a categorical column's symbols, or a count's whole numbers."""
     if symbols := symbols_at(fit, position):
         axis.set_ticks(range(len(symbols)), [canvas.text(symbol) for symbol in symbols])
     elif _channel_at(fit, position)[0].is_discrete:
@@ -54,7 +55,7 @@ def plot_emissions(
     """A column's histogram, beside the share of the rows that the model expects from each state.
 
     The expectations are from 200 simulations of up to 10,000 of the rows, with their covariates.
-    The interval is for the histogram itself, and on a posterior includes the parameters' doubt.
+    The interval is for the histogram itself, and on a posterior includes parameter uncertainty.
     A continuous column's mass at zero has a bar of its own, on the left.
     """
     position, name = column_of(fit, column)

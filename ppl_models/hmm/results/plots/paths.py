@@ -18,7 +18,7 @@ from ppl_models.results import canvas, subjects
 from ppl_models.results.fit import Fit
 from ppl_models.tables.times import times_of
 
-# Continuous time is drawn in so many slices.
+# Continuous time is drawn in this many slices.
 _MOMENTS = 600
 
 

@@ -17,7 +17,7 @@ MAX_MOVES = 200_000
 
 
 class Records(NamedTuple):
-    """States that are seen: each so long after one of the scheduled rows, by sorted position."""
+    """The states that are seen, each at a time ``elapsed`` since a scheduled row's ``position``."""
 
     position: Int[np.ndarray, " record"]
     elapsed: Float[np.ndarray, " record"]

@@ -15,15 +15,11 @@ from ppl_models.observations.starts import Owners, rearranged_owners
 _TIME_SHARE = 0.15
 
 
-class StateMoves(StateStarts):
-    """The search's moves from one mode towards another."""
+class NeighbourStarts(StateStarts):
+    """The starts by which the search leaves one mode for another."""
 
     def rearranged(self, values: Values, count: int) -> list[Values]:
-        """Starts that share the rows out as ``values`` does, but for one change that EM cannot
-        make.
-
-        Either two states merge and a third splits, or whole symbols change state.
-        """
+        """Return starts in which two states merge and a third splits, or symbols change state."""
         owner, samples = self.label_scores(values).argmax(1), self._channels(self._chosen)
 
         def points() -> np.ndarray:
@@ -36,9 +32,7 @@ class StateMoves(StateStarts):
         return (starts if self._timeline is None else starts[: count // 2]) + self._retimed(values)
 
     def regrouped(self, values: Values, count: int) -> list[Values]:
-        """For a mixture: the sequences' clusters as under ``values``, and one's states drawn
-        afresh.
-        """
+        """For a mixture, keep each sequence's cluster and start one cluster's states afresh."""
         n_clusters = self._bound.model.n_clusters
         owner = self._smoothed_owners(values)[self._chosen]
         cluster = owner // (self._n_states // n_clusters)

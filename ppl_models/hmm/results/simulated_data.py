@@ -11,7 +11,7 @@ from ppl_models.core.names import unused
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.hmm.data.bound import BoundSequences
-from ppl_models.hmm.results import endings, histories, queries
+from ppl_models.hmm.results import endings, exact_entries, queries
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.results import subjects
 from ppl_models.tables import columns
@@ -20,6 +20,7 @@ from ppl_models.tables.sequences import like_input, long_frame
 
 
 def _blank(model: MarkovSpecification, n_sequences: int, length: int) -> pd.DataFrame:
+    """Return a frame of ``n_sequences`` sequences of this ``length``, with nothing observed."""
     require_count("n_sequences", n_sequences)
     require_count("length", length)
     size = int(n_sequences) * int(length) * len(model.columns)
@@ -87,7 +88,11 @@ def simulate_like(
     *,
     is_fitted: bool,
 ) -> Any:
-    """Known parameters owe nothing to the training data, so by default they run freely on it."""
+    """Simulate data in the form of ``data``, as `HMMFit.simulate` describes.
+
+    Sequences end as the data's do, except by default for known parameters (not ``is_fitted``),
+    which did not come from the training data.
+    """
     model, observed = problem.model, problem.model.response_columns
     if (data is not None and length is not None) or (n_sequences != 1 and length is None):
         raise DataError("Pass either data, or length= with n_sequences=.")
@@ -109,7 +114,7 @@ def simulate_like(
     path, y = (part[:, 0] for part in alike or queries.simulate(bound, values, seeds))
     is_rescheduled = model.chain.has_exact and not alike
     if is_rescheduled:
-        frame, path = histories.with_entries(
+        frame, path = exact_entries.with_entries(
             bound, frame, values, path[bound.sequences.starts], rng
         )
         bound = bound.on_partition(_unknown(model, frame))

@@ -75,7 +75,7 @@ class Pending(NamedTuple):
     def after(
         self, i: Array, carried: Vector, sources: Array, chances: Chances, ar: Arithmetic
     ) -> "Pending":
-        """Carry the sums over step ``i``, and add what it begins."""
+        """Rescale the sums for step ``i``, and add the stays that begin at it."""
         own = lax.dynamic_slice_in_dim(chances, BLOCK + 1 - i, BLOCK, allow_negative_indices=False)
         return Pending(ar.plus(ar.times(self.sums, carried), ar.times(own[..., None], sources)))
 
@@ -85,7 +85,7 @@ class Pending(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class History:
+class PastBlocks:
     """The blocks of steps already taken, as `carried_to_the_end` gives them.
 
     Blocks count in the direction of travel. A sum that reaches back past a lane's first step goes
@@ -101,7 +101,7 @@ class History:
     @classmethod
     def empty(
         cls, like: Vector, lanes: Lanes, arithmetic: Arithmetic, *, reverse: bool
-    ) -> "History":
+    ) -> "PastBlocks":
         """Going backwards there are two sources: stays that end, and those that are censored."""
         n_blocks, cell = len(lanes.role) // BLOCK, (len(like), 2 * like.shape[1])
         carried, sources = (
@@ -114,7 +114,7 @@ class History:
     def _n_lanes(self) -> int:
         return self.carried.shape[-1] // 2
 
-    def with_block(self, block: Array, carried: Array, sources: Array) -> "History":
+    def with_block(self, block: Array, carried: Array, sources: Array) -> "PastBlocks":
         def written(cells: Array, new: Array) -> Array:
             corner: list[Any] = [block, *[0] * (new.ndim - 1), 0 if self.reverse else self._n_lanes]
             return lax.dynamic_update_slice(cells, new[None], corner, allow_negative_indices=False)
@@ -159,7 +159,7 @@ class History:
 
 
 class Laps(NamedTuple):
-    """Blocks done, and how many of the latest reproduced what was there.
+    """The number of blocks ``done``, and of the latest that were ``unchanged`` from the last lap.
 
     The first lap along the lanes guesses what crosses each cut. The next goes on into the
     neighbouring lanes, and stops once a whole window is unchanged, as all that follows then is.
@@ -181,7 +181,7 @@ class Laps(NamedTuple):
     def storing[Cells: tuple](
         self, new: Cells, cells: Cells, first: Array, lanes: Lanes
     ) -> tuple["Laps", Cells]:
-        """One block later, whose ``new`` values go into the ``cells`` from step ``first``."""
+        """Write one block's ``new`` values into ``cells`` at step ``first``, and count it."""
         old = [lax.dynamic_slice_in_dim(part, first, BLOCK) for part in cells]
         laps, cells = once((self._after(jnp.hstack(old), jnp.hstack(new), lanes), cells))
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
