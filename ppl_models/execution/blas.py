@@ -17,7 +17,7 @@ _controller = functools.cache(ThreadpoolController)
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The setting is the whole process's, so the last thread to leave puts it back."""
+    """Limit BLAS to one thread. The limit is the process's, so the last to leave lifts it."""
     global _n_users
     with _lock:
         if not _n_users:

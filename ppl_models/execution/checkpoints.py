@@ -49,6 +49,8 @@ def signature(*trees: Tree) -> str:
 
 
 def _pack(value: Any) -> tuple[str, bytes]:
+    """A value as a JSON manifest and the bytes of its arrays."""
+
     def storable(leaf: Any) -> Any:
         if isinstance(leaf, Parts):
             return jax.tree.map(storable, leaf.collect())
@@ -91,7 +93,7 @@ def _explaining_errors(name: str) -> Iterator[None]:
 
 
 class _File:
-    """Writes are gathered, and made in one transaction about once a second."""
+    """An open checkpoint file. Writes are gathered into one transaction about once a second."""
 
     def __init__(self, connection: sqlite3.Connection, name: str) -> None:
         self._connection, self._name, self._lock = connection, name, threading.RLock()
@@ -153,19 +155,20 @@ class Checkpoint(NamedTuple):
     key: str = ""
 
     def within(self, *arguments: Any) -> "Checkpoint":
+        """The place for a call with these ``arguments``, nested in this one."""
         return self._replace(key=signature(self.key, *arguments)) if self.file else self
 
     def get(self) -> Any:
-        """What was last put here, with any `Parts` as they `collect`; or None."""
+        """What was last put here, or None. Any `Parts` come back as `Parts.collect` gives them."""
         return self.file and self.file.get(self.key)
 
     def put(self, value: Any) -> None:
-        """``value`` is written later, and must not be changed meanwhile."""
+        """Store ``value``. It is written later, and must not be changed meanwhile."""
         if self.file:
             self.file.put(self.key, value)
 
     def recall[Out](self, compute: Callable[[], Out]) -> Out:
-        """``compute()``, unless an earlier run has."""
+        """Return what an earlier run stored here; or else ``compute()``, and store that."""
         if (value := self.get()) is None:
             self.put(value := compute())
         return value
@@ -176,7 +179,7 @@ NOWHERE = Checkpoint()
 
 @contextmanager
 def opened(path: str | os.PathLike[str], identity: str) -> Iterator[Checkpoint]:
-    """The checkpoint of the fit with this ``identity``. Any other file there is left as it is."""
+    """Open or create the checkpoint of the fit with this ``identity``. Refuse any other file."""
     target, name = files.writable_path(path), os.fspath(path)
     if not target.parent.is_dir():
         raise DataError(

@@ -37,7 +37,7 @@ _LARGEST_SHARE = 1 / 12
 
 
 def _return_freed_memory() -> None:
-    """The compiler frees hundreds of megabytes, which glibc keeps unless asked to return them."""
+    """Give the system back what the compiler freed: glibc would keep hundreds of megabytes."""
     if sys.platform == "linux":
         # Other C libraries lack the function.
         with contextlib.suppress(AttributeError):
@@ -47,7 +47,7 @@ def _return_freed_memory() -> None:
 class Executable:
     """One function, lowered for one device and one set of shapes, and compiled on first use.
 
-    ``share`` estimates the part of the process's allowance that it takes.
+    ``share`` estimates its fraction of `MOST_MAPPINGS` and `MOST_CONSTANT_BYTES`.
     """
 
     def __init__(self, lowered: Lowered, device: jax.Device) -> None:
@@ -137,7 +137,7 @@ class RecentExecutables:
         """Release the executables with these signatures.
 
         The garbage collector calls this, perhaps in a thread that holds the lock, so it does not
-        wait. Whatever it then leaves is released in its turn, as the oldest.
+        wait. Anything that it skips is released later, once it is the oldest.
         """
         if self._lock.acquire(blocking=False):
             try:
@@ -149,7 +149,7 @@ class RecentExecutables:
                 self._lock.release()
 
     def add(self, signature: Hashable, executable: Executable) -> Executable:
-        """Keep this one, and release the oldest to make room. One that is running still ends."""
+        """Keep this one, and release the oldest to make room. A call in progress is unaffected."""
         with self._lock:
             self._by_signature[signature] = executable
             self._oldest_first[executable] = signature

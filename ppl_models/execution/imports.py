@@ -9,7 +9,7 @@ import sys
 
 
 def _complete(package: str) -> None:
-    """Load the package, and mend what an earlier import of one of its submodules left unbound."""
+    """Load the package, and set the submodules as attributes where a second copy lacks them."""
     # Reading any attribute makes a stand-in load.
     _ = importlib.import_module(package).__version__
     for name, module in list(sys.modules.items()):

@@ -79,7 +79,7 @@ def in_parallel[Item, Out](job: Callable[[Item], Out], items: Iterable[Item]) ->
 
 
 def results_of[Out](futures: list[Future[Out]]) -> list[Out]:
-    """Wait in short spells, since not every platform lets Ctrl-C break a long one."""
+    """The futures' results. It polls, since not every platform lets Ctrl-C break a long wait."""
     pending = set(futures)
     while pending:
         done, pending = wait(pending, 0.1, FIRST_EXCEPTION)

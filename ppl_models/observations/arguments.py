@@ -13,11 +13,10 @@ import numpyro.distributions as dist
 from jaxtyping import Float
 from scipy.special import logit
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.codec import storable
 from ppl_models.core.parameters import Elementwise, Parameter, Simplex, Values, priors
 from ppl_models.core.parameters.angles import Angle
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.observations.multivariate_normal.pooled import NormalPriors
 from ppl_models.observations.multivariate_normal.structures import CovarianceCode
 from ppl_models.observations.rounding import Rounding

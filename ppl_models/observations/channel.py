@@ -11,10 +11,9 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpyro import handlers
 
-from ppl_models.core.arrays import Tree
+from ppl_models.core.arrays import Numbers, Tree
 from ppl_models.core.names import unused
 from ppl_models.core.parameters import Choices, Parameter, Values, conditioned
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.shared import Shared, for_one_label
 from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
@@ -38,7 +37,7 @@ from ppl_models.regression.terms import Formula, RandomTerms
 # The names of a program's other sites and plates.
 _OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
 # The arguments whose formulas are multinomial logits.
-_LOGITS = (kinds.SIMPLEX, WEIGHTS)
+LOGITS = (kinds.SIMPLEX, WEIGHTS)
 
 type Parameters = Mapping[str, Parameter]
 
@@ -55,7 +54,7 @@ class ChannelRows(NamedTuple):
     partial
         Not None if some row has only some of its columns.
     least_sd
-        That of `Rounding`, if it limits the observations' density.
+        For a rounded column, the sd of the normal whose peak caps the density; or None.
     """
 
     y: Float[Numbers, "row column"]
@@ -82,8 +81,8 @@ class Channel(NamedTuple):
         What the labels are called, such as ``"state"``.
     regressed, random
         The arguments that have formulas, and each formula's smooths and subjects' effects.
-    padding
-        Follows the columns in its parameters' names, where these would be another channel's.
+    underscores
+        Added to the columns' names in its parameters' names, to avoid another channel's.
     shared, variant
         As in `Emission`.
     """
@@ -94,7 +93,7 @@ class Channel(NamedTuple):
     label_dim: str
     regressed: tuple[str, ...] = ()
     random: tuple[RandomTerms, ...] = ()
-    padding: str = ""
+    underscores: str = ""
     shared: tuple[SharedName, ...] = ()
     variant: Variant = Variant()
 
@@ -119,7 +118,8 @@ class Channel(NamedTuple):
         return isinstance(self.family, Normal | Categorical) and not self.regressed
 
     def name(self, suffix: str) -> str:
-        return f"{'_'.join(map(str, self.columns))}{self.padding}_{suffix}"
+        """The name of one of its parameters or axes, such as ``y_loc`` for ``"loc"``."""
+        return f"{'_'.join(map(str, self.columns))}{self.underscores}_{suffix}"
 
     def apart_from(self, others: Iterable["Channel"]) -> "Channel":
         """This channel, with underscores added until it shares no name with the ``others``.
@@ -128,7 +128,7 @@ class Channel(NamedTuple):
         """
         taken, channel = {name for other in others for name in other._own_names}, self
         while taken & channel._own_names:
-            channel = channel._replace(padding=f"{channel.padding}_")
+            channel = channel._replace(underscores=f"{channel.underscores}_")
         return channel
 
     @property
@@ -152,7 +152,7 @@ class Channel(NamedTuple):
                 self._dims(argument),
                 1,
                 random,
-                is_relative=self.family.arguments[argument] in _LOGITS,
+                is_relative=self.family.arguments[argument] in LOGITS,
             )
             for argument, random in zip(self.regressed, self.random, strict=True)
         }
@@ -177,6 +177,7 @@ class Channel(NamedTuple):
         return {self.names[argument]: value for argument, value in values.items()}
 
     def parameter_dims(self) -> Dims:
+        """The axes of each parameter."""
         dims, predictors = dict[str, tuple[str, ...]](), self.predictors
         for argument in self.family.arguments:
             plain = {self.name(argument): self._dims(argument)}
@@ -221,7 +222,7 @@ class Channel(NamedTuple):
                 unit = self._unit(argument, profile)
                 built |= predictor.smooth_parameters(choices, design, built[name], unit)
                 common.remove(name)
-            if common and (sharing.has_effects if predictor else sharing.is_whole):
+            if common and (sharing.covers_effects if predictor else sharing.is_whole):
                 single = for_one_label(choices, common, self.label_dim)
                 one = self._separate(argument, single, profile, designs, formulas)
                 for name in common:
@@ -245,7 +246,7 @@ class Channel(NamedTuple):
             return {name: kind.build(*chosen, profile, typical)}
         design, unit = designs[predictor.stem], self._unit(argument, profile)
         coefficients: RegressionCoefficients
-        if kind in _LOGITS:
+        if kind in LOGITS:
             allowed = np.ones(choices.layout.shape(name)[::2], bool)
             coefficients = Coefficients.build(*chosen, design, allowed=allowed)
         elif kind is kinds.ANGLE:
@@ -262,7 +263,7 @@ class Channel(NamedTuple):
     def _unit(self, argument: str, profile: Profile) -> Numbers:
         """The size of the values of an argument's predictor."""
         kind = self.family.arguments[argument]
-        if kind in _LOGITS:
+        if kind in LOGITS:
             return 1.0
         return profile.spread if kind.in_data_units else profile.log_sd / 2
 
@@ -276,7 +277,7 @@ class Channel(NamedTuple):
         designs: Mapping[str, Design],
         rng: np.random.Generator,
     ) -> Values:
-        """Rough values for labels that own these rows in these proportions."""
+        """Rough values for labels that have these weights on the rows."""
         family, given = self.family, rows.given if rows else {}
         values = family.guess(y, weights, given, profile, rng)
         for argument, predictor in self.predictors.items():
@@ -346,7 +347,7 @@ class Channel(NamedTuple):
     def log_density(
         self, values: Values, parameters: Parameters, rows: ChannelRows
     ) -> Float[Array, "row label"]:
-        """Zero for a row in which the channel is missing."""
+        """Each row's log density under each label, and zero where the channel is missing."""
         arguments = self.arguments_given_past(values, parameters, rows)
         found = self.family.log_density(arguments, rows.y, partly_missing=rows.partial is not None)
         least_sd = self._least_sd(rows)
@@ -355,7 +356,7 @@ class Channel(NamedTuple):
         return jnp.where(jnp.isnan(rows.y), 0, limited(found, least_sd[..., None]))
 
     def _least_sd(self, rows: ChannelRows) -> Numbers | None:
-        """What limits the density. A constant scale of a normal has its floor for that."""
+        """The sd that caps the density, or None. A closed form has a floor on its scale instead."""
         if rows.least_sd is None or self.has_closed_form:
             return None
         # A mass at zero is a probability, and needs no limit.
@@ -369,7 +370,7 @@ class Channel(NamedTuple):
         rows: ChannelRows,
         weights: Float[Array, "row label"],
     ) -> Tree:
-        """If it `has_closed_form`: the E-step's sums, which add up over parts of the rows."""
+        """The E-step's sums, which add up over parts of the rows. Only if it `has_closed_form`."""
         if self.regressed:
             residuals = rows.y - self.arguments(values, parameters, rows)["loc"]
             return LeastSquares.of(rows.designs["loc"], residuals, weights)

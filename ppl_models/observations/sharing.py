@@ -25,14 +25,14 @@ class Sharing(NamedTuple):
     def of(
         cls, argument: str, shared: Sequence[SharedName], arguments: Collection[str]
     ) -> "Sharing":
-        """A name that is one of the family's ``arguments`` never means a term."""
+        """Read ``shared=`` for one argument. A name among the ``arguments`` is never a term."""
         alone = (name for name in shared if isinstance(name, str) and name not in arguments)
         paired = (name[1] for name in shared if isinstance(name, tuple) and name[0] == argument)
         return cls(argument in shared, (*alone, *paired))
 
     @property
-    def has_effects(self) -> bool:
-        """Whether it covers all but the coefficients: the argument itself, or subjects' effects."""
+    def covers_effects(self) -> bool:
+        """Whether the labels share the subjects' effects too."""
         return self.is_whole or any(map(_is_random_effect, self.terms))
 
     def among(self, columns: Sequence[str]) -> Bool[np.ndarray, " term"]:

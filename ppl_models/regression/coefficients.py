@@ -9,9 +9,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Bool, Float
 
-from ppl_models.core.arrays import namespace, static
+from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
+from ppl_models.core.parameters.base import Parameter, centre, mirror_for, reflect
 from ppl_models.core.parameters.sites import StandardisedNormal
 from ppl_models.regression.formulas import Design
 

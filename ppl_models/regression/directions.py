@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.circular import Angles, whole_turns
 from ppl_models.core.parameters import priors
 from ppl_models.core.parameters.angles import Wrapped
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.sites import CircularRegressionPrior
 from ppl_models.regression.formulas import INTERCEPT, Design
 from ppl_models.regression.slopes import Slopes

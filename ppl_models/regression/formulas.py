@@ -51,6 +51,7 @@ class Design:
 
     @classmethod
     def learn(cls, formula: str, frame: pd.DataFrame) -> "Design":
+        """Learn the levels, the transforms' state and the scales from the rows of ``frame``."""
         return cls.learn_and_evaluate(formula, frame)[0]
 
     @classmethod
@@ -97,7 +98,7 @@ class Design:
         return replace(self, center=center, scale=scale).matrix(frame).T, None
 
     def scaled_to(self, parts: Parts) -> "Design":
-        """With the centres and scales of parts that are `raw_columns`."""
+        """This design, with the centres and scales of parts that are `raw_columns`."""
         count, mean, variance, low, high = statistics.moments(parts)
         center = np.where(low == high, low, mean) * (self.terms[0] == INTERCEPT)
         center[0] = center[self.is_basis] = 0
@@ -135,6 +136,7 @@ def _unscaled(n_terms: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_factor(column: pd.Series, formula: str) -> bool:
+    """Whether a column holds labels. Text that looks like numbers is refused."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return True
     if columns.is_numeric(column):

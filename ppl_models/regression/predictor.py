@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import Choices, Elementwise, Parameter, Values, priors
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.core.parameters.shared import unshared
 from ppl_models.core.parameters.smoothness import unpenalised
 from ppl_models.regression import subjects
@@ -99,6 +98,7 @@ class Predictor:
         return [self.z] * self.random.intercept + [self.slope_z] * bool(self.random.slopes)
 
     def parameter_dims(self) -> Dims:
+        """The axes of each parameter."""
         own, axis, random = self.dims, self.term_axis, self.random
         spread, slope = own[:-1] if self.is_relative else own, f"{self.stem}_slope"
         dims = {self.coef: (*own[:axis], self.term_dim, *own[axis:])}
@@ -116,6 +116,7 @@ class Predictor:
         return np.flatnonzero([name in self.random.slopes for name in design.sources])
 
     def coords(self, design: Design, subject_labels: tuple[Hashable, ...]) -> Coords:
+        """The labels along the axes of its terms, smooths, subjects and random slopes."""
         slopes = tuple(design.terms[i] for i in self._slope_columns(design))
         coords: Coords = {
             self.term_dim: design.terms,
@@ -192,7 +193,7 @@ class Predictor:
     def _slopes(
         self, choices: Choices, design: Design, unit: Numbers, varies: np.ndarray
     ) -> dict[str, Parameter]:
-        """Beside a random intercept, slopes turn about the covariates' means; else about zero."""
+        """Random slopes: of centred covariates beside a random intercept, and else of raw ones."""
         columns = self._slope_columns(design)
         is_contrast = any("[T." in design.terms[i] for i in columns)
         if not len(columns) or (is_contrast and not self.random.intercept):
@@ -209,7 +210,7 @@ class Predictor:
         return built | {self.slope_sd: sds}
 
     def _by_entry(self, spread: Numbers, axis: int) -> Numbers:
-        """Sds or correlations, with the predictor's last axis back in its place, ``axis``."""
+        """Sds or correlations, with the axis that `is_relative` drops put back at ``axis``."""
         return namespace(spread).expand_dims(spread, axis) if self.is_relative else spread
 
     def constant(self, design: Design, value: Float[np.ndarray, "*dims"]) -> np.ndarray:
@@ -217,6 +218,7 @@ class Predictor:
         return np.moveaxis(value[..., None] * np.equal(design.terms, INTERCEPT), -1, self.term_axis)
 
     def parameter(self, parameters: Mapping[str, Parameter]) -> RegressionCoefficients:
+        """The parameter of its coefficients, without any smooth's penalty."""
         coefficients = unpenalised(parameters[self.coef])
         assert isinstance(coefficients, RegressionCoefficients)
         return coefficients
@@ -241,6 +243,7 @@ class Predictor:
         return intercepts, slopes
 
     def slope_sds(self, parameters: Mapping[str, Parameter]) -> subjects.SlopeSds:
+        """The parameter of the random slopes' sds, for one label if they are shared."""
         sds = unshared(parameters[self.slope_sd])
         assert isinstance(sds, subjects.SlopeSds)
         return sds
@@ -263,6 +266,7 @@ class Predictor:
     def predict(
         self, values: Values, parameters: Mapping[str, Parameter], rows: DesignRows
     ) -> Float[Array, "row *dims"]:
+        """The linear predictor at each row, with its subject's effects."""
         coefficients = self.standardised(values, parameters)
         predicted = jnp.tensordot(rows.terms, coefficients, (1, self.term_axis))
         return predicted + self.offsets(values, parameters, rows) if self.has_effects else predicted

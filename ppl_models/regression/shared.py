@@ -90,11 +90,11 @@ class SharedTerms(RegressionCoefficients):
         return namespace(value, self.fixed).where(self.is_shared, first, value)
 
     def _separately(self, grid: Numbers) -> Numbers:
-        """Coefficients whose coordinates are shared."""
+        """The coefficients at ``grid``, with the shared coordinates copied to every label."""
         return self.separate.from_grid(self.separate._as_grid(self._copied(self._as_value(grid))))
 
     def from_grid(self, grid: Numbers) -> Numbers:
-        """A shared intercept is common where the covariates are zero, and not at their means."""
+        """The value. A shared intercept is equal where covariates are zero, not at their means."""
         return self._averaged(self._separately(grid))
 
     def to_grid(self, value: Numbers) -> Numbers:

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ppl_models.core.arrays import namespace
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.regression.coefficients import WEAK_SCALE, RegressionCoefficients, intercept_shift
 from ppl_models.regression.formulas import INTERCEPT, Design
 

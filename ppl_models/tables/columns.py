@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.extensions import ExtensionArray
 
 from ppl_models.core.errors import DataError, listed, plain, require_known
 from ppl_models.tables import containers
@@ -49,7 +50,8 @@ def select(data: Any, names: Sequence[Hashable], *, may_be_empty: bool = False) 
     return frame
 
 
-def _column(frame: pd.DataFrame, name: Hashable) -> Any:
+def _column(frame: pd.DataFrame, name: Hashable) -> ExtensionArray:
+    """One column or level of the index. A name that is unknown or repeated is refused."""
     if not has(frame, name):
         refuse_misread_file(frame, name)
         require_known("column", name, [*frame.columns, *set(frame.index.names) - {None}])
@@ -81,6 +83,7 @@ def select_or_take(data: Any, names: tuple[Hashable, ...]) -> pd.DataFrame:
 
 
 def is_name(given: object) -> bool:
+    """Whether ``given`` is a column's name, rather than its values."""
     return given is not None and pd.api.types.is_scalar(given)
 
 
@@ -108,6 +111,7 @@ def per_row(frame: pd.DataFrame, given: Any, role: str) -> pd.Series:
 
 
 def require_rows(count: int | None) -> None:
+    """Refuse data with no rows."""
     if not count:
         raise DataError("The data has no rows. Check the filter or file that produced it.")
 

@@ -49,6 +49,7 @@ def factorised(frame: pd.DataFrame, key: Key, remedy: str) -> tuple[NDArray[np.i
 
 
 def _sorting(values: pd.Index) -> NDArray[np.intp]:
+    """The positions that sort ``values``, which may be of several types."""
     if values.dtype != object:
         return values.argsort()
     keys = [labels.sort_key(labels.tidy(value)) for value in values]
@@ -80,18 +81,19 @@ def has_key(frame: pd.DataFrame, by: Key, key: Hashable) -> NDArray[np.bool_]:
 
 
 def key_text(key: Hashable) -> tuple[str, ...]:
-    """What the forms of one key have in common."""
+    """A key's labels as text, which is the same for all its forms, such as 1 and "1"."""
     return tuple(map(labels.text_of, key if isinstance(key, tuple) else (key,)))
 
 
 def key_rows(data: Any, by: Key) -> dict[Hashable, NDArray[np.intp]]:
+    """The positions of each key's rows, with the keys in order."""
     codes, keys = key_codes(data, by)
     rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(keys, rows, strict=True))
 
 
 class Share(NamedTuple):
-    """One key's ``rows`` among all, the data in them, and the inputs that describe them."""
+    """The positions of one key's ``rows``, the data in them, and its inputs, such as weights."""
 
     rows: NDArray[np.intp]
     data: Any

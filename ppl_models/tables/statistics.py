@@ -11,8 +11,10 @@ from ppl_models.execution.parts import Parts
 # Some columns of equal length, with NaN where a value is missing, and any weights of their rows.
 type Columns = tuple[Float[np.ndarray, "column row"], Float[np.ndarray, " row"] | None]
 
-# So many values of a continuous column nearly always include two that are very close.
-_GLANCE = 4096
+# Long columns are read so many rows at a time. In a continuous column, the first block nearly
+# always has two values that are very close, which shows that it is not rounded.
+_BLOCK_ROWS = 4096
+# How many values a part offers from a quantile's bracket in one round.
 _PROBES = 64
 
 
@@ -32,7 +34,7 @@ class Moments(NamedTuple):
 
 
 def evenly(count: int, share: float) -> np.ndarray:
-    """A mask of about this share of the places, the first included, that follows no period."""
+    """Choose about this share of ``count`` places, evenly but with no period, from the first on."""
     return np.arange(count) * (5**0.5 - 1) / 2 % 1 < share
 
 
@@ -51,7 +53,7 @@ def _in_groups(
     Short columns with equally many values come together, and long ones singly.
     """
     values, weights = part
-    if weights is not None or len(chosen) < 2 or values.shape[1] > _GLANCE:
+    if weights is not None or len(chosen) < 2 or values.shape[1] > _BLOCK_ROWS:
         for i, j in enumerate(chosen):
             present, own = _present(values[j], weights)
             yield chosen[i : i + 1], present[None], own
@@ -76,7 +78,7 @@ def _moments(part: Columns) -> Float[np.ndarray, "5 column"]:
 
 
 def moments(parts: Parts) -> Moments:
-    """Of parts that are `Columns`."""
+    """The count, mean, variance and range of each column, over parts that are `Columns`."""
     each = parts.map(_moments)
     if len(each) == 1:
         return Moments(*each[0])
@@ -90,7 +92,7 @@ def moments(parts: Parts) -> Moments:
 def _levels(part: Columns, least: np.ndarray) -> list[np.ndarray | None]:
     """Each column's distinct values, or None if two are closer than its ``least``."""
     (values, weights), found = part, dict.fromkeys(range(len(least)), np.zeros(0))
-    for rows in (slice(_GLANCE), slice(None))[values.shape[1] <= _GLANCE :]:
+    for rows in (slice(_BLOCK_ROWS), slice(None))[values.shape[1] <= _BLOCK_ROWS :]:
         some = values[:, rows], None if weights is None else weights[rows]
         for group, present, _ in _in_groups(some, np.fromiter(found, int)):
             ordered = np.sort(present)
@@ -124,16 +126,16 @@ def tied_levels(parts: Parts, of: Moments) -> list[np.ndarray]:
 def _scatter(part: Columns, mean: np.ndarray) -> Float[np.ndarray, "column column"]:
     values, weights = part
     total = np.zeros((len(mean), len(mean)))
-    for start in range(0, values.shape[1], _GLANCE):
-        offsets = values[:, start : start + _GLANCE] - mean[:, None]
+    for start in range(0, values.shape[1], _BLOCK_ROWS):
+        offsets = values[:, start : start + _BLOCK_ROWS] - mean[:, None]
         offsets[np.isnan(offsets)] = 0
-        weighted = offsets if weights is None else offsets * weights[start : start + _GLANCE]
+        weighted = offsets if weights is None else offsets * weights[start : start + _BLOCK_ROWS]
         total += weighted @ offsets.T
     return total
 
 
 def correlations(parts: Parts, of: Moments) -> Float[np.ndarray, "column column"]:
-    """With missing cells at their columns' means. A constant column has zeros throughout."""
+    """The correlation matrix, with missing cells at their means, and 0 for a constant column."""
     scatter = parts.total(_scatter, of.mean)
     lengths = np.where(of.high > of.low, np.sqrt(scatter.diagonal()), np.inf)
     return scatter / lengths / lengths[:, None]
@@ -190,7 +192,7 @@ def _quantiles(part: Columns, targets: np.ndarray) -> np.ndarray:
 
 
 def quantiles(parts: Parts, of: Moments, levels: np.ndarray) -> Float[np.ndarray, "column level"]:
-    """The smallest value of each column up to which it has each share of its weight.
+    """Weighted quantiles: each column's least value whose cumulative share reaches each level.
 
     Across parts, a bracket around each is narrowed until it holds no other value.
     """

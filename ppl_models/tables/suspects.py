@@ -93,7 +93,7 @@ def _check_missing_codes(name: Hashable, values: NDArray[np.float64], *, trainin
 
 
 def measurements(column: pd.Series, if_labels: str, *, training: bool) -> NDArray[np.float64]:
-    """`columns.numbers` for data as it comes in, with the check for codes."""
+    """Return `columns.numbers`, after checking the column for codes that mean "missing"."""
     columns.require_numeric(column, if_labels)
     values = columns.numbers(column)
     _check_missing_codes(column.name, values, training=training)

@@ -76,14 +76,15 @@ class Parameter:
 
     @property
     def is_flat(self) -> bool:
+        """Whether the prior is improper and uniform."""
         raise NotImplementedError
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
-        """Of the map from the movable cells to the space on which `log_prior` is a density."""
+        """The log Jacobian from the coordinates to the space where `log_prior` is a density."""
         return 0.0
 
     def site_log_jacobian(self, grid: Numbers) -> Numbers:
-        """Of the map from the movable cells to the space on which `distribution` is a density."""
+        """The log Jacobian from the coordinates to the space of `distribution`."""
         return self.log_jacobian(grid)
 
     def on_free_entries(self, prior: Distribution) -> Distribution:
@@ -108,7 +109,7 @@ class Parameter:
         return chosen & ~(shared.mask & (np.cumsum(chosen, shared.axis) > 1))
 
     def same(self, value: np.ndarray, other: np.ndarray, tolerance: float) -> np.ndarray:
-        """Which entries mean the same, to a relative ``tolerance``. NaN equals NaN."""
+        """Which entries are equal, to a relative ``tolerance``. NaN equals NaN."""
         return np.isclose(value, other, rtol=tolerance, atol=0, equal_nan=True)
 
     def flaw(self, value: np.ndarray) -> str | None:
@@ -139,6 +140,7 @@ class Parameter:
         return self._as_value(self.to_grid(value))
 
     def unpack(self, packed: Numbers) -> Numbers:
+        """The inverse of `pack`."""
         return self.from_grid(self._as_grid(packed))
 
     @property
@@ -152,6 +154,7 @@ class Parameter:
 
     @property
     def varies(self) -> Numbers:
+        """Which entries of the value are not fixed."""
         return namespace(self.fixed).isnan(self.fixed)
 
     def embed(self, vector: Numbers) -> Numbers:
@@ -167,9 +170,11 @@ class Parameter:
         return vector.reshape(*lead, *self.movable.shape)
 
     def constrain(self, vector: Numbers) -> Numbers:
+        """The value at an unconstrained vector."""
         return self.from_grid(self.embed(vector))
 
     def unconstrain(self, value: Numbers) -> Numbers:
+        """The inverse of `constrain`."""
         grid = self.to_grid(value)
         return grid.reshape(*grid.shape[:-2], self.movable.size)[..., self.index]
 
@@ -188,10 +193,10 @@ def centre(rows: Numbers, members: Numbers) -> Numbers:
 
 
 def mirror_for(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The reflection from rows that are zero at their last member to rows that sum to zero.
+    """The Householder reflection that maps rows that end in zero to rows that sum to zero.
 
-    Being orthogonal, it treats all members alike, which a reference category does not. Returns its
-    vector, for `reflect`, and the members that remain free to move.
+    Only each row's ``members`` take part. Being orthogonal, it treats them all alike, which a
+    reference category does not. Returns its vector, for `reflect`, and the members but the last.
     """
     last = members & (np.cumsum(members[..., ::-1], -1)[..., ::-1] == 1)
     normal = last - members / np.sqrt(np.maximum(members.sum(-1, keepdims=True), 1))
@@ -200,6 +205,7 @@ def mirror_for(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def reflect(rows: Numbers, mirror: Numbers) -> Numbers:
+    """Apply the Householder reflection with the vector ``mirror``. It is its own inverse."""
     return rows - mirror * (rows * mirror).sum(-1, keepdims=True)
 
 
@@ -215,7 +221,7 @@ def conditioned(parameters: Mapping[str, Parameter], values: Values) -> dict[str
 def drawn_in_turn(
     parameters: Mapping[str, Parameter], draw: Callable[[str, Parameter], Numbers]
 ) -> Values:
-    """``draw(name, parameter)`` for each, those that govern others first."""
+    """Return ``draw(name, parameter)`` for each parameter, given those that govern its prior."""
     first = {name: draw(name, p) for name, p in parameters.items() if p.governs}
     rest = conditioned(parameters, first).items()
     return {name: first[name] if name in first else draw(name, p) for name, p in rest}

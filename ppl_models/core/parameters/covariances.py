@@ -20,10 +20,10 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 from scipy.special import multigammaln
 
-from ppl_models.core.arrays import namespace, static
+from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers, Parameter
+from ppl_models.core.parameters.base import Parameter
 
 # Coordinates are measured from this share of the floor, so that a matrix on it has finite ones.
 SLACK = 0.999

@@ -8,10 +8,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from ppl_models.core.arrays import namespace, static
+from ppl_models.core.arrays import Numbers, namespace, static
 from ppl_models.core.errors import DataError
 from ppl_models.core.parameters import priors
-from ppl_models.core.parameters.base import Numbers, Parameter
+from ppl_models.core.parameters.base import Parameter
 
 # The closest that a value comes to a bound, as a share of the bound; and to zero, in units.
 _MARGIN, _LEAST = 1e-14, 1e-30
@@ -45,9 +45,11 @@ class Elementwise(Parameter):
         domain: tuple[float, float] = (-np.inf, np.inf),
         floor: Numbers = -np.inf,
     ) -> "Elementwise":
-        """``center`` and ``spread`` are typical of the data; free entries stay above ``floor``.
+        """Build the parameter, whose free entries stay in ``domain`` and above ``floor``.
 
-        If these have further leading axes, the parameter is scaled to several data sets at once.
+        ``weak`` is the default prior. ``center`` and ``spread`` are the origin and the unit of the
+        coordinates, where no bound sets them. If these have further leading axes, the parameter is
+        scaled to several data sets at once.
         """
         chosen = priors.chosen(name, prior, weak, fixed.shape)
         lower, upper = priors.bounds(chosen)
@@ -156,6 +158,7 @@ class Elementwise(Parameter):
         )
 
     def _at_floor(self, value: np.ndarray) -> np.ndarray:
+        """Which free entries lie within a tenth of their only bound."""
         return (
             self.varies
             & (self.link == "exp")

@@ -22,7 +22,7 @@ class SharedPrior(JointPrior):
 
 
 def differs_along(value: np.ndarray, axis: int) -> np.ndarray:
-    """Which entries are not those of the first label. NaN equals NaN."""
+    """Which entries differ from the first along ``axis``. NaN equals NaN."""
     return ~np.isclose(value, value.take([0], axis), rtol=1e-9, atol=0, equal_nan=True)
 
 
@@ -139,10 +139,10 @@ class Shared(Parameter):
 
 
 def pooled(parameter: Parameter, sums: Numbers) -> Numbers:
-    """Sums ``[label, ...]`` as they bear on a parameter: added up, if the labels share it."""
+    """Add up statistics ``[label, ...]`` over the labels, if they share ``parameter``."""
     return sums.sum(0, keepdims=True) if isinstance(parameter, Shared) else sums
 
 
 def unshared(parameter: Parameter) -> Parameter:
-    """The parameter on which `pooled` sums bear."""
+    """The one-label parameter inside a `Shared` one. Any other is returned as it is."""
     return parameter.one if isinstance(parameter, Shared) else parameter

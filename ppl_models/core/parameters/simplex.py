@@ -9,9 +9,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from ppl_models.core.arrays import IMPOSSIBLE, namespace
+from ppl_models.core.arrays import IMPOSSIBLE, Numbers, namespace
 from ppl_models.core.errors import DataError
-from ppl_models.core.parameters.base import Numbers, Parameter, centre, mirror_for, reflect
+from ppl_models.core.parameters.base import Parameter, centre, mirror_for, reflect
 from ppl_models.core.parameters.priors import Prior, describe, require_shape
 from ppl_models.core.parameters.sites import ConditionalDirichlet
 

@@ -11,7 +11,8 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from ppl_models.core.parameters.base import Numbers, Parameter, Values, drawn_in_turn
+from ppl_models.core.arrays import Numbers
+from ppl_models.core.parameters.base import Parameter, Values, drawn_in_turn
 
 
 def sample_sites(parameters: Mapping[str, Parameter]) -> Values:

@@ -30,9 +30,11 @@ class Smoothness(Elementwise):
     entries, positions
         Where those coefficients are: in that parameter's value, and in its unconstrained vector.
     owners, widths
-        For each, its entry of the flattened sds, and its coordinate's prior sd per unit of that.
+        A basis coordinate's prior sd is its width times the entry of the flattened sds that owns
+        it.
     leaders
-        For each flattened entry, the one whose value it takes: its own, unless labels share it.
+        For each entry of the flattened sds, the entry whose value it copies. That is itself, unless
+        labels share the smooth.
     """
 
     coef: str = static()
@@ -109,12 +111,12 @@ class Smoothness(Elementwise):
         return super().flaw(value)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        """An sd near zero is a straight line, which is an answer like any other."""
+        """None is: an sd near zero means a straight line, which is a valid estimate."""
         return np.zeros(self.shape, bool)
 
     @classmethod
     def of(cls, sds: Elementwise, **structure: Numbers) -> "Smoothness":
-        """``sds``, with a coordinate only for each entry that leads."""
+        """Build the parameter from ``sds``. Entries that copy another get no coordinate."""
         leads = structure["leaders"] == np.arange(sds.fixed.size)
         movable = sds.movable & leads.reshape(sds.movable.shape)
         return cls(

@@ -89,7 +89,7 @@ class Layout:
 
 
 def _by_position(found: tuple[Hashable, ...], wanted: tuple[Hashable, ...]) -> bool:
-    """Whether one side has only pandas' default numbers, so that labels cannot be matched."""
+    """Whether to match by position, because one side has only pandas' default numbers."""
     positions = tuple(range(len(found)))
     names = all(isinstance(label, str) and not label.isdigit() for label in found)
     return found == positions or (wanted == positions and names)

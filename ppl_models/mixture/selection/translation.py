@@ -51,7 +51,7 @@ def features_of(bound: BoundMixture) -> Features:
 
 def _unstructured(bound: BoundMixture) -> Parameter:
     own = bound.parameters["covariance"]
-    return own.free if isinstance(own, StructuredCovariances) else own
+    return own.unstructured if isinstance(own, StructuredCovariances) else own
 
 
 def has_plain_priors(bound: BoundMixture) -> bool:

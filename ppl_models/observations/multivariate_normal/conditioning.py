@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ppl_models.core.arrays import namespace
-from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.arrays import Numbers, namespace
 from ppl_models.core.parameters.covariances import whitener
 from ppl_models.observations.multivariate_normal.moments import WeightedMoments
 

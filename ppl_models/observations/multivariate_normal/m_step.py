@@ -120,9 +120,9 @@ def maximise_variance(
     newton_steps: Array | int,
 ) -> Array:
     """Return the best covariance matrices or variances, given sums of squares about the means."""
-    free = parameter.free if isinstance(parameter, StructuredCovariances) else parameter
-    if free.prior is not None:
-        is_matrix = isinstance(free, Covariances) or variance.ndim == 3
+    plain = parameter.unstructured if isinstance(parameter, StructuredCovariances) else parameter
+    if plain.prior is not None:
+        is_matrix = isinstance(plain, Covariances) or variance.ndim == 3
         gain = functools.partial(_matrix_gain if is_matrix else _diagonal_gain, count, scatter)
         return _by_newton(gain, variance, parameter, newton_steps) if parameter.size else variance
     if isinstance(parameter, StructuredCovariances):

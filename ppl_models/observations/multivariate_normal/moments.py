@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Float
 
-from ppl_models.core.parameters.base import Numbers
+from ppl_models.core.arrays import Numbers
 
 
 class WeightedMoments(NamedTuple):

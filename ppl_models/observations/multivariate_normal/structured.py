@@ -55,7 +55,7 @@ class Spectrum(NamedTuple):
 
 
 class _Cells(NamedTuple):
-    """Each has one row for all labels, one for each, or no entries."""
+    """The coordinates in three groups, each with one row, a row for each label, or no entries."""
 
     volume: Float[Numbers, "*batch #label 1"]
     shape: Float[Numbers, "*batch #label entry"]
@@ -81,18 +81,26 @@ def along(axes: Numbers, matrices: Numbers) -> Numbers:
 class StructuredCovariances(Parameter):
     """Matrices ``[label, column, column]`` with a structure, or the diagonals of diagonal ones.
 
-    ``free`` is the same parameter without the structure, for its prior. It has one label if all are
-    tied, and holds variances if the structure is diagonal. The columns of ``frame`` are the frame's
-    axes, and a diagonal structure keeps only their lengths. ``turn_unit`` is the unit of each
-    rotation coordinate, and ``shape_sd`` the weak prior's sd of a shape coordinate.
+    Attributes
+    ----------
+    unstructured
+        The same parameter without the structure, for its prior. It has one label if all are tied,
+        and holds variances if the structure is diagonal.
+    unit, floor
+        Each column's sd over all the rows, and the floor of its variance given the other columns.
+    frame, inverse_frame
+        The columns of ``frame`` are the frame's axes. A diagonal structure keeps only their
+        lengths.
+    rotation_unit, shape_sd
+        The unit of each rotation coordinate, and the weak prior's sd of a shape coordinate.
     """
 
-    free: Covariances | Elementwise
+    unstructured: Covariances | Elementwise
     unit: Float[np.ndarray, " column"]
     floor: Float[np.ndarray, " column"]
     frame: Float[np.ndarray, "column ..."]
     inverse_frame: Float[np.ndarray, "column ..."]
-    turn_unit: Float[np.ndarray, " pair"]
+    rotation_unit: Float[np.ndarray, " pair"]
     shape_sd: Float[np.ndarray, ""]
     structure: CovarianceCode = static()
     is_weak: bool = static()
@@ -103,15 +111,15 @@ class StructuredCovariances(Parameter):
         name: str,
         structure: CovarianceCode,
         fixed: np.ndarray,
-        free: Covariances | Elementwise,
+        unstructured: Covariances | Elementwise,
         *,
         total: Float[np.ndarray, "column ..."],
         floor: np.ndarray,
         is_weak: bool,
     ) -> "StructuredCovariances":
-        """``total`` is the covariance of all the rows; its diagonal, for a diagonal structure."""
+        """Build the parameter. ``total`` is the covariance of all the rows, or its diagonal."""
         n_labels, size = fixed.shape[:2]
-        turn_unit, shape_sd = np.zeros(0), _LOG_SD
+        rotation_unit, shape_sd = np.zeros(0), _LOG_SD
         unit = np.sqrt(total if total.ndim == 1 else total.diagonal())
         if structure.is_diagonal:
             frame = np.full(size, np.sqrt(np.mean(unit**2))) if structure.shape == "I" else unit
@@ -123,14 +131,14 @@ class StructuredCovariances(Parameter):
             axes, sds, _ = (part[..., ::-1] for part in np.linalg.svd(np.linalg.cholesky(total)))
             scale = np.exp(np.log(sds).mean())
             frame, inverse = scale * axes, axes.T / scale
-            turn_unit = charts.below_diagonal(np.outer(sds, sds) / np.add.outer(sds**2, sds**2))
+            rotation_unit = charts.below_diagonal(np.outer(sds, sds) / np.add.outer(sds**2, sds**2))
             shape_sd = np.hypot(_LOG_SD, 2 * np.log(sds).std())
         is_free = np.isnan(fixed).all()
         n_cells = sum(rows * width for rows, width in _sizes(structure, n_labels, size))
         movable = np.full((1, n_cells), is_free)
         parameter = cls(
-            *(fixed, movable, np.flatnonzero(movable), free, unit, np.full(size, floor)),
-            *(frame, inverse, turn_unit, np.asarray(shape_sd), structure, is_weak),
+            *(fixed, movable, np.flatnonzero(movable), unstructured, unit, np.full(size, floor)),
+            *(frame, inverse, rotation_unit, np.asarray(shape_sd), structure, is_weak),
         )
         if not is_free:
             parameter._require_fixable(name)
@@ -190,6 +198,7 @@ class StructuredCovariances(Parameter):
         return Spectrum(axes, xp.maximum(along(axes, framed), 1e-100))
 
     def compose(self, spectrum: Spectrum) -> Numbers:
+        """The inverse of `decompose`."""
         axes, variances = spectrum
         return self._out_of_frame(
             variances if axes is None else (axes * variances[..., None, :]) @ axes.mT
@@ -223,6 +232,7 @@ class StructuredCovariances(Parameter):
         )
 
     def _projected(self, spectrum: Spectrum) -> Spectrum:
+        """The spectrum with its volumes and shapes made equal where the structure says so."""
         volume, shape = self._logs(spectrum.variances)
         return Spectrum(spectrum.axes, namespace(volume).exp(volume + shape))
 
@@ -242,7 +252,7 @@ class StructuredCovariances(Parameter):
         return (self.floor[:, None] * (self.inverse_frame.T @ axes) ** 2).max(-2)
 
     def pack(self, value: Numbers) -> Numbers:
-        """Unlike the coordinates, these have a row for each label, and no jumps."""
+        """Scale-free numbers. Unlike the coordinates, they are continuous and by label."""
         xp = namespace(value, self.fixed)
         if self.structure.is_diagonal:
             return self.from_variances(xp.log(self.in_frame(value)))
@@ -267,8 +277,8 @@ class StructuredCovariances(Parameter):
             start += rows * width
         return _Cells(*parts)
 
-    def _turns(self, coordinates: _Cells) -> Numbers:
-        return charts.lower_triangle(coordinates.orientation * self.turn_unit, self.shape[1])
+    def _skew_triangle(self, coordinates: _Cells) -> Numbers:
+        return charts.lower_triangle(coordinates.orientation * self.rotation_unit, self.shape[1])
 
     @property
     def _rotates(self) -> bool:
@@ -288,7 +298,7 @@ class StructuredCovariances(Parameter):
             root, inverse_root = charts.exponential(xp.stack([logarithm, -logarithm]) / 2)
             framed, precisions = root @ root, ((inverse_root @ self.inverse_frame) ** 2).sum(-2)
         else:
-            axes, variances = charts.rotation(self._turns(coordinates)), xp.exp(logs)
+            axes, variances = charts.rotation(self._skew_triangle(coordinates)), xp.exp(logs)
             framed = (axes * variances[..., None, :]) @ axes.mT
             precisions = self.precisions(Spectrum(axes, variances))
         return framed, SLACK * self._least_factor(precisions) + xp.exp(coordinates.volume)
@@ -298,7 +308,7 @@ class StructuredCovariances(Parameter):
         volume = volume if self.structure.is_diagonal else volume[..., None]
         return self._with_fixed(self._out_of_frame(volume * framed))
 
-    def _free_logs(self, spectrum: Spectrum) -> tuple[Numbers, Numbers]:
+    def _log_coordinates(self, spectrum: Spectrum) -> tuple[Numbers, Numbers]:
         """The volumes' coordinates, and the log shapes."""
         (volume, shape), xp = self._logs(spectrum.variances), namespace(spectrum.variances)
         taken = SLACK * self._least_factor(self.precisions(self._projected(spectrum)))
@@ -306,7 +316,7 @@ class StructuredCovariances(Parameter):
 
     def to_grid(self, value: Numbers) -> Numbers:
         xp, spectrum = namespace(value, self.fixed), self.decompose(value)
-        (volume, shape), axes = self._free_logs(spectrum), spectrum.axes
+        (volume, shape), axes = self._log_coordinates(spectrum), spectrum.axes
         if axes is None:
             orientation = volume[..., :0]
         elif self.structure.is_affine:
@@ -314,7 +324,7 @@ class StructuredCovariances(Parameter):
             shape = xp.diagonal(logarithm, 0, -2, -1)
             orientation = np.sqrt(2) * charts.below_diagonal(logarithm)
         else:
-            orientation = charts.rotation_coordinates(axes) / self.turn_unit
+            orientation = charts.rotation_coordinates(axes) / self.rotation_unit
         shape = reflect(shape, self._mirror)[..., : 0 if self.structure.shape == "I" else -1]
         parts = (
             part.reshape(*part.shape[:-2], 1, part.shape[-2] * part.shape[-1])
@@ -322,30 +332,32 @@ class StructuredCovariances(Parameter):
         )
         return xp.concatenate(list(parts), -1)
 
-    def as_free(self, value: Numbers) -> Numbers:
-        """The value as `free` would hold it."""
-        own = value[: len(self.free.fixed)]
-        return self._diagonals(own) if self.free.fixed.ndim == 2 else own
+    def as_unstructured(self, value: Numbers) -> Numbers:
+        """The value as `unstructured` would hold it."""
+        own = value[: len(self.unstructured.fixed)]
+        return self._diagonals(own) if self.unstructured.fixed.ndim == 2 else own
 
     @property
     def is_flat(self) -> bool:
-        return self.free.is_flat
+        return self.unstructured.is_flat
 
     @property
     def shared_entries(self) -> SharedEntries | None:
         return SharedEntries(np.ones(self.shape, bool)) if self.structure.is_tied else None
 
     def log_prior(self, value: Numbers) -> Numbers:
-        return self.free.log_prior(self.as_free(value))
+        return self.unstructured.log_prior(self.as_unstructured(value))
 
     def prior_rows(self, value: Array) -> tuple[Numbers, Numbers]:
         """What a conjugate prior adds to each label's count and scatter in an M-step."""
-        free, share = self.free, len(self.free.fixed) / len(self.fixed)
-        if isinstance(free, Covariances):
-            return share * free.count, share * free.prior_scatter(self.as_free(value))
-        if isinstance(free, WeakVariances):
-            scatter = self.from_variances(free.prior_scatter(self.as_free(value)))
-            return share * free.count, share * scatter
+        unstructured, share = self.unstructured, len(self.unstructured.fixed) / len(self.fixed)
+        if isinstance(unstructured, Covariances):
+            return share * unstructured.count, share * unstructured.prior_scatter(
+                self.as_unstructured(value)
+            )
+        if isinstance(unstructured, WeakVariances):
+            scatter = self.from_variances(unstructured.prior_scatter(self.as_unstructured(value)))
+            return share * unstructured.count, share * scatter
         return 0.0, 0.0
 
     def _log_normal(self, volume: Array, shape_squares: Array) -> Array:
@@ -359,21 +371,27 @@ class StructuredCovariances(Parameter):
     def full_log_prior(self, value: Numbers) -> Numbers:
         if not self.is_weak:
             return self.log_prior(value)
-        volume, shape = self._free_logs(self.decompose(jnp.asarray(value)))
+        volume, shape = self._log_coordinates(self.decompose(jnp.asarray(value)))
         return self._log_normal(volume, (shape**2).sum())
 
     def _log_density(self, grid: Numbers) -> Array:
         """The log prior density of the coordinates, which the samplers explore."""
         coordinates = self._split(jnp.asarray(grid))
         volume, shape, orientation = coordinates
-        total = charts.log_uniform_rotation(self._turns(coordinates)).sum() if self._rotates else 0
+        total = (
+            charts.log_uniform_rotation(self._skew_triangle(coordinates)).sum()
+            if self._rotates
+            else 0
+        )
         if self.is_weak:
             squares = (shape**2).sum() + (0 if self._rotates else (orientation**2).sum())
             return total + self._log_normal(volume, squares)
         # A density over entries becomes one over logarithms by a power of each determinant.
         size, log_volume = self.shape[1], jnp.log(self._at(coordinates)[1])
         power = size if self.structure.is_diagonal else size * (size + 1) / 2
-        total += power * len(self.free.fixed) * log_volume.mean() + (volume - log_volume).sum()
+        total += (
+            power * len(self.unstructured.fixed) * log_volume.mean() + (volume - log_volume).sum()
+        )
         return total + self.log_prior(self.from_grid(grid))
 
     def log_jacobian(self, grid: Numbers) -> Numbers:
@@ -395,7 +413,7 @@ class StructuredCovariances(Parameter):
             square = jax.random.normal(keys[1], (len(orientation), *self.shape[1:]))
             # The axes of a Wishart matrix are uniform.
             axes = jnp.linalg.eigh(square @ square.mT)[1]
-            orientation = charts.rotation_coordinates(axes) / self.turn_unit
+            orientation = charts.rotation_coordinates(axes) / self.rotation_unit
         else:
             orientation *= self.shape_sd
         parts = _LOG_SD * volume, self.shape_sd * shape, orientation
@@ -409,27 +427,27 @@ class StructuredCovariances(Parameter):
         if self.is_weak:
             turns = ", with uniform orientations" * self._rotates
             return f"log-normal volumes and shapes about the data's (sd {_LOG_SD:g}){turns}"
-        return self.free.describe() + f", given {self.structure.code}" * (not self.is_flat)
+        return self.unstructured.describe() + f", given {self.structure.code}" * (not self.is_flat)
 
     def flaw(self, value: np.ndarray) -> str | None:
-        """A value need not have the structure, as a posterior mean or another fit's does not."""
+        """Why ``value`` is no covariance, or None. Like a mean, it may lack the structure."""
         if self.fixed.ndim == 2:
-            return self.free.flaw(value)
+            return self.unstructured.flaw(value)
         return Covariances.flaw_of(value)
 
-    def _reaches(self, value: np.ndarray, floor: np.ndarray) -> np.ndarray:
+    def _near_floor(self, value: np.ndarray, floor: np.ndarray) -> np.ndarray:
         """Which columns' variances given the others are within a tenth of this floor."""
         return (floor * self.precisions(self.decompose(value)) > 1 / 1.1) & bool(self.size)
 
     def at_boundary(self, value: np.ndarray) -> np.ndarray:
-        reaches = self._reaches(value, self.floor)
+        reaches = self._near_floor(value, self.floor)
         if self.structure.is_diagonal:
             return self.from_variances(reaches) > 0
         return reaches.any(-1)[..., None, None] & self.varies
 
     def collapsed(self, value: np.ndarray) -> bool:
         floor = np.minimum(self.floor, (self.unit / 100) ** 2) + 1e-13 * self._diagonals(value)
-        return bool(self._reaches(value, floor).any())
+        return bool(self._near_floor(value, floor).any())
 
     def inward(self, value: np.ndarray) -> np.ndarray:
         if not self.at_boundary(value).any():

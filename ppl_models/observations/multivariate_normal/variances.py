@@ -9,8 +9,8 @@ import numpyro.distributions as dist
 from jax import lax
 from jaxtyping import Float
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.parameters import Elementwise, priors
-from ppl_models.core.parameters.base import Numbers
 
 
 @jax.tree_util.register_dataclass
