@@ -105,7 +105,7 @@ def simulate_deep_clusters(
     model = DeepGaussianMixture(n_components, n_factors, loadings="free", columns=_names(n_columns))
     values: dict[str, np.ndarray] = {}
     size, slope, noise = n_columns, 0.8, 0.2
-    for number, (count, depth) in enumerate(zip(model.sizes, model.depths, strict=True), 1):
+    for number, (count, depth) in enumerate(zip(model.sizes, model.factor_counts, strict=True), 1):
         layer = (
             _weights(count, rng),
             _centres(count, size, separation, rng),

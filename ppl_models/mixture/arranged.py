@@ -77,7 +77,7 @@ class ArrangedMixture(BoundModel):
         """About how many numbers describe the covariances of all the paths."""
         size = len(self.encoding.columns)
         dense = self.model.structure in ("full", "tied")
-        return self.n_paths * size * (size if dense else self.model.depths[0] + 1)
+        return self.n_paths * size * (size if dense else self.model.factor_counts[0] + 1)
 
     @cached_property
     def layout(self) -> Layout:

@@ -125,7 +125,7 @@ class BoundMixture(ArrangedMixture):
     def _layer_components(self, number: int) -> Components:
         center, sd = self.encoding.center, self.encoding.sd
         if number > 1:
-            n_factors = self.model.depths[number - 2]
+            n_factors = self.model.factor_counts[number - 2]
             center, sd = np.zeros(n_factors), np.ones(n_factors)
         describe = functools.partial(describe_layer, number=number, center=center, sd=sd)
 

@@ -62,7 +62,7 @@ class MixtureOfNormals[Result: MixtureFit](Model[Result]):
         raise NotImplementedError
 
     @property
-    def depths(self) -> tuple[int, ...]:
+    def factor_counts(self) -> tuple[int, ...]:
         raise NotImplementedError
 
     @classmethod
@@ -211,7 +211,7 @@ class GaussianMixture(MixtureOfNormals[MixtureFit]):
         return (self.n_components,)
 
     @property
-    def depths(self) -> tuple[int, ...]:
+    def factor_counts(self) -> tuple[int, ...]:
         return (0,)
 
     @cached_property

@@ -26,7 +26,7 @@ class MixtureSpecification(Protocol):
         """The number of components in each layer."""
 
     @property
-    def depths(self) -> tuple[int, ...]:
+    def factor_counts(self) -> tuple[int, ...]:
         """The number of factors in each layer. A plain mixture's one layer has none."""
 
     @property

@@ -173,7 +173,7 @@ class StartMaker:
 
         ``given`` holds the inner clusters within each, if they are known.
         """
-        count, n_factors = self.model.sizes[level], self.model.depths[level]
+        count, n_factors = self.model.sizes[level], self.model.factor_counts[level]
         weights, loc, residuals = self._summarise(points, codes, count, level == 0 and self.missing)
         together = starts_together(self.parameters[f"loadings_{level + 1}"], self.rng)
         least = 0.01 if level else self.least

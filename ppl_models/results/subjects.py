@@ -1,7 +1,7 @@
 """Bind a fit to the data of a query, estimating the random effects of any new subjects."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,6 +16,7 @@ from ppl_models.inference.marginal import Marginal
 from ppl_models.observations.reading import subjects_in
 from ppl_models.results.bound import BoundModel
 from ppl_models.results.fit import Fit
+from ppl_models.tables import columns
 from ppl_models.tables.labels import positions_in
 
 
@@ -47,6 +48,19 @@ class WithSubjects(BoundModel):
         return replace(self, encoding=replace(self.encoding, subjects=(*known, *new)))  # type: ignore[type-var]
 
 
+def codes_or_typical(
+    frame: pd.DataFrame, name: Hashable, subjects: Sequence[Hashable]
+) -> Int[np.ndarray, " row"]:
+    """Return each row's position among ``subjects``, as the column ``name`` gives it.
+
+    A subject that is unknown, or not given, gets the position after the last: a typical subject's.
+    """
+    codes = np.full(len(frame), -1)
+    if columns.has(frame, name):
+        codes = positions_in(subjects, columns.select(frame, [name])[name])
+    return codes % (len(subjects) + 1)
+
+
 def _extended(
     draws: Values, bound: WithSubjects, effects: Callable[[str, int], np.ndarray]
 ) -> Values:
@@ -61,7 +75,7 @@ def _extended(
     return extended
 
 
-def with_new[Bound: WithSubjects](
+def with_new_subjects[Bound: WithSubjects](
     problem: Bound, data: Any, draws: Values, fill: Callable[[Any], np.ndarray]
 ) -> tuple[Bound, Values]:
     """``problem`` on ``data``, with standardised effects ``fill(shape)`` for any new subjects."""
@@ -87,7 +101,7 @@ def adapt[Bound: WithSubjects](
     """
     if data is None:
         return fit.bound, draws, None
-    bound, values = with_new(fit.bound, data, one_draw(fit.values), np.zeros)
+    bound, values = with_new_subjects(fit.bound, data, one_draw(fit.values), np.zeros)
     n_known = len(fit.bound.encoding.subjects)
     if len(bound.encoding.subjects) == n_known or bound.effect_positions is None:
         return bound, _extended(draws, bound, lambda name, first: values[name][0, first:]), None

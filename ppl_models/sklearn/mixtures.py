@@ -169,20 +169,22 @@ class DeepGaussianMixture(
     _least_columns = 2
 
     def _library_model(self) -> Model[DeepMixtureFit]:
-        usual, sizes, depths = deep.DeepGaussianMixture(), self.n_components, self.n_factors
+        usual, sizes, factor_counts = deep.DeepGaussianMixture(), self.n_components, self.n_factors
         if sizes is None:
-            sizes = usual.sizes[: self.n_features_in_ - 1 if depths is None else np.size(depths)]
-        if depths is None:
+            sizes = usual.sizes[
+                : self.n_features_in_ - 1 if factor_counts is None else np.size(factor_counts)
+            ]
+        if factor_counts is None:
             n_layers = np.size(sizes)
-            most = [*usual.depths, *[1] * n_layers]
-            depths = [
+            most = [*usual.factor_counts, *[1] * n_layers]
+            factor_counts = [
                 min(max(most[i], n_layers - i), max(self.n_features_in_ - 1 - i, 1))
                 for i in range(n_layers)
             ]
         return self._model(
             deep.DeepGaussianMixture,
             n_components=sizes,
-            n_factors=depths,
+            n_factors=factor_counts,
             columns=self._feature_names,
         )
 
@@ -192,7 +194,7 @@ class DeepGaussianMixture(
 
     @property
     def _n_features_out(self) -> int:
-        return self._fitted.model.depths[0]
+        return self._fitted.model.factor_counts[0]
 
     @property
     def weights_(self) -> np.ndarray:

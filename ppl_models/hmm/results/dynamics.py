@@ -18,7 +18,8 @@ from ppl_models.hmm.continuous.rates import Rates, generator_of
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.regression.formulas import variables
 from ppl_models.regression.predictor import DesignRows
-from ppl_models.tables import columns, containers, labels
+from ppl_models.results.subjects import codes_or_typical
+from ppl_models.tables import columns, containers
 
 type Matrices = Float[np.ndarray, "draw row state state"]
 
@@ -69,14 +70,9 @@ class CovariateRows:
         frame = pd.DataFrame(index=[0]) if newdata is None else containers.read(newdata)[0]
         self.covariates = columns.select(frame, needed)
         if design is not None:
-            subjects, subject = (
-                bound.encoding.subjects,
-                bound.model.formulas[chain.moves.name].subject,
-            )
-            codes = np.full(len(frame), -1)
-            if columns.has(frame, subject):
-                codes = labels.positions_in(subjects, columns.select(frame, [subject])[subject])
-            self._rows = DesignRows(design.matrix(self.covariates), codes % (len(subjects) + 1))
+            subject = bound.model.formulas[chain.moves.name].subject
+            codes = codes_or_typical(frame, subject, bound.encoding.subjects)
+            self._rows = DesignRows(design.matrix(self.covariates), codes)
 
     def matrices(self, draws: Values, *, averaged: bool = False) -> Matrices:
         """In discrete time, the matrix at each row: under each draw, or ``averaged`` over them."""

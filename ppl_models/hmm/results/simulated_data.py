@@ -108,7 +108,9 @@ def simulate_like(
         else:
             columns.select(frame, channel.columns)
     draw = take_draws(sample, rng.integers(count_draws(sample), size=1))
-    bound, values = subjects.with_new(problem, _unknown(model, frame), draw, rng.standard_normal)
+    bound, values = subjects.with_new_subjects(
+        problem, _unknown(model, frame), draw, rng.standard_normal
+    )
     seeds = rng.integers(2**31, size=1)
     alike = _ending_alike(bound, given, values, seeds) if is_like_data else None
     path, y = (part[:, 0] for part in alike or queries.simulate(bound, values, seeds))

@@ -103,7 +103,7 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
         return self.n_components
 
     @property
-    def depths(self) -> tuple[int, ...]:
+    def factor_counts(self) -> tuple[int, ...]:
         return self.n_factors
 
     @property
@@ -124,7 +124,9 @@ class DeepGaussianMixture(MixtureOfNormals[DeepMixtureFit]):
     def require_columns(self, columns: Sequence[Hashable]) -> None:
         super().require_columns(columns)
         n_columns = len(columns)
-        self._require_decreasing((n_columns, *self.depths), f", and there are {n_columns} columns")
+        self._require_decreasing(
+            (n_columns, *self.factor_counts), f", and there are {n_columns} columns"
+        )
 
     def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
         if method in ("em", "map") and len(self.sizes) > 1:

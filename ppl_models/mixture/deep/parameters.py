@@ -40,7 +40,7 @@ def deep_layout(encoding: MixtureEncoding, model: DeepSpecification) -> Layout:
     dims: dict[str, tuple[str, ...]] = {}
     coords: dict[str, tuple[Hashable, ...]] = {"column": encoding.columns}
     above = "column"
-    layers = zip(model.sizes, model.depths, model.kinds_of_loadings, strict=True)
+    layers = zip(model.sizes, model.factor_counts, model.kinds_of_loadings, strict=True)
     for number, (count, n_factors, kind) in enumerate(layers, 1):
         component, factor = f"component_{number}", f"factor_{number}"
         coords |= {component: tuple(range(count)), factor: tuple(range(n_factors))}

@@ -18,7 +18,8 @@ from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP, GeneralSpecification
 from ppl_models.regression.formulas import variables
 from ppl_models.regression.predictor import DesignRows
-from ppl_models.tables import columns, labels
+from ppl_models.results.subjects import codes_or_typical
+from ppl_models.tables import columns
 
 
 def unobserved(model: GeneralSpecification, data: Any) -> pd.DataFrame:
@@ -44,12 +45,7 @@ def blank(model: GeneralSpecification, n_rows: int) -> pd.DataFrame:
 
 
 def _subjects(bound: ArrangedUnits, frame: pd.DataFrame) -> Int[np.ndarray, " row"]:
-    """Each row's subject. One that is unknown, or not given, is a typical one."""
-    subjects, name = bound.encoding.subjects, bound.model.subject
-    codes = np.full(len(frame), -1)
-    if columns.has(frame, name):
-        codes = labels.positions_in(subjects, columns.select(frame, [name])[name])
-    return codes % (len(subjects) + 1)
+    return codes_or_typical(frame, bound.model.subject, bound.encoding.subjects)
 
 
 def read_by(bound: ArrangedUnits, stems: Iterable[str]) -> list[str]:

@@ -132,7 +132,7 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
         values = take_draws(sample, rng.integers(count_draws(sample), size=1))
         if data is not None:
             frame = covariates.unobserved(self.model, data)
-            bound, values = subjects.with_new(bound, frame, values, rng.standard_normal)
+            bound, values = subjects.with_new_subjects(bound, frame, values, rng.standard_normal)
         (codes,), (y,) = queries.simulate(bound, values, rng.integers(2**31, size=1))
         result = self._like(data, [y[:, c.span] for c in self.model.channels], whole=True)
         if not components:
