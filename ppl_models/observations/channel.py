@@ -23,6 +23,7 @@ from ppl_models.observations.components import WEIGHTS
 from ppl_models.observations.emission import FamilyName, SharedName, Variant, varied
 from ppl_models.observations.family import Family, Observations
 from ppl_models.observations.normal import LeastSquares, Normal
+from ppl_models.observations.residual_scale import restricted
 from ppl_models.observations.rounding import Rounded, limited
 from ppl_models.observations.sharing import Sharing, require_terms
 from ppl_models.regression.autoregression import LagSlopes
@@ -228,6 +229,10 @@ class Channel(NamedTuple):
                 for name in common:
                     axis = dims[name].index(self.label_dim)
                     built[name] = Shared.of(one[name], axis, separate[name].shape[axis])
+        # Files of format 1 have no rounding, and keep the objective that they were fitted to.
+        if "loc" in self.regressed and "scale" in self.names and profile.rounding:
+            name, predictor = self.names["scale"], self.predictors["loc"]
+            built[name] = restricted(built[name], built[predictor.coef], designs[predictor.stem])
         return built
 
     def _separate(

@@ -6,7 +6,6 @@ fit so closely: integrating p of them out multiplies the likelihood by the scale
 The point engines include that factor, as restricted maximum likelihood does.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -16,7 +15,6 @@ from jaxtyping import Float
 
 from ppl_models.core.parameters import Elementwise, Parameter, priors
 from ppl_models.core.parameters.base import Numbers
-from ppl_models.observations.channel import Channel, Parameters
 from ppl_models.regression.formulas import Design
 
 
@@ -43,18 +41,12 @@ class ResidualScale(Elementwise):
         return self.site_log_jacobian(grid) - self._restriction(self.from_grid(grid))
 
 
-def restricted(
-    channel: Channel, parameters: Parameters, designs: Mapping[str, Design]
-) -> dict[str, Parameter]:
-    """The channel's `ResidualScale`, if each label has its own regression and a weak scale."""
-    if "loc" not in channel.regressed or "scale" not in channel.names:
-        return {}
-    name, predictor = channel.names["scale"], channel.predictors["loc"]
-    scale, design = parameters[name], designs[predictor.stem]
+def restricted(scale: Parameter, coefficients: Parameter, design: Design) -> Parameter:
+    """The ``scale`` as a `ResidualScale`, if each label has its own and its prior is weak."""
     is_weak = type(scale) is Elementwise and isinstance(scale.prior, priors.ShiftedGamma)
     if not is_weak or len(scale.shape) > 1 or len(design.terms) == 1:
-        return {}
+        return scale
     # Terms that the labels share are free only in the first, and a smooth's have their own prior.
-    is_free = parameters[predictor.coef].movable.reshape(len(scale.fixed), -1)
+    is_free = coefficients.movable.reshape(len(scale.fixed), -1)
     is_own = is_free & is_free[-1] & ~design.is_basis
-    return {name: ResidualScale(**vars(scale), n_terms=is_own.sum(1, dtype=float))}
+    return ResidualScale(**vars(scale), n_terms=is_own.sum(1, dtype=float))

@@ -206,3 +206,16 @@ def test_nuts_is_calibrated_under_the_prior_of_lags():
     frame = pd.DataFrame({"y": np.random.default_rng(9).normal(size=30)})
     result = ppl.calibrate(autoregression(1, [1, 2]), frame, replicates=200, chains=1, draws=400)
     assert result.passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [ppl.HMM, ppl.Mixture])
+def test_a_surplus_regression_does_not_fit_a_few_rows_exactly(family):
+    model = family(3, {"y": ppl.Emission("normal", loc="a + b + c + d")})
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x, label = rng.normal(size=(60, 4)), np.cumsum(rng.random(60) < 0.12) % 2
+        y = 2 * label + (x * rng.normal(size=(2, 4))[label]).sum(1) + rng.normal(size=60)
+        fit = model.fit(pd.DataFrame(x, columns=list("abcd")).assign(y=y))
+        # The true scale is 1. The plain mode's was under 0.05 on each of these.
+        assert fit.values["y_scale"].min() > 0.2

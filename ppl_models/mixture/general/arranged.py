@@ -19,7 +19,6 @@ from ppl_models.mixture.general.prepared import Places, PreparedUnits, lay_out
 from ppl_models.mixture.general.reading import GeneralEncoding, MixtureFrame
 from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP, GeneralSpecification
-from ppl_models.observations.residual_scale import restricted
 from ppl_models.results import channels
 from ppl_models.results.bound import digest
 from ppl_models.results.reach import gram, independent_terms
@@ -98,7 +97,6 @@ class ArrangedUnits(WithSubjects):
         built = model.mixing.parameters(choices, encoding.designs)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             built |= channel.parameters(choices, profile, encoding.designs, model.formulas)
-            built |= restricted(channel, built, encoding.designs)
         return built
 
     @property
