@@ -1,6 +1,5 @@
 """A hidden Markov model's parameters: their names, axes, priors and fixed entries."""
 
-from collections.abc import Hashable
 from functools import cached_property
 
 from numpy.typing import ArrayLike
@@ -16,8 +15,8 @@ from ppl_models.hmm.transitions import STATE_DIMS, Transition
 class Parameterisation:
     """The parameters of a model, with weak priors scaled to the data that ``encoding`` describes.
 
-    ``like`` is one for the same model and symbols. Whatever does not depend on the data's scale is
-    shared with it.
+    ``like`` is the parameterisation of other data with the same model and symbols. Whatever does
+    not depend on the data's scale is taken from it.
     """
 
     def __init__(
@@ -33,13 +32,8 @@ class Parameterisation:
         if self._like:
             return self._like.layout
         model, encoding = self.model, self.encoding
-        coords: dict[str, tuple[Hashable, ...]] = dict.fromkeys(STATE_DIMS, model.state_labels)
-        for channel, profile in zip(model.channels, encoding.profiles, strict=True):
-            coords |= channel.coords(profile)
-        for predictor in model.predictors:
-            coords |= predictor.coords(encoding.designs[predictor.stem], encoding.subjects)
-        dims = {name: axes for part in model.parts for name, axes in part.parameter_dims().items()}
-        return Layout(dims, coords)
+        labels = dict.fromkeys(STATE_DIMS, model.state_labels)
+        return model.layout_for(labels, encoding.profiles, encoding.designs, encoding.subjects)
 
     @cached_property
     def chain(self) -> Transition:
@@ -49,7 +43,7 @@ class Parameterisation:
 
     @cached_property
     def implied(self) -> dict[str, ArrayLike]:
-        """Fixed entries with the zeros that only the data's terms and symbols could place.
+        """The fixed zeros that can be placed only once the data's terms and symbols are known.
 
         They keep each move to its own formula, and an exact state to its own symbols.
         """

@@ -1,6 +1,6 @@
 """A mixture of any emissions with its parameters, its frame, its rows and the kernel's arrays."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -82,13 +82,8 @@ class ArrangedUnits(WithSubjects):
     @cached_property
     def layout(self) -> Layout:
         model, encoding = self.model, self.encoding
-        coords: dict[str, tuple[Hashable, ...]] = {model.label_dim: encoding.components}
-        for channel, profile in zip(model.channels, encoding.profiles, strict=True):
-            coords |= channel.coords(profile)
-        for predictor in model.predictors:
-            coords |= predictor.coords(encoding.designs[predictor.stem], encoding.subjects)
-        dims = {name: axes for part in model.parts for name, axes in part.parameter_dims().items()}
-        return Layout(dims, coords)
+        labels = {model.label_dim: encoding.components}
+        return model.layout_for(labels, encoding.profiles, encoding.designs, encoding.subjects)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
