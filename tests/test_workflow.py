@@ -181,8 +181,7 @@ def test_default_nuts_is_calibrated(model, simulate):
     result = ppl.calibrate(
         model, PANEL.head(200).rename(columns={"rt": "y"}), replicates=200, simulate=simulate
     )
-    print(result)
-    assert result.passed == (simulate is None)
+    assert result.passed == (simulate is None), result
 
 
 @pytest.mark.parametrize(("n_draws", "r_eff"), [(100, 1.0), (4000, 0.4)])

@@ -84,6 +84,7 @@ class ChannelSpecification(Frozen):
 
     @cached_property
     def channels(self) -> tuple[Channel, ...]:
+        """The channels, in the order of ``emissions``."""
         return tuple(self._emission_of)
 
     @property
@@ -111,7 +112,7 @@ class ChannelSpecification(Frozen):
 
     @cached_property
     def emission_formulas(self) -> dict[str, Formula]:
-        """By stem, which is ``<column>_<argument>``."""
+        """The emissions' formulas, by ``<column>_<argument>``."""
         return {
             channel.name(name): parse(emission.settings[name])
             for channel, emission in self._emission_of.items()
@@ -166,12 +167,14 @@ class ChannelSpecification(Frozen):
 
     @property
     def subject(self) -> str | None:
+        """The column that random effects are for, if there are any."""
         return next(
             (formula.subject for formula in self.formulas.values() if formula.subject), None
         )
 
     @cached_property
     def observed_columns(self) -> list[Hashable]:
+        """The columns of all the channels, in order."""
         return [name for channel in self.channels for name in channel.columns]
 
     @cached_property

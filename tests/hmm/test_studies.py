@@ -260,8 +260,7 @@ def test_posterior_engines_agree_with_the_integrated_fit(study, method):
     _, data, fit = study
     posterior = POOLED.fit(data.query("trial < 70"), method)
     summary = posterior.summary(var_names=["y_loc_sd", "transition_sd", "y_loc_coef"])
-    print(summary, posterior.diagnose())
-    assert posterior.converged
+    assert posterior.converged, posterior.diagnose()
     assert (
         (summary["mean"] - fit.summary()["estimate"][summary.index]).abs() < summary["sd"]
     ).all()
@@ -309,8 +308,7 @@ def test_biofam_as_three_channels(shared, make):
         (counts * np.log(counts / len(frame))).sum()
         for counts in (frame[name].value_counts() for name in emissions)
     )
-    print(fit.log_likelihood, fit.n_iter, fit.diagnose())
-    assert fit.converged
+    assert fit.converged, fit.diagnose()
     assert fit.log_likelihood > independent / 3
     assert not {"empty", "duplicate"} & set(fit.diagnose().codes)
 

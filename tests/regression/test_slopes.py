@@ -116,7 +116,6 @@ def test_each_elks_own_response_to_water_under_nuts(shared):
     steps = elk.assign(step=elk["step"].where(elk["step"] > 0))
     moves = {"transition": "(dist_water | elk)", "sequence": "elk", "order": "t"}
     fit = ppl.HMM(2, {"step": "gamma", "angle": "von_mises"}, **moves).fit(steps, "nuts")
-    print(fit.summary()[["r_hat", "ess_bulk"]], fit.report.sample_stats["n_steps"].mean())
     assert fit.converged, fit.diagnose()
 
 

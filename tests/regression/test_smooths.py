@@ -51,8 +51,7 @@ def test_planted_curves_are_recovered_with_honest_bands_and_lines_stay_lines():
     coverage = np.mean([covered(fit) for fit in fits], 0)
     errors = [fit.curve("y_loc", values=X)["estimate"] - planted.means(X).ravel() for fit in fits]
     cycle, flat, wave, line = np.median([fit.smooths()["edf"] for fit in fits], 0)
-    print(coverage, np.sqrt(np.mean(np.square(errors))), cycle, flat, wave, line)
-    assert ((coverage > 0.84) & (coverage < 0.98)).all()
+    assert ((coverage > 0.84) & (coverage < 0.98)).all(), coverage
     assert np.sqrt(np.mean(np.square(errors))) < 0.07
     assert min(cycle, wave) > 3
     assert max(flat, line) < 0.2
@@ -247,9 +246,6 @@ def test_elk_and_the_distance_to_water_under_nuts(shared):
         order="t",
     )
     fit = model.fit(elk.assign(step=elk["step"].where(elk["step"] > 0)), "nuts")
-    print(
-        fit.summary(), fit.smooths(), fit.report.sample_stats["n_steps"].mean(), fit.report.options
-    )
     assert fit.converged, fit.diagnose()
     assert np.isfinite(fit.loo(refit=False).elpd)
 

@@ -204,6 +204,15 @@ def test_every_call_takes_other_libraries_frames(library):
     ]
     assert tables[0].equals(tables[1])
 
+    named = {"sequence_id_col": "id", "order_col": "t", "state_col": "symbol"}
+    start = {"emission_probs": [[0.8, 0.2], [0.3, 0.7]], "max_iter": 3}
+    ours, clean = (
+        ports.fit_covariate_sequence_hmm(data, 2, **named, **start)
+        for data in (convert(PANEL), PANEL)
+    )
+    assert ours.emission_probs.equals(clean.emission_probs)
+    assert ours.training_data["y"].equals(clean.training_data["y"])
+
 
 def test_known_parameters_in_other_libraries_frames_go_by_name():
     probs = {"up": [0.9, 0.2], "down": [0.1, 0.8]}
