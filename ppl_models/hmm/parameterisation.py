@@ -10,6 +10,7 @@ from ppl_models.hmm.continuous.entries import kept_to_markers
 from ppl_models.hmm.data.encoding import SequenceEncoding
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import STATE_DIMS, Transition
+from ppl_models.observations.parameters import parameters_of
 
 
 class Parameterisation:
@@ -50,7 +51,7 @@ class Parameterisation:
         model, markers, fixed = self.model, self.encoding.markers, dict[str, ArrayLike]()
         if model.by_move and (predictor := model.chain.moves.predictor):
             design, choices = (
-                self.encoding.designs[predictor.stem],
+                self.encoding.designs[predictor.prefix],
                 Choices(model.priors, model.fixed, self.layout),
             )
             fixed |= move_formulas.absent_terms(model.by_move, predictor, design, choices)
@@ -72,7 +73,7 @@ class Parameterisation:
             built |= self.chain.dwell.parameters(choices)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
             if not (like and channel.family.is_symbolic):
-                built |= channel.parameters(choices, profile, encoding.designs, model.formulas)
+                built |= parameters_of(channel, choices, profile, encoding.designs, model.formulas)
         predictor = model.chain.moves.predictor
         if predictor and predictor.coef not in model.fixed:
             move_formulas.require_estimated(model.by_move, built[predictor.coef])

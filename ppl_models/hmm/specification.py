@@ -140,8 +140,8 @@ class MarkovSpecification(ChannelSpecification):
 
     def _check_formulas(self) -> None:
         symbolic = [c.columns[0] for c in self.channels if c.family.is_symbolic]
-        for stem, formula in self.formulas.items():
-            if formula.lags and stem in ("initial", self._moves_name):
+        for prefix, formula in self.formulas.items():
+            if formula.lags and prefix in ("initial", self._moves_name):
                 raise DataError(
                     "lag() is for emissions. A row's own covariates already drive the next step."
                 )
@@ -265,10 +265,10 @@ class MarkovSpecification(ChannelSpecification):
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
-        """By stem: ``initial``, ``transition`` or ``rate``, and ``<column>_<argument>``."""
+        """By prefix: ``initial``, ``transition`` or ``rate``, and ``<column>_<argument>``."""
         initial = None if self.initial == "stationary" else self.initial
         texts = {"initial": initial, self._moves_name: None if self.by_move else self.transition}
-        of_chain = {stem: parse(text) for stem, text in texts.items() if text is not None}
+        of_chain = {prefix: parse(text) for prefix, text in texts.items() if text is not None}
         if self.by_move:
             of_chain[self._moves_name] = move_formulas.joined(self.by_move)
         return of_chain | self.emission_formulas

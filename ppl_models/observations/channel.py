@@ -13,8 +13,7 @@ from numpyro import handlers
 
 from ppl_models.core.arrays import Numbers, Tree
 from ppl_models.core.names import unused
-from ppl_models.core.parameters import Choices, Parameter, Values, conditioned
-from ppl_models.core.parameters.shared import Shared, for_one_label
+from ppl_models.core.parameters import Parameter, Values, conditioned
 from ppl_models.observations import arguments as kinds
 from ppl_models.observations.arguments import Profile
 from ppl_models.observations.autoregressive import PAST, PAST_TERMS, Autoregressive
@@ -23,17 +22,13 @@ from ppl_models.observations.components import WEIGHTS
 from ppl_models.observations.emission import FamilyName, SharedName, Variant, varied
 from ppl_models.observations.family import Family, Observations
 from ppl_models.observations.normal import LeastSquares, Normal
-from ppl_models.observations.residual_scale import restricted
 from ppl_models.observations.rounding import Rounded, limited
-from ppl_models.observations.sharing import Sharing, require_terms
-from ppl_models.regression.autoregression import LagSlopes
-from ppl_models.regression.coefficients import Coefficients, RegressionCoefficients
 from ppl_models.regression.directions import AngleSlopes
 from ppl_models.regression.formulas import Design
 from ppl_models.regression.predictor import Coords, DesignRows, Dims, Predictor
 from ppl_models.regression.shared import SharedTerms
 from ppl_models.regression.slopes import Slopes
-from ppl_models.regression.terms import Formula, RandomTerms
+from ppl_models.regression.terms import RandomTerms
 
 # The names of a program's other sites and plates.
 _OWN_SITES = ("", "state", "component", "known", "sequence", "row", "time")
@@ -199,79 +194,6 @@ class Channel(NamedTuple):
             words |= predictors[argument].weak_priors() if argument in predictors else plain
         return words
 
-    def parameters(
-        self,
-        choices: Choices,
-        profile: Profile,
-        designs: Mapping[str, Design],
-        formulas: Mapping[str, Formula],
-    ) -> dict[str, Parameter]:
-        """The parameters, with a user's priors and fixed entries, and weak priors for the rest."""
-        arguments, dims = self.family.arguments, choices.layout.dims
-        terms = {argument: designs[self.name(argument)].terms for argument in self.regressed}
-        require_terms(self.shared, arguments, terms, self.pooled)
-        built: dict[str, Parameter] = {}
-        for argument in arguments:
-            sharing = Sharing.of(argument, self.shared, arguments)
-            separate = self._separate(argument, choices, profile, designs, formulas)
-            built |= separate
-            common = [name for name in separate if self.label_dim in dims[name]]
-            if predictor := self.predictors.get(argument):
-                name, design = predictor.coef, designs[predictor.stem]
-                if (chosen := sharing.among(design.terms)).any():
-                    built[name] = SharedTerms.of(name, predictor.parameter(separate), chosen)
-                unit = self._unit(argument, profile)
-                built |= predictor.smooth_parameters(choices, design, built[name], unit)
-                common.remove(name)
-            if common and (sharing.covers_effects if predictor else sharing.is_whole):
-                single = for_one_label(choices, common, self.label_dim)
-                one = self._separate(argument, single, profile, designs, formulas)
-                for name in common:
-                    axis = dims[name].index(self.label_dim)
-                    built[name] = Shared.of(one[name], axis, separate[name].shape[axis])
-        # Files of format 1 have no rounding, and keep the objective that they were fitted to.
-        if "loc" in self.regressed and "scale" in self.names and profile.rounding:
-            name, predictor = self.names["scale"], self.predictors["loc"]
-            built[name] = restricted(built[name], built[predictor.coef], designs[predictor.stem])
-        return built
-
-    def _separate(
-        self,
-        argument: str,
-        choices: Choices,
-        profile: Profile,
-        designs: Mapping[str, Design],
-        formulas: Mapping[str, Formula],
-    ) -> dict[str, Parameter]:
-        """The parameters of one argument, were nothing shared."""
-        name, kind = self.names[argument], self.family.arguments[argument]
-        typical = profile.typical.get(argument)
-        chosen = name, choices.prior(name), choices.fixed_entries(name)
-        if (predictor := self.predictors.get(argument)) is None or kind.link is None:
-            return {name: kind.build(*chosen, profile, typical)}
-        design, unit = designs[predictor.stem], self._unit(argument, profile)
-        coefficients: RegressionCoefficients
-        if kind in LOGITS:
-            allowed = np.ones(choices.layout.shape(name)[::2], bool)
-            coefficients = Coefficients.build(*chosen, design, allowed=allowed)
-        elif kind is kinds.ANGLE:
-            coefficients = AngleSlopes.on_circle(*chosen, design, profile.center, profile.middle)
-        else:
-            coefficients = Slopes.build(*chosen, design, kind.link(typical), unit)
-            # Only a location on the data's own scale follows a linear recursion.
-            is_linear = kind.in_data_units and self.family.possible is None
-            if is_linear and profile.rounding and self.variant.components == 1:
-                lags = formulas[predictor.stem].lags
-                coefficients = LagSlopes.of(coefficients, design.terms, lags, self.columns)
-        return {name: coefficients} | predictor.effect_parameters(choices, design, unit)
-
-    def _unit(self, argument: str, profile: Profile) -> Numbers:
-        """The size of the values of an argument's predictor."""
-        kind = self.family.arguments[argument]
-        if kind in LOGITS:
-            return 1.0
-        return profile.spread if kind.in_data_units else profile.log_sd / 2
-
     def start(
         self,
         y: Observations,
@@ -303,7 +225,7 @@ class Channel(NamedTuple):
                 )
             else:
                 predicted = kind.link(values[argument])
-                values[argument] = predictor.constant(designs[predictor.stem], predicted)
+                values[argument] = predictor.constant(designs[predictor.prefix], predicted)
         return self.named(values)
 
     def arguments(self, values: Values, parameters: Parameters, rows: ChannelRows | None) -> Values:

@@ -51,7 +51,7 @@ def assumed_without_data(
         for c in model.channels
     )
     formulas = model.formulas.items()
-    return profiles, {stem: Design.without_data(formula.plain) for stem, formula in formulas}
+    return profiles, {prefix: Design.without_data(formula.plain) for prefix, formula in formulas}
 
 
 def symbols_of(

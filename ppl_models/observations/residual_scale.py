@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ppl_models.core.arrays import Numbers
 from ppl_models.core.parameters import Elementwise, Parameter, priors
-from ppl_models.core.parameters.base import Numbers
 from ppl_models.regression.formulas import Design
 
 

@@ -161,7 +161,7 @@ class ChannelSpecification(Frozen):
         for channel, profile in zip(self.channels, profiles, strict=True):
             coords |= channel.coords(profile)
         for predictor in self.predictors:
-            coords |= predictor.coords(designs[predictor.stem], subjects)
+            coords |= predictor.coords(designs[predictor.prefix], subjects)
         dims = {name: axes for part in self.parts for name, axes in part.parameter_dims().items()}
         return Layout(dims, coords)
 

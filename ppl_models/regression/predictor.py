@@ -43,13 +43,13 @@ class Predictor:
     """``terms @ coef``, plus each subject's own intercept and slopes if the formula has them.
 
     It predicts an array with the axes ``dims``, and its coefficients have a further axis for the
-    terms at ``term_axis``. All its parameters' names begin with ``stem``. A smooth's basis
+    terms at ``term_axis``. All its parameters' names begin with ``prefix``. A smooth's basis
     functions are among the terms, and their coefficients are Normal(0, `smooth_sd`). A subject's
     effects are their sds times standard normals. If the predictor ``is_relative``, only differences
     along its last axis matter, and the entries along that axis have their sds in common.
     """
 
-    stem: str
+    prefix: str
     dims: tuple[str, ...]
     term_axis: int
     random: RandomTerms
@@ -57,35 +57,35 @@ class Predictor:
 
     @property
     def coef(self) -> str:
-        return f"{self.stem}_coef"
+        return f"{self.prefix}_coef"
 
     @property
     def smooth_sd(self) -> str:
-        return f"{self.stem}_smooth_sd"
+        return f"{self.prefix}_smooth_sd"
 
     @property
     def sd(self) -> str:
-        return f"{self.stem}_sd"
+        return f"{self.prefix}_sd"
 
     @property
     def z(self) -> str:
-        return f"{self.stem}_z"
+        return f"{self.prefix}_z"
 
     @property
     def slope_sd(self) -> str:
-        return f"{self.stem}_slope_sd"
+        return f"{self.prefix}_slope_sd"
 
     @property
     def slope_z(self) -> str:
-        return f"{self.stem}_slope_z"
+        return f"{self.prefix}_slope_z"
 
     @property
     def corr(self) -> str:
-        return f"{self.stem}_corr"
+        return f"{self.prefix}_corr"
 
     @property
     def term_dim(self) -> str:
-        return f"{self.stem}_term"
+        return f"{self.prefix}_term"
 
     @property
     def has_effects(self) -> bool:
@@ -100,16 +100,16 @@ class Predictor:
     def parameter_dims(self) -> Dims:
         """The axes of each parameter."""
         own, axis, random = self.dims, self.term_axis, self.random
-        spread, slope = own[:-1] if self.is_relative else own, f"{self.stem}_slope"
+        spread, slope = own[:-1] if self.is_relative else own, f"{self.prefix}_slope"
         dims = {self.coef: (*own[:axis], self.term_dim, *own[axis:])}
         if random.smooths:
-            dims[self.smooth_sd] = (*spread, f"{self.stem}_smooth")
+            dims[self.smooth_sd] = (*spread, f"{self.prefix}_smooth")
         if random.intercept:
             dims |= {self.sd: spread, self.z: ("subject", *own)}
         if random.slopes:
             dims |= {self.slope_sd: (*spread, slope), self.slope_z: ("subject", *own, slope)}
         if random.correlated:
-            dims[self.corr] = (*spread, f"{self.stem}_pair")
+            dims[self.corr] = (*spread, f"{self.prefix}_pair")
         return dims
 
     def _slope_columns(self, design: Design) -> Int[np.ndarray, " slope"]:
@@ -121,9 +121,9 @@ class Predictor:
         coords: Coords = {
             self.term_dim: design.terms,
             "subject": subject_labels,
-            f"{self.stem}_smooth": design.smooths,
-            f"{self.stem}_slope": slopes,
-            f"{self.stem}_pair": subjects.pair_labels(
+            f"{self.prefix}_smooth": design.smooths,
+            f"{self.prefix}_slope": slopes,
+            f"{self.prefix}_pair": subjects.pair_labels(
                 (INTERCEPT,) * self.random.intercept + slopes
             ),
         }
@@ -198,7 +198,7 @@ class Predictor:
         is_contrast = any("[T." in design.terms[i] for i in columns)
         if not len(columns) or (is_contrast and not self.random.intercept):
             raise DataError(
-                f"In {self.stem!r}, a factor can vary by subject only if it has several levels, "
+                f"In {self.prefix!r}, a factor can vary by subject only if it has several levels, "
                 "and with the intercept: write (factor | subject)."
             )
         scale, shift = design.scale[columns], design.center[columns] * (not self.random.intercept)

@@ -63,7 +63,7 @@ def coverage(
     """Summarise which of a channel's parameters the rows bear on, in sums that add over parts.
 
     That is how often each symbol occurs, or each pair of columns is seen together; and by
-    parameter stem, the Gram matrix of the terms that predict it.
+    parameter prefix, the Gram matrix of the terms that predict it.
     """
     seen = ~np.isnan(y) & counts
     if channel.family.is_symbolic:

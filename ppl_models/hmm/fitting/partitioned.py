@@ -40,16 +40,18 @@ def _intervals(frame: pd.DataFrame, model: MarkovSpecification) -> Intervals:
     return sequences_of(model, frame).intervals()
 
 
-def _formula_rows(reader: Reader, stem: str) -> pd.DataFrame:
-    formula = reader.model.formulas[stem]
-    return reader.rows_for(stem, formula)[list(variables(formula.plain))]
+def _formula_rows(reader: Reader, prefix: str) -> pd.DataFrame:
+    formula = reader.model.formulas[prefix]
+    return reader.rows_for(prefix, formula)[list(variables(formula.plain))]
 
 
-def _design(readers: Parts, stem: str, model: MarkovSpecification, n_rows: int) -> Design:
-    rows = readers.derive(_formula_rows, stem)
+def _design(readers: Parts, prefix: str, model: MarkovSpecification, n_rows: int) -> Design:
+    rows = readers.derive(_formula_rows, prefix)
     if not rows.total(len):
-        raise DataError(f"No row is left for the formula of {stem!r}: the sequences are too short.")
-    return design_of(model.formulas[stem].plain, rows, n_rows, SEARCH_ROWS)
+        raise DataError(
+            f"No row is left for the formula of {prefix!r}: the sequences are too short."
+        )
+    return design_of(model.formulas[prefix].plain, rows, n_rows, SEARCH_ROWS)
 
 
 def _sample(
@@ -76,7 +78,7 @@ def bind(model: MarkovSpecification, source: Partitions) -> Partitioned[BoundHMM
     if model.order is not None and model.gaps != "ignore":
         clock = Clock.learn(frames.derive(_intervals, model))
     readers = frames.derive(_reader, model, clock)
-    designs = {stem: _design(readers, stem, model, n_rows) for stem in model.formulas}
+    designs = {prefix: _design(readers, prefix, model, n_rows) for prefix in model.formulas}
     samples, pinned, sets = zip(*readers.map(_sample, SEARCH_ROWS / n_rows), strict=True)
     encoding = SequenceEncoding(
         profiles,

@@ -13,7 +13,7 @@ from ppl_models.results.reach import gram, independent_terms
 def coverage(bound: BoundSequences) -> Values:
     """What the rows that count show, in sums that add up over parts of the data.
 
-    By parameter stem, the Gram matrix of the terms that predict it; and each channel's own.
+    By parameter prefix, the Gram matrix of the terms that predict it; and each channel's own.
     """
     model, encoding, rows = bound.model, bound.encoding, bound.rows
     counts = np.ones(rows.y.shape[1], bool) if rows.weights is None else rows.weights > 0
@@ -45,7 +45,7 @@ def reached(bound: BoundSequences, coverage: Values) -> Values:
     visited = model.chain.reachable(bound.parameters, by_moving=moves)
     along = {"state": visited, "from_state": visited & moves}
     for predictor in model.predictors:
-        along[predictor.term_dim] = independent_terms(coverage[predictor.stem])
+        along[predictor.term_dim] = independent_terms(coverage[predictor.prefix])
     if model.chain.initial is None and not moves:
         # Only the stationary distribution is seen, which is worth one row of transitions.
         along["from_state"] = np.arange(model.n_states) == 0

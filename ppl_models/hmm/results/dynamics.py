@@ -124,13 +124,16 @@ class CovariateRows:
 
 def covariates_of(bound: BoundSequences, *, with_initial: bool = False) -> tuple[str, ...]:
     """Return the columns that the moves read, and the first state's if ``with_initial``."""
-    stems, designs = (
+    prefixes, designs = (
         (bound.model.chain.moves.name, *["initial"] * with_initial),
         bound.encoding.designs,
     )
     return tuple(
         dict.fromkeys(
-            name for stem in stems if stem in designs for name in variables(designs[stem].formula)
+            name
+            for prefix in prefixes
+            if prefix in designs
+            for name in variables(designs[prefix].formula)
         )
     )
 

@@ -19,6 +19,7 @@ from ppl_models.mixture.general.prepared import Places, PreparedUnits, lay_out
 from ppl_models.mixture.general.reading import GeneralEncoding, MixtureFrame
 from ppl_models.mixture.general.rows import UnitRows
 from ppl_models.mixture.general.specification import MEMBERSHIP, GeneralSpecification
+from ppl_models.observations.parameters import parameters_of
 from ppl_models.results import channels
 from ppl_models.results.bound import digest
 from ppl_models.results.reach import gram, independent_terms
@@ -91,7 +92,7 @@ class ArrangedUnits(WithSubjects):
         choices = Choices(model.priors, model.fixed, self.layout)
         built = model.mixing.parameters(choices, encoding.designs)
         for channel, profile in zip(model.channels, encoding.profiles, strict=True):
-            built |= channel.parameters(choices, profile, encoding.designs, model.formulas)
+            built |= parameters_of(channel, choices, profile, encoding.designs, model.formulas)
         return built
 
     @property
@@ -209,7 +210,7 @@ class ArrangedUnits(WithSubjects):
     def reached(self, coverage: Values) -> Values:
         model = self.model
         along = {model.label_dim: model.mixing.possible(self.parameters)}
-        along |= {p.term_dim: independent_terms(coverage[p.stem]) for p in model.predictors}
+        along |= {p.term_dim: independent_terms(coverage[p.prefix]) for p in model.predictors}
         return channels.reached(self.layout, model.channels, coverage, along)
 
     @property

@@ -48,10 +48,12 @@ def _subjects(bound: ArrangedUnits, frame: pd.DataFrame) -> Int[np.ndarray, " ro
     return codes_or_typical(frame, bound.model.subject, bound.encoding.subjects)
 
 
-def read_by(bound: ArrangedUnits, stems: Iterable[str]) -> list[str]:
+def read_by(bound: ArrangedUnits, prefixes: Iterable[str]) -> list[str]:
     """Return the names of the covariates that these formulas read."""
     designs = bound.encoding.designs
-    return list(dict.fromkeys(name for stem in stems for name in variables(designs[stem].formula)))
+    return list(
+        dict.fromkeys(name for prefix in prefixes for name in variables(designs[prefix].formula))
+    )
 
 
 def membership_rows(bound: ArrangedUnits, newdata: Any) -> tuple[pd.Index, DesignRows | None]:

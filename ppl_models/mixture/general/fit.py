@@ -29,5 +29,5 @@ class GeneralMixtureFit(UnitPredictions, FormulaFit[BoundUnits]):
     def _designs(self) -> dict[str, Design]:
         return self.bound.encoding.designs
 
-    def _formula_rows(self, stem: str) -> pd.DataFrame:
+    def _formula_rows(self, prefix: str) -> pd.DataFrame:
         return self.bound.training_data.frame

@@ -52,10 +52,10 @@ def bind(
     check = functools.partial(read_frame, model, training=True)
     profiles, checked = profiles_of(model, frames, check), frames.derive(check)
     designs = {
-        stem: design_of(
+        prefix: design_of(
             formula.plain, checked.derive(pd.DataFrame.filter, formula.columns), n_rows, SEARCH_ROWS
         )
-        for stem, formula in model.formulas.items()
+        for prefix, formula in model.formulas.items()
     }
     components = components_in(frames, roles.get("labels"), model.n_components)
     template = BoundUnits(model, GeneralEncoding(profiles, designs, components), None)

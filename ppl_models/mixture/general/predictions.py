@@ -143,10 +143,10 @@ class UnitPredictions(ComponentPredictions[BoundUnits]):
 
     def _refuse_observed_covariates(self) -> None:
         model = self.model
-        for stem, formula in model.formulas.items():
+        for prefix, formula in model.formulas.items():
             for name in set(formula.columns) & set(model.observed_columns):
                 raise DataError(
-                    f"The formula of {stem!r} reads the observed column {name!r}, so the two "
+                    f"The formula of {prefix!r} reads the observed column {name!r}, so the two "
                     "cannot be simulated together. Give the formula a copy of that column."
                 )
 

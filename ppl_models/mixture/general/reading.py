@@ -165,8 +165,8 @@ def learn(
     # Channels often have one formula in common.
     texts = dict.fromkeys(formula.plain for formula in model.formulas.values())
     learnt = {text: Design.learn_and_evaluate(text, frame, counted) for text in texts}
-    designs = {stem: learnt[formula.plain][0] for stem, formula in model.formulas.items()}
-    terms = {stem: learnt[formula.plain][1] for stem, formula in model.formulas.items()}
+    designs = {prefix: learnt[formula.plain][0] for prefix, formula in model.formulas.items()}
+    terms = {prefix: learnt[formula.plain][1] for prefix, formula in model.formulas.items()}
     encoding = GeneralEncoding(
         tuple(profiles),
         designs,
@@ -188,13 +188,13 @@ def typical_rows(weights: Float[np.ndarray, " row"] | None) -> Int[np.ndarray, "
 
 
 def matrices(
-    encoding: GeneralEncoding, stems: Iterable[str], frame: pd.DataFrame
+    encoding: GeneralEncoding, prefixes: Iterable[str], frame: pd.DataFrame
 ) -> dict[str, Float[np.ndarray, "row term"]]:
     """The design matrix of each of these formulas. Those with one text are evaluated once."""
-    texts = {stem: encoding.designs[stem].formula for stem in stems}
-    designs = {text: encoding.designs[stem] for stem, text in texts.items()}
+    texts = {prefix: encoding.designs[prefix].formula for prefix in prefixes}
+    designs = {text: encoding.designs[prefix] for prefix, text in texts.items()}
     by_text = {text: design.matrix(frame) for text, design in designs.items()}
-    return {stem: by_text[text] for stem, text in texts.items()}
+    return {prefix: by_text[text] for prefix, text in texts.items()}
 
 
 def tables_of(

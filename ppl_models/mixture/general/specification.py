@@ -49,10 +49,10 @@ class GeneralSpecification(ChannelSpecification):
             )
         if self.group in self.observed_columns:
             raise DataError(f"{self.group!r} cannot be both the group and an observed column.")
-        for stem, formula in self.formulas.items():
+        for prefix, formula in self.formulas.items():
             if formula.lags:
                 raise DataError(
-                    f"The formula of {stem!r} has a lag(), but a mixture's rows have no order. "
+                    f"The formula of {prefix!r} has a lag(), but a mixture's rows have no order. "
                     "Compute the lag as a column, or use a ppl.HMM."
                 )
         for channel in self.channels:
@@ -62,12 +62,12 @@ class GeneralSpecification(ChannelSpecification):
         if self.membership is not None:
             self._refuse_own_columns(MEMBERSHIP, tuple(self.observed_columns))
 
-    def _refuse_own_columns(self, stem: str, explained: tuple[Hashable, ...]) -> None:
-        for name in self.formulas[stem].columns:
+    def _refuse_own_columns(self, prefix: str, explained: tuple[Hashable, ...]) -> None:
+        for name in self.formulas[prefix].columns:
             if name in explained:
                 raise DataError(
-                    f"The formula of {stem!r} reads {name!r}, which it is meant to explain. Leave "
-                    "that column out of the formula."
+                    f"The formula of {prefix!r} reads {name!r}, which it is meant to explain. "
+                    "Leave that column out of the formula."
                 )
 
     @property
@@ -77,7 +77,7 @@ class GeneralSpecification(ChannelSpecification):
 
     @cached_property
     def formulas(self) -> dict[str, Formula]:
-        """Each formula, by its parameters' stem: ``membership`` or ``<column>_<argument>``."""
+        """Each formula, by its parameters' prefix: ``membership`` or ``<column>_<argument>``."""
         own = {} if self.membership is None else {MEMBERSHIP: parse(self.membership)}
         return own | self.emission_formulas
 

@@ -50,7 +50,7 @@ def draw(bands: Sequence[Band], coords: Mapping[str, Sequence[Hashable]], ax: An
         limits, curve = numbers[1:] if len(numbers) > 1 else None, band.curve
         suffix = {"response": "", "link": " (link scale)", "centred": " (centred)"}[curve.scale]
         for panel in curves.draw(curve.along, numbers[0], limits, titles, own):
-            panel.set_ylabel(canvas.text(curve.predictor.stem + suffix))
+            panel.set_ylabel(canvas.text(curve.predictor.prefix + suffix))
             panel.autoscale(axis="y")
             if len(band.rug):
                 ticks = np.quantile(band.rug, np.linspace(0, 1, _MOST_TICKS), method="nearest")

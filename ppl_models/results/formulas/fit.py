@@ -33,23 +33,23 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
 
     @property
     def _designs(self) -> Mapping[str, Design]:
-        """The design of each formula, by the stem of its parameters' names."""
+        """The design of each formula, by the prefix of its parameters' names."""
         raise NotImplementedError
 
-    def _formula_rows(self, stem: str) -> pd.DataFrame:
+    def _formula_rows(self, prefix: str) -> pd.DataFrame:
         """The training rows on which a formula is evaluated."""
         raise NotImplementedError
 
     def _chosen(self, of: str | None, covariate: str | None) -> list[tuple[Predictor, str]]:
         """Return the matching pairs of predictor and covariate; by default the smooths, if any."""
-        named = {each.stem: each for each in self.model.predictors}
+        named = {each.prefix: each for each in self.model.predictors}
         if of is not None:
             require_known("formula", of, named)
         pairs = [
             (each, name)
-            for stem, each in named.items()
-            for name in syntax.variables(self._designs[stem].formula)
-            if of in (None, stem)
+            for prefix, each in named.items()
+            for name in syntax.variables(self._designs[prefix].formula)
+            if of in (None, prefix)
         ]
         if not pairs:
             raise DataError(f"{'This model' if of is None else repr(of)} has no covariates.")
@@ -59,7 +59,7 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         return [
             (each, name)
             for each, name in pairs
-            if name in syntax.smoothed_columns(self._designs[each.stem].formula)
+            if name in syntax.smoothed_columns(self._designs[each.prefix].formula)
         ] or pairs
 
     def _curve(
@@ -67,16 +67,16 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
     ) -> Curve:
         require_known("scale", scale, SCALES)
         links = {
-            each.stem: channel.family.arguments[argument].inverse_link
+            each.prefix: channel.family.arguments[argument].inverse_link
             for channel in self.model.channels
             for argument, each in channel.predictors.items()
         }
-        stem = predictor.stem
-        rows = functools.cache(lambda: self._formula_rows(stem))
-        design, values = self._designs[stem], None if values is None else np.atleast_1d(values)
+        prefix = predictor.prefix
+        rows = functools.cache(lambda: self._formula_rows(prefix))
+        design, values = self._designs[prefix], None if values is None else np.atleast_1d(values)
         points = along(design, rows, covariate, values, at, None)
         terms = terms_along(design, points, rows()[covariate] if scale == "centred" else None)
-        return Curve(predictor, self.problem.parameters, links.get(stem), scale, points, terms)
+        return Curve(predictor, self.problem.parameters, links.get(prefix), scale, points, terms)
 
     def _band(self, curve: Curve, prob: float) -> dict[str, np.ndarray]:
         with scope():
@@ -141,14 +141,16 @@ class FormulaFit[Bound: Reportable](Fit[Bound]):
         >>> ax = ppl.datasets.simulate_panel().truth.plot_curves(values=[0, 0.5, 1])
         """
         chosen, bands = self._chosen(of, covariate), []
-        read = {each.stem: syntax.variables(self._designs[each.stem].formula) for each, _ in chosen}
+        read = {
+            each.prefix: syntax.variables(self._designs[each.prefix].formula) for each, _ in chosen
+        }
         for name in at or {}:
             require_known("covariate", name, [column for own in read.values() for column in own])
         for each, name in chosen:
-            held = {key: value for key, value in (at or {}).items() if key in read[each.stem]}
+            held = {key: value for key, value in (at or {}).items() if key in read[each.prefix]}
             curve = self._curve(each, name, values, held, scale)
             has_rug = values is None and not curve.along.is_discrete
-            rug = self._formula_rows(each.stem)[name].dropna().to_numpy(float) if has_rug else ()
+            rug = self._formula_rows(each.prefix)[name].dropna().to_numpy(float) if has_rug else ()
             bands.append(drawing.Band(curve, self._band(curve, prob), np.array(rug)))
         return drawing.draw(bands, self.problem.layout.coords, ax)
 
