@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
@@ -159,6 +159,12 @@ class Scattered(Parts):
         if client is None:
             return value
         return _Shared(client.scatter([value], broadcast=True, hash=False)[0])
+
+    def share_out(self, job: Job, items: Iterable[Any], common: Any, *args: Any) -> list[Any]:
+        if _client() is None:
+            return super().share_out(job, items, common, *args)
+        given = self.like([[item] for item in items])
+        return self.retrying(lambda: given.map(job, self.share(common), *args))
 
     def retrying[Out](self, run: Callable[[], Out]) -> Out:
         """What depends on a shared value cannot be computed again, so its loss starts anew."""

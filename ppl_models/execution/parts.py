@@ -84,6 +84,13 @@ class Parts:
         """A large argument, in the form in which it reaches every part most cheaply."""
         return value
 
+    def share_out(self, job: Job, items: Iterable[Any], common: Any, *args: Any) -> list[Any]:
+        """``job(item, common, *args)`` for items that are not parts, on the same workers.
+
+        ``common`` is a large argument, which reaches each worker once.
+        """
+        return in_parallel(lambda item: job(item, common, *args), items)
+
     def retrying[Out](self, run: Callable[[], Out]) -> Out:
         """``run()``, again from its beginning if parts that it made are lost."""
         return run()

@@ -6,7 +6,7 @@ only then judge the result.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,30 +14,40 @@ import numpy as np
 
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
-from ppl_models.execution.progress import Bar
+from ppl_models.execution.parts import Parts
+from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
-from ppl_models.inference.em.step import Divided, EMStep
+from ppl_models.inference.em.step import Divided, EMStep, Update
 from ppl_models.inference.protocol import Mode
 
 _PATIENCE, _STRIDE = 120, 12
 
+# All that a climb needs in order to carry on: its state, its scores and its last stride.
+type Progress = tuple[tuple[Any, ...], np.ndarray, Values | None, float]
+
 _iterate = compiled(em.iterate)
 
 
+# These two are compiled apart. Together they would be the memory peak of a large deep mixture's
+# fit, since the compiler holds about 0.6 MB for each fused loop of a program.
 @compiled
-def _conclude(
-    step: EMStep,
+def _maximise(
+    step: EMStep, values: Values, statistics: Any, head: Any, controls: em.Controls
+) -> Update:
+    return step.maximise(values, statistics, head, controls.newton_steps)
+
+
+@compiled
+def _advance(
+    _: None,
     state: em.State,
-    statistics: Any,
-    changed: Values,
-    head: Any,
+    update: Update,
+    parameters: Mapping[str, Parameter],
     controls: em.Controls,
 ) -> em.State:
-    update = step.maximise(state.upcoming, statistics, head, controls.newton_steps)
-    update.values.update(changed)
-    return em.advance(state, update, head.parameters, controls)
+    return em.advance(state, update, parameters, controls)
 
 
 def plain_limit(n_iter: int, controls: em.Controls) -> int:
@@ -70,6 +80,15 @@ class Climb:
             self.state.best, self._scores[:, 0], self._scores[:, 1], bool(self.state.converged)
         )
 
+    @property
+    def progress(self) -> Progress:
+        return tuple(self.state), self._scores, self._behind, self._momentum
+
+    def resume(self, progress: Progress) -> None:
+        """Take over the `progress` of this climb from another run or another process."""
+        state, self._scores, self._behind, self._momentum = progress
+        self.state = em.State(*state)
+
     def has_reached(self, n_iter: int) -> bool:
         """Whether ``n_iter`` updates have been made and scored, or the climb is over."""
         return bool(len(self._scores) > n_iter or self.state.converged or self.state.failed)
@@ -83,14 +102,13 @@ class Climb:
         """Begin the stage that ends at ``n_iter``, from wherever an earlier run got to in it."""
         stage = self._stages.within(n_iter)
         if stage != self._stage and (saved := stage.get()):
-            state, self._scores, self._behind, self._momentum = saved
-            self.state = em.State(*state)
+            self.resume(saved)
         self._stage = stage
 
     def record(self, state: em.State, scores: np.ndarray) -> None:
         """Move to ``state``, adding the objectives and log-likelihoods of the passes to it."""
         self.state, self._scores = state, np.concatenate([self._scores, scores])
-        self._stage.put((tuple(state), self._scores, self._behind, self._momentum))
+        self._stage.put(self.progress)
 
     def run_to(self, n_iter: int, bar: Bar) -> Mode:
         self.aim_at(n_iter)
@@ -105,8 +123,10 @@ class Climb:
     def _some_passes(self, state: em.State, most: int, bar: Bar) -> tuple[em.State, np.ndarray]:
         step, data, controls = self.em_step, self.data, self.controls
         if isinstance(data, Divided):
-            read = data.expect(step, state.upcoming, controls.newton_steps)
-            state = _conclude(step, state, *read, data.head, controls)
+            statistics, changed = data.expect(step, state.upcoming, controls.newton_steps)
+            update = _maximise(step, state.upcoming, statistics, data.head, controls)
+            update.values.update(changed)
+            state = _advance(None, state, update, data.parameters, controls)
             scores = np.array([[state.objective, state.log_likelihood]])
         else:
             chunk = functools.partial(_iterate, step, state, data, controls)
@@ -149,3 +169,23 @@ class Climb:
         if self._momentum < 0.2:
             self._behind = None
         return np.tile(self._scores[-1], (len(scores), 1))
+
+
+def _carried_on(
+    progress: Progress, data: Any, step: EMStep, controls: em.Controls, n_iter: int
+) -> Progress:
+    climb = Climb(step, data, {}, controls, Pacer(em.CHUNK))
+    climb.resume(progress)
+    climb.run_to(n_iter, progress_bar(False, ""))
+    return climb.progress
+
+
+def run_beside(parts: Parts, climbs: Iterable[Climb], n_iter: int) -> list[Mode]:
+    """Carry climbs on the same data to ``n_iter``, on the workers that hold these ``parts``."""
+    climbs = list(climbs)
+    if going := [climb for climb in climbs if not climb.has_reached(n_iter)]:
+        first, each = going[0], [climb.progress for climb in going]
+        ends = parts.share_out(_carried_on, each, first.data, first.em_step, first.controls, n_iter)
+        for climb, progress in zip(going, ends, strict=True):
+            climb.resume(progress)
+    return [climb.mode for climb in climbs]

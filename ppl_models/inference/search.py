@@ -9,18 +9,22 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
+from ppl_models.core.arrays import ProgramData
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values, collapsed
 from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.parts import Parts
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import em, quasi_newton, turns
-from ppl_models.inference.climb import Climb
+from ppl_models.inference.climb import Climb, run_beside
 from ppl_models.inference.effects import climb_with_random_terms
+from ppl_models.inference.em.step import Divided
 from ppl_models.inference.protocol import Mode, Problem
 from ppl_models.inference.reduction import has_random_terms
 
@@ -111,6 +115,12 @@ def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Bar) ->
     def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
         return in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
 
+    return _drive_with(run_all, steps)
+
+
+def _drive_with[Runner, End, Out](
+    run_all: Callable[[Iterable[Runner], int], list[End]], steps: Race[Runner, End, Out]
+) -> Out:
     try:
         climbs, n_iter = next(steps)
         while True:
@@ -191,20 +201,33 @@ def _with_random_terms(
     return _aligned(problem, _distinct(problem, ends, 0), sort=True)
 
 
-def starts_from_sample(sample: Problem, rng: np.random.Generator) -> list[Values]:
+def starts_from_sample(
+    sample: Problem, rng: np.random.Generator, beside: Parts | None = None
+) -> list[Values]:
     """Starts for large data: the best modes of a ``sample`` of it.
 
-    They are moved off the edges, where whatever the sample lacks would be impossible.
+    They are moved off the edges, where whatever the sample lacks would be impossible. The climbs
+    run ``beside`` the parts of the whole data, if those are given, with the same result.
     """
     bar, controls = progress_bar(False, ""), em.Controls(1e-7)
     with scope(hardware.cpu()):
-        data = sample.em_data
+        data = sample.em_data if beside is None else _on_host(sample.unplaced_em_data())
         steps = search_steps(sample, data, rng, bar, n_starts=None, init=None, controls=controls)
-        found = drive(steps, bar)
+        if beside is None:
+            found = drive(steps, bar)
+        else:
+            found = _drive_with(functools.partial(run_beside, beside), steps)
     return [
         {name: p.inward(mode.values[name]) for name, p in sample.parameters.items()}
         for mode in found.modes[:2]
     ]
+
+
+def _on_host(data: ProgramData | Divided) -> ProgramData | Divided:
+    """The data in NumPy. JAX's arrays would arrive in another process as float32."""
+    if not isinstance(data, Divided):
+        return data
+    return data._replace(parts=Parts(jax.tree.map(np.asarray, data.parts.collect())))
 
 
 def search_steps(

@@ -192,7 +192,7 @@ class Partitioned[Bound: BoundModel](ModelProblem):
         if sample is self.template:
             return sample.starts(rng, count)
         if count is None:
-            return starts_from_sample(sample, rng)
+            return starts_from_sample(sample, rng, self.prepared)
         return [
             {name: p.inward(start[name]) for name, p in self.parameters.items()}
             for start in sample.starts(rng, count)

@@ -2,13 +2,16 @@
 
 import os
 
+import numpy as np
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 from pandas.testing import assert_series_equal
 
 import ppl_models as ppl
 from ppl_models.execution.cluster import Scattered
+from ppl_models.inference.search import starts_from_sample
+from ppl_models.mixture.bound import BoundMixture
 from tests.cluster.frames import assert_same_fit, clusters, cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cap of:ppl_models.FitWarning")
@@ -74,3 +77,17 @@ def test_a_mixture_converges_to_the_same_fit(client):
     assert ours.diagnose() == wanted.diagnose()
     assert all(client.who_has(client.futures_of(data)).values())
     assert len(data) == len(frame)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_the_workers_share_the_search_on_the_sample(client, monkeypatch, is_divided):
+    monkeypatch.setattr(BoundMixture, "is_large", is_divided)
+    client.wait_for_workers(2)
+    data = cut(clusters()[["x1", "x2"]].dropna(), 150)
+    problem = ppl.GaussianMixture(3).problem(data, "em", {})
+    with get_task_stream(client) as stream:
+        ours = problem.starts(np.random.default_rng(1), None)
+    assert len({task["worker"] for task in stream.data if "carried_on" in str(task["key"])}) == 2
+    np.testing.assert_equal(ours, starts_from_sample(problem.sample, np.random.default_rng(1)))
