@@ -72,6 +72,14 @@ def timed(call):
     return time.perf_counter() - started, result
 
 
+def repeated(call):
+    """The median seconds of up to seven calls, as many as take half a second."""
+    times = []
+    while sum(times) < 0.5 and len(times) < 7:
+        times.append(timed(call)[0])
+    return statistics.median(times)
+
+
 def race(calls, repeats=5):
     """Median seconds of each call, interleaved, after one untimed call each. None stays None."""
     present = {name: call for name, call in calls.items() if call is not None}
