@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_models.core.arrays import ProgramData, Tree
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.parts import Parts
@@ -34,7 +35,7 @@ _iterate = compiled(em.iterate)
 # fit, since the compiler holds about 0.6 MB for each fused loop of a program.
 @compiled
 def _maximise(
-    step: EMStep, values: Values, statistics: Any, head: Any, controls: em.Controls
+    step: EMStep, values: Values, statistics: Tree, head: ProgramData, controls: em.Controls
 ) -> Update:
     return step.maximise(values, statistics, head, controls.newton_steps)
 
@@ -51,17 +52,20 @@ def _advance(
 
 
 def plain_limit(n_iter: int, controls: em.Controls) -> int:
-    """How many of the passes that make and score ``n_iter`` updates come before any stride."""
+    """Return how many passes towards ``n_iter`` updates are made before strides begin."""
     return min(n_iter + 1, _PATIENCE) if controls.accelerate else n_iter + 1
 
 
 class Climb:
-    """The EM iterations from one start, which a race can resume. ``controls`` must be typed."""
+    """The EM iterations from one start, which a race can resume.
+
+    ``controls`` must have been made by `Controls.typed`.
+    """
 
     def __init__(
         self,
         em_step: EMStep,
-        data: Any,
+        data: ProgramData,
         start: Values,
         controls: em.Controls,
         pacer: Pacer,
@@ -70,7 +74,7 @@ class Climb:
         self.em_step, self.data, self.controls, self._pacer = em_step, data, controls, pacer
         self.state = em.init(start)
         self._scores = np.zeros((0, 2))
-        self._behind: Values | None = None
+        self._previous: Values | None = None
         self._momentum = 1.0
         self._stages, self._stage = checkpoint.within(start, controls), NOWHERE
 
@@ -82,11 +86,11 @@ class Climb:
 
     @property
     def progress(self) -> Progress:
-        return tuple(self.state), self._scores, self._behind, self._momentum
+        return tuple(self.state), self._scores, self._previous, self._momentum
 
     def resume(self, progress: Progress) -> None:
         """Take over the `progress` of this climb from another run or another process."""
-        state, self._scores, self._behind, self._momentum = progress
+        state, self._scores, self._previous, self._momentum = progress
         self.state = em.State(*state)
 
     def has_reached(self, n_iter: int) -> bool:
@@ -99,7 +103,7 @@ class Climb:
         return 0 if self.has_reached(n_iter) else max(0, end - len(self._scores))
 
     def aim_at(self, n_iter: int) -> None:
-        """Begin the stage that ends at ``n_iter``, from wherever an earlier run got to in it."""
+        """Begin the stage that ends at ``n_iter``, resuming it from any checkpoint."""
         stage = self._stages.within(n_iter)
         if stage != self._stage and (saved := stage.get()):
             self.resume(saved)
@@ -147,32 +151,33 @@ class Climb:
         return jax.tree.map(np.asarray, dict(self.data.parameters))
 
     def _stride(self, count: int, bar: Bar) -> np.ndarray:
-        here, behind = self.state, self._behind
-        if behind is None:
-            self._behind, self._momentum = here.best, 1.0
+        """Repeat the last stride's move, make ``count`` passes, and keep the result if better."""
+        here, previous = self.state, self._previous
+        if previous is None:
+            self._previous, self._momentum = here.best, 1.0
             self.state, scores = self._passes(here, count, bar)
             return scores
         ahead = {
             name: p.unpack(
                 (1 + self._momentum) * p.pack(here.best[name])
-                - self._momentum * p.pack(behind[name])
+                - self._momentum * p.pack(previous[name])
             )
             for name, p in self._parameters.items()
         }
         fresh = em.init(ahead)._replace(slowness=here.slowness)
         trial, scores = self._passes(fresh, count, bar)
         if trial.objective > here.objective and not trial.failed:
-            self.state, self._behind = trial, here.best
+            self.state, self._previous = trial, here.best
             self._momentum = min(1.3 * self._momentum, 1.2)
             return np.where(scores[:, :1] > here.objective, scores, self._scores[-1])
         self._momentum /= 3
         if self._momentum < 0.2:
-            self._behind = None
+            self._previous = None
         return np.tile(self._scores[-1], (len(scores), 1))
 
 
 def _carried_on(
-    progress: Progress, data: Any, step: EMStep, controls: em.Controls, n_iter: int
+    progress: Progress, data: ProgramData, step: EMStep, controls: em.Controls, n_iter: int
 ) -> Progress:
     climb = Climb(step, data, {}, controls, Pacer(em.CHUNK))
     climb.resume(progress)

@@ -15,7 +15,7 @@ from ppl_models.inference import quasi_newton, turns
 from ppl_models.inference.em import Controls
 from ppl_models.inference.protocol import GaussianMode, Modes, Problem
 from ppl_models.inference.reduction import reduced
-from ppl_models.inference.search import like, search
+from ppl_models.inference.search import matched_to, search
 from ppl_models.inference.target import Target
 
 CHAINS, DRAWS = 4, 1000
@@ -72,7 +72,9 @@ def find_modes(
         values = target.constrain(mode.gaussian.center)
         apart = (
             other.gaussian.whiten(
-                target.unconstrain(like(problem, values, target.constrain(other.gaussian.center)))
+                target.unconstrain(
+                    matched_to(problem, values, target.constrain(other.gaussian.center))
+                )
             )
             for other in modes
         )
@@ -80,7 +82,7 @@ def find_modes(
             modes.append(mode)
     heaviest = target.constrain(modes[0].gaussian.center)
     # The highest mode sets the order of the labels, as it does for the point engines.
-    return Modes(modes, like(problem, heaviest, found.modes[0].values), found.climbs)
+    return Modes(modes, matched_to(problem, heaviest, found.modes[0].values), found.climbs)
 
 
 def require_proper(problem: Problem, purpose: str) -> None:

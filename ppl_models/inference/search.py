@@ -60,6 +60,7 @@ _SHORT_ROUNDS = (Round(5, 1), Round(12, 1 / 2), *_ROUNDS[1:])
 _FINALISTS = 3
 # The log density by which a mode from starts with random effects must beat the others.
 _CLEAR_GAIN = 1.0
+# The most times that the search moves on from its best mode by each kind of proposal.
 _ESCAPES = 6
 # A mode this far below the best, in log density, can hold no mass that matters.
 _HOPELESS = 25.0
@@ -110,7 +111,7 @@ def race[Runner, End: Reached](
 
 
 def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Bar) -> Out:
-    """Run one race or search by itself, with its climbs side by side on the cores."""
+    """Run one race or search to its end, with its climbs in parallel."""
 
     def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
         return in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
@@ -130,7 +131,7 @@ def _drive_with[Runner, End, Out](
 
 
 def starting_values(
-    problem: Problem, rng: np.random.Generator, n_starts: int | None, init: Any
+    problem: Problem, rng: np.random.Generator, n_starts: int | None, init: object
 ) -> Iterable[Values]:
     """Return any ``init``, followed by as many of the problem's own starts as make ``n_starts``."""
     if n_starts is not None:
@@ -149,7 +150,7 @@ def search(
     *,
     progress: bool | None,
     n_starts: int | None,
-    init: Any,
+    init: object,
     controls: em.Controls,
     max_iter: int = MAX_ITER,
     checkpoint: Checkpoint = NOWHERE,
@@ -176,17 +177,17 @@ def search(
         again = _modes_from(
             problem, data, controls.typed(), max_iter, checkpoint, bar, starts, [], _ROUNDS
         )
-        levelled = drive(again, bar)[0][:1] if starts else []
-        modes = _with_random_terms(problem, found.modes[:_FINALISTS], levelled, checkpoint, bar)
+        from_effects = drive(again, bar)[0][:1] if starts else []
+        modes = _with_random_terms(problem, found.modes[:_FINALISTS], from_effects, checkpoint, bar)
         return Search(modes, found.climbs)
 
 
 def _with_random_terms(
-    problem: Problem, modes: list[Mode], levelled: list[Mode], checkpoint: Checkpoint, bar: Bar
+    problem: Problem, modes: list[Mode], from_effects: list[Mode], checkpoint: Checkpoint, bar: Bar
 ) -> list[Mode]:
     """The distinct modes with the random terms integrated out, from those of EM, which held them.
 
-    ``levelled`` has at most one mode, found with each group's effects held at its own level.
+    ``from_effects`` has at most one mode, found with each group's effects held at its own level.
     """
 
     def carried_on(mode: Mode) -> Mode:
@@ -194,9 +195,9 @@ def _with_random_terms(
         parts: Any = place.recall(lambda: tuple(climb_with_random_terms(problem, mode.values, bar)))
         return Mode(*parts)
 
-    ends = in_parallel(carried_on, [*modes, *levelled])
+    ends = in_parallel(carried_on, [*modes, *from_effects])
     # A near tie differs only in that some group's labels have changed places.
-    if levelled and ends[-1].objective < max(end.objective for end in ends[:-1]) + _CLEAR_GAIN:
+    if from_effects and ends[-1].objective < max(end.objective for end in ends[:-1]) + _CLEAR_GAIN:
         ends.pop()
     return _aligned(problem, _distinct(problem, ends, 0), sort=True)
 
@@ -232,12 +233,12 @@ def _on_host(data: ProgramData | Divided) -> ProgramData | Divided:
 
 def search_steps(
     problem: Problem,
-    data: Any,
+    data: ProgramData,
     rng: np.random.Generator,
     bar: Bar,
     *,
     n_starts: int | None,
-    init: Any,
+    init: object,
     controls: em.Controls,
     max_iter: int = MAX_ITER,
     checkpoint: Checkpoint = NOWHERE,
@@ -275,11 +276,13 @@ def search_steps(
 def _aligned(problem: Problem, modes: list[Mode], *, sort: bool) -> list[Mode]:
     """The modes with their labels matched to the first one's, which ``sort`` puts in order."""
     best = modes[0]._replace(values=problem.labels.canonical(modes[0].values)) if sort else modes[0]
-    others = (mode._replace(values=like(problem, mode.values, best.values)) for mode in modes[1:])
+    others = (
+        mode._replace(values=matched_to(problem, mode.values, best.values)) for mode in modes[1:]
+    )
     return [best, *others]
 
 
-def like(problem: Problem, values: Values, pivot: Values) -> Values:
+def matched_to(problem: Problem, values: Values, pivot: Values) -> Values:
     """Return ``values`` with its labels and the turns of its angles matched to ``pivot``'s."""
     aligned, _ = problem.labels.align({name: value[None] for name, value in values.items()}, pivot)
     return turns.near(problem, {name: value[0] for name, value in aligned.items()}, pivot)
@@ -287,7 +290,7 @@ def like(problem: Problem, values: Values, pivot: Values) -> Values:
 
 def _modes_from(
     problem: Problem,
-    data: Any,
+    data: ProgramData,
     controls: em.Controls,
     max_iter: int,
     checkpoint: Checkpoint,
@@ -331,8 +334,10 @@ def _distinct(problem: Problem, modes: Iterable[Mode], patience: int) -> list[Mo
         gaps = (
             problem.labels.distances([mode.values for mode in close], best.values) if close else ()
         )
-        twins = [mode for mode, gap in zip(close, gaps, strict=True) if gap < SAME]
-        settled = (m for m in (best, *twins) if m.converged and best.objective - m.objective < 1e-6)
+        repeats = [mode for mode, gap in zip(close, gaps, strict=True) if gap < SAME]
+        settled = (
+            m for m in (best, *repeats) if m.converged and best.objective - m.objective < 1e-6
+        )
         kept.append(next(settled, best))
-        left = [mode for mode in left if not any(mode is twin for twin in twins)]
+        left = [mode for mode in left if not any(mode is repeat for repeat in repeats)]
     return kept

@@ -42,20 +42,21 @@ class Rows(NamedTuple):
 
 
 def kept_frames(partitions: "Partitions") -> tuple["Scattered", int]:
-    """The frames of whole groups, kept on the workers while a model learns to read them."""
+    """Store the partitions' frames on the workers. Returns them and their number of rows."""
     frames = partitions.parts().kept()
     columns.require_rows(n_rows := frames.total(len))
     return frames, n_rows
 
 
 def _prepare(frame: pd.DataFrame, read: Reader) -> tuple[Any, list[Any]]:
-    """The rows' weight, digest and coverage, all of which add up; and their parts."""
+    """Return a partition's weight, digest and coverage, which add up, and its laid-out parts."""
     bound = read(frame)
     digest = np.frombuffer(bytes.fromhex(bound.fingerprint), np.uint64)
     return (bound.total_weight, digest, bound.coverage()), bound.worker_parts()
 
 
 def _kept(frames: "Scattered", read: Reader) -> tuple[Any, "Scattered"]:
+    """Lay out every frame on its worker. Returns the sums of `_prepare`, and the stored parts."""
     (totals,), lists = frames.step(_prepare, read, last=True)
     return totals, lists.flat_map(list).kept()
 
@@ -199,7 +200,7 @@ class Partitioned[Bound: BoundModel](ModelProblem):
         ]
 
     def rescues(self, values: Values, rng: np.random.Generator) -> list[Values]:
-        """Those of the partition whose rows are fitted worst."""
+        """Return the rescuing starts of the partition whose rows are fitted worst."""
         if self.labels.n_labels == 1:
             return []
         partitions, read = self.known_rows
