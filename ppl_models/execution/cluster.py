@@ -40,6 +40,8 @@ def task(function: Job, *dependencies: Any, **constants: object) -> Delayed:
 
 
 class _Opaque:
+    """A call with constants that Dask cannot see into, run in the library's `scope`."""
+
     def __init__(self, function: Job, constants: dict[str, Any]) -> None:
         self.call, self.__name__ = functools.partial(function, **constants), function.__name__
         # A device belongs to one process, so each worker finds its own of the same kind.
@@ -68,6 +70,10 @@ def _sum(*terms: Tree) -> Tree:
 
 
 def _run(*given: Any, job: Job, args: Sequence[Any], places: Sequence[int], finish: Job) -> Any:
+    """Apply ``job`` to each part of one partition, and ``finish`` to the list of results.
+
+    ``given`` is the partition's parts, and then the remote arguments that go at ``places``.
+    """
     # Arrow keeps the memory of frames that are gone, and Dask would spill our parts to make room.
     pyarrow.default_memory_pool().release_unused()
     results = []
@@ -154,7 +160,7 @@ class Scattered(Parts):
         return [total.compute()], Scattered(tasks)
 
     def share(self, value: Any) -> Any:
-        """Sent once to each worker, and then forgotten. Use it only inside `retrying`."""
+        """Send ``value`` once to each worker. It can be lost, so use it inside `retrying`."""
         client = _client()
         if client is None:
             return value
@@ -167,7 +173,7 @@ class Scattered(Parts):
         return self.retrying(lambda: given.map(job, self.share(common), *args))
 
     def retrying[Out](self, run: Callable[[], Out]) -> Out:
-        """What depends on a shared value cannot be computed again, so its loss starts anew."""
+        """Call ``run`` again if a shared value is lost, since Dask cannot compute that again."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return run()

@@ -22,6 +22,7 @@ def is_dask(data: object) -> bool:
 
 
 def require_in_memory(data: object) -> None:
+    """Refuse a Dask collection."""
     if is_dask(data):
         raise DataError(
             "This call does not work partition by partition. Pass rows that fit in memory, such "
@@ -73,7 +74,7 @@ class Parts:
         return Parts(self.map(job, *args))
 
     def step(self, job: Job, *args: Any) -> tuple[list[Any], "Parts"]:
-        """For a job that returns a term of a sum and a part to keep: terms, and the kept parts.
+        """Run a job that returns a term of a sum and a new part. Returns the terms and the parts.
 
         Some of the terms may already have been added together.
         """
@@ -100,5 +101,5 @@ class Parts:
         return self._items
 
     def like(self, collected: list[Any]) -> "Parts":
-        """Parts that were collected earlier, each beside the one of these in its place."""
+        """The inverse of `collect`, with each part placed where the matching one of these is."""
         return Parts(collected)
