@@ -221,13 +221,11 @@ def test_dask_gives_the_same_fit(name):
 
 CALIBRATED = {
     "shared": {"y": ppl.Emission("normal", loc="x", shared=["scale", "1"])},
-    "families": {
-        "y": ppl.Emission("gamma", mean="1", zero_inflated=True),
-        "level": "ordered_logistic",
-        "wait": "weibull",
-        "hits": ppl.Emission("beta_binomial", total_count=8),
-        "x": "wrapped_cauchy",
-    },
+    "zeros and amounts": {"y": ppl.Emission("gamma", mean="1", zero_inflated=True)},
+    "ordered_logistic": {"level": "ordered_logistic"},
+    "weibull": {"wait": "weibull"},
+    "beta_binomial": {"hits": ppl.Emission("beta_binomial", total_count=8)},
+    "wrapped_cauchy": {"x": "wrapped_cauchy"},
     "components and t": {
         "wait": ppl.Emission("normal", components=2),
         ("x", "y"): "multivariate_student_t",
@@ -243,7 +241,9 @@ def test_ranks_are_uniform(name):
     frame = pd.DataFrame({"x": rng.normal(1, 1, 40), "y": rng.gamma(4, size=40)}).assign(
         wait=rng.gamma(4, size=40), level=rng.integers(4, size=40), hits=rng.integers(9, size=40)
     )
-    model = ppl.HMM(2 if name == "shared" else 1, CALIBRATED[name])
+    # The weak prior of a gamma's mean reaches shapes whose draws are too small for floating point.
+    priors = {"y_mean_coef": dist.Normal(1, 0.5)} if name == "zeros and amounts" else "weak"
+    model = ppl.HMM(2 if name == "shared" else 1, CALIBRATED[name], priors=priors)
     result = ppl.calibrate(model, frame, replicates=50, chains=1, draws=150, n_starts=2)
     assert result.passed, result
 
