@@ -16,11 +16,17 @@ from ppl_models.core.arrays import Tree
 _HEIGHTS = (16, 4)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+def aligned(
+    shape: tuple[int, ...], dtype: DTypeLike, allocate: Callable[..., np.ndarray] = np.empty
+) -> np.ndarray:
     """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.zeros(size + 64, np.uint8)
+    buffer = allocate(size + 64, np.uint8)
     return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+    return aligned(shape, dtype, np.zeros)
 
 
 def form_of(tree: Tree) -> tuple[list[Tree], Hashable]:

@@ -79,6 +79,7 @@ def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) 
         data.order if observed else 0,
         stays=dwell.lengths(values) if dwell else None,
         pattern=data.pattern,
+        known_joins=data.known_joins,
     )
 
 

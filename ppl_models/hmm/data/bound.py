@@ -14,22 +14,17 @@ from ppl_models.core.arrays import bucket
 from ppl_models.core.errors import require_room, warn
 from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.execution import hardware
+from ppl_models.execution.mapping import count_draws, take_draws
 from ppl_models.execution.workers import in_parallel
 from ppl_models.hmm import kernel, programs
 from ppl_models.hmm.continuous import entries
-from ppl_models.hmm.data import gaps
+from ppl_models.hmm.data import gaps, zeros
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
-from ppl_models.hmm.data.prepared import (
-    PreparedSequences,
-    fixed_pattern,
-    is_plain_chain,
-    lay_out,
-    span_of,
-)
+from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
 from ppl_models.hmm.data.rows import SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
-from ppl_models.hmm.kernel.arithmetic import smallest_scalable
+from ppl_models.hmm.data.stretches import FEWEST_STEPS, Pass, SortedSequences, Stretch, cut
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
@@ -162,8 +157,7 @@ class BoundSequences(WithSubjects):
 
     @cached_property
     def _plan(self) -> tuple[kernel.Grid, kernel.Lanes]:
-        pattern = fixed_pattern(self.model, self.parameters)
-        may_cut = pattern.may_cut if is_plain_chain(self.model) else pattern.is_full
+        may_cut = zeros.may_cut(self.model, self.parameters)
         return kernel.plan(self.rows.lengths, may_cut=may_cut, has_stays=bool(self.model.dwell))
 
     @property
@@ -178,20 +172,45 @@ class BoundSequences(WithSubjects):
     def prepared(self) -> PreparedSequences:
         return lay_out(self.model, self.parameters, self.rows, self._plan, room=self._table_room)
 
+    def _transitions(self, draws: Values) -> Float[np.ndarray, "draw state state"] | None:
+        """The draws' transition matrices, if it is worth compiling for their zeros."""
+        moves = self.model.chain.moves
+        if not isinstance(moves, ConstantProbabilities) or self.model.dwell:
+            return None
+        # The zeros of an estimate from few rows may be mere chance, and differ from fit to fit.
+        is_meant = self.rows.n_rows > _FEW_ROWS or moves.name in self.encoding.given
+        return draws[moves.name] if is_meant or draws[moves.name].all() else None
+
     def prepared_for(self, draws: Values) -> PreparedSequences:
-        """`prepared`, with the arithmetic and the steps that suit these draws' transitions."""
-        data, moves = self.prepared, self.model.chain.moves
-        if not (isinstance(moves, ConstantProbabilities) and is_plain_chain(self.model)):
+        """`prepared`, with the arithmetic and the steps that suit these draws."""
+        data, transitions = self.prepared, self._transitions(draws)
+        if transitions is None:
             return data
-        transitions = draws[moves.name]
-        if transitions.min() > np.exp(smallest_scalable(float)):
-            return replace(data, scalable=data.scalable is not False)
-        # Each pattern is compiled, and the zeros of an estimate from few rows may be mere chance.
-        if self.rows.n_rows <= _FEW_ROWS and moves.name not in self.encoding.given:
-            return replace(data, scalable=False)
-        pattern = kernel.MovePattern.of(transitions.any(0))
-        span = span_of([self.rows], self.grid)
-        return replace(data, scalable=False, pattern=pattern.on(data.lanes, span))
+        span = self.rows.lengths.max() * self.grid.n_lanes / self.rows.n_rows
+        is_unrolled = bool(data.lanes.unrolled)
+        return data.taking(
+            zeros.steps_for(self.model, self.parameters, span, transitions, is_unrolled=is_unrolled)
+        )
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """The rows in stretches, if a sequence is too long for one part; and otherwise none."""
+        model, sizes = self.model, hardware.sizes()
+        if self.rows.lengths.max() <= FEWEST_STEPS * sizes.lanes or model.dwell or sizes.lane_steps:
+            return []
+        capacity = max(self._part_rows // sizes.lanes, FEWEST_STEPS)
+        is_long = self.rows.lengths.max() > capacity * sizes.lanes
+        if not (is_long and zeros.may_cut(model, self.parameters)):
+            return []
+        return cut(SortedSequences(model, self.parameters, self.rows), capacity)
+
+    def stretches_at(self, draws: Values) -> Pass | None:
+        """A pass over the `stretches`, if there is one draw. Several fill the cores themselves."""
+        if count_draws(draws) > 1 or not (stretches := self.stretches):
+            return None
+        span = self.rows.lengths.max() / stretches[0].grid.n_steps
+        steps = zeros.steps_for(self.model, self.parameters, span, self._transitions(draws))
+        return Pass(stretches, steps, take_draws(draws, 0), lambda i: stretches[i].prepared)
 
     @cached_property
     def n_entries(self) -> int:
@@ -240,15 +259,22 @@ class BoundSequences(WithSubjects):
             parts.append(part)
         return parts
 
+    @property
+    def each_part(self) -> list[Self]:
+        return self.bound_parts if self.is_large else [self]
+
     def by_part[Answer](self, ask: Callable[[Self, int], Answer]) -> list[Answer]:
         """``ask(part, its number)`` on every core for large data, or else once of the whole."""
-        parts = self.bound_parts if self.is_large else [self]
+        parts = self.each_part
         return in_parallel(lambda number: ask(parts[number], number), range(len(parts)))
 
     def log_likelihoods(self, draws: Values) -> np.ndarray:
         def of(part: Self, _: int) -> np.ndarray:
             return densities.log_likelihoods(self.program, part.prepared_for(draws), draws)
 
+        in_stretches = self.stretches_at(draws)
+        if in_stretches and (total := in_stretches.log_likelihood()) is not None:
+            return np.array([total])
         return np.sum(self.by_part(of), 0)
 
     @property

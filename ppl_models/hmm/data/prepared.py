@@ -1,7 +1,7 @@
 """Sorted rows laid out in the kernel's lanes: the one argument of the programs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import jax
@@ -14,13 +14,14 @@ from ppl_models.core.parameters.base import Numbers
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.data.panel import Panel
 from ppl_models.hmm.data.rows import Covariates, SortedRows
+from ppl_models.hmm.data.zeros import KindOfStep, steps_for
 from ppl_models.hmm.kernel import Grid, Lanes, MovePattern
+from ppl_models.hmm.kernel.joins import Joins
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.hmm.transitions import MoveRows, Transition
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.distinct import Room, distinct_table
 from ppl_models.regression.predictor import DesignRows
-from ppl_models.regression.probabilities import ConstantProbabilities
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +39,7 @@ class PreparedSequences:
         The codes and the table of `KnownStates`.
     weight
         Scales the likelihood of a minibatch.
-    scalable, pattern
+    scalable, pattern, known_joins
         As in `ChainFactors`.
     panel
         The same data in plain arrays, which only `Model.prepare` adds.
@@ -60,7 +61,11 @@ class PreparedSequences:
     channels: tuple[Channel, ...] = static()
     scalable: bool | None = static(default=None)
     pattern: MovePattern | None = static(default=None)
+    known_joins: Joins | None = None
     panel: Panel | None = None
+
+    def taking(self, steps: KindOfStep) -> "PreparedSequences":
+        return replace(self, scalable=steps.scalable, pattern=steps.pattern)
 
     @property
     def order(self) -> int:
@@ -72,27 +77,6 @@ class PreparedSequences:
         return history // self.n_states ** (self.order - channel.variant.ar)
 
     known_table: Bool[Numbers, "code state"] | None = None
-
-
-def fixed_pattern(model: MarkovSpecification, parameters: dict[str, Parameter]) -> MovePattern:
-    """The moves that the model allows at any values. A stay of several rows counts as one."""
-    moves = model.chain.moves
-    if isinstance(moves, ConstantProbabilities):
-        allowed = parameters[moves.name].fixed != 0
-    else:
-        allowed = moves.possible(parameters)
-    return MovePattern.of(allowed | np.eye(len(allowed), dtype=bool) if model.dwell else allowed)
-
-
-def is_plain_chain(model: MarkovSpecification) -> bool:
-    """Whether a row's state is all that the chain remembers, as a `MovePattern` needs."""
-    return not model.dwell and model.n_histories == model.n_states
-
-
-def span_of(peers: Sequence[SortedRows], grid: Grid) -> float:
-    """About how many lanes the longest sequence spans; one number for all the ``peers``."""
-    longest = max(peer.lengths.max() for peer in peers)
-    return float(longest * grid.n_lanes / max(peer.n_rows for peer in peers))
 
 
 def _compact(
@@ -129,7 +113,8 @@ def lay_out(
 
     initial_design = rows.initial and padded_design(rows.initial, [peer.initial for peer in peers])
     no_start = 1 if initial_design is None else len(initial_design.terms)
-    starts = np.full((grid.capacity, grid.n_lanes), no_start, np.int32)
+    starts = grid.empty(np.int8 if initial_design is None else np.int32)
+    starts[:] = no_start
     starts[grid.cells_of(rows.firsts)] = 0 if rows.initial is None else rows.initial.codes
     moves = rows.moves and Covariates(
         padded_design(rows.moves, [peer.moves for peer in peers]),
@@ -140,8 +125,8 @@ def lay_out(
         (None, None) if table is None else _compact(table, grid, most_rows, room)
         for table in rows.tables
     ]
-    may_scale = model.chain.moves.possible(parameters).all() and not model.chain.has_exact
-    pattern = fixed_pattern(model, parameters).on(lanes, span_of(peers, grid))
+    span = max(peer.lengths.max() for peer in peers) * grid.n_lanes / max(p.n_rows for p in peers)
+    steps = steps_for(model, parameters, span, is_unrolled=bool(lanes.unrolled))
     return PreparedSequences(
         parameters,
         lanes,
@@ -157,7 +142,7 @@ def lay_out(
         n_states=model.n_states,
         transition=model.chain,
         channels=model.channels,
-        scalable=None if may_scale else False,
-        pattern=pattern if is_plain_chain(model) else None,
+        scalable=steps.scalable,
+        pattern=steps.pattern,
         known_table=rows.known_states and rows.known_states.table,
     )

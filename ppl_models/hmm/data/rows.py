@@ -57,7 +57,8 @@ class SortedRows(NamedTuple):
 
     ``initial`` has a code for each sequence, and ``moves`` one for each step after a first.
     ``tables`` has an entry for each channel, which is None if it `is_fused`. ``known`` and
-    ``censored`` make up the `known_states`.
+    ``censored`` make up the `known_states`. If the rows' first sequence ``is_cut``, it began before
+    them, so it has no code in ``initial`` and its first row here has one in ``moves``.
     """
 
     lengths: Int[np.ndarray, " sequence"]
@@ -68,6 +69,7 @@ class SortedRows(NamedTuple):
     known: Int[np.ndarray, " row"] | None = None
     weights: Float[np.ndarray, " row"] | None = None
     censored: Bool[np.ndarray, "set state"] | None = None
+    is_cut: bool = False
 
     @property
     def known_states(self) -> KnownStates | None:
@@ -82,11 +84,12 @@ class SortedRows(NamedTuple):
     @property
     def firsts(self) -> Int[np.ndarray, " sequence"]:
         """The position of each sequence's first row."""
-        return np.cumsum(self.lengths) - self.lengths
+        return (np.cumsum(self.lengths) - self.lengths)[int(self.is_cut) :]
 
     def arriving(self, moves: Covariates) -> Int[np.ndarray, " row"]:
         """The code of the move into each row, and 0 for a sequence's first."""
-        return np.insert(moves.codes, self.firsts - np.arange(len(self.lengths)), 0)
+        firsts = self.firsts
+        return np.insert(moves.codes, firsts - np.arange(len(firsts)), 0)
 
     def take(self, chosen: Bool[np.ndarray, " sequence"]) -> "SortedRows":
         return self._at(chosen, *(np.repeat(chosen, self.lengths - less) for less in (0, 1)))
@@ -97,6 +100,15 @@ class SortedRows(NamedTuple):
         for a, b in itertools.pairwise(cuts):
             places = slice(a, b), slice(edges[a], edges[b])
             yield self._at(*places, slice(edges[a] - a, edges[b] - b)), *places
+
+    def between(self, start: int, stop: int) -> "SortedRows":
+        """The rows at these positions, wherever in their sequences they begin and end."""
+        firsts = self.firsts
+        a, b = firsts.searchsorted([start, stop])
+        is_cut = bool(a == b or firsts[a] > start)
+        rows = self._at(slice(a, b), slice(start, stop), slice(start - a, stop - b))
+        edges = np.concatenate([np.full(int(is_cut), start), firsts[a:b], [stop]])
+        return rows._replace(lengths=np.diff(edges), is_cut=is_cut)
 
     def _at(self, sequences: Selection, rows: Selection, moves: Selection) -> "SortedRows":
         return SortedRows(

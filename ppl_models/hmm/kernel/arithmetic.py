@@ -40,9 +40,12 @@ def smallest_scalable(dtype: DTypeLike) -> float:
     return math.log(jnp.finfo(dtype).tiny) / 3
 
 
-def tolerance(dtype: DTypeLike) -> float:
-    """How closely the messages on the two sides of a cut must agree."""
-    return float(jnp.finfo(dtype).eps) ** 0.8
+def tolerance(dtype: DTypeLike, *, is_joined: bool = False) -> float:
+    """How closely the messages on the two sides of a cut must agree.
+
+    One that comes from a lane's matrix has gathered the rounding of the whole lane.
+    """
+    return float(jnp.finfo(dtype).eps) ** (0.5 if is_joined else 0.8)
 
 
 def is_large(matrix: Matrix) -> bool:
@@ -95,10 +98,15 @@ class Scaled:
         joint = once(predicted * jnp.exp(log_emission - shift))
         return joint, shift + jnp.log(fold(jnp.add, joint))
 
+    @staticmethod
+    def negligible(dtype: DTypeLike) -> float:
+        """A probability that the next move's mass from the leading state wholly outweighs."""
+        return float(jnp.finfo(dtype).tiny) ** 0.6
+
     @classmethod
     def agree(cls, a: Vector, b: Vector, within: float) -> Bool[Array, "state lane"]:
         a, b = cls.to_probability(a), cls.to_probability(b)
-        return ~(jnp.abs(a - b) > within * a + jnp.finfo(a.dtype).tiny ** 0.6)
+        return ~(jnp.abs(a - b) > within * a + cls.negligible(a.dtype))
 
 
 class Logarithmic:

@@ -11,7 +11,7 @@ from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.hmm.kernel import stay_lengths, stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic
 from ppl_models.hmm.kernel.lanes import sweep
-from ppl_models.hmm.kernel.recursions import ChainFactors, backward, forward
+from ppl_models.hmm.kernel.recursions import ChainFactors, LaneEnds, backward, forward, lane_ends
 from ppl_models.hmm.kernel.terms import Term, row
 
 
@@ -20,17 +20,26 @@ def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[A
 
     A term's counts are the gradient of the log-likelihood. Those of stays are `StayCounts`.
     """
+    return counts_and_ends(chain)[:2]
 
-    def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
+
+def counts_and_ends(
+    chain: ChainFactors,
+) -> tuple[Float[Array, " lane"], tuple[Any, ...], LaneEnds | None]:
+    """`expected_counts`, and the `lane_ends` of a stretch."""
+
+    def run(arithmetic: Arithmetic) -> tuple[Array, Array, Array, LaneEnds | None]:
         filtered = forward(chain, arithmetic)
-        return filtered.log_likelihood[0], *backward(chain, arithmetic, filtered)
+        smoothed, moves = backward(chain, arithmetic, filtered)
+        ends = lane_ends(chain, arithmetic, filtered, smoothed)
+        return filtered.log_likelihood[0], smoothed, moves, ends
 
     if chain.stays is None:
-        (log_likelihood, smoothed, moves), of_stays = chain.exactly(run), list[Any]()
+        (log_likelihood, smoothed, moves, ends), of_stays = chain.exactly(run), list[Any]()
     else:
         filtered = stays.filter_stays(chain)
         smoothed, moves, *of_stays = stays.smooth_and_count(chain, filtered)
-        log_likelihood = filtered.evidence.sum(0)
+        log_likelihood, ends = filtered.evidence.sum(0), None
 
     def tally(term: Term) -> Any:
         def weight(t: Array) -> Array:
@@ -43,7 +52,7 @@ def expected_counts(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[A
             return term.total(jax.vmap(weight)(jnp.arange(len(smoothed))))
         return term.finish(sweep(step, chain.lanes, term.empty(smoothed.shape[-1])))
 
-    return log_likelihood, (moves, *map(tally, chain.emissions), *of_stays)
+    return log_likelihood, (moves, *map(tally, chain.emissions), *of_stays), ends
 
 
 def gradient(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...]]:

@@ -23,19 +23,29 @@ from ppl_models.hmm.kernel.pattern import Routes, take
 from ppl_models.hmm.kernel.terms import row
 
 type LogArithmetic = type[Logarithmic]
-type LaneMatrices = Float[Array, "state state lane"]
+type Matrices = Float[Array, "state state lane"]
+
+
+class LaneMatrices(NamedTuple):
+    """The log-matrices that carry a message across each lane, in either direction.
+
+    ``shift`` has been taken out of all the entries of ``forwards``.
+    """
+
+    forwards: Matrices
+    backwards: Matrices
+    shift: Float[Array, " lane"]
 
 
 class Joins(NamedTuple):
     """Log-messages: the one ``entering`` each lane, and p(later rows | the state at its end).
 
-    ``evidence`` is each lane's log-likelihood, unless a sequence ``starts_within`` some lane.
+    ``evidence`` is each lane's log-likelihood, unless a sequence starts after a lane's first step.
     """
 
     entering: Vector
     future: Vector
     evidence: Float[Array, " lane"]
-    starts_within: Bool[Array, ""]
 
 
 class _Sums(NamedTuple):
@@ -83,14 +93,14 @@ def _extended(sums: _Sums, routes: Routes, log_matrix: Matrix) -> _Sums:
     return total
 
 
-def join(
+def lane_matrices(
     arithmetic: LogArithmetic,
     routes: Routes,
     lanes: Lanes,
     log_moves: Callable[[Array], Matrix],
     log_emission: Callable[[Array], Vector],
-) -> Joins:
-    """The exact messages of a chain with these factors at each step."""
+) -> LaneMatrices:
+    """Those of a chain with these factors at each step."""
     role, dtype = jnp.asarray(lanes.role), jax.eval_shape(log_emission, 0).dtype
     n_states, n_lanes = len(routes.place), role.shape[1]
     ones = jnp.ones((len(routes.first), n_lanes), dtype)
@@ -116,7 +126,7 @@ def join(
     def logarithm(sums: _Sums) -> Float[Array, "route lane"]:
         return sums.best if arithmetic is MaxSum else sums.best + jnp.log(sums.multiple)
 
-    def matrices(sums: _Sums) -> LaneMatrices:
+    def matrices(sums: _Sums) -> Matrices:
         has_path = routes.place >= 0
         entries = take(logarithm(sums), routes.place * has_path)
         return jnp.where(has_path[..., None], entries, IMPOSSIBLE)
@@ -139,18 +149,23 @@ def join(
     whole, until_start = matrices(end.sums), matrices(end.until_start).swapaxes(0, 1)
     forwards = jnp.where(end.has_start, arithmetic.total(whole), whole)
     backwards = jnp.where(end.has_start, arithmetic.total(until_start), whole.swapaxes(0, 1))
-    carry = _by_doubling if lanes.unrolled else _in_turn
+    return LaneMatrices(forwards, backwards, end.shift)
+
+
+def join(arithmetic: LogArithmetic, matrices: LaneMatrices, *, at_once: bool = False) -> Joins:
+    """The exact messages at the cuts. To find them ``at_once`` takes fewer steps, but more work."""
+    (forwards, backwards, shift), carry = matrices, _by_doubling if at_once else _in_turn
     entering = jnp.roll(carry(arithmetic, forwards), 1, -1)
     future = jnp.roll(carry(arithmetic, backwards[..., ::-1]), 1, -1).at[:, 0].set(0)[:, ::-1]
-    evidence = end.shift + arithmetic.total(arithmetic.predict(entering, forwards))
-    return Joins(entering, future, evidence, (role[1:] == STARTS).any())
+    evidence = shift + arithmetic.total(arithmetic.predict(entering, forwards))
+    return Joins(entering, future, evidence)
 
 
 def _normalised(arithmetic: LogArithmetic, message: Vector) -> Vector:
     return arithmetic.condition(message, jnp.zeros_like(message))[0]
 
 
-def _in_turn(arithmetic: LogArithmetic, matrices: LaneMatrices) -> Vector:
+def _in_turn(arithmetic: LogArithmetic, matrices: Matrices) -> Vector:
     """The message that leaves each lane, if a uniform one enters the first."""
 
     def cross(message: Vector, matrix: Matrix) -> tuple[Vector, Array]:
@@ -161,11 +176,11 @@ def _in_turn(arithmetic: LogArithmetic, matrices: LaneMatrices) -> Vector:
     return lax.scan(cross, jnp.zeros_like(each[0, 0]), each)[1].T
 
 
-def _by_doubling(arithmetic: LogArithmetic, matrices: LaneMatrices) -> Vector:
+def _by_doubling(arithmetic: LogArithmetic, matrices: Matrices) -> Vector:
     """`_in_turn`, in a few wide steps, each of which doubles the lanes that a matrix spans."""
     lane = jnp.arange(matrices.shape[-1])
 
-    def double(i: Array, spanned: LaneMatrices) -> LaneMatrices:
+    def double(i: Array, spanned: Matrices) -> Matrices:
         earlier = jnp.roll(spanned, 2**i, -1)
         product = jax.vmap(arithmetic.predict, (0, None))(earlier, spanned)
         product = jnp.maximum(product - product.max((0, 1)), IMPOSSIBLE)

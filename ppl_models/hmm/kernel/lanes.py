@@ -20,10 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int, Shaped
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ppl_models.core.arrays import bucket, padded
 from ppl_models.execution import hardware
+from ppl_models.execution.stacks import aligned
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
 _RUN_UP = 64
@@ -46,12 +47,16 @@ class Unrolled:
 
 
 class Lanes(NamedTuple):
-    """The role of every cell of the grid. The counts are data, so new ones compile nothing."""
+    """The role of every cell of the grid. The counts are data, so new ones compile nothing.
+
+    Where the grid is a stretch of a longer one, only its ``own`` lanes count towards any total.
+    """
 
     role: Int[Array | np.ndarray, "step lane"]
     n_steps: Int[Array | np.ndarray, ""]
     run_up: Int[Array | np.ndarray, ""]
     unrolled: Unrolled | None = None
+    own: Bool[Array | np.ndarray, " lane"] | None = None
 
     def without_run_up(self) -> "Lanes":
         """For messages whose guesses need no improving."""
@@ -70,10 +75,14 @@ class Grid(NamedTuple):
         """The step and the lane of each of these rows."""
         return rows % self.n_steps, rows // self.n_steps
 
+    def empty(self, dtype: DTypeLike, *lead: int) -> NDArray:
+        """Room for ``[*lead, step, lane]`` values, which JAX reads without making a copy."""
+        return aligned((*lead, self.capacity, self.n_lanes), dtype)
+
     def to_cells(self, rows: NDArray, fill: float) -> NDArray:
         """Lay ``[..., row]`` values out as ``[..., step, lane]``."""
         lead, (whole, rest) = rows.shape[:-1], divmod(self.n_rows, self.n_steps)
-        cells = np.empty((*lead, self.capacity, self.n_lanes), rows.dtype)
+        cells = self.empty(rows.dtype, *lead)
         cells[..., self.n_steps :, :] = cells[..., : self.n_steps, whole:] = fill
         cells[..., : self.n_steps, :whole] = (
             rows[..., : whole * self.n_steps].reshape(*lead, whole, self.n_steps).mT
@@ -86,6 +95,14 @@ class Grid(NamedTuple):
         """Read ``[step, ..., lane]`` values back as ``[row, ...]``."""
         by_lane = np.moveaxis(np.asarray(cells)[: self.n_steps], -1, 0)
         return by_lane.reshape(len(by_lane) * self.n_steps, *by_lane.shape[2:])[: self.n_rows]
+
+    def read_lanes(self, lanes: NDArray, rows: NDArray) -> None:
+        """Copy ``[..., lane, step]`` values into ``[..., row]``, as far as those go."""
+        whole, rest = divmod(rows.shape[-1], self.n_steps)
+        by_lane = rows[..., : whole * self.n_steps].reshape(*rows.shape[:-1], whole, self.n_steps)
+        by_lane[:] = lanes[..., :whole, : self.n_steps]
+        if rest:
+            rows[..., -rest:] = lanes[..., whole, :rest]
 
 
 def plan(
@@ -129,9 +146,20 @@ def one_lane(lengths: NDArray[np.integer]) -> tuple[Grid, Lanes]:
     return _laid_out(Grid(n_rows, n_rows, 1, bucket(n_rows, 8)), lengths)
 
 
+def stretch(
+    grid: Grid, lengths: NDArray[np.integer], own: slice, *, is_cut: bool
+) -> tuple[Grid, Lanes]:
+    """A `plan` for some lanes of a longer grid. If it ``is_cut``, its first row starts nothing."""
+    lanes, is_own = _laid_out(grid, lengths)[1], np.zeros(grid.n_lanes, bool)
+    is_own[own], role = True, np.asarray(lanes.role)
+    role[0, 0] = CONTINUES if is_cut else STARTS
+    return grid, lanes._replace(role=role, own=is_own)
+
+
 def _laid_out(grid: Grid, lengths: NDArray[np.integer]) -> tuple[Grid, Lanes]:
-    n_rows, n_steps, n_lanes, capacity = grid
-    role = np.full((capacity, n_lanes), CONTINUES, np.int32)
+    n_rows, n_steps = grid.n_rows, grid.n_steps
+    role = grid.empty(np.int8)
+    role[:] = CONTINUES
     whole_lanes, rest = divmod(n_rows, n_steps)
     role[n_steps:] = role[:, whole_lanes + 1 :] = role[rest:, whole_lanes : whole_lanes + 1] = (
         PADDING
@@ -169,7 +197,7 @@ def sweep[State](
 
 def _is_cut(lanes: Lanes, reverse: bool) -> Bool[Array, " lane"]:
     """Which lanes take their message from their neighbour."""
-    continues = jnp.asarray(lanes.role)[0] == CONTINUES
+    continues = (jnp.asarray(lanes.role)[0] == CONTINUES) & (np.arange(lanes.role.shape[1]) > 0)
     return jnp.roll(continues, -1) if reverse else continues
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float, Int
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.layouts import fold
 from ppl_models.hmm.kernel.arithmetic import Matrix, Vector
-from ppl_models.hmm.kernel.lanes import Lanes
 from ppl_models.hmm.kernel.memory import Arrivals
 
 # A step of a lane's matrix costs about 2 ns a row for each addend, and an uncut sequence 1,200 ns.
@@ -69,9 +68,9 @@ class MovePattern:
         """Whether a long sequence is quicker in many lanes than in one."""
         return self.forgets or self.n_addends <= MOST_ADDENDS
 
-    def on(self, lanes: Lanes, span: float) -> "MovePattern | None":
+    def on(self, span: float, *, is_unrolled: bool) -> "MovePattern | None":
         """The pattern for sequences that ``span`` up to so many lanes; None if it saves nothing."""
-        if lanes.unrolled:
+        if is_unrolled:
             is_joined = self.n_addends <= MOST_ADDENDS
         else:
             # Guesses would cost a sweep for each lane that a sequence spans.

@@ -1,6 +1,5 @@
 """The forward and backward recursions of a hidden Markov chain."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,12 +13,14 @@ from ppl_models.core.arrays import static
 from ppl_models.core.layouts import fold
 from ppl_models.hmm.kernel import arithmetic as ar
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, Matrix, Scaled, Vector, once
-from ppl_models.hmm.kernel.joins import Joins, join
-from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, Lanes, Places, settle
+from ppl_models.hmm.kernel.joins import Joins, LaneMatrices, LogArithmetic, join, lane_matrices
+from ppl_models.hmm.kernel.lanes import CONTINUES, PADDING, STARTS, Lanes, Places, settle
 from ppl_models.hmm.kernel.memory import Arrivals, Memory
 from ppl_models.hmm.kernel.pattern import MovePattern
 from ppl_models.hmm.kernel.stay_lengths import StayLengths
 from ppl_models.hmm.kernel.terms import DenseTerm, LookupTerm, SharedTerm, Term, put_row, row
+
+type LaneEnds = Float[Array, "value lane"]
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +36,8 @@ class ChainFactors:
 
     With an ``order``, emissions may be given for each history of so many earlier states. With
     ``stays`` the chain is semi-Markov, and ``transition`` says where it goes when a stay ends. A
-    chain with neither may have the ``pattern`` of its transitions' zeros.
+    chain with neither may have the ``pattern`` of its transitions' zeros. A stretch of a longer
+    chain that `is_joined` is given its ``known_joins``.
     """
 
     transition: SharedTerm | DenseTerm | LookupTerm
@@ -46,6 +48,7 @@ class ChainFactors:
     order: int = static(default=0)
     stays: StayLengths | None = None
     pattern: MovePattern | None = static(default=None)
+    known_joins: Joins | None = None
 
     @property
     def memory(self) -> Memory:
@@ -60,12 +63,22 @@ class ChainFactors:
     def is_joined(self) -> bool:
         return bool(self.pattern and self.pattern.is_joined)
 
-    def joins(self, arithmetic: Arithmetic) -> Joins:
-        """The messages at the cuts of a chain that `is_joined`."""
+    def lane_matrices(self, arithmetic: LogArithmetic) -> LaneMatrices:
         assert self.pattern is not None
+        routes, moves = self.pattern.routes, self.moves(Logarithmic)
+        return lane_matrices(arithmetic, routes, self.lanes, moves.at, self.log_emission)
+
+    def joins(self, arithmetic: Arithmetic) -> Joins | None:
+        """The messages at the cuts, if the chain `is_joined`."""
+        if self.known_joins or not self.is_joined:
+            return self.known_joins
         in_logs = arithmetic if issubclass(arithmetic, Logarithmic) else Logarithmic
-        moves = self.moves(Logarithmic)
-        return join(in_logs, self.pattern.routes, self.lanes, moves.at, self.log_emission)
+        return join(in_logs, self.lane_matrices(in_logs), at_once=bool(self.lanes.unrolled))
+
+    @property
+    def tolerance(self) -> float:
+        """How closely the messages on the two sides of a cut must agree."""
+        return ar.tolerance(self.transition.values.dtype, is_joined=self.is_joined)
 
     def settle[Out](
         self,
@@ -76,16 +89,11 @@ class ChainFactors:
         **options: Any,
     ) -> tuple[Array, Out]:
         """`lanes.settle`. If the chain `is_joined`, the ``guess`` must come from its `joins`."""
-        dtype, lanes = self.transition.values.dtype, self.lanes
-        if not self.is_joined:
-            within = ar.tolerance(dtype)
-        elif self.pattern and self.pattern.is_full:
-            return settle(step, lanes, guess, out, None, **options)
-        else:
-            # A lane's matrix loses digits to a far outlier that only an unreachable state explains.
-            # The check is wide enough for the ordinary rounding of a long lane to pass.
-            within, lanes = float(jnp.finfo(dtype).eps) ** 0.5, lanes.without_run_up()
-        return settle(step, lanes, guess, out, lambda a, b: agree(a, b, within), **options)
+        lanes = self.lanes.without_run_up() if self.is_joined else self.lanes
+        # A lane's matrix loses digits only to a far outlier that no state within reach explains.
+        is_sure = self.pattern and self.pattern.is_joined and self.pattern.is_full
+        check = None if is_sure else lambda a, b: agree(a, b, self.tolerance)
+        return settle(step, lanes, guess, out, check, **options)
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -114,7 +122,8 @@ class ChainFactors:
 
     def counted(self, t: Array, value: Array) -> Array:
         """``value`` as it counts towards a total: weighted, and not at all in the padding."""
-        value = jnp.where(self.role(t) == PADDING, 0, value)
+        counts = self.role(t) != PADDING
+        value = jnp.where(counts if self.lanes.own is None else counts & self.lanes.own, value, 0)
         return value if self.weights is None else value * row(self.weights, t)
 
     def counted_cells(self, cells: Float[Array, "step ... lane"]) -> Float[Array, "step ... lane"]:
@@ -173,22 +182,22 @@ def _or_impossible(log_likelihood: Array) -> Array:
 def lane_log_likelihoods(chain: ChainFactors) -> Float[Array, " lane"]:
     """Of a Markov chain. Its `joins` have them already, unless a sequence starts within a lane."""
 
-    def filtered(arithmetic: Arithmetic, joins: Joins | None = None) -> Array:
-        return forward(chain, arithmetic, joins=joins).log_likelihood[0]
-
-    if not chain.is_joined:
-        return chain.exactly(filtered)
     joins = chain.joins(Logarithmic)
+    known = replace(chain, known_joins=joins)
+
+    def filtered() -> Array:
+        return known.exactly(lambda arithmetic: forward(known, arithmetic).log_likelihood[0])
+
+    if joins is None:
+        return filtered()
     return lax.cond(
-        joins.starts_within,
-        lambda: chain.exactly(functools.partial(filtered, joins=joins)),
+        (jnp.asarray(chain.lanes.role)[1:] == STARTS).any(),
+        filtered,
         lambda: _or_impossible(chain.counted(jnp.asarray(0), joins.evidence)),
     )
 
 
-def forward(
-    chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False, joins: Joins | None = None
-) -> Filtered:
+def forward(chain: ChainFactors, arithmetic: Arithmetic, *, by_row: bool = False) -> Filtered:
     """Filter every lane. The log-likelihood is per lane, or per cell with ``by_row``."""
     moves, messages = chain.moves(arithmetic), chain.zeros()
     type Out = tuple[Array, Array]
@@ -203,7 +212,7 @@ def forward(
         total = put_row(total, t, evidence) if by_row else total + evidence
         return message, (put_row(messages, t, message), total)
 
-    joins = joins or (chain.joins(arithmetic) if chain.is_joined else None)
+    joins = chain.joins(arithmetic)
     entering, (messages, total) = chain.settle(
         step,
         arithmetic.from_log(joins.entering if joins else jnp.zeros_like(messages[0])),
@@ -234,7 +243,8 @@ def backward(
         if arithmetic is Scaled:
             ratio = once(arriving / ar.vector_times(before, matrix))
             previous = before * ar.vector_times(ratio, matrix.swapaxes(0, 1))
-            ratio = ratio if chain.weights is None else chain.counted(t, ratio)
+            is_plain = chain.weights is None and chain.lanes.own is None
+            ratio = ratio if is_plain else chain.counted(t, ratio)
             pairs = (
                 ar.product(before, ratio.T)[..., None] if by_product else before[:, None] * ratio
             )
@@ -267,6 +277,25 @@ def backward(
     else:
         counts = moves.finish(counts)
     return smoothed, counts * (moves.values if arithmetic is Scaled else 1)
+
+
+def lane_ends(
+    chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, smoothed: Array | None = None
+) -> LaneEnds | None:
+    """For a stretch: both passes' results at each lane's last row, to compare with a neighbour's.
+
+    ``smoothed`` has probabilities or a path. A difference between two of these numbers is
+    absolute where they are small, and relative where they are large.
+    """
+    if chain.lanes.own is None:
+        return None
+    last = filtered.last(chain.lanes)
+    if arithmetic is Scaled:
+        last = jnp.log(Scaled.to_probability(last) + Scaled.negligible(last.dtype))
+    ends = [jnp.sign(last) * jnp.log1p(jnp.abs(jnp.maximum(last, ar.IMPOSSIBLE / 2)))]
+    if smoothed is not None:
+        ends.append(row(smoothed, jnp.asarray(chain.lanes.n_steps) - 1))
+    return jnp.vstack(ends)
 
 
 def origins(joint: Arrivals) -> Arrivals:

@@ -14,7 +14,14 @@ from ppl_models.hmm.kernel import stays
 from ppl_models.hmm.kernel.arithmetic import Arithmetic, Logarithmic, MaxSum, Scaled, Vector
 from ppl_models.hmm.kernel.lanes import CONTINUES, Places, follow, settle
 from ppl_models.hmm.kernel.memory import Memory
-from ppl_models.hmm.kernel.recursions import ChainFactors, Filtered, backward, forward
+from ppl_models.hmm.kernel.recursions import (
+    ChainFactors,
+    Filtered,
+    LaneEnds,
+    backward,
+    forward,
+    lane_ends,
+)
 from ppl_models.hmm.kernel.terms import put_row, row
 
 type Cells = Float[Array, "step state lane"]
@@ -22,22 +29,37 @@ type Path = Int[Array, "step lane"]
 
 
 class Beliefs(NamedTuple):
-    """Something per cell, and log p(row | earlier rows), which is -inf for impossible data."""
+    """Something per cell, and log p(row | earlier rows), which is -inf for impossible data.
+
+    A stretch also has its `lane_ends`.
+    """
 
     cells: Array
     evidence: Float[Array, "step lane"]
+    ends: LaneEnds | None = None
 
 
 def evidence(chain: ChainFactors) -> Float[Array, "step lane"]:
     if chain.stays is not None:
         return stays.filter_stays(chain).evidence
-    return chain.exactly(lambda arithmetic: forward(chain, arithmetic, by_row=True).log_likelihood)
+    return log_likelihoods(chain, by_row=True).evidence
+
+
+def log_likelihoods(chain: ChainFactors, *, by_row: bool) -> Beliefs:
+    """A Markov chain's `evidence` as `Beliefs`. Unless ``by_row``, it is summed along each lane."""
+
+    def run(arithmetic: Arithmetic) -> Beliefs:
+        filtered = forward(chain, arithmetic, by_row=by_row)
+        found = filtered.log_likelihood
+        return Beliefs(found, found, lane_ends(chain, arithmetic, filtered))
+
+    return chain.exactly(run)
 
 
 def probabilities(chain: ChainFactors, kind: str) -> Beliefs:
     """Each state's probability: ``"predicted"``, ``"filtered"`` or ``"smoothed"``."""
-    cells, log_likelihood = _of_histories(chain, kind)
-    return Beliefs(chain.memory.gathered(cells, chain.memory.n_states), log_likelihood)
+    beliefs = _of_histories(chain, kind)
+    return beliefs._replace(cells=chain.memory.gathered(beliefs.cells, chain.memory.n_states))
 
 
 def given_earlier_rows(chain: ChainFactors) -> Cells:
@@ -63,7 +85,8 @@ def _of_histories(chain: ChainFactors, kind: str) -> Beliefs:
             cells = jax.vmap(arithmetic.to_probability)(filtered.messages)
         else:
             cells = jnp.exp(jax.vmap(functools.partial(_past, chain, arithmetic, filtered))(steps))
-        return Beliefs(cells, filtered.log_likelihood)
+        ends = lane_ends(chain, arithmetic, filtered, cells if kind == "smoothed" else None)
+        return Beliefs(cells, filtered.log_likelihood, ends)
 
     return chain.exactly(run)
 
@@ -75,7 +98,8 @@ def best_path(chain: ChainFactors) -> tuple[Beliefs, Cells]:
         return Beliefs(stays.trace_back(chain, passed, None), passed.evidence), passed.filtered
     filtered = forward(chain, MaxSum, by_row=True)
     path = _trace_back(chain, MaxSum, filtered, None)
-    return Beliefs(path, filtered.log_likelihood), filtered.messages
+    ends = lane_ends(chain, MaxSum, filtered, path)
+    return Beliefs(path, filtered.log_likelihood, ends), filtered.messages
 
 
 def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
@@ -154,7 +178,7 @@ def draw_last_rows(
         filtered, log_likelihood = jnp.exp(passed.filtered[step, :, lane].mT), passed.evidence
         paths = stays.draw_last_rows(chain, passed, cells, keys)
     else:
-        every, log_likelihood = _of_histories(chain, "filtered")
+        every, log_likelihood, _ = _of_histories(chain, "filtered")
         filtered, into = every[step, :, lane].mT, chain.log_moves_into(cells)
 
         def back(history: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:

@@ -23,11 +23,14 @@ from ppl_models.execution.mapping import (
     take_draws,
 )
 from ppl_models.execution.parts import concatenated
+from ppl_models.execution.runtime import compiled
 from ppl_models.hmm import factors, kernel, simulation
 from ppl_models.hmm.data.bound import BoundSequences
 from ppl_models.hmm.data.prepared import PreparedSequences
+from ppl_models.hmm.data.stretches import Ends, Stretch
 from ppl_models.hmm.fitting.em import em_step
-from ppl_models.hmm.kernel import ChainFactors, DenseTerm, states
+from ppl_models.hmm.kernel import ChainFactors, DenseTerm, Grid, states
+from ppl_models.hmm.kernel.arithmetic import Logarithmic, MaxSum
 
 
 def unweighted(values: Values, data: PreparedSequences) -> ChainFactors:
@@ -66,6 +69,56 @@ def _own(seeds: np.ndarray, number: int) -> np.ndarray:
     return seeds + 2**31 * number
 
 
+def _answer(chain: ChainFactors, question: str) -> states.Beliefs:
+    """``question`` is ``"path"``, ``"evidence"``, or a kind of `states.probabilities`."""
+    if question == "path":
+        return states.best_path(chain)[0]
+    if question == "evidence":
+        return states.log_likelihoods(chain, by_row=True)
+    return states.probabilities(chain, question)
+
+
+@compiled
+def _answer_by_lane(question: str, values: Values, data: PreparedSequences) -> states.Beliefs:
+    """`_answer`, with its cells as ``[..., lane, step]`` and its evidence added up."""
+    cells, evidence, ends = _answer(unweighted(values, data), question)
+    return states.Beliefs(jnp.moveaxis(cells, 0, -1), evidence.sum(), ends)
+
+
+def _at_one_point(bound: BoundSequences, draws: Values, question: str) -> np.ndarray | None:
+    """The plain case: the `_answer` for each of the user's rows, written straight into place.
+
+    None for several draws, for stays, and for data that is impossible.
+    """
+    if count_draws(draws) > 1 or bound.model.dwell:
+        return None
+    inner = () if question in ("path", "evidence") else (bound.model.n_states,)
+    answers = np.empty((*inner, bound.rows.n_rows), int if question == "path" else float)
+    values = take_draws(draws, 0)
+
+    def fill(rows: slice, grid: Grid, lanes: slice, data: PreparedSequences) -> tuple[float, Ends]:
+        cells, log_likelihood, ends = _answer_by_lane(question, values, data)
+        grid.read_lanes(cells[..., lanes, :], answers[..., rows])
+        return log_likelihood, ends
+
+    def of_stretch(stretch: Stretch, data: PreparedSequences) -> tuple[float, Ends]:
+        return fill(stretch.own_rows, stretch.grid, stretch.own, data)
+
+    def of_part(part: BoundSequences, number: int) -> float:
+        rows = slice(*edges[number : number + 2])
+        return fill(rows, part.grid, slice(None), part.prepared_for(draws))[0]
+
+    if in_stretches := bound.stretches_at(draws):
+        joins = in_stretches.joins(MaxSum if question == "path" else Logarithmic)
+        total = in_stretches.run(of_stretch, joins)
+    else:
+        total = None
+    if total is None:
+        edges = np.cumsum([0, *(part.rows.n_rows for part in bound.each_part)])
+        total = sum(bound.by_part(of_part))
+    return bound.sequences.unsort(answers.T) if np.isfinite(total) else None
+
+
 def _probabilities(values: Values, kind: str, data: PreparedSequences) -> states.Beliefs:
     return states.probabilities(unweighted(values, data), kind)
 
@@ -78,7 +131,8 @@ def probabilities(
         require_possible(part, beliefs.evidence)
         return by_row(part, beliefs.cells)
 
-    return for_each_row(bound, of)
+    plain = _at_one_point(bound, draws, kind)
+    return for_each_row(bound, of) if plain is None else plain
 
 
 def _evidence(values: Values, data: PreparedSequences) -> Float[Array, "step lane"]:
@@ -94,7 +148,8 @@ def row_log_densities(bound: BoundSequences, draws: Values) -> Float[np.ndarray,
         )
         return by_row(part, functools.reduce(np.logaddexp, totals) - np.log(count_draws(draws)))
 
-    return for_each_row(bound, of)
+    plain = _at_one_point(bound, draws, "evidence")
+    return for_each_row(bound, of) if plain is None else plain
 
 
 def _best_path(
@@ -141,7 +196,8 @@ def viterbi(bound: BoundSequences, draws: Values) -> Int[np.ndarray, " row"]:
         require_possible(part, beliefs.evidence[0])
         return by_row(part, beliefs.cells[0])
 
-    return for_each_row(bound, of)
+    plain = _at_one_point(bound, draws, "path")
+    return for_each_row(bound, of) if plain is None else plain
 
 
 def trellis(
