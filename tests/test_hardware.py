@@ -1,12 +1,19 @@
 """Results do not depend on how the work is cut up for a device, and little is compiled."""
 
+import re
+
+import jax
+import jax.extend
 import numpy as np
 import pytest
 
 import ppl_models as ppl
 from ppl_models.execution import hardware
-from ppl_models.hmm import kernel
+from ppl_models.hmm import factors, kernel
+from ppl_models.inference import abreast
 from ppl_models.inference.em.step import Divided
+from tests.hmm import oracle
+from tests.hmm.test_lanes import PATTERNS, assert_exact, assert_same_em_step, chain, drifting
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 STEPS = {"max_iter": 3, "tol": 0, "n_starts": 1}
@@ -25,6 +32,82 @@ def test_one_long_sequence_runs_parallel_in_time_with_an_accelerators_sizes(monk
     assert kernel.plan(np.array([len(rolls)]))[0][1:3] == (64, 4096)
     assert truth.score(rolls) == pytest.approx(wanted[0], rel=1e-12)
     np.testing.assert_allclose(truth.state_probabilities(rolls), wanted[1], atol=1e-11)
+
+
+@pytest.fixture
+def accelerators_sizes(monkeypatch):
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
+
+
+def loops(jaxpr):
+    """Each loop of a program, nested ones included: its length, or None if that is data."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("while", "scan"):
+            yield equation.params.get("length")
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from loops(inner)
+
+
+@pytest.mark.usefixtures("accelerators_sizes", "x64")
+@pytest.mark.parametrize("n_chains", [0, 4])
+def test_an_accelerators_gradient_is_a_few_loops_of_fixed_length(n_chains):
+    rng = np.random.default_rng(0)
+    data = ppl.HMM(4, "normal").bind(rng.normal(size=2**18)).engine_data()
+    values = oracle.random_values(rng, 4)
+    gradient = jax.grad(lambda at, data: kernel.log_likelihood(factors.chain_of(at, data)))
+    if n_chains:
+        gradient = jax.vmap(gradient, (0, None))
+        values = jax.tree.map(lambda value: np.stack([value] * n_chains), values)
+    traced = jax.jit(gradient).trace(values, data)
+    # The lanes' matrices, their joins each way, and the two passes. The statistics need no loop.
+    assert list(loops(traced.jaxpr.jaxpr)) == [64, 12, 12, 64, 64]
+    text = traced.lower().as_text()
+    assert "optimization_barrier" not in text and "scatter" not in text
+
+
+@pytest.mark.usefixtures("accelerators_sizes")
+def test_an_accelerators_products_keep_every_digit_of_float32():
+    rng = np.random.default_rng(0)
+    data = ppl.HMM(24, "normal").bind(rng.normal(size=2000)).engine_data()
+    counts = jax.jit(lambda at, data: kernel.expected_counts(factors.chain_of(at, data)))
+    traced = counts.trace(oracle.random_values(rng, 24), data)
+    products = re.findall(r"dot_general.*", traced.lower().as_text())
+    assert products and all("HIGHEST" in line and "f32" in line for line in products)
+    # With so many states messages are guessed, and only the repeat of a sweep depends on the data.
+    assert list(loops(traced.jaxpr.jaxpr)) == [None, 64, None, 64]
+
+
+@pytest.mark.usefixtures("accelerators_sizes")
+@pytest.mark.parametrize("name", ["any", "left to right", "many states"])
+@pytest.mark.slow
+def test_an_accelerators_short_lanes_are_exact(name):
+    rng = np.random.default_rng(1)
+    values = chain(rng, PATTERNS.get(name, 1), 0.3)
+    values = oracle.random_values(rng, 10) if name == "many states" else values
+    data = drifting(rng, values, [700, 3, 64, 1300])
+    _, exact = assert_exact(values, data)
+    zeros = {"transition": np.where(values["transition"], np.nan, 0)}
+    model = ppl.HMM(len(values["initial"]), "normal", priors="flat", fixed=zeros)
+    assert_same_em_step(model, values, data, exact)
+
+
+@pytest.mark.slow
+def test_an_accelerator_climbs_from_its_starts_abreast(monkeypatch):
+    panel = ppl.datasets.simulate_panel(12, 50).data
+    emissions = {"rt": "normal", "answer": "categorical"}
+    model = ppl.HMM(2, emissions, transition="reward", sequence="subject")
+    wanted = model.fit(panel, **STEPS | {"n_starts": 3})
+    widths, iterate = [], abreast._iterate
+
+    def noting(step, states, *others):
+        widths.append(len(states.objective))
+        return iterate(step, states, *others)
+
+    monkeypatch.setattr(abreast, "_iterate", noting)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
+    monkeypatch.setattr(hardware, "is_accelerator", lambda device: device is not None)
+    assert_close(model.fit(panel, **STEPS | {"n_starts": 3}), wanted)
+    assert set(widths) == {4}
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,12 @@ _CPU_OPTIONS: dict[str, str | bool | int] = {
     "xla_cpu_enable_fast_min_max": True,
     "xla_backend_optimization_level": 1,
 }
+# A GPU otherwise adds into a table in whatever order its threads come, and a seeded fit would not
+# repeat. The expander sorts the additions; without it they would be made one at a time.
+_ACCELERATOR_OPTIONS: dict[str, str | bool | int] = {
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_enable_scatter_determinism_expander": True,
+}
 MOST_MAPPINGS = 18_000
 MOST_CONSTANT_BYTES = 2**30
 # Counts the largest program as no more than this, so that one fit's programs always fit together.
@@ -52,7 +58,7 @@ class Executable:
 
     def __init__(self, lowered: Lowered, device: jax.Device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._options = None if hardware.is_accelerator(device) else _CPU_OPTIONS
+        self._options = _ACCELERATOR_OPTIONS if hardware.is_accelerator(device) else _CPU_OPTIONS
         self._stage: Lowered | Compiled = lowered
         text = lowered.as_text()
         # A callback is the address of a Python function, which means nothing to another process.

@@ -60,7 +60,8 @@ def scope(device: jax.Device | None = None) -> Iterator[None]:
         jax.debug_key_reuse(False),
         jax.disable_jit(False),
         jax.transfer_guard("allow"),
-        jax.default_matmul_precision(None),
+        # A GPU would round the factors of a float32 product to ten bits.
+        jax.default_matmul_precision("highest" if hardware.is_accelerator(device) else None),
         jax.default_prng_impl("threefry2x32"),
         jax.threefry_partitionable(True),
     ):

@@ -96,9 +96,10 @@ class HMMFit(DynamicsFit[BoundHMM]):
             if method == "viterbi"
             else queries.probabilities(bound, sample, "smoothed").argmax(1)
         )
-        return pd.Series(
-            self._states().array.take(codes), bound.training_data.index, name="state", copy=False
-        )
+        states = self._states()
+        is_numbered = states.dtype == codes.dtype and states.equals(pd.RangeIndex(len(states)))
+        labels = codes if is_numbered else states.array.take(codes)
+        return pd.Series(labels, bound.training_data.index, name="state", copy=False)
 
     @lazy.per_row(lambda fit, *_: pd.DataFrame(columns=fit._states(), dtype=float))
     def state_probabilities(

@@ -24,11 +24,12 @@ from ppl_models.hmm.fitting.labels import sort_keys, within_clusters
 from ppl_models.hmm.fitting.sample import SAMPLE
 from ppl_models.hmm.fitting.starters import starter_for
 from ppl_models.hmm.fitting.stays import starts_with_stays
+from ppl_models.hmm.fitting.stretches import InStretches
 from ppl_models.hmm.results import endings, queries
 from ppl_models.hmm.results.checks import UNITS, sequence_log_likelihoods
 from ppl_models.hmm.transitions import STATE_DIMS
 from ppl_models.inference.alignment import Permutations
-from ppl_models.inference.em.step import EMStep
+from ppl_models.inference.em.step import Divided, EMStep
 from ppl_models.inference.misfits import Reseeded
 from ppl_models.inference.nested_labels import with_components
 from ppl_models.inference.search import starts_from_sample
@@ -73,6 +74,19 @@ class BoundHMM(BoundSequences):
 
     def parts(self) -> list[PreparedSequences]:
         return in_parallel(BoundHMM.engine_data, self.bound_parts)
+
+    @property
+    def _is_in_stretches(self) -> bool:
+        """With fewer rows the search has many starts, which fill the cores by themselves."""
+        return self._searches_a_subsample and not self.is_large and bool(self.stretches)
+
+    def unplaced_em_data(self) -> PreparedSequences | Divided:
+        return InStretches.of(self) if self._is_in_stretches else super().unplaced_em_data()
+
+    @cached_property
+    def em_data(self) -> PreparedSequences | Divided:
+        is_divided = self.is_large or self._is_in_stretches
+        return self.unplaced_em_data() if is_divided else self.target.data
 
     @cached_property
     def target(self) -> Target:

@@ -65,14 +65,24 @@ def _in_groups(
         yield group, values[group][kept[group]].reshape(len(group), count), None
 
 
+def _sum_of_squares(
+    values: Float[np.ndarray, "column value"], mean: np.ndarray, weights: np.ndarray | None
+) -> Float[np.ndarray, " column"]:
+    """About the ``mean``. In blocks, since a long temporary costs more than its arithmetic."""
+    total, size = np.zeros(len(values)), 8 * _BLOCK_ROWS
+    for first in range(0, values.shape[1], size):
+        squares = (values[:, first : first + size] - mean[:, None]) ** 2
+        total += (squares if weights is None else weights[first : first + size] * squares).sum(1)
+    return total
+
+
 def _moments(part: Columns) -> Float[np.ndarray, "5 column"]:
     found = np.tile([[0], [0], [0], [np.inf], [-np.inf]], len(part[0]))
     for group, values, weights in _in_groups(part, np.arange(len(part[0]))):
         if values.size:
             found[0, group] = count = values.shape[1] if weights is None else weights.sum()
             mean = (values if weights is None else weights * values).sum(1) / count
-            squares = (values - mean[:, None]) ** 2
-            variance = (squares if weights is None else weights * squares).sum(1) / count
+            variance = _sum_of_squares(values, mean, weights) / count
             found[1:, group] = mean, variance, values.min(1), values.max(1)
     return found
 

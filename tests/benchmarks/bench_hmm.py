@@ -1,5 +1,6 @@
 """Hidden Markov models, through the public calls."""
 
+import os
 import statistics
 import warnings
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 import ppl_models as ppl
 from tests.benchmarks import hmm_peers as peers
-from tests.benchmarks.measure import Row, in_new_process, race, timed, vary
+from tests.benchmarks.measure import Row, in_new_process, pin, race, timed, vary
 from tests.conftest import SHARED
 
 warnings.simplefilter("ignore", ppl.FitWarning)
@@ -228,30 +229,101 @@ def bench_by(rng):
     )
 
 
+def _query_rows(kind, y, values, targets):
+    """``decode``, ``state_probabilities`` and ``score`` of the sequences ``y``, in a frame."""
+    n_states = len(values["initial"])
+    frame = pd.DataFrame({"id": np.repeat(np.arange(len(y)), y.shape[1]), "y": y.ravel()})
+    fit = ppl.HMM(n_states, "normal", sequence="id").with_params(**values)
+    peer = peers.hmmlearn_model(values) if peers.installed("hmmlearn") else None
+    names = {"decode": "predict", "state_probabilities": "predict_proba", "score": "score"}
+    for (ours, theirs), target in zip(names.items(), targets, strict=True):
+        calls = {
+            "ours": lambda: getattr(fit, ours)(frame),
+            "hmmlearn": peer
+            and (lambda: getattr(peer, theirs)(y.reshape(-1, 1), [y.shape[1]] * len(y))),
+        }
+        times = {name: seconds and 1000 * seconds for name, seconds in race(calls, 11).items()}
+        work = f"{kind} `{ours}`, {len(y):,} x {y.shape[1]:,}, {n_states} states"
+        yield Row(work, "ms", times.pop("ours"), times, {"fastest": target})
+
+
 def bench_decode_and_score(rng):
-    for n_sequences, length in ((2000, 50), (1, 100_000)):
-        y, start = (
-            gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), 4),
-            rough_start(rng, 4),
-        )
-        frame = pd.DataFrame({"id": np.repeat(np.arange(len(y)), y.shape[1]), "y": y.ravel()})
-        fit = ppl.HMM(4, "normal", sequence="id").with_params(**start)
-        peer = peers.hmmlearn_model(start) if peers.installed("hmmlearn") else None
-        for ours, theirs in (
-            ("decode", "predict"),
-            ("state_probabilities", "predict_proba"),
-            ("score", "score"),
-        ):
-            calls = {
-                "ours": lambda: getattr(fit, ours)(frame),
-                "hmmlearn": peer
-                and (lambda: getattr(peer, theirs)(y.reshape(-1, 1), [y.shape[1]] * len(y))),
-            }
-            times = {name: seconds and 1000 * seconds for name, seconds in race(calls, 15).items()}
-            yield Row(
-                f"HMM `{ours}`, {len(y):,} x {y.shape[1]:,}, 4 states",
-                "ms",
-                times.pop("ours"),
-                times,
-                {"fastest": 3},
-            )
+    for n_sequences, length in ((2000, 50), (1, 100_000), (1, 1_000_000)):
+        y = gaussian_panel(rng, vary(rng, n_sequences), vary(rng, length), 4)
+        yield from _query_rows("HMM", y, rough_start(rng, 4), (3, 3, 3))
+
+
+def bench_left_to_right(rng):
+    """Chains that pass through each state once, so that no run-up can find a lane's message."""
+    for n_sequences, length, n_states, targets in (
+        (1, 1_000_000, 4, (2, 1, 4)),
+        (1, 100_000, 4, (1, 1, 1)),
+        (1, 10_000, 4, (1, 1, 1)),
+        (1, 300_000, 12, (1, 1, 1)),
+        (500, 200, 4, (1, 1, 1)),
+    ):
+        shape = vary(rng, n_sequences), vary(rng, length)
+        y = 2.5 * (np.arange(shape[1]) * n_states // shape[1]) + rng.normal(size=shape)
+        moves = np.eye(n_states) + np.eye(n_states, k=1) * n_states / shape[1]
+        values = {
+            "initial": np.eye(n_states)[0],
+            "transition": moves / moves.sum(1, keepdims=True),
+            "y_loc": 2.5 * np.arange(n_states),
+            "y_scale": np.ones(n_states),
+        }
+        yield from _query_rows("Left-to-right HMM", y, values, targets)
+
+
+def bench_multivariate_normal(rng):
+    """The whole call, from one given start."""
+    n_rows, n_columns, n_states, n_iter = vary(rng, 20_000), 8, 4, 20
+    path = rng.integers(n_states, size=n_rows)[np.cumsum(rng.random(n_rows) < 0.15) - 1]
+    means = rng.normal(size=(n_states, n_columns))
+    y = means[path] + rng.normal(size=(n_rows, n_columns))
+    chain = {name: rough_start(rng, n_states)[name] for name in ("initial", "transition")}
+    loc = means + rng.normal(0, 0.5, means.shape)
+    covariances = np.tile(2 * np.eye(n_columns), (n_states, 1, 1))
+    frame = pd.DataFrame(y, columns=list("abcdefgh"))
+    model = ppl.HMM(n_states, {tuple(frame): "multivariate_normal"}, priors="flat")
+    stem = "_".join(frame)
+    start = chain | {f"{stem}_loc": loc, f"{stem}_covariance_matrix": covariances}
+    calls = {
+        "ours": lambda: model.fit(frame, init=start, max_iter=n_iter, tol=0).log_likelihood,
+        "hmmlearn": peers.hmmlearn_full_em(y, chain, loc, covariances, n_iter),
+    }
+    first, times = timed(calls["ours"])[0], race(calls)
+    reached = ", ".join(f"{name} {call():.2f}" for name, call in calls.items() if call)
+    yield Row(
+        f"HMM with a multivariate normal, {n_rows:,} x {n_columns}, {n_iter} iterations",
+        "s",
+        times.pop("ours"),
+        times,
+        {"fastest": 8},
+        note=f"log-likelihoods: {reached}; first call {first:.1f} s",
+    )
+
+
+def _iteration_and_rest(y, start, cores):
+    """The seconds of an iteration on these cores, and of all else in the call."""
+    pin(cores)
+    times = race({n_iter: our_em(y, start, n_iter) for n_iter in (1, 11)}, 3)
+    iteration = (times[11] - times[1]) / 10
+    # A fit scores its start and its end, so it makes one pass more than it has iterations.
+    return iteration, times[1] - 2 * iteration
+
+
+def bench_long_sequence_fit(rng):
+    """One sequence on all the cores and on one, and the host's work before the first iteration."""
+    y, start = gaussian_panel(rng, 1, vary(rng, 2_000_000), 4)[0], rough_start(rng, 4)
+    cores = sorted(os.sched_getaffinity(0))
+    (iteration, rest), _ = in_new_process(_iteration_and_rest, y, start, cores)
+    (alone, _), _ = in_new_process(_iteration_and_rest, y, start, cores[:1])
+    yield Row(
+        f"HMM EM iteration, 1 x {len(y):,}, 4 states, on {len(cores)} cores",
+        "ms",
+        1000 * iteration,
+        {"one core": 1000 * alone},
+        {"one core": round(2 / 3 * len(cores), 1)},
+    )
+    work = f"HMM EM, 1 x {len(y):,}: all but the iterations"
+    yield Row(work, "ms a million rows", 1e9 * rest / len(y), {}, limit=17)

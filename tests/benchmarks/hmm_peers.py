@@ -40,6 +40,21 @@ def hmmlearn_em(y, start, n_iter):
     return lambda: hmmlearn_model(start, n_iter).fit(y.reshape(-1, 1), [y.shape[1]] * len(y))
 
 
+def hmmlearn_full_em(y, chain, means, covariances, n_iter):
+    """EM with a full covariance matrix for each state. The call gives its last log-likelihood."""
+    if not installed("hmmlearn"):
+        return None
+
+    def call():
+        model = hmmlearn_model(chain | {"y_loc": means[:, 0], "y_scale": np.ones(len(means))})
+        model = type(model)(**model.get_params() | {"covariance_type": "full", "n_iter": n_iter})
+        model.startprob_, model.transmat_ = chain["initial"], chain["transition"]
+        model.means_, model.covars_ = means, covariances
+        return model.fit(y).monitor_.history[-1]
+
+    return call
+
+
 def dynamax_em(y, start, n_iter):
     """Its E- and M-steps in one compiled loop: ``fit_em`` itself would compile on every call."""
     if not installed("dynamax"):

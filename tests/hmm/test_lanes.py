@@ -7,7 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_models as ppl
+from ppl_models.execution import hardware
 from ppl_models.execution.mapping import one_draw
+from ppl_models.hmm import problem
+from ppl_models.hmm.data import bound, stretches
+from ppl_models.hmm.data.rows import SortedRows
 from tests.hmm import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
@@ -159,3 +163,77 @@ def test_paths_drawn_from_a_chain_that_never_forgets_keep_to_it():
     assert set(np.diff(paths).ravel()) == {0, 1}
     unobserved = oracle.recursions_of(values, np.nan * y).smoothed
     np.testing.assert_allclose(np.eye(4)[paths].mean(0), unobserved, atol=0.1)
+
+
+@pytest.fixture
+def seams(monkeypatch):
+    """Small stretches, of 8 lanes of up to 128 steps. Gives whether each pass's seams agreed."""
+    sizes, agreed, agree = hardware.CPU._replace(lanes=8, part_entries=64), [], stretches.Pass.agree
+    monkeypatch.setattr(hardware, "CPU", sizes)
+    monkeypatch.setattr(bound, "FEWEST_STEPS", 128)
+    monkeypatch.setattr(bound.BoundSequences, "_part_rows", 1024)
+    monkeypatch.setattr(problem, "SEARCH_ROWS", 1000)
+    monkeypatch.setattr(
+        stretches.Pass, "agree", lambda *args: agreed.append(agree(*args)) or agreed[-1]
+    )
+    return agreed
+
+
+@given(st.integers(65_537, 2_000_000))
+def test_stretches_own_every_row_once(n_rows):
+    rows = SortedRows(np.array([n_rows]), np.zeros((0, n_rows)), ())
+    cut = stretches.cut(stretches.SortedSequences(None, {}, rows), 512)
+    edges = [0, *(stretch.own_rows.stop for stretch in cut)]
+    assert [stretch.own_rows.start for stretch in cut] == edges[:-1] and edges[-1] == rows.n_rows
+    assert all(stretch.grid.n_steps <= 512 for stretch in cut)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [
+        ("any", [40, 2500, 1, 333]),
+        pytest.param("any", [2900], marks=pytest.mark.slow),
+        pytest.param("left to right", [2900], marks=pytest.mark.slow),
+        pytest.param("left to right", [40, 2500, 1, 333], marks=pytest.mark.slow),
+        pytest.param("two chains", [700, 2500], marks=pytest.mark.slow),
+    ],
+)
+def test_stretches_give_the_answers_of_the_whole(name, lengths, seams):
+    rng = np.random.default_rng(5)
+    values = chain(rng, PATTERNS[name], 1) if name in PATTERNS else oracle.random_values(rng, 4)
+    data = drifting(rng, values, lengths)
+    fit, exact = assert_exact(values, data)
+    assert len(fit.bound.on(data).stretches) > 2
+    assert fit.score_samples(data).sum() == pytest.approx(sum(e.log_likelihood for e in exact))
+    assert_same_em_step(ppl.HMM(4, "normal", priors="flat"), values, data, exact)
+    assert len(seams) >= 5 and all(seams)
+
+
+@pytest.mark.slow
+def test_stretches_that_have_not_forgotten_give_way_to_the_whole(seams):
+    rng = np.random.default_rng(6)
+    values = chain(rng, np.ones((4, 4)), 0.05)
+    data = drifting(rng, values, [2900])
+    _, exact = assert_exact(values, data)
+    assert_same_em_step(ppl.HMM(4, "normal", priors="flat"), values, data, exact)
+    assert len(seams) >= 5 and not any(seams)
+
+
+@pytest.mark.slow
+def test_stretches_read_covariates_weights_and_shuffled_rows(seams, monkeypatch):
+    rng, ids = np.random.default_rng(7), np.repeat(range(4), [30, 2400, 2, 500])
+    frame = pd.DataFrame({"id": ids, "t": range(len(ids)), "x": rng.integers(3, size=len(ids))})
+    frame = frame.assign(z=rng.normal(size=4)[ids], w=1 + ids / 2, y=rng.poisson(3, len(ids)))
+    frame = frame.sample(frac=1, random_state=0)
+    keys = {"sequence": "id", "order": "t", "weights": "w"}
+    model = ppl.HMM(2, {"y": "poisson"}, initial="z", transition="x", **keys)
+
+    def answers():
+        fit = model.fit(frame, n_starts=1, max_iter=2, tol=0)
+        return *fit.values.values(), fit.score(frame), fit.state_probabilities(frame)
+
+    ours = answers()
+    assert len(seams) >= 5 and all(seams)
+    monkeypatch.setattr(bound, "FEWEST_STEPS", 10**6)
+    for each, whole in zip(ours, answers(), strict=True):
+        np.testing.assert_allclose(each, whole, rtol=1e-8, atol=1e-10)

@@ -133,7 +133,7 @@ class BoundSequences(WithSubjects):
     @cached_property
     def rows(self) -> SortedRows:
         n_states = self.model.n_states
-        n_cells = len(self.sequences.rows) * self.model.n_histories
+        n_cells = self.sequences.n_steps * self.model.n_histories
         require_room("Steps x states", n_cells, MAX_CELLS, _SMALLER)
         rows = self.reader.read(self.encoding)
         size = rows.moves.n_distinct * n_states**2 if rows.moves else 0
@@ -251,7 +251,7 @@ class BoundSequences(WithSubjects):
         """The model bound to the sequences between successive ``cuts``, with their rows sorted."""
         parts = []
         for rows, chosen, span in self.rows.split(cuts):
-            sequences = Sequences(np.arange(rows.n_rows), rows.lengths, self.sequences.ids[chosen])
+            sequences = Sequences(None, rows.lengths, self.sequences.ids[chosen])
             part = self.on_rows(self.training_data.iloc[self.sequences.positions(span)], sequences)
             part.rows, part.is_large = rows, False
             # Coarser sizes let the parts share one compilation.
@@ -280,7 +280,8 @@ class BoundSequences(WithSubjects):
     @property
     def total_weight(self) -> float:
         weights = self.rows.weights
-        return float(self.observed.sum() if weights is None else weights[self.observed].sum())
+        observed = self.observed
+        return float(np.count_nonzero(observed) if weights is None else weights[observed].sum())
 
     @staticmethod
     def counted(total_weight: float) -> int:

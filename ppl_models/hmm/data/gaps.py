@@ -22,7 +22,7 @@ def clock_of(sequences: Sequences, gaps: str | None) -> Clock | None:
     if sequences.times is None or gaps == "ignore":
         return None
     if sequences.counts_by_one:
-        return Clock(n_intervals=len(sequences.rows) - len(sequences.lengths))
+        return Clock(n_intervals=sequences.n_steps - len(sequences.lengths))
     return Clock.learn(Parts([sequences.intervals()]))
 
 

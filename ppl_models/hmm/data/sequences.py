@@ -24,10 +24,10 @@ class Sequences:
 
     A step inside a hole has no row of its own, and reads the covariates of the row before the hole.
     ``has_row`` marks the other steps, and is None if there are no such steps. ``times`` has an
-    entry for each of the frame's rows.
+    entry for each of the frame's rows. ``order`` is `rows`, or None if the frame is sorted already.
     """
 
-    rows: NDArray[np.intp]
+    order: NDArray[np.intp] | None
     lengths: NDArray[np.intp]
     ids: pd.Index
     times: Times | None = None
@@ -87,7 +87,15 @@ class Sequences:
         if times is not None and not (begins | (times.values[1:] > times.values[:-1])).all():
             return None
         ids = pd.Index(numbers[firsts], np.int64 if sequence is None else None)
-        return cls(np.arange(len(frame)), np.diff(firsts, append=len(frame)), ids, times)
+        return cls(None, np.diff(firsts, append=len(frame)), ids, times)
+
+    @cached_property
+    def rows(self) -> NDArray[np.intp]:
+        return np.arange(self.n_steps) if self.order is None else self.order
+
+    @property
+    def n_steps(self) -> int:
+        return int(self.lengths.sum())
 
     @property
     def starts(self) -> NDArray[np.intp]:
@@ -126,15 +134,16 @@ class Sequences:
         """Whether the times are whole numbers without a hole, which each sequence's ends show."""
         if self.times is None or self.times.kind != "numbers":
             return False
-        values, starts = self.times.values, self.starts
-        spans = values[self.rows[starts + self.lengths - 1]] - values[self.rows[starts]]
+        values, ends = self.times.values, np.stack([self.starts, self.starts + self.lengths - 1])
+        first, last = values[ends if self.order is None else self.order[ends]]
+        spans = last - first
         return values.dtype.kind != "f" and bool((spans == self.lengths - 1).all())
 
     def with_last_in_ties(self, is_last: NDArray[np.bool_]) -> "Sequences":
         """The same sequences, with these of the frame's rows after any others at their time."""
         assert self.times is not None
         order = np.lexsort((is_last[self.rows], self.times.values[self.rows], self.owner))
-        return replace(self, rows=self.rows[order])
+        return replace(self, order=self.rows[order])
 
     def stretched(self, n_steps: NDArray[np.intp]) -> "Sequences":
         """The same sequences, were each of their `intervals` so many steps long."""
@@ -143,7 +152,7 @@ class Sequences:
         has_row = np.zeros(repeats.sum(), bool)
         has_row[np.cumsum(repeats) - repeats] = True
         rows, lengths = np.repeat(self.rows, repeats), np.add.reduceat(repeats, self.starts)
-        return replace(self, rows=rows, lengths=lengths, has_row=has_row)
+        return replace(self, order=rows, lengths=lengths, has_row=has_row)
 
     def sample(self, size: int) -> NDArray[np.intp]:
         """About ``size`` sorted positions: whole short sequences, and runs from long ones."""
@@ -157,7 +166,7 @@ class Sequences:
 
     @cached_property
     def _in_order(self) -> bool:
-        return bool((self.rows[1:] > self.rows[:-1]).all())
+        return self.order is None or bool((self.rows[1:] > self.rows[:-1]).all())
 
     def positions(self, span: slice) -> slice | NDArray[np.intp]:
         """The frame's rows that these sorted positions read."""

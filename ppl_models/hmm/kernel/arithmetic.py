@@ -23,6 +23,8 @@ type Matrix = Float[Array, "state state #lane"]
 
 # From this many states a matrix product beats unrolled multiply-adds.
 MANY_STATES = 20
+# Up to this many, comparing with each state along the lanes beats looking one up in each lane.
+_FEW_STATES = 6
 
 
 def once[Tree](value: Tree) -> Tree:
@@ -60,6 +62,16 @@ def vector_times(vector: Vector, matrix: Matrix) -> Vector:
     return functools.reduce(
         jnp.add, [weight * row for weight, row in zip(vector, matrix, strict=True)]
     )
+
+
+def chosen(matrix: Matrix, state: Int[Array, " lane"]) -> Vector:
+    """``matrix[state[lane], :, lane]``."""
+    if len(matrix) > _FEW_STATES:
+        return jnp.take_along_axis(matrix, state[None, None], 0, mode="promise_in_bounds")[0]
+    rows = jnp.broadcast_to(matrix[0], (matrix.shape[1], len(state)))
+    for i in range(1, len(matrix)):
+        rows = jnp.where(state == i, matrix[i], rows)
+    return rows
 
 
 def largest(scores: Vector) -> Int[Array, " lane"]:

@@ -156,7 +156,8 @@ def join(arithmetic: LogArithmetic, matrices: LaneMatrices, *, at_once: bool = F
     """The exact messages at the cuts. To find them ``at_once`` takes fewer steps, but more work."""
     (forwards, backwards, shift), carry = matrices, _by_doubling if at_once else _in_turn
     entering = jnp.roll(carry(arithmetic, forwards), 1, -1)
-    future = jnp.roll(carry(arithmetic, backwards[..., ::-1]), 1, -1).at[:, 0].set(0)[:, ::-1]
+    behind = carry(arithmetic, backwards[..., ::-1])[:, ::-1]
+    future = jnp.pad(behind[:, 1:], ((0, 0), (0, 1)))
     evidence = shift + arithmetic.total(arithmetic.predict(entering, forwards))
     return Joins(entering, future, evidence)
 

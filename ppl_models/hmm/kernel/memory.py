@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import IMPOSSIBLE
 from ppl_models.core.layouts import fold
-from ppl_models.hmm.kernel.arithmetic import Matrix
+from ppl_models.hmm.kernel.arithmetic import Matrix, chosen
 
 type ByHistory = Float[Array, "history lane"]
 # For each history, a value for each of those that it can follow.
@@ -68,8 +68,7 @@ class Memory(NamedTuple):
         self, history: Int[Array, " lane"], log_before: ByHistory, log_matrix: Matrix
     ) -> tuple[Float[Array, "origin lane"], Float[Array, "origin lane"]]:
         """The two parts of `arrivals`, for one history in each lane."""
-        into = (history // self.n_pasts)[None, None]
-        moves = jnp.take_along_axis(log_matrix, into, 1, mode="promise_in_bounds")[:, 0]
+        moves = chosen(log_matrix.swapaxes(0, 1), history // self.n_pasts)
         if not self.order:
             return log_before, moves
         origins = self.origin(jnp.arange(self.n_states)[:, None], history)

@@ -117,11 +117,6 @@ def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
     return chain.exactly(run)
 
 
-def _slice(matrix: ar.Matrix, state: Int[Array, " lane"]) -> Vector:
-    """``matrix[state[lane], :, lane]``."""
-    return jnp.take_along_axis(matrix, state[None, None], 0, mode="promise_in_bounds")[0]
-
-
 def _trace_back(
     chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, noise: Cells | None
 ) -> Path:
@@ -210,7 +205,9 @@ def prior_path(chain: ChainFactors, key: Array) -> Path:
 
     def onward(t: Array, state: Array) -> Array:
         chances = jnp.where(
-            chain.role(t) == CONTINUES, _slice(moves.at(t), state), jnp.exp(chain.log_emission(t))
+            chain.role(t) == CONTINUES,
+            ar.chosen(moves.at(t), state),
+            jnp.exp(chain.log_emission(t)),
         )
         return pick(chances, row(uniform, t))
 

@@ -88,12 +88,15 @@ class Divided(NamedTuple):
 
     def expect(self, step: EMStep, values: Values, newton_steps: Numbers) -> tuple[Tree, Values]:
         """Make the passes over the rows. Returns the statistics and the regressions' new values."""
-        regressions = step.regressions(self.head) if step.regressions else ()
-        if not regressions:
+        if not (step.regressions and step.regressions(self.head)):
             return self.parts.total(_statistics, step, values), {}
-        terms, counts = self.parts.step(_expected, step, values)
+        terms, counts = self.parts.step(expected, step, values)
+        return added(terms), self.regress(step, values, counts, newton_steps)
+
+    def regress(self, step: EMStep, values: Values, counts: Parts, newton_steps: Numbers) -> Values:
+        """The regressions' new values, from each part's ``counts``."""
         changed: Values = {}
-        for regression in regressions:
+        for regression in step.regressions(self.head) if step.regressions else ():
             joined = _joined(regression, self.head, values)
 
             def total(with_derivatives: bool, grid: np.ndarray) -> Tree:
@@ -104,7 +107,7 @@ class Divided(NamedTuple):
             with np.errstate(all="ignore"):
                 best = newton.maximise(*asks, joined.grid(values), joined.free, newton_steps)
                 changed |= joined.values(best.position)
-        return added(terms), changed
+        return changed
 
 
 @compiled
@@ -112,13 +115,14 @@ def _expect(step: EMStep, values: Values, data: ProgramData) -> tuple[Tree, Tree
     return stacks.over(data, functools.partial(step.expect, values))
 
 
-def _expected(part: ProgramData, step: EMStep, values: Values) -> tuple[Tree, Tree]:
+def expected(part: ProgramData, step: EMStep, values: Values) -> tuple[Tree, Tree]:
+    """One part's statistics, and its counts by row."""
     check_stop()
     return _expect(step, values, part)
 
 
 def _statistics(part: ProgramData, step: EMStep, values: Values) -> Tree:
-    return _expected(part, step, values)[0]
+    return expected(part, step, values)[0]
 
 
 @compiled
