@@ -62,7 +62,9 @@ def test_an_accelerators_gradient_is_a_few_loops_of_fixed_length(n_chains):
     # The lanes' matrices, their joins each way, and the two passes. The statistics need no loop.
     assert list(loops(traced.jaxpr.jaxpr)) == [64, 12, 12, 64, 64]
     text = traced.lower().as_text()
-    assert "optimization_barrier" not in text and "scatter" not in text
+    assert "optimization_barrier" not in text
+    # A batch stores its rows by scatters, but none may add into one place twice.
+    assert all("unique_indices = true" in line for line in re.findall(r"hlo.scatter\".*", text))
 
 
 @pytest.mark.usefixtures("accelerators_sizes")
