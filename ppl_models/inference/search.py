@@ -21,7 +21,7 @@ from ppl_models.execution.parts import Parts
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import scope
 from ppl_models.execution.workers import Pacer, in_parallel
-from ppl_models.inference import em, quasi_newton, turns
+from ppl_models.inference import abreast, em, quasi_newton, turns
 from ppl_models.inference.climb import Climb, run_beside
 from ppl_models.inference.effects import climb_with_random_terms
 from ppl_models.inference.em.step import Divided
@@ -114,6 +114,9 @@ def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Bar) ->
     """Run one race or search to its end, with its climbs in parallel."""
 
     def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
+        if hardware.is_accelerator(hardware.THREAD.device):
+            climbs = list(climbs)
+            abreast.advance([climb for climb in climbs if isinstance(climb, Climb)], n_iter, bar)
         return in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
 
     return _drive_with(run_all, steps)
