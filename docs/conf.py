@@ -13,6 +13,7 @@ project, release = "ppl_models", installed("ppl-models")
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 nb_execution_mode = "off"
+myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 default_role = "code"
 autodoc_member_order = "bysource"

@@ -215,6 +215,17 @@ def test_depmixs4_s_optima_on_any_seed(shared, name, emissions, transition):
     assert "boundary" in fit.diagnose().codes
 
 
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize(("start", "initial"), [("stationary", "stationary"), ("free_start", None)])
+def test_earthquake_likelihoods(shared, start, initial):
+    book = shared.reference("published")["Zucchini, MacDonald and Langrock (2016)"]
+    for states, expected in book["earthquakes_poisson_log_likelihood"][start].items():
+        model = ppl.HMM(int(states), {"n": "poisson"}, initial=initial, priors="flat")
+        fit = model.fit(shared.data("earthquakes.csv"))
+        assert fit.log_likelihood == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 40), marks=pytest.mark.slow)])
 def test_biofam_beats_both_r_packages_on_any_seed(shared, seeds):
     frame = shared.data("biofam3c.csv.gz").query("sequence_id <= 300")
