@@ -107,7 +107,7 @@ def choose(device: DeviceChoice, n_rows: int = 0) -> jax.Device:
 
 
 def sizes() -> Sizes:
-    """Those for the device on which this thread's work runs."""
+    """The `Sizes` of the device on which this thread's work runs."""
     return ACCELERATOR if is_accelerator(THREAD.device) else CPU
 
 

@@ -12,20 +12,21 @@ from numpy.typing import DTypeLike
 
 from ppl_models.core.arrays import Tree
 
-# Few heights, since each is compiled.
+# The numbers of parts that a stack may hold. They are few, since each is compiled.
 _HEIGHTS = (16, 4)
 
 
 def aligned(
     shape: tuple[int, ...], dtype: DTypeLike, allocate: Callable[..., np.ndarray] = np.empty
 ) -> np.ndarray:
-    """JAX reads an array in place, not through a copy, if it starts on a 64-byte boundary."""
+    """A new array on a 64-byte boundary, which JAX then reads in place without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = allocate(size + 64, np.uint8)
     return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+    """Zeros that are `aligned`."""
     return aligned(shape, dtype, np.zeros)
 
 

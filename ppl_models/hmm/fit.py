@@ -64,8 +64,8 @@ class HMMFit(DynamicsFit[BoundHMM]):
     def _designs(self) -> dict[str, Design]:
         return self.bound.encoding.designs
 
-    def _formula_rows(self, stem: str) -> pd.DataFrame:
-        return self.bound.reader.rows_for(stem, self.model.formulas[stem])
+    def _formula_rows(self, prefix: str) -> pd.DataFrame:
+        return self.bound.reader.rows_for(prefix, self.model.formulas[prefix])
 
     def _states(self, name: str | None = "state") -> pd.Index:
         return pd.Index(self.model.state_labels, name=name, tupleize_cols=False)

@@ -102,6 +102,15 @@ class Autoregressive(Family):
         return own
 
 
+def has_whole_past(
+    y: Float[np.ndarray, "row 1"], steps: Int[np.ndarray, " row"], order: int
+) -> bool:
+    """Whether some sorted row is observed, as are the ``order`` before it in its sequence."""
+    rows = np.arange(len(y))
+    last_missing = np.maximum.accumulate(np.where(np.isnan(y[:, 0]), rows, -1))
+    return bool(((steps >= order) & (rows - last_missing > order)).any())
+
+
 def past_of(
     y: Float[np.ndarray, "row 1"],
     design: Float[np.ndarray, "row term"] | None,

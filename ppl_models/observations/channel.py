@@ -154,7 +154,7 @@ class Channel(NamedTuple):
         }
 
     @property
-    def pooled(self) -> list[str]:
+    def with_effects(self) -> list[str]:
         """The arguments in which subjects have effects of their own."""
         return [argument for argument, each in self.predictors.items() if each.has_effects]
 

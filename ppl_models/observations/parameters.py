@@ -31,7 +31,7 @@ def parameters_of(
     """A channel's parameters, with a user's priors and fixed entries, and weak priors elsewhere."""
     arguments, dims = channel.family.arguments, choices.layout.dims
     terms = {argument: designs[channel.name(argument)].terms for argument in channel.regressed}
-    require_terms(channel.shared, arguments, terms, channel.pooled)
+    require_terms(channel.shared, arguments, terms, channel.with_effects)
     built: dict[str, Parameter] = {}
     for argument in arguments:
         sharing = Sharing.of(argument, channel.shared, arguments)

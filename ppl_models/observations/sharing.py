@@ -47,13 +47,13 @@ def require_terms(
     shared: Sequence[SharedName],
     arguments: Collection[str],
     columns: Mapping[str, Sequence[str]],
-    pooled: Collection[str],
+    with_effects: Collection[str],
 ) -> None:
     """Refuse a term that no formula has. ``columns`` are those of each argument's design."""
     for name in (name for name in shared if name not in arguments):
         owners, term = (name[:1], name[1]) if isinstance(name, tuple) else (tuple(columns), name)
         found = [column for owner in owners for column in columns[owner]]
-        if _is_random_effect(term) and not set(owners).isdisjoint(pooled):
+        if _is_random_effect(term) and not set(owners).isdisjoint(with_effects):
             continue
         if not columns_of(term, found).any():
             require_known("argument or term in shared=:", term, dict.fromkeys([*arguments, *found]))

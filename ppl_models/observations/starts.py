@@ -107,14 +107,14 @@ def subject_levels(
     for channel, profile, y, table in samples:
         if (
             table is None
-            or not channel.pooled
+            or not channel.with_effects
             or channel.family.is_circular
             or channel.family.is_symbolic
         ):
             continue
         members = table.subject[:, None] == np.arange(n_subjects)
         own = channel.family.guess(y, 1.0 * members, table.given, profile, None)
-        for argument in channel.pooled:
+        for argument in channel.with_effects:
             predictor, link = (
                 channel.predictors[argument],
                 channel.family.arguments[argument].link,

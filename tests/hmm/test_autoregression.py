@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_models as ppl
+from ppl_models.observations.autoregressive import has_whole_past
 from tests.hmm import oracle
 
 MODEL = ppl.HMM(2, {"y": ppl.Emission("normal", ar=2)})
@@ -17,6 +18,15 @@ KNOWN = {
     "y_scale": np.array([1, 0.6]),
     "y_ar": np.array([[0.5, 0.2], [0.7, -0.4]]),
 }
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("x-", min_size=1, max_size=8), min_size=1, max_size=3), st.integers(1, 4))
+def test_a_whole_past_needs_a_run_of_values_within_one_sequence(sequences, order):
+    y = np.array([[1.0 if mark == "x" else np.nan] for mark in "".join(sequences)])
+    steps = np.concatenate([np.arange(len(marks)) for marks in sequences])
+    expected = any("x" * (order + 1) in marks for marks in sequences)
+    assert has_whole_past(y, steps, order) == expected
 
 
 def hamilton(**options):

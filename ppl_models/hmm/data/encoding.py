@@ -21,7 +21,7 @@ from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.arguments import Profile
-from ppl_models.observations.autoregressive import PAST, past_of
+from ppl_models.observations.autoregressive import PAST, has_whole_past, past_of
 from ppl_models.observations.channel import Channel, ChannelRows
 from ppl_models.observations.reading import (
     assumed_without_data,
@@ -97,19 +97,18 @@ class Reader:
             y, given = observations(model, frame, channel, symbols)
             observed = self.sequences.sort_observed(y), jax.tree.map(self.sequences.sort, given)
             profiles.append(channel.family.profile(Parts([observed]), symbols))
-            if order := channel.variant.ar:
-                past = past_of(observed[0], None, self.sequences.steps, order)[PAST]
-                if np.isnan(past + observed[0]).any(1).all():
-                    raise DataError(
-                        f"ar={order} needs {order + 1} successive values of {channel.columns[0]!r}"
-                        ", and no sequence has them. Use a lower order, or more data."
-                    )
+            order = channel.variant.ar
+            if order and not has_whole_past(observed[0], self.sequences.steps, order):
+                raise DataError(
+                    f"ar={order} needs {order + 1} successive values of {channel.columns[0]!r}"
+                    ", and no sequence has them. Use a lower order, or more data."
+                )
         designs = {}
-        for stem, formula in model.formulas.items():
-            rows = self.rows_for(stem, formula)
+        for prefix, formula in model.formulas.items():
+            rows = self.rows_for(prefix, formula)
             if formula.lags and not len(rows):
                 raise no_rows_with_lags(formula, int(self.sequences.lengths.max()))
-            designs[stem] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
+            designs[prefix] = Design.learn(formula.plain, rows if len(rows) else self.with_lags)
         subjects = () if model.subject is None else subjects_in(frame[model.subject])
         timescale = None
         if model.time is not None:
@@ -146,9 +145,9 @@ class Reader:
             for c, profile in zip(model.channels, encoding.profiles, strict=True)
         ]
 
-        def covariates(stem: str, rows: np.ndarray) -> Covariates:
-            terms = designs[stem].matrix(self.frame.iloc[rows])
-            if subject is None or model.formulas[stem].subject is None:
+        def covariates(prefix: str, rows: np.ndarray) -> Covariates:
+            terms = designs[prefix].matrix(self.frame.iloc[rows])
+            if subject is None or model.formulas[prefix].subject is None:
                 return Covariates.of(DesignRows(terms))
             return Covariates.of(DesignRows(terms, subject[rows]))
 
@@ -156,9 +155,9 @@ class Reader:
         if (name := model.chain.moves.name) in designs:
             moves = covariates(name, sequences.leaving)
         # A stationary start is that of the first row's transitions.
-        if (stem := "initial" if model.chain.initial else name) in designs:
+        if (prefix := "initial" if model.chain.initial else name) in designs:
             self._check_initial()
-            initial = covariates(stem, sequences.rows[sequences.starts])
+            initial = covariates(prefix, sequences.rows[sequences.starts])
         known = self.known and self.known._replace(
             codes=sequences.sort_observed(self.known.codes, model.n_states)
         )
@@ -252,12 +251,12 @@ class Reader:
         ]
         return self.with_lags[names].notna().all(axis=1).to_numpy()
 
-    def rows_for(self, stem: str, formula: Formula) -> pd.DataFrame:
+    def rows_for(self, prefix: str, formula: Formula) -> pd.DataFrame:
         """The rows on which a formula is evaluated."""
         sequences = self.sequences
-        if stem == self.model.chain.moves.name:
+        if prefix == self.model.chain.moves.name:
             return self.frame.iloc[sequences.leaving]
-        if stem == "initial":
+        if prefix == "initial":
             self._check_initial()
             return self.frame.iloc[sequences.rows[sequences.starts]]
         return self.with_lags.iloc[sequences.rows].dropna(subset=list(formula.lags))
@@ -295,7 +294,7 @@ class Reader:
             given |= past_of(sequences.sort_observed(y), designs.get("loc"), sequences.steps, order)
             y = np.where(sequences.unsort(np.isnan(given[PAST]).any(1))[:, None], np.nan, y)
         subjects = sort(
-            subject if subject is not None and channel.pooled else np.zeros(len(y), np.int32)
+            subject if subject is not None and channel.with_effects else np.zeros(len(y), np.int32)
         )
         return y, ChannelRows(
             self.sequences.sort_observed(y),

@@ -115,8 +115,8 @@ def _with_future(
         horizon > 1
         or any(
             name in formula.columns
-            for stem, formula in model.formulas.items()
-            if stem != model.chain.moves.name
+            for prefix, formula in model.formulas.items()
+            if prefix != model.chain.moves.name
             for name in changing
         )
     ):
@@ -278,9 +278,9 @@ def _tabulated(
     drawn = np.concatenate(drawn).swapaxes(-1, -2)
     table: dict[Hashable, np.ndarray] = {}
 
-    def add(stem: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:
+    def add(prefix: Hashable, suffixes: Iterable[Hashable], values: Iterable[np.ndarray]) -> None:
         for suffix, value in zip(suffixes, values, strict=True):
-            table[unused(f"{stem}_{suffix}", table)] = value
+            table[unused(f"{prefix}_{suffix}", table)] = value
 
     add("state", bound.model.state_labels, by_sequence(filtered.mean(0)))
     for channel, profile, exact in zip(bound.channels, bound.encoding.profiles, means, strict=True):

@@ -84,7 +84,9 @@ class GeneralEncoding:
 
 def is_least_squares(channel: Channel) -> bool:
     """Whether it is a normal whose residuals the kernel computes, with no table of its rows."""
-    return isinstance(channel.family, Normal) and channel.has_closed_form and not channel.pooled
+    return (
+        isinstance(channel.family, Normal) and channel.has_closed_form and not channel.with_effects
+    )
 
 
 def with_names(data: Any, names: Sequence[Hashable]) -> pd.DataFrame:
@@ -216,7 +218,7 @@ def tables_of(
                 y,
                 given,
                 {argument: terms[channel.name(argument)] for argument in channel.regressed},
-                subject if channel.pooled else nobody,
+                subject if channel.with_effects else nobody,
                 {},
                 partly_missing(y) if channel.family.is_vector else None,
                 least_sd(model, channel, profile, encoding.given) if is_limited else None,
