@@ -1,19 +1,17 @@
-"""A topic model bound to a corpus: its parameters, its arrays and its starts."""
+"""A topic model bound to a corpus: how it reads documents, and what engines and fits ask of it."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import numpyro.distributions as dist
 import pandas as pd
 import scipy.sparse
 from jaxtyping import Float
 
-from ppl_models.core.errors import DataError, listed
-from ppl_models.core.parameters import Choices, Elementwise, Layout, Parameter, Simplex, Values
-from ppl_models.core.parameters.priors import ShiftedGamma
+from ppl_models.core.errors import DataError
+from ppl_models.core.parameters import Layout, Parameter, Values
 from ppl_models.core.parameters.specification import axis_labels
 from ppl_models.execution.checkpoints import signature
 from ppl_models.execution.mapping import one_draw, over_draws
@@ -22,7 +20,7 @@ from ppl_models.regression.terms import parse
 from ppl_models.results.bound import BoundModel, digest
 from ppl_models.results.densities import log_priors_at
 from ppl_models.tables import containers
-from ppl_models.topics import programs
+from ppl_models.topics import priors, programs
 from ppl_models.topics.corpus import Corpus
 from ppl_models.topics.corpus.matching import with_covariates
 from ppl_models.topics.corpus.reading import in_vocabulary, unpack
@@ -30,10 +28,10 @@ from ppl_models.topics.corpus.responses import Responses, match_responses
 from ppl_models.topics.corpus.texts import are_texts
 from ppl_models.topics.corpus.totals import CorpusTotals, corpus_of
 from ppl_models.topics.kernel import queries
-from ppl_models.topics.kernel.tiles import Tiler, Tiles
-from ppl_models.topics.parameters import PooledCoefficients, SmoothedTopics, TopicOrder
+from ppl_models.topics.kernel.tiles import Tiler
+from ppl_models.topics.parameters import TopicOrder
 from ppl_models.topics.prevalence import COEF, Prevalence, concentrations
-from ppl_models.topics.responses import AUXILIARY, Groups
+from ppl_models.topics.responses import Groups
 from ppl_models.topics.simulation import SimulatedDocuments, draw_documents
 from ppl_models.topics.specification import SupervisedSpecification, TopicSpecification
 
@@ -43,8 +41,6 @@ _STARTING = {"alpha": 0.5, "beta": 0.1, "level_width": 1.0}
 _ASSUMED = {"alpha": 0.1, "beta": 0.01}
 # The most topics x (nonzeros + words) that is worth a pair of starts.
 _START_BUDGET = 2.5e6
-_ROUNDING = 0.1
-_POSITIVE = (0.0, np.inf)
 
 
 def _log_priors(values: Values, parameters: Mapping[str, Parameter]) -> Values:
@@ -196,7 +192,7 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def observed(self) -> np.ndarray:
-        """Without words a document has no zbar, so its responses say nothing of the parameters."""
+        """Which responses count: those not missing, of documents that have words, and so a zbar."""
         return ~np.isnan(self.y) & (self.corpus.lengths > 0)[:, None]
 
     @cached_property
@@ -231,96 +227,27 @@ class BoundTopics(BoundModel):
 
     @cached_property
     def layout(self) -> Layout:
-        model, responses = self.model, self.responses
-        shapes = {"topics": ("topic", "word"), "alpha": ("topic",), "beta": ()}
-        coords: dict[str, tuple[Hashable, ...]] = {
-            "topic": tuple(range(model.n_topics)),
-            "word": tuple(self.words.tolist()),
-        }
-        if model.predictor and self.prevalence:
-            shapes |= model.predictor.parameter_dims()
-            coords |= model.predictor.coords(self.prevalence.design, ())
-        if responses:
-            shapes["coef"], coords["response"] = ("topic", "response"), responses.columns
-            for name, dim in (("sigma", "normal_response"), ("level_width", "level")):
-                if entries := responses.entries(name):
-                    dim = "response" if entries == responses.columns else dim
-                    shapes[name], coords[dim] = (dim,), entries
-        elif model.supervised:
-            raise DataError("A supervised model needs responses: pass y=, or known coef and sigma.")
-        given = {*model.fixed, *(model.priors if isinstance(model.priors, Mapping) else ())}
-        if lacking := given & set(AUXILIARY.values()) - shapes.keys():
-            raise DataError(
-                f"None of these responses has {listed(sorted(lacking))}. Choose their families "
-                "with family=, or take it out of priors= and fixed=."
-            )
-        return Layout(
-            {name: shapes[name] for name in model.parameter_names if name in shapes}, coords
-        )
+        return priors.layout_of(self.model, self.words, self.responses, self.prevalence)
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        choices = Choices(self.model.priors, self.model.all_fixed, self.layout)
-        prior, fixed = choices.prior("topics"), choices.fixed_entries("topics")
-        smoothed = "beta" in self.layout.dims
-        parameters: dict[str, Any] = {
-            "topics": SmoothedTopics.of("topics", fixed)
-            if smoothed
-            else Simplex.build("topics", prior, fixed)
-        }
-
-        def build(name: str, weak: dist.Distribution | None, **options: Any) -> Elementwise:
-            return Elementwise.build(
-                name, choices.prior(name), choices.fixed_entries(name), weak, **options
-            )
-
-        if self.model.predictor and self.prevalence:
-            parameters |= self.prevalence.parameters(self.model.predictor, choices)
-        for name in ("alpha", "beta"):
-            if name in self.layout.dims:
-                weak = dist.Exponential(1.0, validate_args=False)
-                parameters[name] = build(name, weak, domain=_POSITIVE)
-        if self.responses and isinstance(self.model, SupervisedSpecification):
-            mean, sd = self.responses.mean, self.responses.sd
-            origin, unit = (mean, sd) if self.model.standardize else (0.0, 1.0)
-            coef = build("coef", None, center=origin, spread=unit)
-            pooled = choices.prior("coef") == "weak"
-            parameters["coef"] = (
-                PooledCoefficients.of(coef, *self.model.pooling) if pooled else coef
-            )
-        if self.responses and "sigma" in self.layout.dims:
-            # Topics can match a few repeated values exactly, a spike of the likelihood.
-            sd = self.responses.normal_sd
-            floor = np.maximum(1e-3 * sd, _ROUNDING * self.responses.step)
-            if choices.prior("sigma") == "weak":
-                floor = np.maximum(floor, self.responses.least_sd)
-            parameters["sigma"] = build(
-                "sigma", ShiftedGamma(floor, sd), spread=sd, domain=_POSITIVE, floor=floor
-            )
-        if "level_width" in self.layout.dims:
-            weak = dist.Gamma(2.0, 1.0, validate_args=False)
-            parameters["level_width"] = build("level_width", weak, domain=_POSITIVE)
-        return parameters
+        return priors.parameters_of(self.model, self.layout, self.responses, self.prevalence)
 
     def n_determined(self, coverage: Values | None) -> int:
         # The words seen are known without the documents, which a fit on Dask does not hold.
         return super().n_determined({})
 
     def reached(self, coverage: Values) -> Values:
-        """A word of the vocabulary that no document has is no parameter of the topics."""
+        """The entries that the data determines: the topics' words that some document has."""
         return {"topics": self.known}
-
-    def tiles(self, dtype: type[np.floating]) -> Tiles:
-        """The counts for the kernel, which works in their precision."""
-        tiler = Tiler(self.corpus.counts, self.model.n_topics, dtype)
-        return tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], len(self.corpus)))
 
     @cached_property
     def prepared(self) -> programs.TopicData:
         counts, n_topics, tokens = self.corpus.counts, self.model.n_topics, None
         if self.corpus.n_tokens * n_topics <= programs.MAX_ENUMERATED:
             tokens = programs.Tokens(*np.repeat(counts.tocoo().coords, counts.data, 1))
-        tiles = self.tiles(np.float64)
+        tiler = Tiler(counts, n_topics, np.float64)
+        tiles = tiler.tiles(None, (tiler.shape_for(tiler.split(1))[0], len(self.corpus)))
         return programs.TopicData(self.parameters, tiles, *self.tables, self.groups, tokens)
 
     @cached_property

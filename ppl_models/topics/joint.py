@@ -6,9 +6,8 @@ like independent Gamma variables. The exp(-x) draws in the long left tail that a
 concentration gives log g, which would otherwise cost very long trajectories.
 """
 
-import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,13 +18,13 @@ from jaxtyping import Float
 from scipy.special import wrightomega
 
 from ppl_models.core.arrays import namespace
-from ppl_models.core.errors import require_count, require_room
+from ppl_models.core.errors import require_room
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import progress_bar
 from ppl_models.execution.runtime import on_device
-from ppl_models.inference import laplace, nuts, quasi_newton
+from ppl_models.inference import nuts, quasi_newton
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.point import check_limits
 from ppl_models.inference.protocol import GaussianMode, Labels, Modes, Outcome, Problem, Report
@@ -35,19 +34,13 @@ from ppl_models.topics import programs
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed import em
 from ppl_models.topics.collapsed.climb import CollapsedClimb
-from ppl_models.topics.parameters import DISTINCT, with_log_prior
+from ppl_models.topics.parameters import with_log_prior
 from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
 
 MAX_MAP_COORDINATES = 5_000_000
-MAX_DRAWN_NUMBERS = 200_000_000
-MAX_NUTS_WORK = 20_000_000
 # With more coordinates than this, a run has a fixed length and is never repeated.
 _LARGE = 4000
 _FIXED_RUN: dict[str, Any] = {"warmup": 300, "target_accept": 0.8, "max_tree_depth": 6}
-# Above this many nonzeros x topics the run is shorter still, and its tokens are read in float32.
-_COSTLY = 200_000
-_SHORT_RUN = _FIXED_RUN | {"warmup": 200, "draws": 400, "max_tree_depth": 5}
-_INSTEAD = "Use method='em' or 'svi'."
 _ROWS = ("topics", "proportions")
 
 
@@ -58,17 +51,17 @@ class JointData(NamedTuple):
     totals: dict[str, np.ndarray]
 
 
-def _weights(x: Numbers) -> tuple[Numbers, Numbers]:
+def _log_weights(x: Numbers) -> tuple[Numbers, Numbers]:
     """Return log g and its slope."""
     tail = namespace(x).exp(-x)
     return x - tail, 1 + tail
 
 
-def _rows(
+def _dirichlet_rows(
     x: Array, free: Numbers, concentration: Numbers, total: Numbers, jacobian: Numbers
 ) -> tuple[Float[Array, "row entry"], Array]:
     """Rows of shares, and their unnormalised Dirichlet density as one of log g, or of ``x``."""
-    logs, slopes = _weights(x)
+    logs, slopes = _log_weights(x)
     weights = jnp.where(free, jnp.exp(logs), 0)
     size = jnp.where(jnp.any(free, -1), weights.sum(-1), 1)
     log_size = jnp.log(size)
@@ -81,7 +74,10 @@ def _rows(
 
 
 class JointDensity(Density):
-    """Without the Jacobian, its mode is that of the logits of every row, as in collapsed EM."""
+    """The log density of the parameters and the proportions, with the tokens' topics summed out.
+
+    Without the Jacobian, its mode is that of the logits of every row, as in collapsed EM.
+    """
 
     def terms(self, z: Array, data: JointData, jacobian: Numbers) -> tuple[Array, Array]:
         parts, parameters = self.split(z), data.prepared.parameters
@@ -90,13 +86,15 @@ class JointDensity(Density):
         if "topics" in parts:
             p = programs.conditional_priors(parameters, values)["topics"]
             concentration = 0.0 if p.is_flat else p.concentration
-            shares, prior = _rows(
+            shares, prior = _dirichlet_rows(
                 parts["topics"], p.varies, concentration, data.totals["topics"], jacobian
             )
             values["topics"] = jnp.where(p.varies, p.remainder * shares, p.fixed)
             density += prior + p.constant
         alpha, x = programs.alpha_of(values, data.prepared), parts["proportions"]
-        proportions, prior = _rows(x, np.ones(1, bool), alpha, data.totals["proportions"], jacobian)
+        proportions, prior = _dirichlet_rows(
+            x, np.ones(1, bool), alpha, data.totals["proportions"], jacobian
+        )
         density += prior + len(x) * (gammaln(alpha.sum(-1)) - gammaln(alpha).sum(-1)).mean()
         words, responses = programs.log_likelihoods(values, proportions, data.prepared)
         log_likelihood = words.sum() + responses.sum()
@@ -112,16 +110,18 @@ def _sites(problem: BoundTopics) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return *sites, ("proportions", (len(problem.corpus), problem.model.n_topics))
 
 
-def _n_coordinates(problem: BoundTopics) -> int:
+def n_coordinates(problem: BoundTopics) -> int:
+    """The length of the vector of parameters and proportions."""
     return sum(int(np.prod(shape)) for _, shape in _sites(problem))
 
 
-def _point_of(climb: CollapsedClimb) -> Values:
+def point_of(climb: CollapsedClimb) -> Values:
+    """The parameters and the proportions at which a climb ended."""
     return climb.values() | {"proportions": climb.proportions()}
 
 
-def joint_target(problem: BoundTopics, point: Values, *, is_costly: bool = False) -> Target:
-    """``point`` is a mode, whose numbers of tokens set the scale of the weights."""
+def joint_target(problem: BoundTopics, point: Values) -> Target:
+    """Build the joint density. The numbers of tokens at the mode ``point`` scale the weights."""
     parameters, lengths = problem.parameters, problem.corpus.lengths
     topics, proportions = parameters["topics"], point["proportions"]
     smoothing = 0 if topics.is_flat else topics.concentration * point.get("beta", 1)
@@ -141,7 +141,7 @@ def joint_target(problem: BoundTopics, point: Values, *, is_costly: bool = False
     def constrain(z: np.ndarray) -> Values:
         parts = density.split(z)
         return {
-            name: p.nearest(np.exp(_weights(parts[name])[0]))
+            name: p.nearest(np.exp(_log_weights(parts[name])[0]))
             if name == "topics" and p.size
             else p.constrain(parts.get(name, z[..., :0]))
             for name, p in parameters.items()
@@ -160,7 +160,7 @@ def joint_target(problem: BoundTopics, point: Values, *, is_costly: bool = False
             if name not in _ROWS:
                 p = parameters[name]
                 return np.broadcast_to(sds[name], p.shape).ravel()[p.index]
-            logs, slopes = _weights(x)
+            logs, slopes = _log_weights(x)
             return ((np.exp(logs) * slopes**2 + 0.5) ** -0.5).ravel()
 
         return np.concatenate([of(name, x) for name, x in density.split(z).items()])
@@ -168,8 +168,7 @@ def joint_target(problem: BoundTopics, point: Values, *, is_costly: bool = False
     def unconstrain(values: Values) -> np.ndarray:
         return np.concatenate([coordinates(name, values[name]) for name, _ in density.sites])
 
-    tiles = problem.tiles(np.float32) if is_costly else problem.prepared.tiles
-    data = on_device(JointData(problem.prepared._replace(tiles=tiles, tokens=None), totals))
+    data = on_device(JointData(problem.prepared._replace(tokens=None), totals))
     return Target(density, data, constrain, unconstrain, widest=30.0, scales=scales)
 
 
@@ -186,12 +185,12 @@ def fit_map(
 ) -> Outcome:
     """L-BFGS from EM's estimate. The other parameters stay there: their joint mode overfits."""
     check_limits(max_iter, tol)
-    size = _n_coordinates(problem)
-    require_room("For MAP, topics x (documents + words)", size, MAX_MAP_COORDINATES, _INSTEAD)
+    size, remedy = n_coordinates(problem), "Use method='em' or 'svi'."
+    require_room("For MAP, topics x (documents + words)", size, MAX_MAP_COORDINATES, remedy)
     _, climbs, _, best = em.race_starts(
         problem, rng, progress, n_starts=n_starts, init=init, checkpoint=checkpoint
     )
-    point = _point_of(best)
+    point = point_of(best)
     target = joint_target(
         problem.fixing(point, [name for name in point if name not in _ROWS]), point
     )
@@ -219,21 +218,6 @@ class _JointProblem(Problem):
     modes: Modes | None
 
 
-def _rivals(problem: BoundTopics, race: em.Race) -> list[Values]:
-    """The distinct modes that might hold comparable mass, with their topics matched to the best's.
-
-    A mode's height says little of its mass in many dimensions, so the margin grows with them.
-    """
-    margin, points = 5 * _n_coordinates(problem) ** 0.5, [_point_of(race.best)]
-    labels, scores = problem.labels, race.scores
-    for point in map(_point_of, race.finalists[1 : (scores > scores[0] - margin).sum()]):
-        if all(labels.distance(point, other) > DISTINCT for other in points):
-            order = labels.matching(point, points[0])
-            proportions = point["proportions"][:, order]
-            points.append(labels.reorder(point, order) | {"proportions": proportions})
-    return points
-
-
 def _mode(problem: BoundTopics, target: Target, point: Values) -> GaussianMode:
     """Where chains start, with a first guess at the posterior's scales."""
     assert target.scales is not None
@@ -251,29 +235,16 @@ def _mode(problem: BoundTopics, target: Target, point: Values) -> GaussianMode:
     return GaussianMode(Gaussian(z, scales, np.zeros((0, target.size))), 0.0, decoupling)
 
 
-@functools.wraps(nuts.fit_nuts, assigned=())
-def fit_nuts(
-    problem: BoundTopics, rng: np.random.Generator, progress: bool | None, **options: Any
+def joint_nuts(
+    problem: BoundTopics,
+    points: Sequence[Values],
+    rng: np.random.Generator,
+    progress: bool | None,
+    **options: Any,
 ) -> Outcome:
-    """The shared sampler, with a chain in each of EM's rival modes. Proportions are not kept."""
-    laplace.require_proper(problem, "NUTS")
-    size, work = _n_coordinates(problem), problem.corpus.counts.nnz * problem.model.n_topics
-    usual = _SHORT_RUN if work > _COSTLY else _FIXED_RUN if size > _LARGE else {}
-    options = usual | {name: value for name, value in options.items() if value is not None}
-    require_count("chains", chains := options.get("chains", laplace.CHAINS))
-    require_count("draws", draws := options.get("draws", laplace.DRAWS), 4)
-    require_room("For NUTS, nonzero counts x topics", work, MAX_NUTS_WORK, _INSTEAD)
-    drawn, remedy = chains * max(draws, 300) * size, "Use fewer draws, or method='em' or 'svi'."
-    require_room(
-        "For NUTS, chains x draws x topics x (documents + words)", drawn, MAX_DRAWN_NUMBERS, remedy
-    )
-    search = {name: options.pop(name, None) for name in ("n_starts", "init")}
-    checkpoint = options.get("checkpoint", NOWHERE)
-    race = em.race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
-    points = _rivals(problem, race)
-    target = joint_target(problem, points[0], is_costly=work > _COSTLY)
-    modes = Modes([_mode(problem, target, point) for point in points], points[0], race.climbs)
+    """Run the shared sampler on the joint density, with a chain at each of the ``points``."""
+    target = joint_target(problem, points[0])
+    modes = Modes([_mode(problem, target, point) for point in points], points[0], [])
     joint = _JointProblem(target, problem.labels, problem.parameters, modes)
-    outcome = nuts.fit_nuts(joint, rng, progress, **options)
-    # The masses are unknown. `TopicFit` names the modes from where the chains went instead.
-    return outcome._replace(report=replace(outcome.report, mode_scores=()))
+    usual = _FIXED_RUN if target.size > _LARGE else {}
+    return nuts.fit_nuts(joint, rng, progress, **(usual | options))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ppl_models.core.codec import storable
 from ppl_models.core.errors import require_known
-from ppl_models.topics import joint
+from ppl_models.topics import joint, nuts
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.checks import DocumentChecks
 from ppl_models.topics.collapsed import em, svi
@@ -19,7 +19,7 @@ class TopicProblem(BoundTopics):
         "em": em.fit_em,
         "map": joint.fit_map,
         "svi": svi.fit_svi,
-        "nuts": joint.fit_nuts,
+        "nuts": nuts.fit_nuts,
     }
 
     def checks(self, unit: str | None = None) -> DocumentChecks:

@@ -102,8 +102,34 @@ class ResponseGroup:
         found = self.distribution(mean, variance, auxiliary).log_prob(self.outcomes(y))
         return jnp.where(self.of_responses(observed) > 0, found, 0)
 
+    def log_ratio(
+        self,
+        means: Float[Array, "2 column"],
+        auxiliary: Numbers,
+        y: Float[Numbers, "1 response"],
+        observed: Float[Numbers, "1 response"],
+    ) -> Array:
+        """One document's log density at the first of two known predictors, less the second's."""
+        own = self.of_columns(means)
+        if self.family == "poisson":
+            # The log factorial cancels, and would cost ten times as much as the rest.
+            logs = jnp.clip(own[..., 0], -_LARGEST, _LARGEST)
+            both = self.of_responses(observed) * (self.of_responses(y) * logs - jnp.exp(logs))
+        else:
+            both = self.log_density(own, None, auxiliary, y, observed)
+        return (both[0] - both[1]).sum()
+
 
 type Groups = tuple[ResponseGroup, ...]
+
+
+def largest_log_ratio(groups: Groups, coef: Float[Array, "topic column"]) -> Numbers:
+    """Bound the change in log p(responses) when zbar moves by one, from a topic to another.
+
+    A logit family's slope in each predictor is at most 1. The other families' has no bound.
+    """
+    is_bounded = all(group.family in LOGIT_FAMILIES for group in groups)
+    return jnp.ptp(coef, 0).sum() if is_bounded else np.inf
 
 
 def _after_zero(values: Numbers) -> Array:

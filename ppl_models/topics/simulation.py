@@ -18,15 +18,15 @@ class SimulatedDocuments(NamedTuple):
 
 
 def dirichlet_rows(
-    concentration: Float[np.ndarray, "row entry"], rng: np.random.Generator
-) -> Float[np.ndarray, "row entry"]:
+    concentration: Float[np.ndarray, "*row entry"], rng: np.random.Generator
+) -> Float[np.ndarray, "*row entry"]:
     """One draw from each row's Dirichlet.
 
     Under tiny concentrations the Gamma variates could all underflow, so they are drawn in log
     space, as log Gamma(a) = log Gamma(a + 1) - Exponential(1) / a.
     """
     logs = np.log(rng.standard_gamma(concentration + 1))
-    return softmax(logs - rng.standard_exponential(logs.shape) / concentration, 1)
+    return softmax(logs - rng.standard_exponential(logs.shape) / concentration, -1)
 
 
 def draw_documents(
@@ -36,7 +36,7 @@ def draw_documents(
     lengths: np.ndarray,
     rng: np.random.Generator,
 ) -> SimulatedDocuments:
-    """An empty document's zbar is its proportions."""
+    """Draw documents of these ``lengths``. An empty document's zbar is its proportions."""
     is_shared = len(alpha) == 1
     proportions = rng.dirichlet(alpha[0], len(lengths)) if is_shared else dirichlet_rows(alpha, rng)
     assigned = rng.multinomial(lengths, proportions)

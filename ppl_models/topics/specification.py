@@ -94,7 +94,7 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
 
     @property
     def predictor(self) -> Predictor | None:
-        """That of log alpha, if it has a formula."""
+        """The linear predictor of log alpha, if it has a formula."""
         return None if self.prevalence is None else predictor_of(self.prevalence)
 
     @property
@@ -108,7 +108,7 @@ class TopicSpecification[Result: Fit[Any]](Model[Result]):
 
     @property
     def parameter_names(self) -> list[str]:
-        """There is no beta when the topics have a prior of their own."""
+        """The model's parameters. There is no beta when the topics have a prior of their own."""
         prior = (
             self.priors.get("topics", "weak") if isinstance(self.priors, Mapping) else self.priors
         )

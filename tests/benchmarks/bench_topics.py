@@ -311,6 +311,11 @@ def bench_nuts(rng):
         return
     counts, y, _ = poliblog(SHARED)
     model, seed = ppl.SupervisedLDA(5), int(rng.integers(2**31))
-    seconds, fit = timed(lambda: model.fit(counts, "nuts", y=y, seed=seed))
-    found = " ".join(finding.message for finding in fit.diagnose()) or "No problems found."
-    yield Row("NUTS, supervised LDA, poliblog, 5 topics", "s", seconds, {}, limit=100, note=found)
+    # The default starts chains in each of EM's rival modes. One start keeps them all in one.
+    for starts, options in (("default", {}), ("one start", {"n_starts": 1})):
+        seconds, fit = timed(lambda own=options: model.fit(counts, "nuts", y=y, seed=seed, **own))
+        found = " ".join(finding.message for finding in fit.diagnose()) or "No problems found."
+        work = f"NUTS, supervised LDA, poliblog, 5 topics, {starts}"
+        yield Row(work, "s", seconds, {}, limit=100, note=f"{fit.n_iter} iterations. {found}")
+        if len(set(fit.report.chain_modes)) == 1:
+            break

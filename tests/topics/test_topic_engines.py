@@ -7,7 +7,7 @@ import pytest
 import ppl_models as ppl
 from ppl_models.inference.protocol import Report
 from ppl_models.topics.collapsed import parts, svi, updates
-from ppl_models.topics.gibbs import run
+from ppl_models.topics.gibbs import intervals
 from ppl_models.topics.results import findings
 from tests.topics.helpers import (
     CORPUS,
@@ -91,7 +91,7 @@ def test_svi_climbs_from_a_poor_pilot_to_ems_answer(monkeypatch):
 
 
 def test_svi_without_room_for_draws_of_the_topics(monkeypatch, tmp_path):
-    monkeypatch.setattr(run, "_DRAWN_ENTRIES", 100)
+    monkeypatch.setattr(intervals, "_DRAWN_ENTRIES", 100)
     fit = ppl.SupervisedLDA(3).fit(CORPUS, "svi", y=Y, batch_size=50, draws=50)
     fit.save(tmp_path / "fit.nc")
     loaded = ppl.load(tmp_path / "fit.nc")

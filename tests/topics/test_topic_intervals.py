@@ -1,6 +1,4 @@
-"""Default intervals, alpha, stability and selection. Run with ``-s`` to see the figures."""
-
-import warnings
+"""Default intervals, alpha, stability and selection. With ``-s`` it prints the manual's figures."""
 
 import jax
 import numpy as np
@@ -9,9 +7,8 @@ import pytest
 from scipy import special, stats
 
 import ppl_models as ppl
-from ppl_models.inference.convergence import mixing
-from ppl_models.topics.gibbs import run, variates
-from tests.topics.helpers import CORPUS, Y, fitted, gadarian, matching
+from ppl_models.topics.gibbs import intervals, variates
+from tests.topics.helpers import CORPUS, Y, fitted, matching
 
 slow, ci = pytest.mark.slow, pytest.mark.ci
 
@@ -43,8 +40,8 @@ def test_intervals_agree_with_nuts(method):
 def test_a_sample_of_a_large_corpus_gives_the_same_spread(monkeypatch):
     fit = fitted()
     whole = fit.sampled["coef"]
-    monkeypatch.setattr(run, "_MOST_TOKENS", CORPUS.n_tokens // 2)
-    part = run.draws_about(fit.bound, fit.values, np.random.default_rng(0), False)["coef"]
+    monkeypatch.setattr(intervals, "_MOST_TOKENS", CORPUS.n_tokens // 2)
+    part = intervals.draws_about(fit.bound, fit.values, np.random.default_rng(0), False)["coef"]
     np.testing.assert_allclose(part.mean((0, 1)), fit.values["coef"])
     assert (part.std((0, 1)) / whole.std((0, 1))).mean() == pytest.approx(1, abs=0.2)
 
@@ -135,7 +132,6 @@ def test_topics_of_addresses_agree_between_seeds_or_are_named():
     coef = other.values["coef"][matching(fit.values["topics"], other.values["topics"])]
     shifts = (np.abs(coef - fit.values["coef"]) / fit.sampled["coef"].std((0, 1))).max(1)
     stable = fit.stability()["stable"].to_numpy()
-    print(f"another seed moves stable topics by {shifts[stable]} sds, and others {shifts[~stable]}")
     # The 89% intervals of two fits overlap up to 3.2 sds apart.
     assert (shifts[stable] < 3.2).all()
 
@@ -159,19 +155,6 @@ def test_only_topic_models_are_ranked_by_perplexity():
 
 
 @slow
-@ci
-def test_nuts_chains_on_a_small_real_corpus_share_a_mode(shared):
-    frame, corpus = gadarian(shared.path)
-    with warnings.catch_warnings(action="ignore"):
-        fit = ppl.SupervisedLDA(3).fit(corpus, "nuts", y=frame["treatment"])
-    mixed = mixing(fit.draws)
-    assert not any(finding.serious for finding in fit._run_findings if finding.code == "modes")
-    assert np.ptp(fit.draws["coef"].mean(1), axis=0).max() < 0.4
-    # The words mix too slowly for the limit of 1.01, and the fit must say so when they do.
-    assert fit.trustworthy == (mixed.r_hat < 1.01 and mixed.ess >= 400)
-
-
-@slow
 @pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 def test_calibration_with_a_response_and_a_covariate():
     import numpyro.distributions as dist
@@ -181,5 +164,4 @@ def test_calibration_with_a_response_and_a_covariate():
     rng = np.random.default_rng(0)
     corpus = ppl.Corpus(rng.poisson(2, (80, 10)), covariates={"x": rng.normal(size=80)})
     result = ppl.calibrate(model, (corpus, np.arange(80) % 2), "em", replicates=40, n_starts=2)
-    print(result.summary().mean())
     assert result.passed

@@ -133,7 +133,6 @@ def test_a_smooth_follows_a_wave_and_shrinks_to_nothing_without_one(method):
     inside = ((found["lower"] < wanted) & (wanted < found["upper"])).mean().item()
     error = np.abs(found["estimate"] - wanted).mean().item()
     flat = fit.prevalence(frame.assign(x=3.0)).std("row").mean().item()
-    print(f"{method}: error {error:.3f}, {inside:.0%} inside, sd along z {flat:.3f}")
     assert error < 0.05 < wanted.std(0).mean() / 2
     assert inside > 0.7
     assert flat < 0.035

@@ -1,4 +1,4 @@
-"""Claims about many data sets, and about real ones. Run with ``-s`` to see the figures."""
+"""Claims about many data sets, and about real ones. With ``-s`` it prints the manual's figures."""
 
 import jax
 import numpy as np
@@ -33,9 +33,6 @@ def pooled_and_separate_errors(seed):
 @pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 11), marks=slow)])
 def test_related_responses_inform_each_other(seeds):
     pooled, separate = np.array([pooled_and_separate_errors(seed) for seed in seeds]).T
-    print(
-        f"held-out mean squared error: pooled {pooled.mean():.3f}, separate {separate.mean():.3f}"
-    )
     assert (pooled < separate).all()
     assert pooled.mean() < 0.95 * separate.mean()
 
@@ -51,7 +48,6 @@ def covered(seed):
 @slow
 def test_nuts_intervals_cover_with_responses_missing():
     coverage = np.mean([covered(seed) for seed in range(50)])
-    print(f"coverage of 90% intervals: {coverage:.3f}")
     assert 0.85 < coverage < 0.95
 
 

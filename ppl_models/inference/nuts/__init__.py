@@ -1,5 +1,5 @@
 """The ``nuts`` engine: one chain's transitions, its metric, and the schedule of all the chains."""
 
-from ppl_models.inference.nuts.engine import fit_nuts
+from ppl_models.inference.nuts.engine import check_options, fit_nuts, sample_stats
 
-__all__ = ["fit_nuts"]
+__all__ = ["check_options", "fit_nuts", "sample_stats"]

@@ -1,9 +1,10 @@
 """The ``nuts`` engine: chains from every mode that matters, a brief warm-up, and aligned draws."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
@@ -96,6 +97,25 @@ class _Sampler:
         self.run(n - sum(windows), target_accept)
 
 
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse any of the sampler's options that is out of its range."""
+    for name, least in (("chains", 1), ("draws", 4), ("warmup", 0), ("max_tree_depth", 1)):
+        if name in options:
+            require_count(name, options[name], least)
+    depth, accept = options.get("max_tree_depth", 1), options.get("target_accept")
+    if depth > MAX_TREE_DEPTH or not (accept is None or 0 < accept < 1):
+        raise DataError(
+            "target_accept must lie between 0 and 1, and max_tree_depth be at most "
+            f"{MAX_TREE_DEPTH}."
+        )
+
+
+def sample_stats(stats: Float[np.ndarray, "chain draw stat"]) -> dict[str, np.ndarray]:
+    """Each of the `STATS` by name, in its own type."""
+    kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
+    return {name: stats[..., i].astype(kinds.get(name, float)) for i, name in enumerate(STATS)}
+
+
 def fit_nuts(
     problem: Problem,
     rng: np.random.Generator,
@@ -112,18 +132,15 @@ def fit_nuts(
 ) -> Outcome:
     """Unless ``warmup`` is given, it grows by itself when the curvature at the mode misleads."""
     laplace.require_proper(problem, "NUTS")
-    for name, value, least in (
-        ("chains", chains, 1),
-        ("draws", draws, 4),
-        ("warmup", warmup or 0, 0),
-        ("max_tree_depth", max_tree_depth, 1),
-    ):
-        require_count(name, value, least)
-    if max_tree_depth > MAX_TREE_DEPTH or not (target_accept is None or 0 < target_accept < 1):
-        raise DataError(
-            "target_accept must lie between 0 and 1, and max_tree_depth be at most "
-            f"{MAX_TREE_DEPTH}."
-        )
+    check_options(
+        {
+            "chains": chains,
+            "draws": draws,
+            "warmup": warmup or 0,
+            "target_accept": target_accept,
+            "max_tree_depth": max_tree_depth,
+        }
+    )
     stand_in = turns.windowed(problem, np.zeros(problem.target.size))
     # The coordinates of smooths are not known until a mode is.
     has_smooths = bool(smoothnesses(problem.parameters))
@@ -161,8 +178,7 @@ def fit_nuts(
         if warmup is None and draws >= 500:
             found = _remedied(sampler, found, sample, max_tree_depth, target_accept is None)
 
-    kinds = {"n_steps": int, "tree_depth": int, "diverging": bool}
-    stats = {name: found.stat(name).astype(kinds.get(name, float)) for name in STATS}
+    stats = sample_stats(np.stack([segment.stats for segment in found.segments]))
     converged = found.is_well_mixed and not stats["diverging"].any() and len(modes) <= chains
     report = Report(
         "nuts",

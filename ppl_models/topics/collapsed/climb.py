@@ -17,9 +17,9 @@ from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState, Obj
 
 _MOMENTUM = 0.9
 # Sweeps before alpha and beta move, since topics that have not yet separated would inflate them.
-_FORMING = 10
+_SWEEPS_TO_FORM = 10
 # Sweeps during which the responses pull harder than they should, to steer the topics as they form.
-_STEERING = 40
+_SWEEPS_TO_STEER = 40
 # The stopping rule averages the gain over this many sweeps.
 _WINDOW = 8
 
@@ -54,8 +54,8 @@ class CollapsedClimb:
         self.collapsed, self._corpus = collapsed, corpus
         self._fresh, self._max_iter, self._tol, self._accelerate = fresh, max_iter, tol, accelerate
         self._stages = checkpoint.within(start, fresh, max_iter, tol, accelerate)
-        self._forming = min(_FORMING, max_iter // 2) * fresh
-        self._steering = min(_STEERING, max_iter // 2) * fresh * bool(collapsed.regression)
+        self._forming = min(_SWEEPS_TO_FORM, max_iter // 2) * fresh
+        self._steering = min(_SWEEPS_TO_STEER, max_iter // 2) * fresh * bool(collapsed.regression)
         self._words, self._state = collapsed.start(start)
         self._documents = collapsed.at_prior(corpus.parts, self._state)
         self._n_rises, self.trace = 0, ObjectiveTrace()
@@ -78,7 +78,7 @@ class CollapsedClimb:
         return self._tol > 0 and started and self.trace.has_levelled(_WINDOW, self._tol)
 
     def refine(self, tol: float, bar: Bar) -> Self:
-        """Go on from convergence with sweeps that leave each token out, until they converge."""
+        """Continue from convergence with sweeps that leave each token out, until they converge."""
         if not (self.collapsed.refines and self.converged and len(self.trace) < self._max_iter):
             return self
         self._refined_from, self._tol, self._n_rises = len(self.trace), tol, 0

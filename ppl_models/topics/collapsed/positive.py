@@ -28,8 +28,8 @@ def prior_slopes(parameter: Elementwise, value: np.ndarray) -> tuple[np.ndarray,
     step = 1e-4 * value
     below, at, above = _log_priors(parameter, value + np.outer([-1, 0, 1], step))
     slopes = np.array([(above - below) / (2 * step), (2 * at - below - above).clip(0) / step**2])
-    slope, bend = np.where(np.isfinite(slopes), slopes, 0)
-    return slope, bend
+    slope, curvature = np.where(np.isfinite(slopes), slopes, 0)
+    return slope, curvature
 
 
 class PositiveUpdate:
@@ -54,6 +54,6 @@ class PositiveUpdate:
         scores = power * self._logs - rate * self._powers + self._log_prior
         middle = scores.argmax(0).clip(1, len(_GRID) - 2)
         below, at, above = np.take_along_axis(scores, middle + np.arange(-1, 2)[:, None], 0)
-        bend = np.maximum(2 * at - below - above, _STEP**2 / 9)
-        offset = ((above - below) / (2 * bend)).clip(-1, 1)
+        curvature = np.maximum(2 * at - below - above, _STEP**2 / 9)
+        offset = ((above - below) / (2 * curvature)).clip(-1, 1)
         return p.from_grid((_GRID[middle] + offset * _STEP).reshape(p.movable.shape))

@@ -51,12 +51,12 @@ class ResponseRegression:
         self._responses, self._parameters = bound.responses, bound.parameters
         self._coef: Elementwise = bound.parameters["coef"]
         self._origin, self._unit = self._coef.origin[0], self._coef.unit[0]
-        self._held = (self._coef.fixed - self._origin) / self._unit
+        self._fixed = (self._coef.fixed - self._origin) / self._unit
         if "sigma" in bound.parameters:
             self._sigma = PositiveUpdate(bound.parameters["sigma"], -2)
         widest = max(len(group.columns[0]) for group in bound.responses.groups)
         require_room(
-            "Topics x levels", widest * len(self._held), MAX_COEFFICIENTS, "Merge some levels."
+            "Topics x levels", widest * len(self._fixed), MAX_COEFFICIENTS, "Merge some levels."
         )
 
     def start(self, values: Values) -> RegressionState:
@@ -106,7 +106,7 @@ class ResponseRegression:
         """Newton's step, which is exact for a normal response and otherwise kept short."""
         columns, n_topics = np.array(group.columns), len(last.coef)
         x = last.coef.T[columns].reshape(len(columns), -1)
-        free, n_coef = np.isnan(self._held.T[columns]).reshape(x.shape), x.shape[1]
+        free, n_coef = np.isnan(self._fixed.T[columns]).reshape(x.shape), x.shape[1]
         longest = np.repeat((self._responses.sd / self._unit)[columns], n_topics, 1)
         precision, pull = sums.curvature.copy(), sums.pull.copy()
         for i, own in enumerate(columns.T):
@@ -116,9 +116,9 @@ class ResponseRegression:
         if pull.shape[1] > n_coef:
             p, entries = self._parameters["level_width"], np.array(group.entries)
             widths, places = last.auxiliary["level_width"], np.arange(n_coef, pull.shape[1])
-            slope, bend = prior_slopes(p, widths)
-            precision[:, places, places] += bend[entries] + 1e-8
-            pull[:, places] += (slope + (bend + 1e-8) * widths)[entries]
+            slope, curvature = prior_slopes(p, widths)
+            precision[:, places, places] += curvature[entries] + 1e-8
+            pull[:, places] += (slope + (curvature + 1e-8) * widths)[entries]
             x, free = np.hstack([x, widths[entries]]), np.hstack([free, p.varies[entries]])
             longest = np.hstack([longest, 0.7 * widths[entries]])
         both = free[:, :, None] & free[:, None]

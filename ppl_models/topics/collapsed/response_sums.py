@@ -30,15 +30,15 @@ class ResponseInputs(NamedTuple):
 
 
 class Zbar(NamedTuple):
-    """The mean of zbar. The variance of coef . zbar is sum_k spread_k (coef_k - its mean)^2."""
+    """The mean of zbar. The variance of coef . zbar is sum_k variances_k (coef_k - mean)^2."""
 
     mean: Float[Array, "document topic"]
-    spread: Float[Array, "document topic"]
+    variances: Float[Array, "document topic"]
 
     def moments(self, coef: Float[Array, "topic column"]) -> tuple[Array, Array]:
         mean = self.mean @ coef
-        squares = self.spread @ coef**2 - 2 * mean * (self.spread @ coef)
-        return mean, jnp.maximum(squares + self.spread.sum(1, keepdims=True) * mean**2, 0)
+        squares = self.variances @ coef**2 - 2 * mean * (self.variances @ coef)
+        return mean, jnp.maximum(squares + self.variances.sum(1, keepdims=True) * mean**2, 0)
 
 
 class GroupSums(NamedTuple):
@@ -55,7 +55,7 @@ class GroupSums(NamedTuple):
     errors: Float[Numbers, " response"]
 
 
-def _slopes(
+def _derivatives(
     log_density: Callable[[Array], Array], point: Float[Array, "document response entry"]
 ) -> tuple[Array, Float[Array, "entry document response entry"]]:
     """The gradient and the negative Hessian of each document's and response's own term."""
@@ -64,7 +64,7 @@ def _slopes(
     return gradient, -jax.vmap(lambda unit: along(jnp.broadcast_to(unit, point.shape)))(units)
 
 
-def pulled(
+def pulls_and_tilt(
     groups: Groups,
     inputs: ResponseInputs,
     y: ByResponse,
@@ -84,11 +84,11 @@ def pulled(
     def slopes(group: ResponseGroup) -> Array:
         origin, unit = group.of_columns(inputs.origin), group.of_columns(inputs.unit)
         given = group.auxiliary(inputs.auxiliary), y, observed
-        gradient, bends = _slopes(
+        gradient, curvatures = _derivatives(
             lambda x: group.log_density(origin + unit * x, None, *given), group.of_columns(fitted)
         )
-        bend = jnp.maximum(jnp.einsum("idri->dri", bends), 0)
-        return jnp.stack([gradient, bend]).reshape(2, len(y), -1)
+        curvature = jnp.maximum(jnp.einsum("idri->dri", curvatures), 0)
+        return jnp.stack([gradient, curvature]).reshape(2, len(y), -1)
 
     order = np.argsort(np.concatenate([np.ravel(group.columns) for group in groups]))
     wanted, precision = jnp.concatenate(list(map(slopes, groups)), 2)[..., order] * inputs.weights
@@ -100,8 +100,27 @@ def pulled(
     return pulls, jnp.maximum(tilt - tilt.max(1, keepdims=True), -15)
 
 
+def step_sizes(
+    groups: Groups,
+    inputs: ResponseInputs,
+    observed: ByResponse,
+    lengths: Float[Array, "document 1"],
+) -> Float[Array, "document 1"]:
+    """Return the share of its update that each document's counts may take.
+
+    A logit's log-likelihood is flat on either side of a bend, where its curvature reaches 1/4. If
+    one token can carry the predictor across the bend, whole steps jump back and forth for ever.
+    """
+    steepness = jnp.zeros(len(observed))
+    for group in (group for group in groups if group.family in LOGIT_FAMILIES):
+        ranges = group.of_columns(jnp.ptp(inputs.coef, axis=0) * inputs.unit)
+        steepness += group.of_responses(observed) @ (ranges**2).sum(1) / 4
+    # The variance of a token's contribution is at most a quarter of the squared range.
+    return 1 / jnp.maximum(steepness[:, None] / (4 * lengths), 1)
+
+
 def _curvature(
-    bends: Float[Array, "entry document response entry"], zbar: Array, n_predictors: int
+    curvatures: Float[Array, "entry document response entry"], zbar: Array, n_predictors: int
 ) -> Float[Array, "response x x"]:
     """Carry a Hessian in the predictors and the widths over to the coefficients and the widths."""
 
@@ -114,7 +133,7 @@ def _curvature(
         widths = jax.vmap(lambda row: in_x(row).sum(0))(own[n_predictors:])
         return jnp.concatenate([rows.reshape(-1, rows.shape[-1]), widths])
 
-    return lax.map(of_response, jnp.moveaxis(bends, 2, 0))
+    return lax.map(of_response, jnp.moveaxis(curvatures, 2, 0))
 
 
 def _of_group(
@@ -141,7 +160,7 @@ def _of_group(
 
     (mean, variance), pull_back = jax.vjp(moments, coef)
     point = jnp.concatenate([mean, jnp.broadcast_to(widths, (len(y), *widths.shape))], 2)
-    gradient, bends = _slopes(lambda point: log_density(point, variance), point)
+    gradient, curvatures = _derivatives(lambda point: log_density(point, variance), point)
     # Larger logits are also less certain, which limits them. Other families learn from the mean.
     by_variance = jnp.zeros_like(variance)
     if group.family in LOGIT_FAMILIES:
@@ -151,7 +170,7 @@ def _of_group(
     def as_x(by_coef: Array, by_width: Array) -> Array:
         return jnp.concatenate([jnp.moveaxis(by_coef, 0, 2).reshape(n_responses, -1), by_width], 1)
 
-    curvature = _curvature(bends, zbar.mean, n_predictors)
+    curvature = _curvature(curvatures, zbar.mean, n_predictors)
     pull = as_x(by_coef, gradient[..., n_predictors:].sum(0))
     pull += (curvature * as_x(coef, widths)[:, None]).sum(2)
     total, count = log_density(point, variance).sum(), jnp.zeros(n_responses)

@@ -23,12 +23,12 @@ BATCH_SIZE = 512
 _PILOT = 300_000
 
 
-def _mix(weight: float, a: DocumentSums, other: float, b: DocumentSums) -> DocumentSums:
-    return jax.tree.map(lambda x, y: weight * x + other * y, a, b)
+def _weighted_sum(a: float, first: DocumentSums, b: float, second: DocumentSums) -> DocumentSums:
+    return jax.tree.map(lambda x, y: a * x + b * y, first, second)
 
 
 class _Epoch:
-    """The counts and sums of one visit to every document, each under the topics of its moment."""
+    """The counts and sums of one visit to every document, each under the topics of that time."""
 
     def __init__(self, collapsed: CollapsedModel, order: np.ndarray, batch_size: int) -> None:
         self._collapsed = collapsed
@@ -44,7 +44,7 @@ class _Epoch:
         parts, sums = self._collapsed.settled(words, state, batch, self._shape)
         for part in parts:
             self.counts += part
-        self.sums = sums if self.sums is None else _mix(1, self.sums, 1, sums)
+        self.sums = sums if self.sums is None else _weighted_sum(1, self.sums, 1, sums)
         return parts, sums
 
     def estimate(self, state: GlobalState) -> tuple[WordState, GlobalState]:
@@ -114,7 +114,7 @@ def fit_svi(
                 shares = [1 - rate, *[rate / share] * len(parts)]
                 words = collapsed.update_words([words.counts, *parts], shares, words.counts, state)
                 if running is not None:
-                    running = _mix(1 - rate, running, rate / share, sums)
+                    running = _weighted_sum(1 - rate, running, rate / share, sums)
                     state = collapsed.update_concentrations(
                         collapsed.update_regression(state, running), running, words
                     )

@@ -53,7 +53,10 @@ class TopicCounts(NamedTuple):
 
 
 class DocumentState(NamedTuple):
-    """``pulls`` are the slopes of the responses' log-likelihood in their predictors."""
+    """The documents' counts, as fitted and as if each were held out.
+
+    ``pulls`` are the slopes of the responses' log-likelihood in their predictors.
+    """
 
     fitted: TopicCounts
     held_out: TopicCounts | None
@@ -82,7 +85,9 @@ class SweepInputs(NamedTuple):
 class SweepOptions(NamedTuple):
     """The choices that change what `document_step` compiles.
 
-    Sweeps of a corpus that ``is_thin`` always leave out at least a token's own share.
+    A sweep that ``settles`` first fits its documents' proportions from the prior's. A corpus
+    ``is_thin`` if it has few tokens per document and topic, and its sweeps always leave out at
+    least a token's own share.
     """
 
     settles: bool
@@ -132,9 +137,10 @@ def _digamma_gap(low: Array, high: Array) -> Array:
     return jnp.log(high / low) + (1 / (high**2 + 0.11) - 1 / (low**2 + 0.11)) / 24
 
 
-def _tables(counts: Array, certain: Array, alpha: Array) -> Array:
+def _expected_tables(counts: Array, certain: Array, alpha: Array) -> Array:
     """alpha E[digamma(alpha + n) - digamma(alpha)], for expected counts of which some are certain.
 
+    That is the number of tables in the Chinese restaurant process, which Minka's update needs.
     A topic's weight in a document is close to a Gamma of mean alpha + counts and shape alpha +
     certain. That is exact both when every token is sure of its topic and when none has any idea.
     """
@@ -143,14 +149,16 @@ def _tables(counts: Array, certain: Array, alpha: Array) -> Array:
     return alpha * logs + certain / shape
 
 
-def _doubt(own: TopicCounts, lengths: Array) -> Float[Array, "document topic"]:
+def _variance_share(own: TopicCounts, lengths: Array) -> Float[Array, "document topic"]:
     """Each count's variance, as a share of what it would be if words said nothing of topics."""
     blind = own.counts * (1 - own.counts / lengths)
     return jnp.clip((own.counts - own.squares) / jnp.maximum(blind, 1e-6), 0, 1)
 
 
-def _certain(own: TopicCounts, alpha: Array, totals: Array) -> Float[Array, "document topic"]:
-    """The sums of r^2, less what the doubt about the other topics' weight takes from them."""
+def _certain_counts(
+    own: TopicCounts, alpha: Array, totals: Array
+) -> Float[Array, "document topic"]:
+    """The sums of r^2, corrected for the uncertainty in the other topics' weight."""
     shared = own.counts - own.squares
     others = jnp.maximum(totals - alpha - own.counts - shared, 1e-6)
     return jnp.maximum(own.squares - shared**2 / others, 0)
@@ -188,26 +196,29 @@ def document_step(
     inputs: SweepInputs,
 ) -> tuple[DocumentState, Float[Array, "word topic"], DocumentSums]:
     """One update of every token in a part: the documents' new state, word counts and sums."""
-    (settles, exact_moment, may_leave_out, is_thin, groups), tiles, dtype = (
-        options,
-        part.tiles,
-        topics.dtype,
-    )
+    settles, exact_moment, may_leave_out, is_thin, groups = options
+    tiles, dtype = part.tiles, topics.dtype
     has_covariates = inputs.prior.ndim == 2
     alpha = (alpha_at(inputs.prior, part.terms) if has_covariates else inputs.prior).astype(dtype)
     lengths = jnp.maximum(tiles.lengths, 1)[:, None]
     totals = tiles.lengths[:, None] + alpha.sum(-1, keepdims=True)
     own_words = sums.OwnWords(unit, inputs.least.astype(dtype))
 
-    def guessed(own: TopicCounts, momentum: Numbers) -> Array:
+    def extrapolated(own: TopicCounts, momentum: Numbers) -> Array:
         guess = _extrapolated(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
         return guess * (tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20))
 
-    def weighted(own: TopicCounts, guess: Array, tilt: Array, leaves: bool) -> sums.DocumentWeights:
-        if not (leaves or is_thin):
+    def weighted(
+        own: TopicCounts, guess: Array, tilt: Array, leaves_out: bool
+    ) -> sums.DocumentWeights:
+        if not (leaves_out or is_thin):
             return sums.DocumentWeights((guess + alpha) / totals * jnp.exp(tilt))
-        unit = jnp.exp(tilt) / (totals if leaves else lengths - 1 + alpha.sum(-1, keepdims=True))
-        left_out = sums.OwnTopics(unit, alpha * unit, 1 / (alpha + own.squares) if leaves else None)
+        unit = jnp.exp(tilt) / (
+            totals if leaves_out else lengths - 1 + alpha.sum(-1, keepdims=True)
+        )
+        left_out = sums.OwnTopics(
+            unit, alpha * unit, 1 / (alpha + own.squares) if leaves_out else None
+        )
         return sums.DocumentWeights((guess + alpha) * unit, left_out)
 
     def update(
@@ -215,19 +226,21 @@ def document_step(
     ) -> tuple[DocumentState, sums.ExpectedCounts, Array, Array]:
         """Returns the new state, the tokens' sums, the guess that it began from, and the tilt."""
         fitted, held_out, pulls = documents
-        guess, tilt, alone = guessed(fitted, momentum), jnp.zeros((), dtype), None
+        guess, tilt, held_out_weights = extrapolated(fitted, momentum), jnp.zeros((), dtype), None
         proportions = (guess + alpha) / totals
         if held_out and inputs.responses and pulls is not None:
             zbar = fitted.counts / lengths
-            pulls, tilt = response_sums.pulled(
+            pulls, tilt = response_sums.pulls_and_tilt(
                 groups, inputs.responses, part.y, part.observed, pulls, zbar, proportions, lengths
             )
             tilt = tilt.astype(dtype)
-            alone = weighted(held_out, guessed(held_out, momentum), jnp.zeros((), dtype), True)
+            held_out_weights = weighted(
+                held_out, extrapolated(held_out, momentum), jnp.zeros((), dtype), True
+            )
 
-        def counted(leaves: bool) -> sums.ExpectedCounts:
-            weights = weighted(fitted, guess, tilt, leaves)
-            return sums.expected_counts(weights, topics, tiles, own_words, alone)
+        def counted(leaves_out: bool) -> sums.ExpectedCounts:
+            weights = weighted(fitted, guess, tilt, leaves_out)
+            return sums.expected_counts(weights, topics, tiles, own_words, held_out_weights)
 
         # One program serves both stages of a climb, since compiling takes longer than a small fit.
         found = (
@@ -235,12 +248,16 @@ def document_step(
             if may_leave_out and not settles
             else counted(may_leave_out)
         )
-        fitted = TopicCounts(found.by_document[0], fitted.counts, found.by_document[1])
+        counts, squares = found.by_document
+        if inputs.responses:
+            step = response_sums.step_sizes(groups, inputs.responses, part.observed, lengths)
+            counts += (1 - step.astype(dtype)) * (guess - counts)
+        fitted = TopicCounts(counts, fitted.counts, squares)
         held_out = held_out and TopicCounts(found.held_out[0], held_out.counts, found.held_out[1])
         return DocumentState(fitted, held_out, pulls), found, guess, tilt
 
     def plain_pass(_: Array, own: TopicCounts) -> TopicCounts:
-        weights = (guessed(own, _SETTLING_MOMENTUM) + alpha) / totals
+        weights = (extrapolated(own, _SETTLING_MOMENTUM) + alpha) / totals
         counts = sums.document_counts(weights, topics, tiles)
         return TopicCounts(counts, own.counts, counts)
 
@@ -254,14 +271,15 @@ def document_step(
                 0, _WHOLE_PASSES, lambda _, old: update(old, _SETTLING_MOMENTUM)[0], documents
             )
     documents, found, guess, tilt = update(documents, inputs.momentum)
-    (counts, before, squares), held_out = documents.fitted, documents.held_out
+    (counts, squares), before = found.by_document, documents.fitted.before
+    held_out = documents.held_out
 
     fit, by_term = found.log_likelihood, None
     by_group: tuple[GroupSums, ...] = ()
     if held_out and inputs.responses:
         fit -= (counts * tilt).sum(dtype=float)
-        # The doubt about the proportions multiplies that about the tokens.
-        variances = held_out.counts * _doubt(held_out, lengths)
+        # Uncertain proportions multiply the variance of the tokens' topics.
+        variances = held_out.counts * _variance_share(held_out, lengths)
         variances *= (held_out.counts + alpha) / jnp.maximum(
             held_out.counts + alpha - variances, alpha
         )
@@ -271,8 +289,12 @@ def document_step(
         )
     certain = squares
     if may_leave_out:
-        certain = jnp.where(inputs.leaves_out, _certain(documents.fitted, alpha, totals), squares)
-    tables = _tables(counts, certain, alpha)
+        certain = jnp.where(
+            inputs.leaves_out,
+            _certain_counts(TopicCounts(counts, before, squares), alpha, totals),
+            squares,
+        )
+    tables = _expected_tables(counts, certain, alpha)
     logs = jnp.where(tiles.lengths[:, None] > 0, jnp.log((guess + alpha) / totals), 0)
     if has_covariates:
         by_term = _prevalence_sums(inputs.prior, part, alpha, tables)
@@ -280,7 +302,8 @@ def document_step(
         logs = jnp.where(tiles.lengths[:, None] > 0, alpha * (logs - expected), 0)
     gain = jnp.zeros(())
     if may_leave_out or groups or has_covariates:
-        gain = _total((counts - guess) * (counts - before) / (counts + alpha)).sum()
+        taken = documents.fitted.counts - before
+        gain = _total((counts - guess) * taken / (counts + alpha)).sum()
     by_topic = _total(counts), _total(logs), _total(tables)
     return documents, found.by_word, DocumentSums(fit, gain, *by_topic, by_group, by_term)
 
@@ -331,5 +354,5 @@ def word_step(
         topics, unit = jnp.where(free, topics * remainder, prior.fixed), unit * remainder
     # Summing r^2 by word would double a sweep's cost. This is exact for a word that occurs once.
     squares = counts**2 / jnp.maximum(counts @ jnp.ones(counts.shape[1], dtype), 1e-9)[:, None]
-    tables = _total(jnp.where(free, _tables(counts, squares, concentration), 0)).sum()
+    tables = _total(jnp.where(free, _expected_tables(counts, squares, concentration), 0)).sum()
     return WordState(counts, topics, log_topics, tables, unit)

@@ -271,7 +271,7 @@ class CollapsedModel:
     def terms(
         self, sums: DocumentSums, state: GlobalState, log_topics: float, *, leave_one_out: bool
     ) -> ObjectiveTerms:
-        """A fit that leaves each token out cannot gain by overfitting, and needs no penalty."""
+        """Collect the objective's terms. Leaving tokens out cannot overfit, so has no penalty."""
         fit = float(sums.fit) + (state.regression.objective if state.regression else 0)
         if leave_one_out:
             return ObjectiveTerms(fit, None, 0.0)

@@ -50,11 +50,12 @@ def _fold_in(values: Values, tiles: Tiles, passes: int) -> tuple[Array, Array]:
 
 
 def topic_counts(values: Values, documents: TiledDocuments) -> Float[Array, "document topic"]:
+    """The expected number of each document's tokens in each topic."""
     return _fold_in(values, documents.tiles, PASSES)[1]
 
 
 def rough_counts(values: Values, documents: TiledDocuments) -> Float[Array, "document topic"]:
-    """Good enough to start a sampler from."""
+    """`topic_counts` after fewer passes, which is good enough to start a sampler from."""
     return _fold_in(values, documents.tiles, LIKELIHOOD_PASSES)[1]
 
 

@@ -208,17 +208,9 @@ def _add_columns(table: Array, index: Array, columns: Array) -> Array:
     added = (
         table.ravel()
         .at[cells]
-        .add(
-            columns.ravel().astype(table.dtype),
-            mode="promise_in_bounds",
-            wrap_negative_indices=False,
-        )
+        .add(columns.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
     )
     return added.reshape(table.shape)
-
-
-def _like_tiles[Tree](tables: Tree, tiles: Tiles) -> Tree:
-    return jax.tree.map(lambda table: jnp.asarray(table, tiles.counts.dtype), tables)
 
 
 def _tile_moments(
@@ -245,11 +237,7 @@ def moments(
     basis: Float[Array, "topic basis"],
     tiles: Tiles,
 ) -> DocumentMoments:
-    """What the likelihood needs of each document, differentiable in the first three arguments.
-
-    Tokens are worked on in the precision of the tiles, and added up in that of the arguments.
-    """
-    proportions, topics, basis = _like_tiles((proportions, topics, basis), tiles)
+    """What the likelihood needs of each document, differentiable in the first three arguments."""
 
     def step(total: DocumentMoments, words: Array, counts: Array, owners: Array) -> DocumentMoments:
         inputs = _columns(proportions, owners), _columns(topics, words), basis, turned(counts)
@@ -269,8 +257,7 @@ def _moments_backward(
     inputs: tuple[Array, Array, Array, Tiles], cotangent: DocumentMoments
 ) -> tuple[Array, Array, Array, None]:
     # Differentiating the loop itself would keep every block's temporaries and a copy of the topics.
-    tiles = inputs[3]
-    (proportions, topics, basis), cotangent = _like_tiles((inputs[:3], cotangent), tiles)
+    proportions, topics, basis, tiles = inputs
 
     def step(
         total: tuple[Array, ...], words: Array, counts: Array, owners: Array
@@ -297,10 +284,7 @@ def _moments_backward(
         )
 
     shapes = proportions.T.shape, topics.T.shape, (*basis.shape, tiles.owners.shape[1])
-    empty = tuple(jnp.zeros(shape, topics.dtype) for shape in shapes)
-    by_proportions, by_topics, by_basis = (
-        t.astype(float) for t in _over_blocks(step, empty, tiles)
-    )
+    by_proportions, by_topics, by_basis = _over_blocks(step, tuple(map(jnp.zeros, shapes)), tiles)
     return by_proportions.T, by_topics.T, by_basis.sum(-1), None
 
 

@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     lengths: Float[np.ndarray | Array, " document"]
 
 
-def _rounded_up(size: int, least: int) -> int:
+def rounded_up(size: int, least: int) -> int:
     """One of four sizes per doubling, so that similar data compiles nothing new."""
     step = max(least, 2 ** (int(size).bit_length() - 3))
     return int(max(1, -(-size // step)) * step)
@@ -65,7 +65,7 @@ class Tiler:
     ) -> tuple[int, int]:
         """Numbers of blocks and documents that leave room for any of ``parts``."""
         blocks = max(-(-self._n_tiles(rows).sum() // self.height) for rows in parts)
-        return _rounded_up(blocks, least_blocks), _rounded_up(max(map(len, parts)), 256)
+        return rounded_up(blocks, least_blocks), rounded_up(max(map(len, parts)), 256)
 
     def tiles(self, rows: np.ndarray | None = None, shape: tuple[int, int] | None = None) -> Tiles:
         """Some documents, or all, padded to ``shape`` with tiles that the kernel never visits."""

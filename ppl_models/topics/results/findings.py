@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_models.core.errors import listed
 from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.inference import engines
@@ -17,11 +18,14 @@ from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.parameters import DISTINCT
 from ppl_models.topics.problem import TopicProblem
+from ppl_models.topics.responses import LOGIT_FAMILIES
 from ppl_models.topics.specification import TopicSpecification
 
 # A topic with less than this share of an even split of the tokens is empty.
 _EMPTY = 0.03
 _MOST_REFITS = 5
+# Topics whose log-odds differ by more than this, and by more than 1 a token, separate a response.
+_SEPARATED = 20.0
 
 
 def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Finding]:
@@ -41,14 +45,19 @@ def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Fin
     if len(groups) > 1:
         roots = np.sqrt([mean["topics"] for mean in means])
         moved = np.flatnonzero(1 - (roots * roots[0]).sum(-1).min(0) > limit**2).tolist()
+        within = max(
+            mixing({name: own[group] for name, own in draws.items()}).r_hat for group in groups
+        )
         yield Finding(
             "modes",
             True,
             f"The chains lie in {len(groups)} distinct modes that are not relabellings "
             f"(chains {'; '.join(map(str, groups))}), which differ in topics {moved}. "
+            f"Within a mode the worst R-hat is {within:.3f}. "
             "The chains do not tell the modes' masses, and params averages over them.",
             "Read topics and coefficients one mode at a time, as in summary(coords={'chain': "
-            f"{groups[0]}}}), or sample one mode with init=. Predictions may be pooled.",
+            f"{groups[0]}}}), or sample one mode with n_starts=1 or init=. Predictions may be "
+            "pooled.",
         )
     elif len(set(report.chain_modes)) > 1:
         yield Finding(
@@ -61,7 +70,7 @@ def of_chains(bound: BoundTopics, draws: Values, report: Report) -> Iterator[Fin
 
 
 def of_other_parameters(draws: Values) -> Iterator[Finding]:
-    """A word that two topics compete for mixes slowly, and need not hold the rest back."""
+    """Report the mixing of all but the topics, whose contested words mix most slowly."""
     mixed = mixing({name: own for name, own in draws.items() if name != "topics"})
     if np.isfinite(mixed.r_hat):
         yield Finding(
@@ -70,6 +79,24 @@ def of_other_parameters(draws: Values) -> Iterator[Finding]:
             f"Apart from the words' probabilities, the worst R-hat is {mixed.r_hat:.3f} and the "
             f"least effective sample size is {int(mixed.ess)}.",
             "See r_hat in summary() for the entries that you will quote.",
+        )
+
+
+def of_coefficients(bound: BoundTopics, values: Values) -> Iterator[Finding]:
+    """Name the logits that single tokens decide, where a point estimate of their size fails."""
+    if not bound.responses or bound.source is None:
+        return
+    groups = [group for group in bound.groups if group.family in LOGIT_FAMILIES]
+    ranges, least = np.ptp(values["coef"], axis=0), max(_SEPARATED, np.median(bound.corpus.lengths))
+    columns = [j for group in groups for j in np.ravel(group.columns) if ranges[j] > least]
+    if columns and bound.parameters["coef"].size:
+        yield Finding(
+            "separation",
+            True,
+            f"The topics nearly separate {listed([bound.responses.columns[j] for j in columns])}: "
+            f"coefficients differ by {ranges[columns].max():.0f} in log-odds, so single tokens "
+            "decide it, and the largest estimates may be far too large.",
+            "Use method='nuts', or give 'coef' a Normal prior in priors=.",
         )
 
 
@@ -97,10 +124,10 @@ def of_estimate(
             "Fit fewer topics.",
         )
     if not bound.labels.classes.any() and not empty.any() and bound.has_rows:
-        yield from _surplus(bound, values, sizes)
+        yield from _surplus_topics(bound, values, sizes)
 
 
-def _surplus(bound: BoundTopics, values: Values, sizes: np.ndarray) -> Iterator[Finding]:
+def _surplus_topics(bound: BoundTopics, values: Values, sizes: np.ndarray) -> Iterator[Finding]:
     """Name the topics that a fit with fewer does as well without.
 
     Surplus topics seldom empty themselves: they split real ones. Each topic must earn a unit of

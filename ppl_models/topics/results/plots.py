@@ -1,30 +1,37 @@
 """Plots of a topic model. Each is a method of its fit, and returns its axes."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ppl_models.core.errors import DataError, require_known
+from ppl_models.core.errors import DataError, require_known, require_probability
 from ppl_models.results import canvas
 from ppl_models.topics.corpus.reading import unpack
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.results import shares
+from ppl_models.topics.results.base import PARTS
 from ppl_models.topics.results.predictions import ResponseQueries
-from ppl_models.topics.results.queries import PARTS, TopicQueries
+from ppl_models.topics.results.queries import TopicQueries
 
 _MOST_PANELS, _DRAWS, _NAME_WIDTH, _MOST_INTERVALS = 20, 100, 40, 300
 _GRID_POINTS, _BINS = 40, 8
 _LINKS = {"normal": "", "poisson": " (log)"}
 
 
-def _names(fit: TopicQueries) -> list[str]:
+def _topic_labels(fit: TopicQueries) -> list[str]:
     """Each topic's number, and the words that are most typical of it."""
     words = fit.top_words(3, "relevance")
     return [f"{topic}: {', '.join(map(str, row))}" for topic, row in words.iterrows()]
 
 
-def _chosen(fit: TopicQueries, topics: Sequence[int] | None) -> list[int]:
+def _response_label(fit: ResponseQueries, column: Hashable) -> str:
+    """The name of a response or column of coef, with the level that a Bernoulli one predicts."""
+    levels = fit.levels.get(column, [])
+    return f"{column} = {levels[1]}" if len(levels) == 2 and levels != [0, 1] else str(column)
+
+
+def _shown_topics(fit: TopicQueries, topics: Sequence[int] | None) -> list[int]:
     """The topics that get a panel: by default the twenty largest."""
     count = fit.model.n_topics
     chosen = list(range(min(count, _MOST_PANELS)) if topics is None else topics)
@@ -51,8 +58,12 @@ def plot_top_words(
     >>> import ppl_models as ppl
     >>> axes = ppl.datasets.simulate_corpus().truth.plot_top_words(5)
     """
-    count, top, words = fit.model.n_topics, fit._top(n, method, None), fit.bound.words
-    chosen = _chosen(fit, topics)
+    count, top, words = (
+        fit.model.n_topics,
+        fit._top_word_positions(n, method, None),
+        fit.bound.words,
+    )
+    chosen = _shown_topics(fit, topics)
     shown = words[top[chosen].ravel()]
     width = 1.9 + min(max(len(str(word)) for word in shown), 26) / 13
     axes = canvas.panels(ax, len(chosen), width, 0.9 + canvas.inches(shown) / len(chosen))
@@ -87,9 +98,9 @@ def plot_prevalence(
     averaged over the training documents' other covariates. Shares of tokens have NUTS's intervals.
     """
     if isinstance(data, str):
-        return _plot_against(fit, data, _chosen(fit, topics), prob, ax)
+        return _plot_against(fit, data, _shown_topics(fit, topics), prob, ax)
     answers = fit._on(data).ask(queries.topic_counts, fit._averaged(_DRAWS))
-    chosen, every = _chosen(fit, topics or range(fit.model.n_topics)), _names(fit)
+    chosen, every = _shown_topics(fit, topics or range(fit.model.n_topics)), _topic_labels(fit)
     shares = np.array([counts.sum(0)[chosen] / counts.sum() for counts in answers])
     names = [every[topic] for topic in chosen]
     ax = canvas.axes(ax, 8, 0.9 + canvas.inches(names, _NAME_WIDTH))
@@ -104,7 +115,7 @@ def plot_prevalence(
 def _plot_against(
     fit: TopicQueries, covariate: str, chosen: list[int], prob: float, ax: Any
 ) -> Any:
-    levels, names = shares.levels_of(fit.bound, covariate), _names(fit)
+    levels, names = shares.levels_of(fit.bound, covariate), _topic_labels(fit)
     column = shares.training_covariates(fit.bound)[covariate]
     values = levels or np.linspace(column.min(), column.max(), _GRID_POINTS).tolist()
     table = fit._with_interval(
@@ -140,7 +151,7 @@ def plot_effects(
     ax: Any = None,
 ) -> Any:
     """The table of `prevalence_effects`, with a panel for each comparison."""
-    table, names = fit.prevalence_effects(covariate, values, prob=prob), _names(fit)
+    table, names = fit.prevalence_effects(covariate, values, prob=prob), _topic_labels(fit)
     comparisons = [table.iloc[i : i + len(names)] for i in range(0, len(table), len(names))]
     height, colours = 1.2 + canvas.inches(names, _NAME_WIDTH), canvas.colours(len(names))
     axes = canvas.panels(ax, len(comparisons), 3.2, height, margin=3)
@@ -166,7 +177,8 @@ def plot_coefficients(fit: ResponseQueries, *, prob: float = 0.89, ax: Any = Non
 
     That is the expected response, or its logit or logarithm. The grey line is the training mean.
     """
-    responses, names, draws = fit._responses, _names(fit), fit._uncertain(None)
+    require_probability("prob", prob)
+    responses, names, draws = fit._responses, _topic_labels(fit), fit._uncertain(None)
     columns = responses.columns
     height = 0.7 + canvas.inches(names, _NAME_WIDTH) + canvas.inches(columns) / len(columns)
     axes = canvas.panels(ax, len(columns), 2.9, height, margin=3)
@@ -177,11 +189,13 @@ def plot_coefficients(fit: ResponseQueries, *, prob: float = 0.89, ax: Any = Non
         panel.tick_params(labelleft=panel.get_subplotspec().is_first_col() or j == 0)
         panel.scatter(fit.values["coef"][:, j], places, c=colours, zorder=3)
         if draws:
-            panel.hlines(places, *canvas.limits(draws["coef"][..., j], prob), colors=colours, lw=2)
+            limits = fit._limits(draws["coef"][..., j], prob, fit.values["coef"][:, j])
+            panel.hlines(places, *limits, colors=colours, lw=2)
         if fit.report:
             panel.axvline(responses.mean[j], color=canvas.DATA, zorder=0)
         panel.locator_params("x", nbins=4)
-        panel.set_xlabel(canvas.text(columns[j]) + _LINKS.get(families[j], " (logit)"))
+        label = canvas.text(_response_label(fit, columns[j]))
+        panel.set_xlabel(label + _LINKS.get(families[j], " (logit)"))
     return axes
 
 
@@ -231,7 +245,7 @@ def plot_predictions(
     axes = canvas.panels(ax, len(names), 3.7, 3.4 + canvas.inches(names) / len(names), 3)
     for j, (panel, name) in enumerate(zip(axes, names, strict=True)):
         seen = ~np.isnan(bound.y[:, j])
-        observed, title = bound.y[seen, j], canvas.text(name, 34)
+        observed, title = bound.y[seen, j], canvas.text(_response_label(fit, name), 34)
         parts = [predicted[part].to_numpy()[seen, ends[j] : ends[j + 1]] for part in PARTS]
         if fit._responses.each[j][2] and seen.any():
             summary = _plot_calibration(panel, observed, parts[0])

@@ -1,6 +1,6 @@
 """What users ask of a fitted supervised topic model."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,7 +18,8 @@ from ppl_models.topics.corpus.responses import Responses
 from ppl_models.topics.kernel import queries
 from ppl_models.topics.parameters import PooledCoefficients
 from ppl_models.topics.responses import ResponseGroup, expected
-from ppl_models.topics.results.queries import DRAWS, PARTS, TopicQueries
+from ppl_models.topics.results.base import DRAWS, PARTS
+from ppl_models.topics.results.queries import TopicQueries
 
 # The points on which a probability's interval is found, and the most numbers held for that at once.
 _POINTS, _MOST_NUMBERS = 255, 2**22
@@ -95,6 +96,21 @@ class ResponseQueries(TopicQueries):
         return pd.Series([family for _, family, _ in self._responses.each], names, name="family")
 
     @property
+    def levels(self) -> dict[Hashable, list[Hashable]]:
+        """The levels of each response that has them, in order.
+
+        The coefficients and predictions of a Bernoulli response are for its second level.
+
+        Examples
+        --------
+        >>> import ppl_models as ppl
+        >>> data, topics = (ppl.Corpus([[3, 1], [0, 2]]), ["no", "yes"]), [[0.9, 0.1], [0.1, 0.9]]
+        >>> ppl.SupervisedLDA(2).with_params(data, topics=topics, coef=[[0], [1]]).levels
+        {'y': ['no', 'yes']}
+        """
+        return {name: list(levels) for name, _, levels in self._responses.each if levels}
+
+    @property
     def _outcomes(self) -> pd.Index:
         names = [name for own in self._responses.outcomes for name in own]
         return pd.Index(names, name="response", tupleize_cols=False)
@@ -125,8 +141,8 @@ class ResponseQueries(TopicQueries):
         """Each document's expected responses, from its words and never from its own responses.
 
         A normal or Poisson response has a column of means, and a Bernoulli one has the probability
-        of its second value (1, True, or the later label). A categorical or ordered response has a
-        column ``<response>_<level>`` for the probability of each level.
+        of the second of its `levels` (1, True, or the later label). A categorical or ordered
+        response has a column ``<response>_<level>`` for the probability of each level.
 
         Parameters
         ----------

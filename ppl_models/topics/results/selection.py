@@ -9,7 +9,8 @@ import pandas as pd
 
 from ppl_models.core.errors import DataError
 from ppl_models.inference import engines
-from ppl_models.topics.results.queries import TopicQueries, completion
+from ppl_models.topics.results.documents import completion
+from ppl_models.topics.results.queries import TopicQueries
 
 # A fold is a fifth of the documents. Folds are held out in turn until so many have been scored.
 _FOLDS, _ENOUGH_DOCUMENTS = 5, 200

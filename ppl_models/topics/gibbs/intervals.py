@@ -1,25 +1,23 @@
-"""Run the Gibbs sampler from an estimate, for about as long as two or three fits take."""
+"""Run the blocked Gibbs sampler from an estimate, for as long as two or three fits take."""
 
 from dataclasses import replace
 
 import numpy as np
 import scipy.sparse
 
-from ppl_models.core.errors import require_room
-from ppl_models.core.parameters import Values, n_free
+from ppl_models.core.parameters import Values
 from ppl_models.execution.mapping import one_draw
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import on_device, scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference.laplace import CHAINS
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.gibbs import transition
-from ppl_models.topics.gibbs.transition import GibbsData, GibbsSettings, GibbsState
+from ppl_models.topics.gibbs import blocked
+from ppl_models.topics.gibbs.blocked import GibbsSettings, GibbsState
+from ppl_models.topics.gibbs.conditional import Conditional, root_of_covariance
 from ppl_models.topics.kernel import queries
-from ppl_models.topics.kernel.tiles import Tiler, padded
-from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
+from ppl_models.topics.kernel.tiles import Tiler, Tiles, padded
 
-MAX_COORDINATES = 5000
 # The most tokens that are swept, in all and of one document. Of more, a sample is.
 _MOST_TOKENS, _LONGEST = 4_000_000, 100_000
 # The most numbers in the draws of the topics, and the fewest draws per chain that are worth making.
@@ -29,8 +27,6 @@ _MOST_DRAWS = 300
 _RUNS = CHAINS // 2
 # Sweeps in which only the tokens move, before the parameters' curvature is measured.
 _SETTLING = 8
-# What a flat prior adds to each count of the topics, so that a word can return to a topic.
-_FLAT = 0.01
 
 
 def _affordable_draws(problem: BoundTopics) -> int:
@@ -56,46 +52,21 @@ def _within_limits(problem: BoundTopics, rng: np.random.Generator) -> tuple[Boun
     return problem, count / len(lengths)
 
 
-def _data(problem: BoundTopics) -> GibbsData:
-    corpus, parameters, topics = problem.corpus, problem.parameters, problem.parameters["topics"]
+def _tokens(problem: BoundTopics) -> Tiles:
+    """Tiles with a slot for each token."""
+    corpus = problem.corpus
     words = np.repeat(corpus.counts.indices, corpus.counts.data)
     entries = np.ones(len(words), np.int8), words, np.append(0, corpus.lengths.cumsum())
     tiler = Tiler(scipy.sparse.csr_array(entries, corpus.shape), problem.model.n_topics, np.float32)
-    shape = tiler.shape_for(tiler.split(1), least_blocks=4)
-    weights = np.full((1, 1), _FLAT if topics.is_flat else 1.0)
-    if "beta" not in parameters and not topics.is_flat:
-        weights = topics.concentration.T
-    fixed = np.zeros((1, 1))
-    if not topics.varies.all():
-        weights, fixed = weights * topics.varies.T, np.nan_to_num(topics.fixed.T)
-    y, observed, terms = (padded(table, shape[1]) for table in problem.tables)
-    return GibbsData(
-        {name: parameters[name] for name in sorted(parameters.keys() - {"topics", "beta"})},
-        {name: parameters[name] for name in parameters.keys() & {"beta"}},
-        tiler.tiles(None, shape),
-        y,
-        observed,
-        terms,
-        problem.groups,
-        weights,
-        fixed.astype(np.float32),
-    )
+    return tiler.tiles(None, tiler.shape_for(tiler.split(1), least_blocks=4))
 
 
-def _start(problem: BoundTopics, data: GibbsData, values: Values) -> tuple[GibbsData, GibbsState]:
+def _start(problem: BoundTopics, tokens: Tiles, values: Values) -> tuple[Conditional, GibbsState]:
     counts = next(problem.ask(queries.rough_counts, one_draw(values)))
-    weights = padded(counts + problem.concentrations(values), len(data.y), 1.0)
-    if learns_smoothness(data.parameters):
-        places = transition.split(data.parameters, np.arange(n_free(data.parameters)))
-        smooths = PrevalenceSmooths(data.parameters, jacobian=True)
-        values, decoupling = smooths.for_sampling(values, problem.terms, counts, places)
-        data = data._replace(decoupling=decoupling)
-    position, beta = (
-        np.concatenate([[], *(p.unconstrain(p.inward(values[name])) for name, p in own.items())])
-        for own in (data.parameters, data.beta)
-    )
+    weights = padded(counts + problem.concentrations(values), len(tokens.lengths), 1.0)
+    data, position, beta = Conditional.of(problem, len(weights)).started_at(values, counts)
     return data, GibbsState(
-        np.zeros(data.tokens.words.shape, np.int16),
+        np.zeros(tokens.words.shape, np.int16),
         np.zeros(weights.shape),
         (weights / weights.sum(1, keepdims=True)).astype(np.float32),
         values["topics"].T.astype(np.float32, order="C"),
@@ -110,16 +81,18 @@ def _start(problem: BoundTopics, data: GibbsData, values: Values) -> tuple[Gibbs
 class _Run:
     """One Markov chain."""
 
-    def __init__(self, data: GibbsData, state: GibbsState, keeps_topics: bool, bar: Bar) -> None:
+    def __init__(
+        self, data: tuple[Conditional, Tiles], state: GibbsState, keeps_topics: bool, bar: Bar
+    ) -> None:
         self._data, self._state, self._keeps_topics, self._bar = data, state, keeps_topics, bar
-        self._pacer = Pacer(transition.CHUNK)
+        self._pacer = Pacer(blocked.CHUNK)
 
     def _advance(self, settings: GibbsSettings, n: int, stride: int = 1) -> list[np.ndarray]:
         """Take ``n`` sweeps. Returns every ``stride``-th position, beta and matrix of topics."""
 
         def some(size: int) -> tuple[GibbsState, tuple[np.ndarray, ...]]:
-            inputs = self._data, settings, self._state, np.int64(size)
-            return transition.sweeps(self._keeps_topics, *inputs)
+            inputs = *self._data, settings, self._state, np.int64(size)
+            return blocked.sweeps(self._keeps_topics, *inputs)
 
         chunks = []
         while n:
@@ -129,21 +102,13 @@ class _Run:
             self._bar.update(done)
         return list(map(np.concatenate, zip(*chunks, strict=True)))
 
-    def _root_of_covariance(self) -> np.ndarray:
-        state = self._state
-        if not len(state.position):
-            return np.zeros((0, 0))
-        matrix = np.nan_to_num(
-            transition.curvature(None, self._data, state.counts, state.decoupled)
-        )
-        sizes, axes = np.linalg.eigh((matrix + matrix.T) / 2)
-        return axes / np.sqrt(np.abs(sizes) + 0.1)
-
     def draws(self, seed: int, warmup: int, count: int, stride: int) -> list[np.ndarray]:
         still = np.zeros((len(self._state.position),) * 2)
         settings = GibbsSettings(np.int64(seed), still, np.int64(0))
         self._advance(settings, _SETTLING, _SETTLING)
-        settings = GibbsSettings(settings.seed, self._root_of_covariance(), np.int64(warmup))
+        counts, position = self._state.counts, self._state.decoupled
+        factor = root_of_covariance(Conditional.of_documents, self._data[0], counts, position)
+        settings = GibbsSettings(settings.seed, factor, np.int64(warmup))
         self._advance(settings, warmup - _SETTLING, warmup)
         return self._advance(settings, count * stride, stride)
 
@@ -162,18 +127,13 @@ def draws_about(
     the draws are scaled about ``values`` to the spread that all of it would give.
     """
     problem, share = _within_limits(whole, rng)
-    data, start = _start(problem, _data(problem), values)
+    tokens = _tokens(problem)
+    data, start = _start(problem, tokens, values)
     wanted = draws or _affordable_draws(problem)
-    require_room(
-        "For intervals, the number of coefficients",
-        len(start.position),
-        MAX_COORDINATES,
-        "Use fewer topics, responses or terms.",
-    )
     room = _DRAWN_ENTRIES // (CHAINS * values["topics"].size)
     keeps_topics = room >= min(wanted, _FEWEST_DRAWS)
     count = min(wanted, room) if keeps_topics else wanted
-    stride, warmup, placed = wanted // count, min(20 + wanted // 4, 150), on_device(data)
+    stride, warmup, placed = wanted // count, min(20 + wanted // 4, 150), on_device((data, tokens))
 
     with progress_bar(progress, "Intervals", _RUNS * warmup + CHAINS * count * stride) as bar:
         runs = in_parallel(
@@ -183,12 +143,8 @@ def draws_about(
             rng.integers(2**31, size=_RUNS).tolist(),
         )
     position, beta, topics = map(np.concatenate, zip(*runs, strict=True))
-    parts = transition.split(data.parameters, position) | transition.split(data.beta, beta)
-    sample = {
-        name: p.constrain(parts.get(name, position[:, :0]))
-        for name, p in problem.parameters.items()
-        if name != "topics"
-    }
+    drawn = data.drawn_values(position, beta)
+    sample = {name: drawn[name] for name in problem.parameters if name != "topics"}
     if keeps_topics:
         orders = problem.labels.matchings(topics, values["topics"].astype(np.float32))
         sample["topics"] = problem.parameters["topics"].nearest(topics.astype(float))

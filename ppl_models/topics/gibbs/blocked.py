@@ -8,7 +8,6 @@
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,38 +18,14 @@ from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import Numbers, random_key
 from ppl_models.core.layouts import fold, once
-from ppl_models.core.newton import derivatives
-from ppl_models.core.parameters import Values
 from ppl_models.execution.runtime import compiled
-from ppl_models.inference.smoothing.decoupling import Decoupling
-from ppl_models.topics.gibbs.variates import log_gamma_variates, log_rising, normal_variates, shares
+from ppl_models.topics.gibbs.conditional import Conditional
+from ppl_models.topics.gibbs.variates import log_gamma_variates, normal_variates, shares
 from ppl_models.topics.kernel.tiles import Tiles
-from ppl_models.topics.parameters import with_log_prior
-from ppl_models.topics.prevalence import concentrations
-from ppl_models.topics.responses import Groups, given_zbar
 
 CHUNK = 64
 # The target acceptance rates of the Hamiltonian step and of beta's, and the former's longest step.
 _ACCEPTANCE, _LONGEST_STEP = np.array([0.8, 0.45]), 0.8
-
-
-class GibbsData(NamedTuple):
-    """``tokens`` has a slot for each token. The topics' prior is Dirichlet(beta x ``weights``).
-
-    The weight of a fixed entry is zero, and ``fixed`` is zero elsewhere. With smooths, the sampler
-    moves in the coordinates of ``decoupling``.
-    """
-
-    parameters: Mapping[str, Any]
-    beta: Mapping[str, Any]
-    tokens: Tiles
-    y: Float[Numbers, "document response"]
-    observed: Float[Numbers, "document response"]
-    terms: Float[Numbers, "document term"]
-    groups: Groups
-    weights: Float[Numbers, "#word #topic"]
-    fixed: Float[Numbers, "#word #topic"]
-    decoupling: Decoupling | None = None
 
 
 class GibbsState(NamedTuple):
@@ -78,42 +53,6 @@ class GibbsSettings(NamedTuple):
     warmup: Int[Numbers, ""]
 
 
-def split(parameters: Mapping[str, Any], position: Numbers) -> dict[str, Numbers]:
-    """The coordinates of each parameter that has any."""
-    ends = np.cumsum([p.size for p in parameters.values()])
-    pairs = zip(parameters.items(), ends, strict=True)
-    return {name: position[..., end - p.size : end] for (name, p), end in pairs if p.size}
-
-
-def _values(parameters: Mapping[str, Any], position: Array) -> tuple[Values, Array]:
-    return with_log_prior(parameters, split(parameters, position), 1.0)
-
-
-def _coupled(data: GibbsData, decoupled: Array) -> tuple[Array, Numbers]:
-    return data.decoupling.coupled(decoupled) if data.decoupling else (decoupled, 0.0)
-
-
-def _responses(data: GibbsData, values: Values, counts: Array) -> Float[Array, " document"]:
-    zbar = counts / jnp.maximum(data.tokens.lengths, 1)[:, None]
-    return given_zbar(data.groups, values, zbar, data.y, data.observed)
-
-
-def _log_density(data: GibbsData, counts: Array, decoupled: Array) -> Array:
-    """Of the parameters given the documents' counts, which are Dirichlet-multinomial."""
-    position, log_jacobian = _coupled(data, decoupled)
-    values, density = _values(data.parameters, position)
-    alpha = concentrations(values, data.parameters, data.terms)
-    by_topic = fold(jnp.add, log_rising(alpha, counts), 1)
-    density += log_jacobian + (by_topic - log_rising(alpha.sum(1), data.tokens.lengths)).sum()
-    return density + _responses(data, values, counts).sum() if data.groups else density
-
-
-@compiled
-def curvature(_: None, data: GibbsData, counts: Array, position: Array) -> Array:
-    free = jnp.ones((1, len(position)), bool)
-    return -derivatives(lambda z: _log_density(data, counts, z[0]), free, position[None])[2][0]
-
-
 def _assignments(uniform: Array, state: GibbsState, tokens: Tiles) -> Int[Array, "block tile slot"]:
     n_topics = state.topics.shape[1]
     running = np.triu(np.ones((n_topics, n_topics), np.float32))
@@ -139,7 +78,7 @@ def _tally(rows: Numbers, assignments: Array, tokens: Tiles, shape: tuple[int, .
 
 
 def _hamiltonian(
-    uniform: Array, data: GibbsData, counts: Array, position: Array, factor: Array, step: Array
+    uniform: Array, data: Conditional, counts: Array, position: Array, factor: Array, step: Array
 ) -> tuple[Array, Array]:
     """Return the next position, and the probability of acceptance."""
     start = normal_variates(uniform[1:].astype(float))
@@ -147,7 +86,7 @@ def _hamiltonian(
 
     def leap(state: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], Array]:
         z = state[0] + sizes[0] * factor @ state[1]
-        value, gradient = jax.value_and_grad(lambda z: _log_density(data, counts, z))(z)
+        value, gradient = jax.value_and_grad(lambda z: data.of_documents(counts, z))(z)
         return (z, state[1] + sizes[1] * gradient @ factor), value
 
     sizes = np.array([(0, 0.5), *[(1, 1)] * (n_steps - 1), (1, 0.5)])
@@ -158,18 +97,10 @@ def _hamiltonian(
 
 
 def _beta_step(
-    uniform: Array, data: GibbsData, by_word: Array, position: Array, step: Array
+    uniform: Array, data: Conditional, by_word: Array, position: Array, step: Array
 ) -> tuple[Array, Array]:
-    is_free = jnp.broadcast_to(data.weights > 0, by_word.shape)
-    counts, n_free = by_word * is_free, jnp.maximum(is_free.sum(0), 1)
-
-    def log_density(position: Array) -> Array:
-        values, density = _values(data.beta, position)
-        words = log_rising(values["beta"], counts).sum()
-        return density + words - log_rising(n_free * values["beta"], counts.sum(0)).sum()
-
     proposal = position + step * normal_variates(uniform[1:])
-    new, old = lax.map(log_density, jnp.stack([proposal, position]))
+    new, old = lax.map(lambda beta: data.of_words(by_word, beta), jnp.stack([proposal, position]))
     chance = jnp.nan_to_num(jnp.exp(new - old))
     return jnp.where(uniform[0] < chance, proposal, position), jnp.minimum(chance, 1)
 
@@ -185,8 +116,10 @@ def _uniforms(key: Array, *shapes: tuple[int, ...]) -> list[Array]:
     ]
 
 
-def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> GibbsState:
-    tokens, position, decoupled, beta = data.tokens, state.position, state.decoupled, state.beta
+def _sweep(
+    data: Conditional, tokens: Tiles, settings: GibbsSettings, state: GibbsState
+) -> GibbsState:
+    position, decoupled, beta = state.position, state.decoupled, state.beta
     (n_documents, n_topics), n_words = state.counts.shape, len(state.topics)
     for_tokens, for_documents, for_position, for_beta, for_gammas = _uniforms(
         jax.random.fold_in(random_key(settings.seed, simple=True), state.iteration),
@@ -199,8 +132,10 @@ def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> Gibbs
     assignments = _assignments(for_tokens, state, tokens)
     counts = _tally(tokens.owners[..., None], assignments, tokens, state.counts.shape)
     if data.groups:
-        values = _values(data.parameters, position)[0]
-        new, old = lax.map(lambda n: _responses(data, values, n), jnp.stack([counts, state.counts]))
+        values = data.values(position)
+        new, old = lax.map(
+            lambda n: data.of_responses(values, n), jnp.stack([counts, state.counts])
+        )
         accepted = (jnp.log(for_documents) < new - old) | (state.iteration == 0)
         counts = jnp.where(accepted[:, None], counts, state.counts)
         assignments = jnp.where(accepted[tokens.owners][..., None], assignments, state.assignments)
@@ -211,19 +146,19 @@ def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> Gibbs
         decoupled, chance = _hamiltonian(
             for_position, data, counts, decoupled, settings.factor, steps[0]
         )
-        position, chances = _coupled(data, decoupled)[0], chances.at[0].set(chance)
+        position, chances = data.coupled(decoupled)[0], chances.at[0].set(chance)
     if len(beta):
         beta, chance = _beta_step(for_beta, data, by_word, beta, steps[1])
         chances = chances.at[1].set(chance)
     log_steps = state.log_steps + (state.iteration < settings.warmup) * (chances - _ACCEPTANCE) / 4
     log_steps = jnp.minimum(log_steps, np.log([_LONGEST_STEP, 3]))
 
-    alpha = concentrations(_values(data.parameters, position)[0], data.parameters, data.terms)
-    smoothing = data.weights * _values(data.beta, beta)[0].get("beta", 1)
+    alpha, smoothing = data.alpha(data.values(position)), data.smoothing(beta)
     shapes = jnp.concatenate([counts + alpha, jnp.where(data.weights > 0, by_word + smoothing, 0)])
     logs = log_gamma_variates(for_gammas, shapes)
     proportions = shares(logs[:n_documents], 1)
-    topics = data.fixed + (1 - data.fixed.sum(0)) * shares(logs[n_documents:], 0)
+    fixed = data.fixed.astype(np.float32)
+    topics = fixed + (1 - fixed.sum(0)) * shares(logs[n_documents:], 0)
     return GibbsState(
         assignments,
         counts,
@@ -239,15 +174,23 @@ def _sweep(data: GibbsData, settings: GibbsSettings, state: GibbsState) -> Gibbs
 
 @compiled
 def sweeps(
-    keeps_topics: bool, data: GibbsData, settings: GibbsSettings, state: GibbsState, n: Array
+    keeps_topics: bool,
+    data: Conditional,
+    tokens: Tiles,
+    settings: GibbsSettings,
+    state: GibbsState,
+    n: Array,
 ) -> tuple[GibbsState, tuple[Array, ...]]:
-    """Up to `CHUNK` sweeps. Returns the last state, and each one's position, beta and topics."""
+    """Up to `CHUNK` sweeps. ``tokens`` has a slot for each token.
+
+    Returns the last state, and each one's position, beta and topics.
+    """
 
     def kept(state: GibbsState) -> tuple[Array, ...]:
         return state.position, state.beta, state.topics.T if keeps_topics else state.topics[:0]
 
     def step(i: Array, loop: tuple[GibbsState, Any]) -> tuple[GibbsState, Any]:
-        state = _sweep(data, settings, loop[0])
+        state = _sweep(data, tokens, settings, loop[0])
         return state, jax.tree.map(lambda rows, row: rows.at[i].set(row), loop[1], kept(state))
 
     empty = tuple(jnp.zeros((CHUNK, *row.shape), row.dtype) for row in kept(state))
