@@ -20,11 +20,12 @@ def log_initial(values: Values, data: PreparedSequences) -> Float[Array, "distin
 
 
 def log_transition(values: Values, data: PreparedSequences) -> Float[Array, "distinct state state"]:
+    """Return the log transition matrix of each distinct row of covariates, or the one for all."""
     return data.transition.log_matrices(values, data.parameters, data.moves and data.moves.distinct)
 
 
 def log_known(data: PreparedSequences) -> Float[Array, "code state"]:
-    """What each code of ``data.known`` rules out: all but one state, none, or all but a set."""
+    """Return 0 for the states that each code of ``data.known`` allows, and log 0 for the rest."""
     assert data.known_table is not None
     return jnp.where(data.known_table, 0.0, IMPOSSIBLE)
 
@@ -61,7 +62,11 @@ def emission_term(position: int, values: Values, anchor: Values, data: PreparedS
 
 
 def chain_of(values: Values, data: PreparedSequences, *, observed: bool = True) -> ChainFactors:
-    """The emissions are the initial probabilities, then the channels, then any known states."""
+    """Return the kernel's factors at these parameter values.
+
+    Its emission terms are the initial probabilities and then, if ``observed``, the channels and any
+    known states.
+    """
     moves, anchor = log_transition(values, data), lax.stop_gradient(values)
     transition = SharedTerm(moves[0]) if data.moves is None else LookupTerm(moves, data.moves.codes)
     emissions: list[Term] = [LookupTerm(log_initial(values, data), data.starts)]
@@ -87,7 +92,7 @@ def log_emissions(chain: ChainFactors) -> Float[Array, "step history lane"]:
     """Everything observed at each cell, without the initial probabilities."""
 
     def at(t: Array) -> Float[Array, "state lane"]:
-        start, *others = (chain.memory.spread(term.at(t)) for term in chain.emissions)
+        start, *others = (chain.memory.repeated(term.at(t)) for term in chain.emissions)
         return sum(others[1:], others[0]) if others else jnp.zeros_like(start)
 
     return jax.vmap(at)(jnp.arange(len(chain.lanes.role)))

@@ -31,7 +31,7 @@ def _iterate(
 
 
 def _width(climbs: Sequence[Climb]) -> int:
-    """How many climbs to run at once: a power of two, so that few widths compile."""
+    """Return how many climbs to run at once: a power of two, so that few widths compile."""
     first = climbs[0]
     if isinstance(first.data, Divided) or any(climb.data is not first.data for climb in climbs):
         return 1

@@ -19,13 +19,13 @@ class Countable(ModelProblem):
         raise NotImplementedError
 
     @staticmethod
-    def counted(total_weight: float) -> int:
+    def as_count(total_weight: float) -> int:
         """A `total_weight` as the number of observations. Fractional weights give a fraction."""
         return int(total_weight) if float(total_weight).is_integer() else float(total_weight)  # type: ignore[return-value]
 
     @cached_property
     def n_observations(self) -> int:
-        return self.counted(self.total_weight)
+        return self.as_count(self.total_weight)
 
     @property
     def effect_names(self) -> list[str]:

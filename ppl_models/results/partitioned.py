@@ -101,7 +101,7 @@ class Partitioned[Bound: BoundModel](ModelProblem):
         """
         (weight, digest, coverage), prepared = _kept(frames, rows.read)
         problem = cls(
-            template, template.counted(weight), signature(digest), template.n_determined(coverage)
+            template, template.as_count(weight), signature(digest), template.n_determined(coverage)
         )
         problem.rows, problem.sample, problem.prepared = rows, sample, prepared
         return problem

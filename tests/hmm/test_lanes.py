@@ -168,13 +168,17 @@ def test_paths_drawn_from_a_chain_that_never_forgets_keep_to_it():
 @pytest.fixture
 def seams(monkeypatch):
     """Small stretches, of 8 lanes of up to 128 steps. Gives whether each pass's seams agreed."""
-    sizes, agreed, agree = hardware.CPU._replace(lanes=8, part_entries=64), [], stretches.Pass.agree
+    sizes, agreed, agree = (
+        hardware.CPU._replace(lanes=8, part_entries=64),
+        [],
+        stretches.StretchPass.agree,
+    )
     monkeypatch.setattr(hardware, "CPU", sizes)
     monkeypatch.setattr(bound, "FEWEST_STEPS", 128)
     monkeypatch.setattr(bound.BoundSequences, "_part_rows", 1024)
     monkeypatch.setattr(problem, "SEARCH_ROWS", 1000)
     monkeypatch.setattr(
-        stretches.Pass, "agree", lambda *args: agreed.append(agree(*args)) or agreed[-1]
+        stretches.StretchPass, "agree", lambda *args: agreed.append(agree(*args)) or agreed[-1]
     )
     return agreed
 

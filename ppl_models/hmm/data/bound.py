@@ -22,9 +22,9 @@ from ppl_models.hmm.data import gaps, zeros
 from ppl_models.hmm.data.encoding import Reader, SequenceEncoding, without_data
 from ppl_models.hmm.data.prepared import PreparedSequences, lay_out
 from ppl_models.hmm.data.reading import read_frame, sequences_of, with_steps
-from ppl_models.hmm.data.rows import SortedRows, is_fused
+from ppl_models.hmm.data.rows import SortedRows
 from ppl_models.hmm.data.sequences import Sequences
-from ppl_models.hmm.data.stretches import FEWEST_STEPS, Pass, SortedSequences, Stretch, cut
+from ppl_models.hmm.data.stretches import FEWEST_STEPS, SortedSequences, Stretch, StretchPass, cut
 from ppl_models.hmm.parameterisation import Parameterisation
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.channel import Channel
@@ -43,7 +43,10 @@ _SMALLER = "Use fewer states, terms or rows."
 
 @dataclass(eq=False)
 class BoundSequences(WithSubjects):
-    """``source`` holds the columns that the model reads, in the user's row order."""
+    """The part of `BoundHMM` that the queries need: the model, its priors and its arrays.
+
+    ``source`` holds the columns that the model reads, in the user's row order.
+    """
 
     model: MarkovSpecification
     encoding: SequenceEncoding
@@ -204,13 +207,13 @@ class BoundSequences(WithSubjects):
             return []
         return cut(SortedSequences(model, self.parameters, self.rows), capacity)
 
-    def stretches_at(self, draws: Values) -> Pass | None:
-        """A pass over the `stretches`, if there is one draw. Several fill the cores themselves."""
+    def stretches_at(self, draws: Values) -> StretchPass | None:
+        """Return a pass over the `stretches` at one draw; None for several, or if none."""
         if count_draws(draws) > 1 or not (stretches := self.stretches):
             return None
         span = self.rows.lengths.max() / stretches[0].grid.n_steps
         steps = zeros.steps_for(self.model, self.parameters, span, self._transitions(draws))
-        return Pass(stretches, steps, take_draws(draws, 0), lambda i: stretches[i].prepared)
+        return StretchPass(stretches, steps, take_draws(draws, 0), lambda i: stretches[i].prepared)
 
     @cached_property
     def n_entries(self) -> int:
@@ -222,7 +225,7 @@ class BoundSequences(WithSubjects):
         distinct += sum(
             rows.n_rows
             for channel in self.channels
-            if not is_fused(channel) and (channel.regressed or not channel.family.is_discrete)
+            if not channel.is_fused and (channel.regressed or not channel.family.is_discrete)
         )
         # A semi-Markov pass keeps several arrays for each message.
         width = self.model.n_histories * (4 if self.model.dwell else 1)
@@ -261,6 +264,7 @@ class BoundSequences(WithSubjects):
 
     @property
     def each_part(self) -> list[Self]:
+        """The parts of large data, or else the whole."""
         return self.bound_parts if self.is_large else [self]
 
     def by_part[Answer](self, ask: Callable[[Self, int], Answer]) -> list[Answer]:
@@ -284,7 +288,7 @@ class BoundSequences(WithSubjects):
         return float(np.count_nonzero(observed) if weights is None else weights[observed].sum())
 
     @staticmethod
-    def counted(total_weight: float) -> int:
+    def as_count(total_weight: float) -> int:
         return int(np.ceil(total_weight - 1e-6))
 
     @cached_property

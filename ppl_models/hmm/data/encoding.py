@@ -17,7 +17,7 @@ from ppl_models.hmm.continuous.rates import Rates
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.hmm.continuous.timescale import Timescale
 from ppl_models.hmm.data.known import KnownStates
-from ppl_models.hmm.data.rows import Covariates, SortedRows, is_fused
+from ppl_models.hmm.data.rows import Covariates, SortedRows
 from ppl_models.hmm.data.sequences import Sequences
 from ppl_models.hmm.specification import MarkovSpecification
 from ppl_models.observations.arguments import Profile
@@ -41,11 +41,12 @@ from ppl_models.tables.times import Clock, Intervals
 @storable("hmm_encoding")
 @dataclass(frozen=True, eq=False)
 class SequenceEncoding:
-    """``designs`` are keyed like the model's formulas. ``pinned`` states occur among known ones.
+    """What the training data says about how to read data.
 
-    ``clock`` is the usual step of the ``order`` column, and ``given`` names the parameters that
-    were fixed or known. ``censored`` are the sets of states among the known ones. ``timescale``
-    and ``markers`` are for continuous time.
+    ``designs`` are keyed like the model's formulas. ``pinned`` states occur among the known ones,
+    and ``censored`` are the sets of states that do. ``clock`` is the usual step of the ``order``
+    column, and ``given`` names the parameters that were fixed or known. ``timescale`` and
+    ``markers`` are for continuous time.
     """
 
     profiles: tuple[Profile, ...]
@@ -60,6 +61,7 @@ class SequenceEncoding:
 
 
 def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> SequenceEncoding:
+    """Return the encoding of a model whose parameters are given in ``tables``."""
     profiles, designs = assumed_without_data(model, tables)
     return SequenceEncoding(
         profiles,
@@ -71,6 +73,7 @@ def without_data(model: MarkovSpecification, tables: Mapping[str, Any]) -> Seque
 
 
 def no_rows_with_lags(formula: Formula, longest: int) -> DataError:
+    """Return the error for a formula whose lags no row has."""
     name, (source, steps) = max(formula.lags.items(), key=lambda lag: lag[1][1])
     cause = (
         f"the longest sequence has {longest:,} rows"
@@ -89,7 +92,7 @@ class Reader:
         self.model, self.frame, self.sequences = model, frame, sequences
 
     def learn(self, tables: Mapping[str, Any], clock: Clock | None) -> SequenceEncoding:
-        """Fixed or known parameter values in ``tables`` may declare symbols."""
+        """Learn the encoding. Fixed or known parameter values in ``tables`` may declare symbols."""
         model, frame, profiles = self.model, self.frame, []
         for channel in model.channels:
             symbols = symbols_of(channel, frame, tables)
@@ -270,7 +273,7 @@ class Reader:
     ) -> tuple[np.ndarray, ChannelRows | None]:
         """The observations in the user's order, and a table with one row per sorted row."""
         y, given = observations(self.model, self.frame, channel, profile.symbols)
-        if is_fused(channel):
+        if channel.is_fused:
             return y, None
         designs, feedback, sort = {}, {}, self.sequences.sort
         for argument in channel.regressed:
@@ -307,6 +310,7 @@ class Reader:
         )
 
     def _feedback(self, formula: Formula, design: Design) -> np.ndarray:
+        """Mark ``[term, lag, column]`` where a term is the lag of an observed column."""
         observed = self.model.observed_columns
         picks = np.zeros((len(design.terms), self.model.longest_lag, len(observed)))
         for name, (source, steps) in formula.lags.items():
@@ -321,7 +325,7 @@ class Reader:
 
     @cached_property
     def known(self) -> KnownStates | None:
-        """In the frame's own order."""
+        """The known states, in the frame's own order; None if it has no such column."""
         model = self.model
         if not columns.has(self.frame, model.known):
             return None

@@ -55,7 +55,7 @@ def through_holes(sequences: Sequences, clock: Clock | None, order: pd.Series) -
         MAX_UNOBSERVED,
         "Round the column to a coarser grid, or begin a new sequence after a long hole.",
     )
-    return sequences.stretched(whole.astype(np.intp)) if n_unobserved else sequences
+    return sequences.with_unobserved(whole.astype(np.intp)) if n_unobserved else sequences
 
 
 def findings(clock: Clock | None, order: Hashable) -> list[Finding]:

@@ -62,9 +62,11 @@ class PreparedSequences:
     scalable: bool | None = static(default=None)
     pattern: MovePattern | None = static(default=None)
     known_joins: Joins | None = None
+    known_table: Bool[Numbers, "code state"] | None = None
     panel: Panel | None = None
 
     def taking(self, steps: KindOfStep) -> "PreparedSequences":
+        """Return a copy whose recursions take this kind of step."""
         return replace(self, scalable=steps.scalable, pattern=steps.pattern)
 
     @property
@@ -75,8 +77,6 @@ class PreparedSequences:
     def history_for(self, channel: Channel, history: Int[Numbers, "..."]) -> Int[Numbers, "..."]:
         """As much of a history of states as the channel reads, which for most is the present."""
         return history // self.n_states ** (self.order - channel.variant.ar)
-
-    known_table: Bool[Numbers, "code state"] | None = None
 
 
 def _compact(
@@ -95,7 +95,7 @@ def lay_out(
     like: Sequence[SortedRows] = (),
     room: Room = int,
 ) -> PreparedSequences:
-    """``rows`` on the planned grid, in shapes that all of ``like`` share."""
+    """Lay ``rows`` out on the planned grid, in shapes that all the rows in ``like`` share."""
     (grid, lanes), peers = plan, like or [rows]
 
     def padded_design[Rows: MoveRows](

@@ -11,16 +11,11 @@ from jaxtyping import Bool, Float, Int
 
 from ppl_models.hmm.data.known import KnownStates
 from ppl_models.hmm.transitions import MoveRows
-from ppl_models.observations.channel import Channel, ChannelRows
+from ppl_models.observations.channel import ChannelRows
 from ppl_models.regression.predictor import DesignRows
 from ppl_models.tables.distinct import distinct_rows
 
 type Selection = np.ndarray | slice
-
-
-def is_fused(channel: Channel) -> bool:
-    """Whether the kernel evaluates a channel's density itself, and needs no table of its rows."""
-    return channel.is_fused
 
 
 def from_here_on(flags: Bool[np.ndarray, " row"], lengths: np.ndarray) -> Bool[np.ndarray, " row"]:

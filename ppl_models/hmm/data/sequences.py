@@ -24,10 +24,10 @@ class Sequences:
 
     A step inside a hole has no row of its own, and reads the covariates of the row before the hole.
     ``has_row`` marks the other steps, and is None if there are no such steps. ``times`` has an
-    entry for each of the frame's rows. ``order`` is `rows`, or None if the frame is sorted already.
+    entry for each of the frame's rows. ``sorting`` is `rows`, or None if the frame is in order.
     """
 
-    order: NDArray[np.intp] | None
+    sorting: NDArray[np.intp] | None
     lengths: NDArray[np.intp]
     ids: pd.Index
     times: Times | None = None
@@ -43,9 +43,10 @@ class Sequences:
         *,
         ties: bool = False,
     ) -> "Sequences":
-        """Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers.
+        """Sort a frame's rows by ``sequence``, and then by ``order``.
 
-        With ``ties``, a sequence may have several rows at one time, which keep their order.
+        Rows with different ``within`` codes are never one sequence; ``ids`` are then numbers. With
+        ``ties``, a sequence may have several rows at one time, which keep their order.
         """
         keys, times = frame, None if order is None else times_of(frame[order])
         if sequence is None and frame.index.names == LEVELS:
@@ -91,7 +92,7 @@ class Sequences:
 
     @cached_property
     def rows(self) -> NDArray[np.intp]:
-        return np.arange(self.n_steps) if self.order is None else self.order
+        return np.arange(self.n_steps) if self.sorting is None else self.sorting
 
     @property
     def n_steps(self) -> int:
@@ -135,7 +136,7 @@ class Sequences:
         if self.times is None or self.times.kind != "numbers":
             return False
         values, ends = self.times.values, np.stack([self.starts, self.starts + self.lengths - 1])
-        first, last = values[ends if self.order is None else self.order[ends]]
+        first, last = values[ends if self.sorting is None else self.sorting[ends]]
         spans = last - first
         return values.dtype.kind != "f" and bool((spans == self.lengths - 1).all())
 
@@ -143,16 +144,16 @@ class Sequences:
         """The same sequences, with these of the frame's rows after any others at their time."""
         assert self.times is not None
         order = np.lexsort((is_last[self.rows], self.times.values[self.rows], self.owner))
-        return replace(self, order=self.rows[order])
+        return replace(self, sorting=self.rows[order])
 
-    def stretched(self, n_steps: NDArray[np.intp]) -> "Sequences":
-        """The same sequences, were each of their `intervals` so many steps long."""
+    def with_unobserved(self, n_steps: NDArray[np.intp]) -> "Sequences":
+        """Insert unobserved steps, so that each of the `intervals` is ``n_steps`` long."""
         repeats = np.ones(len(self.rows), np.intp)
         repeats[:-1][self.continues[1:]] = n_steps
         has_row = np.zeros(repeats.sum(), bool)
         has_row[np.cumsum(repeats) - repeats] = True
         rows, lengths = np.repeat(self.rows, repeats), np.add.reduceat(repeats, self.starts)
-        return replace(self, order=rows, lengths=lengths, has_row=has_row)
+        return replace(self, sorting=rows, lengths=lengths, has_row=has_row)
 
     def sample(self, size: int) -> NDArray[np.intp]:
         """About ``size`` sorted positions: whole short sequences, and runs from long ones."""
@@ -166,7 +167,7 @@ class Sequences:
 
     @cached_property
     def _in_order(self) -> bool:
-        return self.order is None or bool((self.rows[1:] > self.rows[:-1]).all())
+        return self.sorting is None or bool((self.rows[1:] > self.rows[:-1]).all())
 
     def positions(self, span: slice) -> slice | NDArray[np.intp]:
         """The frame's rows that these sorted positions read."""

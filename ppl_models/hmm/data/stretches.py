@@ -1,9 +1,9 @@
 """Long sequences cut into stretches, which the cores work on side by side.
 
 The stream of rows is one long grid of lanes. A stretch is a run of those lanes, of which the first
-and the last belong to its neighbours: they are run-ups, and count for nothing. Two neighbours so
-both reach the *seam* between their own lanes, one from each side. If their messages agree at every
-seam then all are exact, and otherwise the caller works on the whole.
+and the last belong to its neighbours: they are run-ups, and count for nothing. So two neighbours
+both compute the messages at the *seam* between their own lanes. If those agree at every seam then
+all are exact, and otherwise the caller works on the whole.
 
 A chain that never forgets has no use for a run-up. A first pass finds every lane's matrix, and
 these give each stretch the messages at its cuts.
@@ -52,7 +52,10 @@ class SortedSequences(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """The rows of the whole from ``first_row`` on, as many as the ``grid`` has."""
+    """The ``grid.n_rows`` rows of the ``whole`` from ``first_row`` on.
+
+    ``own`` selects the lanes that count, which are all but the run-ups.
+    """
 
     whole: SortedSequences
     first_row: int
@@ -103,7 +106,7 @@ def _log_likelihood(_: None, values: Values, data: PreparedSequences) -> tuple[A
     return beliefs.evidence.sum(), beliefs.ends
 
 
-class Pass(NamedTuple):
+class StretchPass(NamedTuple):
     """Work on all the ``stretches`` at one point. ``prepared`` has each one's data by number."""
 
     stretches: list[Stretch]
@@ -112,7 +115,7 @@ class Pass(NamedTuple):
     prepared: Callable[[int], PreparedSequences]
 
     def joins(self, arithmetic: LogArithmetic) -> Joins | None:
-        """Those of all the lanes of the whole, if the chain is joined."""
+        """Return the messages at the cuts of all the lanes; None unless the chain is joined."""
 
         def of(number: int) -> LaneMatrices:
             found = _matrices(arithmetic, self.values, self.data(number, None))
@@ -150,6 +153,7 @@ class Pass(NamedTuple):
         return float(sum(totals)) if self.agree(ends) else None
 
     def log_likelihood(self) -> float | None:
+        """Return the total, or None if the seams disagree."""
         joins, rows = self.joins(Logarithmic), self.stretches[0].whole.rows
         if joins and len(rows.lengths) == 1 and rows.weights is None:
             total = float(joins.evidence.sum())

@@ -13,7 +13,7 @@ from ppl_models.regression.probabilities import ConstantProbabilities
 
 
 class KindOfStep(NamedTuple):
-    """As in `ChainFactors`."""
+    """The ``scalable`` and ``pattern`` of `ChainFactors`, which choose how a step is computed."""
 
     scalable: bool | None
     pattern: MovePattern | None
@@ -52,7 +52,10 @@ def steps_for(
     *,
     is_unrolled: bool = False,
 ) -> KindOfStep:
-    """For sequences that ``span`` up to so many lanes: at any values, or at these alone."""
+    """Choose the kind of step for sequences that ``span`` up to this many lanes.
+
+    It suits any values of the parameters, or only the ``transitions`` if those are given.
+    """
     chain = model.chain
     if transitions is None:
         may_scale = chain.moves.possible(parameters).all() and not chain.has_exact

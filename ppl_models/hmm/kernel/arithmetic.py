@@ -51,10 +51,12 @@ def tolerance(dtype: DTypeLike, *, is_joined: bool = False) -> float:
 
 
 def is_large(matrix: Matrix) -> bool:
+    """Whether all lanes share the matrix, and it is large enough for a matrix product to pay."""
     return len(matrix) >= MANY_STATES and matrix.shape[-1] == 1
 
 
 def vector_times(vector: Vector, matrix: Matrix) -> Vector:
+    """Return each lane's ``vector @ matrix``."""
     if is_large(matrix):
         return product(matrix[..., 0].T, vector)
     if len(matrix) >= MANY_STATES:

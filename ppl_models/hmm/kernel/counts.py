@@ -64,7 +64,7 @@ def gradient(chain: ChainFactors) -> tuple[Float[Array, " lane"], tuple[Any, ...
 
 
 def entropy(chain: ChainFactors) -> Array:
-    """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
+    """Return the entropy of the path given the data: log p(data) - E[log p(data, path)]."""
     (lanes, counts), n_terms = expected_counts(chain), 1 + len(chain.emissions)
     expected = jax.tree.map(
         lambda count, factor: jnp.where(factor < IMPOSSIBLE / 2, 0, count * factor).sum(),

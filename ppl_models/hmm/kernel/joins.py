@@ -68,7 +68,7 @@ class _Sums(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    """A lane's ``sums`` since its latest start, and ``until_start``, those before its first.
+    """A lane's ``sums`` since its latest start, and those before its first (``until_start``).
 
     ``shift`` is what has been taken out of the emissions, and out of every sum.
     """
@@ -100,7 +100,7 @@ def lane_matrices(
     log_moves: Callable[[Array], Matrix],
     log_emission: Callable[[Array], Vector],
 ) -> LaneMatrices:
-    """Those of a chain with these factors at each step."""
+    """Compute each lane's matrices, for a chain with these factors at each step."""
     role, dtype = jnp.asarray(lanes.role), jax.eval_shape(log_emission, 0).dtype
     n_states, n_lanes = len(routes.place), role.shape[1]
     ones = jnp.ones((len(routes.first), n_lanes), dtype)

@@ -28,7 +28,7 @@ from ppl_models.execution.stacks import aligned
 
 CONTINUES, STARTS, PADDING = 0, 1, 2
 _RUN_UP = 64
-# A semi-Markov chain advances by so many steps at a time.
+# A semi-Markov chain advances by this many steps at a time.
 BLOCK = 16
 
 # The step and the lane of some rows of each sequence.
@@ -38,7 +38,7 @@ type Places = tuple[Int[Array, "row sequence"], Int[Array, "row sequence"]]
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Unrolled:
-    """Loops run over the whole grid, with so many ``steps`` written out in each pass.
+    """Loops run over the whole grid, with this many ``steps`` written out in each pass.
 
     An accelerator waits for the host at every test of a loop whose length is data.
     """
@@ -184,7 +184,7 @@ def sweep[State](
     skip: Array | int = 0,
     reverse: bool = False,
 ) -> State:
-    """Run ``step(t, state)`` along the lanes. It may ``skip`` so many steps at the beginning."""
+    """Run ``step(t, state)`` along the lanes, leaving out the first ``skip`` steps."""
     n_steps = len(lanes.role) if lanes.unrolled else lanes.n_steps
 
     def advance(i: Array, state: State) -> State:

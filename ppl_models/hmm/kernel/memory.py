@@ -88,14 +88,16 @@ class Memory(NamedTuple):
             return pairs
         return fold(jnp.add, fold(jnp.add, self._digits(pairs)), 2).swapaxes(0, 1)
 
-    def spread(self, values: Float[Array, "... shorter lane"]) -> Float[Array, "... history lane"]:
+    def repeated(
+        self, values: Float[Array, "... shorter lane"]
+    ) -> Float[Array, "... history lane"]:
         """Values for states, or for shorter histories, repeated for each whole history."""
         return jnp.repeat(values, self.size // values.shape[-2], -2)
 
     def gathered(
         self, chances: Float[Array, "... history lane"], size: int
     ) -> Float[Array, "... shorter lane"]:
-        """The chances of the ``size`` states, or shorter histories."""
+        """Sum histories' probabilities into those of ``size`` states, or shorter histories."""
         if size == chances.shape[-2]:
             return chances
         return fold(jnp.add, chances.reshape(*chances.shape[:-2], size, -1, chances.shape[-1]), -2)

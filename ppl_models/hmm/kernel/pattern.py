@@ -24,7 +24,7 @@ def take(values: Array, places: np.ndarray) -> Array:
 
 
 class Addends(NamedTuple):
-    """One addend each for the first so many `Routes`: the route that it extends, and by what move.
+    """The n-th addend of each route that has one: the ``route`` that it extends, by a ``move``.
 
     A move is numbered by its place in the flattened transition matrix.
     """
@@ -69,7 +69,7 @@ class MovePattern:
         return self.forgets or self.n_addends <= MOST_ADDENDS
 
     def on(self, span: float, *, is_unrolled: bool) -> "MovePattern | None":
-        """The pattern for sequences that ``span`` up to so many lanes; None if it saves nothing."""
+        """Return the pattern for sequences that ``span`` this many lanes; None if it is no use."""
         if is_unrolled:
             is_joined = self.n_addends <= MOST_ADDENDS
         else:
@@ -94,7 +94,7 @@ class MovePattern:
 
     @functools.cached_property
     def n_addends(self) -> int:
-        """How many the `routes` have in all, which is the work of a step of a lane's matrix."""
+        """The number of addends of all the `routes`: the work in a step of a lane's matrix."""
         return int(self._reaches.sum(0) @ self._matrix.sum(1))
 
     @functools.cached_property
@@ -116,7 +116,7 @@ class MovePattern:
 
     @functools.cached_property
     def _origins(self) -> Int[np.ndarray, "origin state"]:
-        """The states that can precede each one, made up to one number with some that cannot."""
+        """The states that can precede each one, padded to equal numbers with some that cannot."""
         return np.argsort(~self._matrix, 0, kind="stable")[: self._matrix.sum(0).max()]
 
     @functools.cached_property

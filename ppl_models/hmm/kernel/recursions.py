@@ -56,7 +56,7 @@ class ChainFactors:
 
     @property
     def links(self) -> Memory | MovePattern:
-        """What says which histories can precede each."""
+        """The object that lists each history's possible origins, and sums over them."""
         return self.pattern if self.pattern and self.pattern.is_sparse else self.memory
 
     @property
@@ -108,7 +108,7 @@ class ChainFactors:
         return replace(self, transition=transition, emissions=tuple(emissions), stays=stays)  # type: ignore[arg-type]
 
     def log_emission(self, t: Array) -> Vector:
-        first, *others = (self.memory.spread(term.at(t)) for term in self.emissions)
+        first, *others = (self.memory.repeated(term.at(t)) for term in self.emissions)
         return once(jnp.maximum(sum(others, first), ar.IMPOSSIBLE))
 
     def predict(self, arithmetic: Arithmetic, message: Vector, matrix: Matrix) -> Vector:
@@ -180,7 +180,7 @@ def _or_impossible(log_likelihood: Array) -> Array:
 
 
 def lane_log_likelihoods(chain: ChainFactors) -> Float[Array, " lane"]:
-    """Of a Markov chain. Its `joins` have them already, unless a sequence starts within a lane."""
+    """Return each lane's log-likelihood, for a chain without stays."""
 
     joins = chain.joins(Logarithmic)
     known = replace(chain, known_joins=joins)
@@ -190,6 +190,7 @@ def lane_log_likelihoods(chain: ChainFactors) -> Float[Array, " lane"]:
 
     if joins is None:
         return filtered()
+    # The joins hold the answer already, unless a sequence starts within a lane.
     return lax.cond(
         (jnp.asarray(chain.lanes.role)[1:] == STARTS).any(),
         filtered,

@@ -29,9 +29,9 @@ type Path = Int[Array, "step lane"]
 
 
 class Beliefs(NamedTuple):
-    """Something per cell, and log p(row | earlier rows), which is -inf for impossible data.
+    """A query's answer in each of the ``cells``, and the ``evidence`` log p(row | earlier rows).
 
-    A stretch also has its `lane_ends`.
+    The evidence is -inf for impossible data. A stretch also has its `lane_ends`.
     """
 
     cells: Array
@@ -40,6 +40,7 @@ class Beliefs(NamedTuple):
 
 
 def evidence(chain: ChainFactors) -> Float[Array, "step lane"]:
+    """Return log p(row | earlier rows) for each cell."""
     if chain.stays is not None:
         return stays.filter_stays(chain).evidence
     return log_likelihoods(chain, by_row=True).evidence
@@ -97,8 +98,9 @@ def best_path(chain: ChainFactors) -> tuple[Beliefs, Cells]:
         passed = stays.forward(chain, MaxSum)
         return Beliefs(stays.trace_back(chain, passed, None), passed.evidence), passed.filtered
     filtered = forward(chain, MaxSum, by_row=True)
-    path = _trace_back(chain, MaxSum, filtered, None)
-    ends = lane_ends(chain, MaxSum, filtered, path)
+    histories = _trace_back(chain, MaxSum, filtered, None)
+    # Two stretches must agree on the whole history at a seam, since it decides the earlier rows.
+    ends, path = lane_ends(chain, MaxSum, filtered, histories), histories // chain.memory.n_pasts
     return Beliefs(path, filtered.log_likelihood, ends), filtered.messages
 
 
@@ -112,7 +114,8 @@ def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
 
     def run(arithmetic: Arithmetic) -> Beliefs:
         filtered = forward(chain, arithmetic, by_row=True)
-        return Beliefs(_trace_back(chain, arithmetic, filtered, noise), filtered.log_likelihood)
+        path = _trace_back(chain, arithmetic, filtered, noise) // chain.memory.n_pasts
+        return Beliefs(path, filtered.log_likelihood)
 
     return chain.exactly(run)
 
@@ -120,7 +123,10 @@ def draw_path(chain: ChainFactors, key: Array) -> Beliefs:
 def _trace_back(
     chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, noise: Cells | None
 ) -> Path:
-    """With Gumbel noise on the scores, taking the largest is drawing in proportion to them."""
+    """Return each cell's history on the best path, or with Gumbel ``noise`` on a random one.
+
+    With that noise on the scores, taking the largest is drawing in proportion to them.
+    """
     moves, last = chain.moves(Logarithmic), jnp.asarray(chain.lanes.n_steps) - 1
 
     def jitter(t: Array) -> Vector | float:
@@ -146,7 +152,7 @@ def _trace_back(
         ends = follow(back, lanes, ar.largest(scores), len(scores), reverse=True)
         lanes = lanes.without_run_up()
     path = jnp.zeros(lanes.role.shape, jnp.int32)
-    return settle(step, lanes, ends, path, jnp.equal, reverse=True)[1] // chain.memory.n_pasts
+    return settle(step, lanes, ends, path, jnp.equal, reverse=True)[1]
 
 
 def _step_back(
@@ -224,7 +230,7 @@ def prior_path(chain: ChainFactors, key: Array) -> Path:
 
 def _past(chain: ChainFactors, arithmetic: Arithmetic, filtered: Filtered, t: Array) -> Vector:
     predicted = chain.predict(arithmetic, filtered.before(t), chain.moves(arithmetic).at(t))
-    start = chain.memory.spread(chain.emissions[0].at(t)) + chain.memory.log_start
+    start = chain.memory.repeated(chain.emissions[0].at(t)) + chain.memory.log_start
     return jnp.where(chain.role(t) == CONTINUES, arithmetic.to_log(predicted), start)
 
 

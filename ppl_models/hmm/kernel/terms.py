@@ -158,8 +158,10 @@ type Term = SharedTerm | DenseTerm | LookupTerm | DensityTerm
 
 
 def row(cells: Array | np.ndarray, t: Array) -> Array:
+    """Return ``cells[t]``: every lane's row at step ``t``."""
     return jax.lax.dynamic_index_in_dim(cells, t, keepdims=False, allow_negative_indices=False)
 
 
 def put_row(cells: Array, t: Array, value: Array) -> Array:
+    """Return ``cells`` with ``value`` at step ``t``."""
     return jax.lax.dynamic_update_index_in_dim(cells, value, t, 0, allow_negative_indices=False)

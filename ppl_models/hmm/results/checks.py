@@ -101,8 +101,9 @@ class _RowReplicates(Checks[BoundSequences]):
 
 
 class SequenceChecks(_RowReplicates):
-    """Whole sequences, each described by the first channel: its mean, which for angles is the
-    circular mean, or for symbols and observed states its number of changes.
+    """Whole sequences, each described by one number from the first channel.
+
+    That is its mean, circular for angles. For symbols and observed states it counts the changes.
     """
 
     unit = "sequence"
@@ -220,8 +221,9 @@ class StepChecks(_RowReplicates):
     def refit_log_weights(
         self, units: np.ndarray, held_out: BoundSequences, draws: Values
     ) -> Float[np.ndarray, " draw"]:
-        """A hidden row says nothing of the later states, but in the later terms p(row | earlier
-        rows) it does. These weights put that back.
+        """Return weights that restore what the held-out rows say about later states.
+
+        The refit hides those rows, but the later terms p(row | earlier rows) condition on them.
         """
         if not self._ahead:
             return super().refit_log_weights(units, held_out, draws)
@@ -240,6 +242,7 @@ UNITS: dict[str, Callable[[BoundSequences], Checks[BoundSequences]]] = {
 def sequence_log_likelihoods(
     bound: BoundSequences, draws: Values
 ) -> Float[np.ndarray, "draw sequence"]:
+    """Return each sequence's log-likelihood, times its weight, under each draw."""
     return over_draws(
         _evidence, draws, bound.prepared_for(draws), then=SequenceChecks(bound).totals
     )

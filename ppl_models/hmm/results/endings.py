@@ -58,7 +58,7 @@ def _last_rows(bound: BoundSequences) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kept_to_last(codes: np.ndarray, last: np.ndarray, size: int, stray: float = 0) -> np.ndarray:
-    """Which of ``size`` codes occur in ``last`` rows only, and too often for that to be chance."""
+    """Mark the codes that occur only in ``last`` rows, and too often for that to be chance."""
     at_end, before = (np.bincount(codes[rows], minlength=size) for rows in (last, ~last))
     share = last.mean() if len(last) else 1
     return (before <= stray * at_end) & (share**at_end < _CHANCE)

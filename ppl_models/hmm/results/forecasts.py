@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from ppl_models.core import circular
-from ppl_models.core.arrays import random_key
+from ppl_models.core.arrays import Numbers, random_key
 from ppl_models.core.errors import DataError, listed, plain, require_room
 from ppl_models.core.limits import MAX_SIMULATED
 from ppl_models.core.names import unused
@@ -36,13 +36,11 @@ _PARTS = ("mean", "lower", "upper")
 
 
 class Future(NamedTuple):
-    """The grid cell of each sequence's last row and of each step ahead, and its last
-    observations.
-    """
+    """The cells of each sequence's last row and steps ahead, and its ``recent`` observations."""
 
-    step: Int[Any, "1+ahead sequence"]
-    lane: Int[Any, "1+ahead sequence"]
-    recent: Float[Any, "lag column sequence"]
+    step: Int[Numbers, "1+ahead sequence"]
+    lane: Int[Numbers, "1+ahead sequence"]
+    recent: Float[Numbers, "lag column sequence"]
 
 
 def steps_ahead(bound: BoundSequences, horizon: int, time: Any) -> Float[np.ndarray, " ahead"]:
@@ -209,6 +207,7 @@ def forecast(
     prob: float,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
+    """Return the table of `HMMFit.forecast`, at these ``spans`` past each sequence's end."""
     horizon, count = len(spans), len(bound.sequences.ids)
     width = horizon * len(bound.model.response_columns)
     if count * width * PATHS > MAX_SIMULATED:
@@ -259,7 +258,7 @@ def _of_the_living(
     paths: Float[np.ndarray, "path ahead sequence column"],
     is_alive: Bool[np.ndarray, "path ahead sequence"],
 ) -> Float[np.ndarray, "path ahead sequence column"]:
-    """As many paths, by repeating those that are alive; NaN where none is."""
+    """Replace each dead path by a copy of a living one; NaN where none is alive."""
     n_alive, living_first = is_alive.sum(0), np.argsort(~is_alive, 0, kind="stable")
     chosen = np.take_along_axis(
         living_first, np.arange(len(paths))[:, None, None] % n_alive.clip(1), 0

@@ -34,7 +34,7 @@ from ppl_models.hmm.kernel.arithmetic import Logarithmic, MaxSum
 
 
 def unweighted(values: Values, data: PreparedSequences) -> ChainFactors:
-    """Weights change what is estimated, and nothing about a sequence's own states."""
+    """Return the factors without weights, which do not affect a sequence's own states."""
     return replace(factors.chain_of(values, data), weights=None)
 
 
@@ -44,6 +44,7 @@ def by_row(bound: BoundSequences, cells: np.ndarray) -> np.ndarray:
 
 
 def require_possible(bound: BoundSequences, evidence: Float[np.ndarray, "step lane"]) -> None:
+    """Refuse data that has probability zero, naming the first row at which it does."""
     if not np.isfinite(evidence.sum()):
         position = int(np.argmin(np.isfinite(bound.grid.to_rows(evidence))))
         sequences = bound.sequences
@@ -65,7 +66,7 @@ def for_each_row(
 
 
 def _own(seeds: np.ndarray, number: int) -> np.ndarray:
-    """Parts must not share their random numbers."""
+    """Return seeds for the part with this ``number``, which no other part has."""
     return seeds + 2**31 * number
 
 
@@ -86,9 +87,9 @@ def _answer_by_lane(question: str, values: Values, data: PreparedSequences) -> s
 
 
 def _at_one_point(bound: BoundSequences, draws: Values, question: str) -> np.ndarray | None:
-    """The plain case: the `_answer` for each of the user's rows, written straight into place.
+    """Return the `_answer` for each of the user's rows under one draw, with little copying.
 
-    None for several draws, for stays, and for data that is impossible.
+    Returns None for several draws, for stays and for impossible data, which take the general route.
     """
     if count_draws(draws) > 1 or bound.model.dwell:
         return None
@@ -126,6 +127,8 @@ def _probabilities(values: Values, kind: str, data: PreparedSequences) -> states
 def probabilities(
     bound: BoundSequences, draws: Values, kind: str
 ) -> Float[np.ndarray, "row state"]:
+    """Return each row's state probabilities of this ``kind``, averaged over the draws."""
+
     def of(part: BoundSequences, _: int) -> np.ndarray:
         beliefs = mean_over_draws(_probabilities, draws, part.prepared_for(draws), static=(kind,))
         require_possible(part, beliefs.evidence)
@@ -228,6 +231,8 @@ def _draw_path(draw: tuple[Values, Array], data: PreparedSequences) -> states.Be
 def sample_paths(
     bound: BoundSequences, draws: Values, seeds: np.ndarray
 ) -> Int[np.ndarray, "row draw"]:
+    """Draw one path from its posterior under each draw of the parameters."""
+
     def of(part: BoundSequences, number: int) -> np.ndarray:
         def paths(beliefs: Any) -> np.ndarray:
             require_possible(part, beliefs.evidence[0])
@@ -300,6 +305,6 @@ def _entropy(values: Values, data: PreparedSequences) -> Array:
 
 
 def entropy(bound: BoundSequences, values: Values) -> float:
-    """Of the posterior over paths: the log-likelihood less its expectation with the path known."""
+    """Return the entropy of the path given the data."""
     draws = one_draw(values)
     return float(over_draws(_entropy, draws, bound.prepared_for(draws))[0])

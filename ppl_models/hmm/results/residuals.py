@@ -44,6 +44,7 @@ def _bounds(
 
 
 def require_emissions(bound: BoundSequences) -> None:
+    """Refuse a model that observes only its states."""
     if not bound.channels:
         raise DataError(
             "This model observes the states themselves, and has no emissions. See plot_states() "
@@ -54,7 +55,7 @@ def require_emissions(bound: BoundSequences) -> None:
 def pseudo_residuals(
     bound: BoundSequences, draws: Values, rng: np.random.Generator, *, ordinary: bool
 ) -> Float[np.ndarray, "row column"]:
-    """A value with a probability of its own, such as a count, gets a random place within it."""
+    """Return each observation's residual. A discrete value's is randomised within its mass."""
     require_emissions(bound)
     if ordinary and bound.model.is_scored_ahead:
         warn(
