@@ -83,9 +83,9 @@ def _transitions(
 def precompile(target: Target) -> None:
     """Compile the transitions for this target, by taking none of them."""
     zeros = np.zeros(target.size)
-    frame = Gaussian.unit(zeros) if target.scales is None else Gaussian(zeros, zeros, zeros)
+    metric = Gaussian.unit(zeros) if target.scales is None else Gaussian(zeros, zeros, zeros)
     settings = Settings(
-        frame.center, frame.factor, np.int64(0), np.False_, np.float64(0), np.int64(1)
+        metric.center, metric.factor, np.int64(0), np.False_, np.float64(0), np.int64(1)
     )
     _transitions(
         target.density,
@@ -97,12 +97,12 @@ def precompile(target: Target) -> None:
 
 
 class Chain:
-    """A chain that starts over-dispersed around ``frame``'s centre, with that as its metric."""
+    """A chain whose metric is a Gaussian's covariance, and which starts over-dispersed about it."""
 
     def __init__(
         self,
         target: Target,
-        frame: Gaussian,
+        metric: Gaussian,
         rng: np.random.Generator,
         max_tree_depth: int,
         checkpoint: Checkpoint,
@@ -111,21 +111,21 @@ class Chain:
         self._seed, self._pacer = rng.integers(2**31), Pacer(_CHUNK)
         self._iteration, self._checkpoint = np.int64(0), checkpoint
         offset = 2 * rng.standard_normal(target.size)
-        top = target.evaluate(frame.center, jacobian=True).value
-        # Twice the sd costs about 2 per coordinate; a far larger fall means that the frame is too
+        top = target.evaluate(metric.center, jacobian=True).value
+        # Twice the sd costs about 2 per coordinate; a far larger fall means that the metric is too
         # wide.
         while (
-            not target.evaluate(frame.position(offset), jacobian=True).value
+            not target.evaluate(metric.position(offset), jacobian=True).value
             >= top - 10 - 6 * target.size
         ):
             offset /= 2
-        self._place(frame, frame.position(offset), target.size**-0.25)
+        self._place(metric, metric.position(offset), target.size**-0.25)
 
-    def _place(self, frame: Gaussian, z: np.ndarray, step_size: float) -> None:
-        self.frame, self._is_nearly_normal = frame, np.False_
+    def _place(self, metric: Gaussian, z: np.ndarray, step_size: float) -> None:
+        self.metric, self._is_nearly_normal = metric, np.False_
         point = self._target.evaluate(z, jacobian=True)
         start = Position(
-            frame.whiten(z), np.float64(-point.value), -frame.pull_back(point.gradient)
+            metric.whiten(z), np.float64(-point.value), -metric.pull_back(point.gradient)
         )
         self._state = ChainState(start, Tuning.from_guess(step_size), self._iteration)
 
@@ -144,16 +144,16 @@ class Chain:
         other.set_step_size(LONG_STEP)
         return other
 
-    def reframe(self, frame: Gaussian) -> None:
+    def update_metric(self, metric: Gaussian) -> None:
         """Change the metric, and tune the step size afresh."""
-        self._place(frame, self.frame.position(self._state.position.w), self.step_size)
+        self._place(metric, self.metric.position(self._state.position.w), self.step_size)
 
     def run(self, n: int, target_accept: float | None, bar: Bar) -> Segment:
         """Take ``n`` draws, tuning the step size towards ``target_accept`` unless that is None."""
         tune = np.bool_(target_accept is not None)
         settings = Settings(
-            self.frame.center,
-            self.frame.factor,
+            self.metric.center,
+            self.metric.factor,
             self._seed,
             tune,
             np.float64(target_accept or 0),

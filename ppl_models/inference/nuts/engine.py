@@ -14,18 +14,19 @@ from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.workers import in_background, in_parallel, results_of
 from ppl_models.inference import laplace, turns
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, Mixing, mixing
-from ppl_models.inference.nuts import metric
 from ppl_models.inference.nuts.chain import STATS, Chain, Segment, precompile
 from ppl_models.inference.nuts.kernel import MAX_TREE_DEPTH
+from ppl_models.inference.nuts.metric import disagrees, refined
 from ppl_models.inference.protocol import GaussianMode, Outcome, Problem, Report
 
 # The iterations of a brief warm-up, of a trial of long steps, of a full warm-up, and of a second.
 _BRIEF, _TRIAL, _FULL, _AGAIN = 100, 25, 700, 150
 # The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
-_ACCEPT = (0.8, 0.9, 0.98)
-# Long steps are kept if they reach what a brief warm-up's steps do, which is above its aim.
+_ACCEPT_BRIEF, _ACCEPT_FULL, _ACCEPT_DIVERGED = 0.8, 0.9, 0.98
+# The least acceptance rate at which long steps are kept. A brief warm-up's steps reach about this.
 _ACCEPT_LONG = 0.85
-# The most further runs that are made for a near miss, and the share of divergences that is one.
+# A run that nearly passes its checks is followed by at most _MOST_REMEDIES more. It has nearly
+# passed only if its share of divergences is under _FEW_DIVERGENCES.
 _MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.1
 
 
@@ -51,11 +52,14 @@ class _Sample(NamedTuple):
 
 
 class _Sampler:
-    """The chains, moved in step so that those in one mode can share what they learn of it."""
+    """The chains, run in step so that those in one mode can share an estimate of the metric."""
 
-    def __init__(self, chains: list[Chain], homes: list[int], bar: Bar) -> None:
+    def __init__(self, chains: list[Chain], chain_modes: list[int], bar: Bar) -> None:
         self.chains, self.bar, self.n_iter = chains, bar, 0
-        self.groups = [[i for i, home in enumerate(homes) if home == mode] for mode in set(homes)]
+        self.groups = [
+            [i for i, number in enumerate(chain_modes) if number == mode]
+            for mode in set(chain_modes)
+        ]
 
     def run(self, n: int, target_accept: float | None) -> list[Segment]:
         self.n_iter += n
@@ -73,6 +77,7 @@ class _Sampler:
             self.chains, self.n_iter = trying, self.n_iter + _TRIAL
 
     def extend(self, n: int) -> None:
+        """Add ``n`` iterations of every chain to the progress bar's total."""
         self.bar.total += n * len(self.chains)
 
     def halve_steps(self) -> None:
@@ -80,20 +85,20 @@ class _Sampler:
             chain.set_step_size(chain.step_size / 2)
 
     def disagrees(self, segments: list[Segment]) -> bool:
-        return any(metric.disagrees([segments[i] for i in group]) for group in self.groups)
+        return any(disagrees([segments[i] for i in group]) for group in self.groups)
 
-    def reframe(self, segments: list[Segment]) -> None:
+    def update_metric(self, segments: list[Segment]) -> None:
         for group in self.groups:
-            frame = metric.refined(self.chains[group[0]].frame, [segments[i] for i in group])
+            metric = refined(self.chains[group[0]].metric, [segments[i] for i in group])
             for i in group:
-                self.chains[i].reframe(frame)
+                self.chains[i].update_metric(metric)
 
     def adapt(self, segments: list[Segment], n: int, target_accept: float) -> None:
         """Spend ``n`` iterations on growing windows for the metric, then tune the step size."""
         windows = [n // 7, n // 4, 2 * n // 5] if n >= 200 else []
-        self.reframe([Segment(*(part[len(part) // 3 :] for part in s)) for s in segments])
+        self.update_metric([Segment(*(part[len(part) // 3 :] for part in s)) for s in segments])
         for window in windows:
-            self.reframe(self.run(window, min(target_accept, _ACCEPT[0])))
+            self.update_metric(self.run(window, min(target_accept, _ACCEPT_BRIEF)))
         self.run(n - sum(windows), target_accept)
 
 
@@ -130,7 +135,7 @@ def fit_nuts(
     init: object = None,
     checkpoint: Checkpoint = NOWHERE,
 ) -> Outcome:
-    """Unless ``warmup`` is given, it grows by itself when the curvature at the mode misleads."""
+    """Sample by NUTS. Unless ``warmup`` is given, it grows when the mode's curvature misleads."""
     laplace.require_proper(problem, "NUTS")
     check_options(
         {
@@ -146,10 +151,10 @@ def fit_nuts(
     has_smooths = bool(smoothnesses(problem.parameters))
     compiling = in_background(lambda: None if has_smooths else precompile(stand_in))
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress, checkpoint)
-    homes = _homes([mode.log_mass for mode in modes], chains)
+    chain_modes = _chain_modes([mode.log_mass for mode in modes], chains)
     started = [
         Chain(laplace.sampled_target(problem, mode), mode.gaussian, rng, max_tree_depth, checkpoint)
-        for mode in (modes[home] for home in homes)
+        for mode in (modes[number] for number in chain_modes)
     ]
     results_of([compiling])
 
@@ -158,20 +163,20 @@ def fit_nuts(
         if earlier:
             pairs = zip(earlier.segments, segments, strict=True)
             segments = [_thinned(*pair, n_runs) for pair in pairs]
-        runs = zip(homes, sampler.chains, segments, strict=True)
-        z = np.stack([modes[home].own(chain.frame.position(s.w)) for home, chain, s in runs])
+        runs = zip(chain_modes, sampler.chains, segments, strict=True)
+        z = np.stack([modes[number].own(chain.metric.position(s.w)) for number, chain, s in runs])
         values, orders = laplace.aligned_draws(problem, z, pivot)
         return _Sample(segments, values, orders, mixing(values), n_runs)
 
     n_planned = chains * ((_BRIEF if warmup is None else warmup) + draws)
     with progress_bar(progress, "Warming up", n_planned) as bar:
-        sampler = _Sampler(started, homes, bar)
-        accept = _warm_up(sampler, [modes[home] for home in homes], warmup, target_accept)
+        sampler = _Sampler(started, chain_modes, bar)
+        accept = _warm_up(sampler, [modes[number] for number in chain_modes], warmup, target_accept)
         was_brief, found = sampler.n_iter < _FULL, sample()
         diverged = found.stat("diverging").any()
         stuck = found.mixed.r_hat > 1.05 and draws >= 500 and len(modes) == 1 and was_brief
         if warmup is None and draws >= 30 and (stuck or (diverged and target_accept is None)):
-            accept = target_accept or _ACCEPT[2 if diverged else 1]
+            accept = target_accept or (_ACCEPT_DIVERGED if diverged else _ACCEPT_FULL)
             sampler.extend(_AGAIN + draws)
             sampler.adapt(found.segments, _AGAIN, accept)
             found = sample()
@@ -194,7 +199,7 @@ def fit_nuts(
         },
         climbs=climbs,
         mode_scores=tuple(mode.log_mass for mode in modes),
-        chain_modes=tuple(homes),
+        chain_modes=tuple(chain_modes),
         sample_stats=stats,
         relabelled=laplace.share_relabelled(found.orders),
         orders=found.orders,
@@ -207,12 +212,12 @@ def _warm_up(
 ) -> float:
     """Tune the chains, which start in these ``modes``. Returns the acceptance rate aimed at."""
     first = _BRIEF if warmup is None or warmup >= 2 * _BRIEF else warmup
-    rest, accept = _FULL if warmup is None else warmup - first, target_accept or _ACCEPT[0]
+    rest, accept = _FULL if warmup is None else warmup - first, target_accept or _ACCEPT_BRIEF
     segments = sampler.run(first, accept) if first else []
     if not rest:
         return accept
     if not all(mode.gaussian.usable for mode in modes) or sampler.disagrees(segments):
-        accept = target_accept or _ACCEPT[1]
+        accept = target_accept or _ACCEPT_FULL
         sampler.extend(rest if warmup is None else 0)
         sampler.adapt(segments, rest, accept)
     elif warmup is not None:
@@ -251,7 +256,7 @@ def _remedied(
 
 
 def _thinned(earlier: Segment, latest: Segment, n_runs: int) -> Segment:
-    """As many draws as each has, spread evenly over all the runs, without losing a divergence.
+    """Thin ``n_runs`` runs evenly to the length of one, keeping the mark of every divergence.
 
     ``earlier`` stands for all the runs but the ``latest``.
     """
@@ -265,10 +270,10 @@ def _thinned(earlier: Segment, latest: Segment, n_runs: int) -> Segment:
     return thinned
 
 
-def _homes(log_masses: list[float], n_chains: int) -> list[int]:
+def _chain_modes(log_masses: list[float], n_chains: int) -> list[int]:
     """The mode in which each chain starts: one in each, and the rest in proportion to mass."""
     masses = np.exp(np.array(log_masses) - log_masses[0])
-    homes = list(range(min(len(masses), n_chains)))
-    while len(homes) < n_chains:
-        homes.append(int(np.argmax(masses / (np.bincount(homes) + 0.5))))
-    return sorted(homes)
+    chain_modes = list(range(min(len(masses), n_chains)))
+    while len(chain_modes) < n_chains:
+        chain_modes.append(int(np.argmax(masses / (np.bincount(chain_modes) + 0.5))))
+    return sorted(chain_modes)

@@ -24,18 +24,19 @@ def disagrees(segments: Sequence[Segment]) -> bool:
     return bool(too_wide or np.mean([s.stat("diverging").mean() for s in late]) > 0.03)
 
 
-def refined(frame: Gaussian, segments: Sequence[Segment]) -> Gaussian:
-    """The geometric mean of the draws' covariance and the inverse covariance of their gradients.
+def refined(metric: Gaussian, segments: Sequence[Segment]) -> Gaussian:
+    """Estimate a better metric from the draws and their gradients.
 
+    It is the geometric mean of the draws' covariance and the inverse covariance of the gradients.
     Both equal the covariance of a Gaussian, and their errors cancel. Where the posterior has a long
     tail on one side and a wall on the other, the gradients keep the metric short of the wall.
     """
     w, gradient = _pooled([s.w for s in segments]), _pooled([s.gradient for s in segments])
     n, size = w.shape
-    center = frame.position(np.concatenate([s.w for s in segments]).mean(0))
+    center = metric.position(np.concatenate([s.w for s in segments]).mean(0))
     scale = ((w.var(0) + 1e-6) / (gradient.var(0) + 1e-6)) ** 0.25
-    if not frame.is_dense:
-        return Gaussian(center, frame.factor * scale, frame.flat[:0])
+    if not metric.is_dense:
+        return Gaussian(center, metric.factor * scale, metric.flat[:0])
 
     def covariance(rows: np.ndarray) -> np.ndarray:
         matrix, shrink = rows.T @ rows / n, size / (size + n)
@@ -44,7 +45,7 @@ def refined(frame: Gaussian, segments: Sequence[Segment]) -> Gaussian:
     width, steepness = covariance(w / scale), covariance(gradient * scale)
     root, inverse_root = _power(steepness, 0.5), _power(steepness, -0.5)
     mean = inverse_root @ _power(root @ width @ root, 0.5) @ inverse_root
-    return Gaussian(center, frame.factor * scale @ _power(mean, 0.5), frame.flat[:0])
+    return Gaussian(center, metric.factor * scale @ _power(mean, 0.5), metric.flat[:0])
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
