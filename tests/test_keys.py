@@ -19,7 +19,7 @@ MODELS = {
     "regressions": ppl.Mixture(2, {"a": ppl.Emission("normal", loc="b")}),
     "topics": ppl.LDA(2, alpha=0.5),
 }
-SHORT = {"nuts": {"chains": 2, "draws": 20, "warmup": 20}, "svi": {"draws": 20, "max_iter": 50}}
+SHORT = {"nuts": {"chains": 2, "draws": 20, "warmup": 20}, "svi": {"draws": 25, "max_iter": 50}}
 
 
 def slow(*case):
