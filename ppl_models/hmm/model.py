@@ -39,6 +39,11 @@ class MarkovModel[Result: HMMFit](MarkovSpecification, Model[Result]):
     def bind(self, data: Any, known: Mapping[str, Any] | None = None) -> BoundHMM:
         return BoundHMM.learn(self, data, known or {})
 
+    def configure(self, problem: Any, method: str, options: dict[str, Any]) -> Any:
+        if isinstance(problem, BoundHMM) and method == "em" and options.get("init") is not None:
+            problem.note_start(options["init"])
+        return problem
+
     def bind_each(self, data: Any, by: Any, **inputs: Any) -> KeyedProblems:
         return bind_each(self, data, by) or super().bind_each(data, by)
 

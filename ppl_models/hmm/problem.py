@@ -56,6 +56,7 @@ class BoundHMM(BoundSequences):
     reached = reach.reached
     overlap = queries.overlap
     entropy = queries.entropy
+    _start_never_forgets = False
 
     def _for_engines(self, data: PreparedSequences) -> PreparedSequences:
         """Compile only scaled arithmetic where a proper prior keeps the transitions off zero."""
@@ -65,8 +66,25 @@ class BoundHMM(BoundSequences):
         )
         return replace(data, scalable=True) if interior and data.scalable is None else data
 
+    def note_start(self, init: object) -> None:
+        """Note any zeros among a given start's transitions, which EM keeps under a flat prior."""
+        model, moves = self.model, self.model.chain.moves
+        if model.dwell or model.n_histories > model.n_states:
+            return
+        if isinstance(moves, ConstantProbabilities) and self.parameters[moves.name].is_flat:
+            start = known.read_start(self, init).get(moves.name)
+            if start is not None:
+                self._start_never_forgets = not kernel.MovePattern.of(start != 0).forgets
+
     def engine_data(self) -> PreparedSequences:
-        return self._for_engines(self.prepared)
+        data, n_states = self._for_engines(self.prepared), self.model.n_states
+        # The lanes' matrices cost about a sweep for each state, and guesses one for each lane.
+        is_long = self.rows.lengths.max() > 2 * n_states * self.grid.n_steps
+        if not (self._start_never_forgets and is_long and data.pattern is None):
+            return data
+        # Other points may use any move, so the matrices leave none out.
+        any_move = kernel.MovePattern.of(np.ones((n_states, n_states), bool))
+        return replace(data, pattern=replace(any_move, is_joined=True))
 
     def side_by_side(self) -> tuple[EMStep, PreparedSequences] | None:
         data = one_lane.laid_out(self.model, self.parameters, self.rows)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import ppl_models as ppl
 from tests.hmm import oracle
+from tests.hmm.test_lanes import PATTERNS, assert_same_em_step, chain, drifting
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
 NAN = np.nan
@@ -174,3 +175,13 @@ def test_impossible_choices_are_refused(y, options, message):
 def test_flat_priors_are_for_point_engines(y, method):
     with pytest.raises(ppl.DataError, match="needs proper priors"):
         ppl.HMM(2, "normal", priors="flat").fit(y, method)
+
+
+@pytest.mark.slow
+def test_zeros_that_only_the_start_has_cost_no_sweep_for_each_lane():
+    rng = np.random.default_rng(0)
+    values = chain(rng, PATTERNS["left to right"], 0.3)
+    data = drifting(rng, values, [900])
+    exact = [oracle.recursions_of(values, y) for y in data]
+    fit = assert_same_em_step(ppl.HMM(4, "normal", priors="flat"), values, data, exact)
+    assert fit.problem.engine_data().pattern.is_joined
