@@ -1,6 +1,7 @@
 """A hidden Markov model bound to data, as the problem that the engines and `Fit` are given."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ppl_models.core.codec import storable
-from ppl_models.core.errors import require_known
+from ppl_models.core.errors import DataError, require_known
 from ppl_models.core.parameters import Values
 from ppl_models.execution import hardware
 from ppl_models.execution.mapping import one_draw
@@ -72,9 +73,10 @@ class BoundHMM(BoundSequences):
         if model.dwell or model.n_histories > model.n_states:
             return
         if isinstance(moves, ConstantProbabilities) and self.parameters[moves.name].is_flat:
-            start = known.read_start(self, init).get(moves.name)
-            if start is not None:
-                self._start_never_forgets = not kernel.MovePattern.of(start != 0).forgets
+            # The engine says what is wrong with a start, and reads one that is given by key.
+            with suppress(DataError):
+                if (start := known.read_start(self, init).get(moves.name)) is not None:
+                    self._start_never_forgets = not kernel.MovePattern.of(start != 0).forgets
 
     def engine_data(self) -> PreparedSequences:
         data, n_states = self._for_engines(self.prepared), self.model.n_states

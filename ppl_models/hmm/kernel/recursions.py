@@ -91,7 +91,7 @@ class ChainFactors:
         """`lanes.settle`. If the chain `is_joined`, the ``guess`` must come from its `joins`."""
         lanes = self.lanes.without_run_up() if self.is_joined else self.lanes
         # A lane's matrix loses digits only to a far outlier that no state within reach explains.
-        is_sure = self.pattern and self.pattern.is_joined and self.pattern.is_full
+        is_sure = self.is_joined and self.scalable
         check = None if is_sure else lambda a, b: agree(a, b, self.tolerance)
         return settle(step, lanes, guess, out, check, **options)
 
