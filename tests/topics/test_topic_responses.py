@@ -265,4 +265,5 @@ def test_a_response_that_single_tokens_decide_converges_and_is_named():
     with pytest.warns(ppl.FitWarning, match="nearly separate"):
         fit = ppl.SupervisedLDA(5).fit(corpus, y=tweets["source"], n_starts=1)
     assert fit.converged
-    assert "source = Twitter for iPhone" in fit.plot_coefficients()[0].get_xlabel()
+    label = fit.plot_coefficients()[0].get_xlabel()
+    assert " ".join(label.split()) == "source = Twitter for iPhone (logit)"
