@@ -172,7 +172,7 @@ def of_estimate(problem: Reportable, values: Values, report: Report) -> Iterator
             "Nothing needs doing, but such labels are hard to tell apart: read them with care.",
         )
     on_edge = {name: p.at_boundary(values[name]) for name, p in problem.parameters.items()}
-    edge = [entry for name in on_edge for entry in problem.layout.entries(name, on_edge[name])]
+    edge = [entry for name in on_edge for entry in _entries(problem, name, on_edge[name])]
     if edge:
         is_flat = any(p.is_flat and on_edge[name].any() for name, p in problem.parameters.items())
         yield Finding(
@@ -190,12 +190,18 @@ def of_estimate(problem: Reportable, values: Values, report: Report) -> Iterator
         yield from _of_labels(problem, values) if problem.has_rows else [unchecked(problem)]
 
 
+def _entries(problem: Reportable, name: str, chosen: np.ndarray) -> list[str]:
+    """The names of a parameter's ``chosen`` entries, as the summary has them."""
+    parameter = problem.parameters[name]
+    return problem.layout.entries(name, parameter.without_copies(chosen), parameter.shared_entries)
+
+
 def _of_smooths(problem: Reportable, values: Values) -> Iterator[Finding]:
     named, full = smoothnesses(problem.parameters), []
     for name, used in degrees_of_freedom(problem, values).items():
         # A few functions are all that a covariate with few values has, or that the user wanted.
         sizes = named[name].sizes
-        full += problem.layout.entries(name, (used > _NEARLY_ALL * sizes) & (sizes >= DEFAULT_SIZE))
+        full += _entries(problem, name, (used > _NEARLY_ALL * sizes) & (sizes >= DEFAULT_SIZE))
     if full:
         yield Finding(
             "small_basis",

@@ -120,11 +120,9 @@ class Fits(Mapping[Hashable, Any]):
             if fit := self.get(key):
                 row = {name: getattr(fit, name) for name in fields} | row
                 for name, p in fit.problem.parameters.items():
-                    row |= zip(
-                        fit.problem.layout.entries(name, p.varies),
-                        fit.values[name][p.varies],
-                        strict=True,
-                    )
+                    chosen = p.without_copies(p.varies)
+                    entries = fit.problem.layout.entries(name, chosen, p.shared_entries)
+                    row |= zip(entries, fit.values[name][chosen], strict=True)
             rows.append(row)
         table = pd.DataFrame(rows, self._index(self._keys))
         return table[[*fields, *table.columns.drop([*fields, "error"]), "error"]]

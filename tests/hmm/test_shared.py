@@ -226,6 +226,9 @@ def test_a_summary_lists_what_is_shared_once():
     (panel,) = fit.plot_engines(var_names="y_scale")
     assert panel.get_title() == "y_scale[shared]"
     plt.close(panel.figure)
+    sites = truth.simulate(covariates(200)).assign(site="only")
+    by_site = model.fit(sites, by="site", n_starts=1).summary()
+    assert by_site.filter(like="y_scale").columns.tolist() == ["y_scale[shared]"]
 
 
 @slow
