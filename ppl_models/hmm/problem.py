@@ -90,7 +90,7 @@ class BoundHMM(BoundSequences):
 
     def side_by_side(self) -> tuple[EMStep, PreparedSequences] | None:
         data = one_lane.laid_out(self.model, self.parameters, self.rows)
-        return data and (side_by_side_step, self._for_engines(data))
+        return None if data is None else (side_by_side_step, self._for_engines(data))
 
     def parts(self) -> list[PreparedSequences]:
         return in_parallel(BoundHMM.engine_data, self.bound_parts)
@@ -111,7 +111,8 @@ class BoundHMM(BoundSequences):
     @cached_property
     def target(self) -> Target:
         whole = Target.of_parameters(self.program, self.engine_data(), self.parameters)
-        return replace(whole, divided=self.em_data) if self.is_large else whole
+        divided = self.em_data if self.is_large else None
+        return replace(whole, divided=divided) if isinstance(divided, Divided) else whole
 
     def group_log_likelihoods(self, draws: Values) -> Float[np.ndarray, "draw subject"]:
         subjects, column = self.encoding.subjects, self.training_data[self.model.subject]

@@ -55,7 +55,7 @@ def advance(climbs: Sequence[Climb], n_iter: int, bar: Bar) -> None:
         each = [climb.state for climb in going] + [going[0].state] * spare
         stacked = jax.tree.map(lambda *parts: np.stack(parts), *each)
 
-        def chunk(n: int) -> tuple[Array, em.State, Array]:
+        def chunk(n: int) -> tuple[np.ndarray, em.State, np.ndarray]:
             return _iterate(first.em_step, stacked, first.data, first.controls, counts.clip(max=n))
 
         _, (done, states, scores) = pacer.run(chunk, int(counts.max()))

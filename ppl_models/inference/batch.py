@@ -36,7 +36,9 @@ _PASSES_PER_CALL = 28
 type Passes = tuple[Int[np.ndarray, " climb"], em.State, Float[np.ndarray, "climb pass 2"]]
 
 
-def _run(run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls) -> Passes:
+def _run(
+    run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls
+) -> tuple[jax.Array, em.State, jax.Array]:
     state, data, count = run
     return em.iterate(step, state, data, controls, count)
 
@@ -104,7 +106,7 @@ def _in_batches[Key](
             leaves, form = form_of(data)
             if sum(map(np.size, leaves)) <= _SMALL:
                 forms[form].append(key)
-    placed = {}
+    placed: dict[Key, Placed] = {}
     for keys in forms.values():
         if len(keys) >= FEWEST_SIDE_BY_SIDE or not side_by_side:
             steps, each = zip(*map(stepped.__getitem__, keys), strict=True)
@@ -151,7 +153,7 @@ def _advance(batch: Batch, requests: list[_Request], bar: Bar) -> None:
         )
         leaves, structure = jax.tree.flatten(states)
         for request, count, rows, *own in zip(wave, done, scores, *leaves, strict=True):
-            request.climb.record(structure.unflatten(own), rows[:count])
+            request.climb.record(jax.tree.unflatten(structure, own), rows[:count])
         bar.update(int(done.sum()))
 
 

@@ -116,7 +116,8 @@ def drive[End: Reached, Out](steps: Race[Resumable[End], End, Out], bar: Bar) ->
     def run_all(climbs: Iterable[Resumable[End]], n_iter: int) -> list[End]:
         if hardware.is_accelerator(hardware.THREAD.device):
             climbs = list(climbs)
-            abreast.advance([climb for climb in climbs if isinstance(climb, Climb)], n_iter, bar)
+            by_em: list[Any] = [climb for climb in climbs if isinstance(climb, Climb)]
+            abreast.advance(by_em, n_iter, bar)
         return in_parallel(lambda climb: climb.run_to(n_iter, bar), climbs)
 
     return _drive_with(run_all, steps)

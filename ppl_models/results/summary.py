@@ -92,7 +92,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     if (prob := options.get("ci_prob")) is not None:
         if not isinstance(prob, float | np.floating):
             raise DataError(f"ci_prob must be a probability between 0 and 1, not {prob!r}.")
-        require_probability("ci_prob", prob)
+        require_probability("ci_prob", float(prob))
     if not isinstance(options.get("coords") or {}, Mapping):
         raise DataError("coords must map dimensions to labels, as in coords={'chain': [0, 1]}.")
     if set(np.atleast_1d(options.get("sample_dims") or _SAMPLE_DIMS)) != set(_SAMPLE_DIMS):

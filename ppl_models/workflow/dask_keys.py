@@ -31,7 +31,8 @@ def _fit_keys(
     for key, result in results.items():
         if not isinstance(result, DataError):
             fit = made(result)
-            problem, report = fit.problem, fit.report
+            problem, report = fit.bound, fit.report
+            assert report is not None
             light = Partitioned(
                 problem.without_data(),
                 problem.n_observations,

@@ -83,8 +83,9 @@ def fit_each(
             except DataError as error:
                 results[key] = error
     for key, outcome in (engines.run_each(jobs, method, seed, progress) if jobs else {}).items():
-        is_error = isinstance(outcome, DataError)
-        results[key] = outcome if is_error else model.fit_of(jobs[key][0], outcome)
+        results[key] = (
+            outcome if isinstance(outcome, DataError) else model.fit_of(jobs[key][0], outcome)
+        )
     return {key: results[key] for key in problems.keys}
 
 

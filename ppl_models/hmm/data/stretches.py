@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -128,7 +128,8 @@ class StretchPass(NamedTuple):
         n_lanes, n_states = sum(len(part.shift) for part in each), len(each[0].forwards)
         spare = 2 ** (n_lanes - 1).bit_length() - n_lanes
         unchanged = np.where(np.eye(n_states), 0, IMPOSSIBLE)[..., None].repeat(spare, -1)
-        each.append(LaneMatrices(unchanged, unchanged, np.zeros(spare)))
+        padding: tuple[Any, ...] = unchanged, unchanged, np.zeros(spare)
+        each.append(LaneMatrices(*padding))
         return _join(arithmetic, jax.tree.map(lambda *parts: np.concatenate(parts, -1), *each))
 
     def data(self, number: int, joins: Joins | None) -> PreparedSequences:

@@ -178,12 +178,13 @@ def _where(mask: np.ndarray) -> list[int]:
 def _by_key(parameters: Tree, like: Tree, n_keys: int) -> Tree:
     """Reshape parameters that are scaled to all keys into a stack of ones shaped as ``like``."""
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
+    stacked = (
         np.broadcast_to(own, (n_keys, *np.shape(one)))
         if np.ndim(own) == np.ndim(one)
         else own.reshape(n_keys, *np.shape(one))
         for own, one in zip(jax.tree.leaves(parameters), leaves, strict=True)
     )
+    return jax.tree.unflatten(structure, stacked)
 
 
 def _are_plain(

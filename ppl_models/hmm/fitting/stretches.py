@@ -19,7 +19,7 @@ from ppl_models.inference.em.step import Divided, EMStep, expected
 
 def _expect_with_ends(values: Values, data: PreparedSequences) -> tuple[tuple[Tree, Array], Tree]:
     """`em.expect`, with the stretch's `lane_ends` beside its statistics."""
-    ends = []
+    ends: list[Any] = []
 
     def count(chain: ChainFactors) -> tuple[Array, tuple[Any, ...]]:
         log_likelihoods, counts, found = counts_and_ends(chain)
@@ -27,7 +27,7 @@ def _expect_with_ends(values: Values, data: PreparedSequences) -> tuple[tuple[Tr
         return log_likelihoods, counts
 
     statistics, by_row = em.expect(values, data, count)
-    return (statistics, *ends), by_row
+    return (statistics, ends[0]), by_row
 
 
 class InStretches(Divided):

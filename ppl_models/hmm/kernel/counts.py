@@ -50,7 +50,8 @@ def counts_and_ends(
 
         if chain.lanes.unrolled:
             return term.total(jax.vmap(weight)(jnp.arange(len(smoothed))))
-        return term.finish(sweep(step, chain.lanes, term.empty(smoothed.shape[-1])))
+        tallies: Any = sweep(step, chain.lanes, term.empty(smoothed.shape[-1]))
+        return term.finish(tallies)
 
     return log_likelihood, (moves, *map(tally, chain.emissions), *of_stays), ends
 

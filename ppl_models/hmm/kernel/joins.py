@@ -48,22 +48,22 @@ class Joins(NamedTuple):
     evidence: Float[Array, " lane"]
 
 
-class _Sums(NamedTuple):
+class _LogSums(NamedTuple):
     """Sums over paths, as ``exp(best) * multiple``. Adding two then takes no logarithm."""
 
     best: Float[Array, "route lane"]
     multiple: Float[Array, "route lane"]
 
-    def plus(self, other: "_Sums") -> "_Sums":
+    def plus(self, other: "_LogSums") -> "_LogSums":
         ratio = jnp.exp(-jnp.abs(self.best - other.best))
         multiple = jnp.where(
             self.best > other.best,
             self.multiple + ratio * other.multiple,
             other.multiple + ratio * self.multiple,
         )
-        return _Sums(jnp.maximum(self.best, other.best), multiple)
+        return _LogSums(jnp.maximum(self.best, other.best), multiple)
 
-    def where(self, condition: Bool[Array, " lane"], other: "_Sums") -> "_Sums":
+    def where(self, condition: Bool[Array, " lane"], other: "_LogSums") -> "_LogSums":
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, other)
 
 
@@ -73,22 +73,22 @@ class _Progress(NamedTuple):
     ``shift`` is what has been taken out of the emissions, and out of every sum.
     """
 
-    sums: _Sums
-    until_start: _Sums
+    sums: _LogSums
+    until_start: _LogSums
     shift: Float[Array, " lane"]
     has_start: Bool[Array, " lane"]
 
 
-def _extended(sums: _Sums, routes: Routes, log_matrix: Matrix) -> _Sums:
+def _extended(sums: _LogSums, routes: Routes, log_matrix: Matrix) -> _LogSums:
     """Every route's sum after one more move."""
     moves = log_matrix.reshape(-1, log_matrix.shape[-1])
     total, *others = (
-        _Sums(take(sums.best, route) + take(moves, move), take(sums.multiple, route))
+        _LogSums(take(sums.best, route) + take(moves, move), take(sums.multiple, route))
         for route, move in reversed(routes.addends)
     )
     for addend in others:
         size = len(total.best)
-        leading = total.plus(_Sums(*(part[:size] for part in addend)))
+        leading = total.plus(_LogSums(*(part[:size] for part in addend)))
         total = jax.tree.map(lambda new, own: jnp.concatenate([new, own[size:]]), leading, addend)
     return total
 
@@ -104,7 +104,9 @@ def lane_matrices(
     role, dtype = jnp.asarray(lanes.role), jax.eval_shape(log_emission, 0).dtype
     n_states, n_lanes = len(routes.place), role.shape[1]
     ones = jnp.ones((len(routes.first), n_lanes), dtype)
-    unmoved = _Sums(jnp.where((routes.first == routes.last)[:, None], 0, IMPOSSIBLE * ones), ones)
+    unmoved = _LogSums(
+        jnp.where((routes.first == routes.last)[:, None], 0, IMPOSSIBLE * ones), ones
+    )
 
     def step(t: Array, now: _Progress) -> _Progress:
         continues, starts, emission = (
@@ -117,16 +119,16 @@ def lane_matrices(
         best, multiple = moved.where(continues, unmoved.where(starts, now.sums))
         seen = jnp.where(continues | starts, take(emission, routes.last) - shift, 0)
         return _Progress(
-            _Sums(jnp.maximum(best + seen, IMPOSSIBLE), multiple),
+            _LogSums(jnp.maximum(best + seen, IMPOSSIBLE), multiple),
             now.sums.where(starts & ~now.has_start, now.until_start),
             now.shift + jnp.where(continues | starts, shift, 0),
             now.has_start | starts,
         )
 
-    def logarithm(sums: _Sums) -> Float[Array, "route lane"]:
+    def logarithm(sums: _LogSums) -> Float[Array, "route lane"]:
         return sums.best if arithmetic is MaxSum else sums.best + jnp.log(sums.multiple)
 
-    def matrices(sums: _Sums) -> Matrices:
+    def matrices(sums: _LogSums) -> Matrices:
         has_path = routes.place >= 0
         entries = take(logarithm(sums), routes.place * has_path)
         return jnp.where(has_path[..., None], entries, IMPOSSIBLE)
@@ -137,7 +139,7 @@ def lane_matrices(
     def block(i: Array, now: _Progress) -> _Progress:
         last = jnp.minimum((i + 1) * length, lanes.n_steps)
         now = lax.fori_loop(i * length, last, step, now)
-        return now._replace(sums=_Sums(logarithm(now.sums), ones))
+        return now._replace(sums=_LogSums(logarithm(now.sums), ones))
 
     end = _Progress(unmoved, unmoved, jnp.zeros(n_lanes, dtype), jnp.zeros(n_lanes, bool))
     if arithmetic is MaxSum or len(role) <= length:

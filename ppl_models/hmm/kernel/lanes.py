@@ -37,7 +37,7 @@ type Places = tuple[Int[Array, "row sequence"], Int[Array, "row sequence"]]
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Unrolled:
+class FixedLoops:
     """Loops run over the whole grid, with this many ``steps`` written out in each pass.
 
     An accelerator waits for the host at every test of a loop whose length is data.
@@ -55,7 +55,7 @@ class Lanes(NamedTuple):
     role: Int[Array | np.ndarray, "step lane"]
     n_steps: Int[Array | np.ndarray, ""]
     run_up: Int[Array | np.ndarray, ""]
-    unrolled: Unrolled | None = None
+    unrolled: FixedLoops | None = None
     own: Bool[Array | np.ndarray, " lane"] | None = None
 
     def without_run_up(self) -> "Lanes":
@@ -123,7 +123,7 @@ def plan(
     if (n_steps := hardware.sizes().lane_steps) and may_cut and not has_stays:
         needed = -(-max(n_rows, at_least) // n_steps)
         grid = Grid(n_rows, n_steps, len(padded(np.empty((needed, 0)), 16)), n_steps)
-        return grid, _laid_out(grid, lengths)[1]._replace(unrolled=Unrolled())
+        return grid, _laid_out(grid, lengths)[1]._replace(unrolled=FixedLoops())
     cells = bucket(max(n_rows, at_least), 1024)
     # A lane should be several run-ups long, once there are enough lanes to fill a vector.
     wanted = max(cells**0.5 / 2, cells / (4 * _RUN_UP))

@@ -114,7 +114,7 @@ def _side_by_side(n_chains: int, batched: list[Tree], chains: ChainFactors) -> t
     joined = list(map(_joined, terms))
     together = replace(
         chains,
-        transition=joined[0],  # type: ignore[arg-type]
+        transition=joined[0],
         emissions=tuple(joined[1:]),
         # A shorter chain ends in padding.
         lanes=jax.tree.map(lambda part: part.max(0) if part.ndim < 3 else _in_lanes(part), lanes),

@@ -255,7 +255,8 @@ def given_other_rows(chain: ChainFactors) -> Cells:
         def agree(a: Vector, b: Vector, within: float) -> Array:
             # Only the ratios within a message matter.
             flat = jnp.zeros_like(a)
-            return arithmetic.agree(*(arithmetic.condition(x, flat)[0] for x in (a, b)), within)
+            a, b = (arithmetic.condition(message, flat)[0] for message in (a, b))
+            return arithmetic.agree(a, b, within)
 
         cells = chain.zeros()
         future = jnp.zeros_like(cells[0]) if filtered.future is None else filtered.future

@@ -122,7 +122,7 @@ class Chain:
         self._place(metric, metric.position(offset), target.size**-0.25)
 
     def _place(self, metric: Gaussian, z: np.ndarray, step_size: float) -> None:
-        self.metric, self._is_nearly_normal = metric, np.False_
+        self.metric, self._is_nearly_normal = metric, False
         point = self._target.evaluate(z, jacobian=True)
         start = Position(
             metric.whiten(z), np.float64(-point.value), -metric.pull_back(point.gradient)
@@ -140,7 +140,7 @@ class Chain:
     def with_long_steps(self) -> "Chain":
         """A copy that takes the few long steps which suit a nearly normal posterior."""
         other = copy.copy(self)
-        other._is_nearly_normal = np.True_
+        other._is_nearly_normal = True
         other.set_step_size(LONG_STEP)
         return other
 
@@ -158,7 +158,7 @@ class Chain:
             tune,
             np.float64(target_accept or 0),
             self._max_tree_depth,
-            self._is_nearly_normal,
+            np.bool_(self._is_nearly_normal),
         )
         target, chunks, run = self._target, [], self._checkpoint.within(settings, self._state, n)
 

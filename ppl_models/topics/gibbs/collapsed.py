@@ -127,7 +127,11 @@ def opposite_topic(
     symmetric about a half, and mixes about twice as fast as an independent draw.
     """
     # `jnp.cumsum` would take time in the square of the number of topics.
-    ends = once(lax.scan(lambda end, own: (end + own,) * 2, 0.0, weights, unroll=8)[1])
+    ends = once(
+        lax.scan(
+            lambda end, own: (end + own,) * 2, jnp.zeros((), weights.dtype), weights, unroll=8
+        )[1]
+    )
     point = _row(ends, old) - uniform * _row(weights, old) + shift * ends[-1]
     point = once(point - (point > ends[-1]) * ends[-1])
     return jnp.minimum(fold(jnp.add, (ends < point).astype(old.dtype)), len(ends) - 1).astype(
