@@ -60,7 +60,7 @@ def test_numpyro_hmc_util_build_tree_takes_a_traced_depth(x64):
     start = Position(np.ones(2), np.float64(1), np.ones(2))
 
     def transition(depth):
-        return no_u_turn(lambda w: (w**2).sum() / 2, start, 1e-3, depth, jax.random.key(0))
+        return no_u_turn(lambda w: (w**2).sum() / 2, start, 1e-3, depth, False, jax.random.key(0))
 
     end = jax.jit(transition)(3)
     assert (end.tree_depth, end.n_steps) == (3, 7)
