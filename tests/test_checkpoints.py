@@ -64,6 +64,8 @@ def assert_identical(ours, wanted):
     np.testing.assert_equal(ours.draws, wanted.draws)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("name", FITS)
 def test_a_stopped_fit_resumes_without_redoing_its_work(name, tmp_path, monkeypatch):
     model, data, options, (module, function) = FITS[name]

@@ -162,6 +162,8 @@ def test_a_guide_of_the_wrong_shape_has_a_high_k_hat():
         ppl.infer(lambda: numpyro.sample("x", dist.Cauchy(0, 1).expand([3])), method="svi")
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_infer_samples_a_program_built_on_hidden_markov():
     y = PANEL["rt"].to_numpy().reshape(200, 20)[:32]
 

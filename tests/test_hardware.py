@@ -24,6 +24,8 @@ def assert_close(ours, wanted):
         np.testing.assert_allclose(ours.values[name], value, rtol=1e-9, atol=1e-11, err_msg=name)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_one_long_sequence_runs_parallel_in_time_with_an_accelerators_sizes(monkeypatch):
     rolls, truth, _ = ppl.datasets.simulate_casino(1000)
     rolls = np.tile(rolls["roll"], 250)
@@ -112,6 +114,8 @@ def test_an_accelerator_climbs_from_its_starts_abreast(monkeypatch):
     assert set(widths) == {4}
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("model", "data"),
     [

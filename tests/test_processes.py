@@ -43,6 +43,8 @@ MCMC(NUTS(model), num_warmup=2, num_samples=2, progress_bar=False).run(jax.rando
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("imports", USUAL)
 def test_arviz_may_be_imported_first(imports, python):
     python("-c", imports + CHECK)

@@ -34,6 +34,8 @@ def fit(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_arviz_statistics_work_unchanged(fit):
     theirs, ours = az.loo(fit.idata, pointwise=True), fit.loo()
     assert theirs.n_data_points == ours.n_data_points == (200 if fit.model.sequence else 300)
@@ -127,6 +129,8 @@ def test_select_finds_the_true_size_by_every_criterion():
         assert selection.table["aic"].iloc[0] == selection.best.aic
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_posteriors_are_compared_by_elpd(series_fit):
     table = ppl.compare({"one": ppl.HMM(1, "normal").fit(SERIES, "svi"), "two": series_fit})
     assert table.index.tolist() == ["two", "one"]

@@ -75,6 +75,8 @@ def test_statistics_of_parts_are_those_of_the_whole(cuts, decimals, weighted):
     assert np.diff(levels).min() == pytest.approx(10.0**-decimals, rel=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_default_search_and_standard_errors_match(fit):
     wanted = PLAIN.fit(panel())
     assert fit.converged
@@ -135,6 +137,8 @@ def test_a_saved_fit_keeps_its_results_but_not_its_rows(fit, tmp_path):
         loaded.decode()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_mixture_with_weights_labels_and_gaps():
     frame, model = clusters(), ppl.GaussianMixture(3)
     roles, data = {"weights": "times", "labels": "kind"}, cut(clusters(), 150, 150, 390)
@@ -148,6 +152,8 @@ def test_a_mixture_with_weights_labels_and_gaps():
     assert model.fit(data, **roles).log_likelihood == pytest.approx(best, abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_stacked_parts_give_the_same_steps_and_standard_errors(monkeypatch):
     frame, model = ppl.datasets.simulate_clusters(18_000).data, ppl.GaussianMixture(3, "spherical")
     options = {"init": model.fit(frame, n_starts=1, max_iter=5, tol=0), "max_iter": 3, "tol": 0}
@@ -159,6 +165,8 @@ def test_stacked_parts_give_the_same_steps_and_standard_errors(monkeypatch):
     assert_frame_equal(ours.summary(), wanted.summary(), atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_supervised_topic_model_on_shuffled_triplets(tmp_path):
     (frame, y), model = triplets(), ppl.SupervisedLDA(3)
     corpus, data = (
@@ -179,6 +187,8 @@ def test_a_supervised_topic_model_on_shuffled_triplets(tmp_path):
     assert repr(ppl.load(tmp_path / "fit.nc")) == repr(ours)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_keys_are_fitted_where_they_are_and_a_bad_one_is_named():
     frame = panel().assign(site=lambda rows: rows["site"].mask(rows["subject"] == 0, "bad"))
     frame.loc[3, "trial"], model = 2, ppl.HMM(2, {"rt": "normal"}, **KEYS)
@@ -194,6 +204,8 @@ def test_keys_are_fitted_where_they_are_and_a_bad_one_is_named():
     assert_series_equal(ours["c"].decode().compute(), wanted["c"].decode())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("model_column", [None, "site"])
 def test_the_port_gives_the_same_tables(model_column):
     frame = panel().assign(skip=lambda rows: rows["trial"] == 9)

@@ -37,6 +37,8 @@ def sorted_values(model, y, **values):
     return first
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_encamped_elk_take_the_short_steps(shared):
     elk = shared.data("elk.csv")
     elk["step"] = elk["step"].where(elk["step"] > 0)

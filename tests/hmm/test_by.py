@@ -136,6 +136,8 @@ def assert_each_is_as_alone(model, frame, keys, **options):
     return fits
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "options",
     [{"init": GIVEN}, {"init": GIVEN, "tol": 0, "max_iter": 40}, {"n_starts": 3}],
@@ -241,6 +243,8 @@ def test_ten_port_iterations_equal_hmmlearn():
         ]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_epsilon_bounds_the_largest_change():
     def run(**options):
         return port(

@@ -67,6 +67,8 @@ def test_overlapping_states_reach_the_optimum_and_acceleration_pays():
     assert fast.n_iter < plain.n_iter / 3
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ["em", "map", "svi", "nuts"])
 def test_fixed_entries_and_zeros_hold_exactly(y, method):
     model = ppl.HMM(
@@ -124,6 +126,8 @@ def test_priors_that_tell_states_apart_decide_the_labels(y):
     ][0] == pytest.approx(float(densities), abs=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_cyclic_structure_has_one_order_of_labels():
     cycle = [[NAN, NAN, 0], [0, NAN, NAN], [NAN, 0, NAN]]
     model = ppl.HMM(3, "normal", fixed={"transition": cycle})

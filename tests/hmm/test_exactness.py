@@ -72,6 +72,8 @@ def test_ragged_sequences_with_gaps_equal_brute_force(seed, lengths, spread, zer
     np.testing.assert_allclose(left_out(fit), without, rtol=1e-9, atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @given(st.integers(0, 2**32))
 def test_covariates_and_two_channels_equal_brute_force(seed):
     rng = np.random.default_rng(seed)
@@ -177,6 +179,8 @@ def test_a_sequence_cut_into_lanes_is_exact_however_slowly_it_forgets(n_states, 
     ].sum() == pytest.approx(best.max(), abs=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_million_steps_equal_a_log_space_reference():
     values = oracle.random_values(np.random.default_rng(1), 3)
     y = np.random.default_rng(2).normal(0, 2, 1_000_000)

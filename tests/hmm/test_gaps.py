@@ -103,6 +103,8 @@ def test_irregular_visits_warn_and_have_no_grid(shared):
         ppl.HMM(2, {"state": "categorical"}, gaps="missing", **options).fit(visits)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @given(st.integers(0, 2**16))
 def test_missing_steps_equal_rows_of_nan(seed):
     rng = np.random.default_rng(seed)
@@ -119,6 +121,8 @@ def test_missing_steps_equal_rows_of_nan(seed):
     assert ours.n_observations == len(frame)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.filterwarnings("ignore:.*(reached its cap|The fits of):ppl_models.FitWarning")
 def test_fits_with_missing_steps_agree_in_memory_on_dask_by_key_and_saved(tmp_path):
     wanted, stepping = model().fit(blanked(WHOLE, KEPT), **START), model("missing")

@@ -31,6 +31,8 @@ def assert_same(fit, other, tolerance=1e-9):
         np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=8)
 @given(st.integers(0, 2**32), st.sampled_from(["text", "duplicated", "multi", "keys"]))
 def test_row_order_and_index_change_nothing(clean, seed, index):
@@ -248,6 +250,8 @@ def test_every_container_is_read_alike_and_simulated_in_kind():
     assert not np.array_equal(fit.simulate(y), fit.simulate(y, seed=1))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_impossible_data_scores_minus_infinity_and_decoding_says_where():
     fit = ppl.HMM(2, "categorical").with_params(
         initial=[1, 0], transition=[[0.5, 0.5], [0, 1]], y_probs=np.eye(2)

@@ -106,6 +106,8 @@ REGRESSIONS = {
 VECTORS = {("rt", "other"): "multivariate_normal", ("hits", "misses"): "multinomial"}
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "model",
     [
@@ -159,6 +161,8 @@ def test_the_enumerated_program_has_the_textbooks_graph():
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_plain_numpyro_runs_the_program_in_its_own_precision():
     model, y = ppl.HMM(2, "normal"), ppl.datasets.simulate_panel(5, 60).data["rt"]
     data = model.prepare(y)

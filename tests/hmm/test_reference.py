@@ -73,6 +73,8 @@ def port(case, frame, **options):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_gp3sequences_results_at_its_fitted_parameters(gp3):
     case, frame = gp3
 
@@ -155,6 +157,8 @@ def test_the_port_follows_gp3sequences_from_its_start(gp3):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_port_has_the_manual_page_s_training_fields(shared):
     case = shared.reference("covariate_hmm")["help_example"]
     frame = pd.DataFrame(case["data"])[::-1]
@@ -190,6 +194,8 @@ def test_the_port_has_the_manual_page_s_training_fields(shared):
     assert result.sequence_log_likelihoods.sum() == pytest.approx(result.log_likelihood)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("name", "emissions", "transition"),
     [

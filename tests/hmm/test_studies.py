@@ -64,6 +64,8 @@ def test_forecasts_use_future_covariates_and_do_not_guess_them():
         TRUTH.forecast(past, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_residuals_are_normal_under_the_true_model_only():
     data = ppl.datasets.simulate_panel(60, 60).data
     right, wrong = TRUTH.residuals(data), ppl.HMM(1, {"rt": "normal"}).fit(data).residuals()
@@ -99,6 +101,8 @@ def test_long_run_quantities_along_a_covariate():
         KNOWN.model.with_params(**VALUES | {"transition": np.eye(3)}).stationary()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_known_states_pin_the_labels_and_wholly_known_ones_give_counts():
     model = ppl.HMM(
         ["thinking", "guessing"], {"rt": "normal"}, sequence="subject", known="seen", priors="flat"

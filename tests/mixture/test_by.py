@@ -6,6 +6,8 @@ import pytest
 import ppl_models as ppl
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("options", [{}, {"init": "kmeans", "weights": "count"}])
 def test_by_equals_separate_fits(options):
     rows = ppl.datasets.simulate_clusters(600, 3).data

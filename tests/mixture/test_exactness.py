@@ -23,6 +23,8 @@ def three_layers(seed, n_rows=12):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(seeds)
 def test_a_deep_mixture_with_gaps_equals_brute_force(seed):

@@ -262,6 +262,8 @@ def test_components_with_equal_first_means_align():
     np.testing.assert_array_equal(labels.align(mixed, known.values)[0]["loc"], draws["loc"])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_odd_names_weights_and_labels_survive_a_file_and_html(tmp_path):
     y = oracle.with_gaps(data_for(PLAIN)).set_axis(["<script>", "$a_b", "é/x"], axis=1)
     labels = ["<b>", *[None] * 599]

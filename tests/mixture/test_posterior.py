@@ -14,6 +14,8 @@ from tests.mixture import oracle
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_nuts_matches_posteriordb(shared):
     reference = shared.reference("posteriordb")["posteriors"]["low_dim_gauss_mix"]["parameters"]
     priors = {

@@ -70,6 +70,8 @@ def test_pooling_loses_no_held_out_density_on_olive(shared):
     assert held_out(ppl.DeepGaussianMixture()) > -4.40
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_manual_pages_example(shared):
     y = shared.data("mtcars.csv", index_col="model")
     result = deepgmm(y, layers=2, k=[3, 4], r=[3, 2], it=50, eps=0.001, seed=1)

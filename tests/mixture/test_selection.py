@@ -27,6 +27,8 @@ def matrices(fit):
     return covariance_matrices(fit.values, fit.model.structure)
 
 
+@slow
+@ci
 @pytest.mark.parametrize("priors", ["weak", "flat"])
 def test_one_program_fits_every_structure_and_size(priors, x64, monkeypatch):
     y, programs = clusters("VVV", 60), []

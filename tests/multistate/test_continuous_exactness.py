@@ -91,6 +91,8 @@ def assert_equals(fit, frame, exact):
     assert fit.decode(frame).tolist() == [fit.model.state_labels[state] for state in best]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_hidden_and_censored_states_equal_brute_force(seed):

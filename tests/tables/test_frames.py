@@ -138,6 +138,8 @@ def clean_fit(family):
     return fit_panel(PANEL, same) if family == "hmm" else fit_rows(ROWS, same)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=25)
 @given(frames(PANEL, {"id": KEYS, "t": TIMES, "y": REALS, "symbol": TEXT}))
 def test_a_hidden_markov_model_reads_any_frame(tmp_path_factory, drawn):
@@ -151,6 +153,8 @@ def test_a_hidden_markov_model_reads_any_frame(tmp_path_factory, drawn):
             np.testing.assert_array_equal(fit.decode(given_again), clean.decode().iloc[rows])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=20)
 @given(frames(ROWS, {"a": REALS, "b": REALS, "weight": WHOLE}))
 def test_a_mixture_reads_any_frame(tmp_path_factory, drawn):
@@ -163,6 +167,8 @@ def test_a_mixture_reads_any_frame(tmp_path_factory, drawn):
         np.testing.assert_allclose(fit.impute(data)[names["b"]], clean.impute()["b"].iloc[rows])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=15)
 @given(
     frames(COUNTS, dict.fromkeys(COUNTS, WHOLE)),
@@ -179,6 +185,8 @@ def test_a_topic_model_reads_any_frame(tmp_path_factory, drawn, vector):
             )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("library", ["polars", "lazy polars", "Arrow"])
 def test_every_call_takes_other_libraries_frames(library):
     convert = LIBRARIES[library]

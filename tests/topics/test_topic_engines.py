@@ -34,6 +34,8 @@ def errors(values):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ENGINES)
 def test_every_engine_recovers_topics_coefficients_and_noise(method):
     fit, tolerances = fitted(method), [0.07, 0.25, 0.05]
@@ -90,6 +92,8 @@ def test_svi_climbs_from_a_poor_pilot_to_ems_answer(monkeypatch):
     assert_same(fitted(), fit, 0.03)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_svi_without_room_for_draws_of_the_topics(monkeypatch, tmp_path):
     monkeypatch.setattr(intervals, "_DRAWN_ENTRIES", 100)
     fit = ppl.SupervisedLDA(3).fit(CORPUS, "svi", y=Y, batch_size=50, draws=50)

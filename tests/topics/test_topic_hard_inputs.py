@@ -33,6 +33,8 @@ def test_empty_documents_keep_their_rows(method):
     assert "empty_documents" in fit.diagnose().codes
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ["em", "svi"])
 def test_shuffled_and_repeated_triplets_give_the_same_fit(method):
     singles = np.repeat(TRIPLETS, TRIPLETS[:, 2], 0)
@@ -157,6 +159,8 @@ def test_five_planted_topics_beat_two():
     assert five < 0.95 * two
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_topics_that_the_data_does_not_support_are_named():
     fit = ppl.LDA(5).fit(CORPUS)
     assert_fits(fit)
@@ -164,6 +168,8 @@ def test_topics_that_the_data_does_not_support_are_named():
     assert not fitted("em", False).diagnose()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_large_vocabulary_makes_no_dense_array():
     corpus = ppl.datasets.simulate_corpus(2000, 100_000, 2, length=30, beta=0.01).data
     tracemalloc.start()

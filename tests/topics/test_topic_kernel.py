@@ -119,6 +119,8 @@ def test_the_gaussian_treatment_of_zbar(copies):
     assert ours < without_spread / 4
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("model", "y"), [(ppl.LDA(3), None), (ppl.SupervisedLDA(3), Y)], ids=["lda", "supervised"]
 )

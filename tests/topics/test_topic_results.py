@@ -82,6 +82,8 @@ def test_simulation_keeps_the_shape_of_the_training_data():
     np.testing.assert_allclose(y.std(), Y.std(), rtol=0.2)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_loaded_fit_answers_as_before(tmp_path):
     index = pd.MultiIndex.from_product([["<script>", "$a_b"], range(100)])
     corpus = ppl.Corpus(CORPUS.counts, CORPUS.words, index)
