@@ -52,7 +52,8 @@ def parameters_of(
                 axis = dims[name].index(channel.label_dim)
                 built[name] = Shared.of(one[name], axis, separate[name].shape[axis])
     # Files of format 1 have no rounding, and keep the objective that they were fitted to.
-    if "loc" in channel.regressed and "scale" in channel.names and profile.rounding:
+    is_regression = "loc" in channel.regressed and "loc" not in channel.with_effects
+    if is_regression and "scale" in channel.names and profile.rounding:
         name, predictor = channel.names["scale"], channel.predictors["loc"]
         built[name] = restricted(built[name], built[predictor.coef], designs[predictor.prefix])
     return built

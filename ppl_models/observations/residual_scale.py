@@ -3,7 +3,8 @@
 A label with no more rows than terms has no residuals, and the joint mode of its coefficients and
 its scale is then a spike at zero. The posterior has none, because few values of the coefficients
 fit so closely: integrating p of them out multiplies the likelihood by the scale to the power p.
-The point engines include that factor, as restricted maximum likelihood does.
+The point engines include that factor, as restricted maximum likelihood does. A regression with
+random effects goes without it, as its estimate is that of the effects' marginal likelihood.
 """
 
 from dataclasses import dataclass
