@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from ppl_models.core.arrays import ProgramData, Tree, bucket
+from ppl_models.core.arrays import Numbers, ProgramData, Tree, bucket
 from ppl_models.core.errors import DataError
 from ppl_models.execution import hardware
 from ppl_models.execution.mapping import over_draws, take_draws
@@ -33,12 +33,10 @@ _LANES, _WAVE = 64, 2048
 _PASSES_PER_CALL = 28
 
 # For each climb: how many passes it made, its state, and the two scores of each pass.
-type Passes = tuple[Int[np.ndarray, " climb"], em.State, Float[np.ndarray, "climb pass 2"]]
+type Passes = tuple[Int[Numbers, " climb"], em.State, Float[Numbers, "climb pass 2"]]
 
 
-def _run(
-    run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls
-) -> tuple[jax.Array, em.State, jax.Array]:
+def _run(run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls) -> Passes:
     state, data, count = run
     return em.iterate(step, state, data, controls, count)
 

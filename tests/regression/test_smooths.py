@@ -1,6 +1,7 @@
 """Fits with penalised smooths."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
@@ -247,7 +248,11 @@ def test_elk_and_the_distance_to_water_under_nuts(shared):
     )
     fit = model.fit(elk.assign(step=elk["step"].where(elk["step"] > 0)), "nuts")
     assert fit.converged, fit.diagnose()
-    assert np.isfinite(fit.loo(refit=False).elpd)
+    # On some seeds a step or two has a high Pareto k, of which refit=False rightly warns.
+    with warnings.catch_warnings(action="ignore", category=ppl.FitWarning):
+        scores = fit.loo(refit=False)
+    assert np.isfinite(scores.elpd)
+    assert (scores.pareto_k > 0.7).mean() < 0.01
 
 
 def test_calibration():
