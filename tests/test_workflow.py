@@ -52,6 +52,8 @@ def test_arviz_statistics_work_unchanged(fit):
     assert (sensitivity["likelihood"] > 0.05).all()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_arviz_plots_work_unchanged(series_fit):
     plots = [
         az.plot_trace_dist(series_fit.idata, var_names=["y_loc"]),

@@ -41,6 +41,8 @@ def paths_of(values, y, means=None):
     return oracle.AutoregressivePaths(*chain, y, means, values["y_ar"], values["y_scale"])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=20)
 @given(
     st.integers(0, 2**32),

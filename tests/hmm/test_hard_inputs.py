@@ -168,6 +168,8 @@ def test_an_initial_covariate_must_be_constant():
         ppl.HMM(2, {"rt": "normal"}, initial="reward", sequence="subject").fit(PANEL)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("formula", ["site", "C(code)"])
 def test_unseen_symbols_and_levels_are_named(formula):
     frame = PANEL.assign(
@@ -207,6 +209,8 @@ def test_tiny_degenerate_data_fits(family, y, method):
     assert_fits(ppl.HMM(3, family).fit(y, method, **({"draws": 100} if method == "nuts" else {})))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_more_states_than_the_data_supports_are_named():
     rng = np.random.default_rng(0)
     y = np.repeat(rng.integers(2, size=60), 10) * 6 + rng.normal(size=600)
@@ -295,6 +299,8 @@ def test_narrow_states_far_apart_keep_their_scale():
     np.testing.assert_allclose(ppl.HMM(2, "normal").fit(y).params["y_scale"], 1, rtol=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_many_lengths_share_a_few_compilations(compilations):
     y, model = np.tile(PANEL["rt"], 10), ppl.HMM(2, "normal")
     for length in np.linspace(50, 4000, 100).astype(int):

@@ -192,6 +192,8 @@ def test_stretches_own_every_row_once(n_rows):
     assert all(stretch.grid.n_steps <= 512 for stretch in cut)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("name", "lengths"),
     [

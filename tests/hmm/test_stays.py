@@ -40,6 +40,8 @@ def factors(values, y):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @settings(max_examples=15)
 @given(
     st.integers(0, 2**32),

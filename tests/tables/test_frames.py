@@ -230,6 +230,8 @@ def test_known_parameters_in_other_libraries_frames_go_by_name():
         assert known.score(["up"]) == pytest.approx(np.log(0.55))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_dataset_records_and_a_structured_array_are_read_by_name():
     clean = clean_fit("hmm")
     dataset = xr.Dataset.from_dataframe(PANEL.set_index(["id", "t"]))
@@ -240,6 +242,8 @@ def test_a_dataset_records_and_a_structured_array_are_read_by_name():
     np.testing.assert_allclose(mixture.score_samples(dataset), mixture.score_samples())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_key_of_several_columns():
     clean = clean_fit("hmm")
     data = PANEL.assign(site=PANEL["id"] // 2, room=np.where(PANEL["id"] % 2, "b", "a"))

@@ -105,6 +105,8 @@ def test_svi_without_room_for_draws_of_the_topics(monkeypatch, tmp_path):
         fit.loo()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_alignment_moves_coefficients_with_their_topics():
     fit = fitted("nuts")
     draws, labels = {name: value[0] for name, value in fit.draws.items()}, fit.problem.labels

@@ -63,6 +63,8 @@ def test_responses_of_any_dtype(dtype):
     assert fit.params["response"].values.tolist() == ["größe", "two words"]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ["em", "map", "svi"])
 def test_responses_in_other_units(method):
     scale, shift = np.array([1000, 1]), np.array([0, 1e9])
@@ -145,6 +147,8 @@ def test_repeated_test_documents_have_the_same_perplexity():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("method", ["em", "nuts"])
 def test_transform_repeats_and_ignores_other_documents(method):
     together = fitted(method).transform(CORPUS, draws=10)
@@ -153,6 +157,8 @@ def test_transform_repeats_and_ignores_other_documents(method):
     np.testing.assert_allclose(alone, together.loc[[17]], atol=1e-13)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_five_planted_topics_beat_two():
     corpus = ppl.datasets.simulate_corpus(300, 30, 5, beta=0.5).data
     two, five = (ppl.LDA(k).fit(corpus[:200]).perplexity(corpus[200:]) for k in (2, 5))
