@@ -178,8 +178,9 @@ def supervised_topics(counts, main, toy, fit, stability, scores, y, held):
         "only a few of these words": np.median(counts.sum(1)) < 10,
         "so it is Bernoulli": fit.families.tolist() == ["normal", "bernoulli"],
         "the years can lie outside the period": years.min() < 1945 or years.max() > y["year"].max(),
-        "Most topics are not stable": stability["stable"].mean() < 0.5,
+        "Most topics are missed by at least one other start": stability["recurrence"].median() < 1,
         "by several posterior sds": stability["coef_shift"].median() > 3,
+        "always guessing Democrat gets 69%": near(y["republican"][held].mean(), 0.31, 0.005),
         "a typical error of about a dozen years": near(error, 12, 1.5),
         "do a little better": 0 < supervised["R² year"] - two_step["R² year"] < 0.1,
         "almost no cost in perplexity": supervised["perplexity"] < 1.02 * two_step["perplexity"],
@@ -196,7 +197,7 @@ def your_own_program(signal, fit, level, comparison, gaps):
         "the hundred or so switches": near(np.count_nonzero(np.diff(path)), 100, 25),
         "the 1,500 readings": len(signal) == 1500,
         "fits far worse": comparison["bic"]["no drift"] > comparison["bic"]["drift"] + 500,
-        "halves the attempt rate": near(
+        "halves the estimated attempt rate": near(
             level.values["attempts"] / fit.values["attempts"], 0.5, 0.1
         ),
         "Nothing ties the program": near(gaps.mean(), gap["mean"], gap["sd"] / 3),
