@@ -23,8 +23,9 @@ from ppl_models.inference.protocol import GaussianMode, Outcome, Problem, Report
 _BRIEF, _TRIAL, _FULL, _AGAIN = 100, 25, 700, 150
 # The acceptance rates aimed at: after a brief warm-up, after a full one, and after divergences.
 _ACCEPT_BRIEF, _ACCEPT_FULL, _ACCEPT_DIVERGED = 0.8, 0.9, 0.98
-# The least acceptance rate at which long steps are kept. A brief warm-up's steps reach about this.
-_ACCEPT_LONG = 0.85
+# The least acceptance rate at which long steps are kept. There they give about as many effective
+# draws as short steps do, from under half as many gradients.
+_ACCEPT_LONG = 0.75
 # A run that nearly passes its checks is followed by at most _MOST_REMEDIES more. It has nearly
 # passed only if its share of divergences is under _FEW_DIVERGENCES.
 _MOST_REMEDIES, _FEW_DIVERGENCES = 4, 0.1
@@ -69,7 +70,7 @@ class _Sampler:
         return in_parallel(lambda chain: chain.run(n, target_accept, self.bar), self.chains)
 
     def try_long_steps(self) -> None:
-        """Change to long steps, if a trial shows that they are accepted as often as short ones."""
+        """Change to long steps, if a trial shows that enough of them are accepted."""
         self.extend(_TRIAL)
         trying = [chain.with_long_steps() for chain in self.chains]
         trials = in_parallel(lambda chain: chain.run(_TRIAL, None, self.bar), trying)
