@@ -15,7 +15,7 @@ from ppl_models.execution import checkpoints, workers
 from ppl_models.inference import climb
 from ppl_models.inference.em import step
 from ppl_models.inference.nuts import chain
-from ppl_models.topics.collapsed import sweeps
+from ppl_models.topics.collapsed import updates
 from tests.cluster.frames import cut, panel, triplets
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_models.FitWarning")
@@ -33,12 +33,12 @@ FITS = {
     "em": (MODEL, panel, {}, (climb, "_iterate")),
     "nuts": (MODEL, panel, {"method": "nuts", "draws": 300}, (chain, "_transitions")),
     "em on Dask": (MODEL, lambda: cut(panel(), 90), {"n_starts": 2}, (step, "_expect")),
-    "topics": (ppl.SupervisedLDA(3), labelled, SWEEPS, (sweeps, "document_step")),
+    "topics": (ppl.SupervisedLDA(3), labelled, SWEEPS, (updates, "document_step")),
     "topics on Dask": (
         ppl.LDA(3),
         lambda: cut(triplets()[0], 400),
         {"n_starts": 1, "max_iter": 12},
-        (sweeps, "document_step"),
+        (updates, "document_step"),
     ),
 }
 

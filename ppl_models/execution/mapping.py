@@ -1,7 +1,7 @@
 """Apply a compiled function to many draws, in chunks of bounded size, on every core."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -124,6 +124,12 @@ def take_draws(draws: Tree, chosen: Numbers) -> Tree:
 def each_draw(draws: Values) -> Iterator[Values]:
     """The draws one by one, each as a point."""
     return (take_draws(draws, i) for i in range(count_draws(draws)))
+
+
+def as_draws(points: Sequence[Tree]) -> Tree:
+    """Points of one form, stacked on a new first axis."""
+    leaves = map(np.array, zip(*map(jax.tree.leaves, points), strict=True))
+    return jax.tree.unflatten(jax.tree.structure(points[0]), leaves)
 
 
 def one_draw(values: Tree) -> Tree:

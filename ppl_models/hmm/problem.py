@@ -103,10 +103,9 @@ class BoundHMM(BoundSequences):
     def unplaced_em_data(self) -> PreparedSequences | Divided:
         return InStretches.of(self) if self._is_in_stretches else super().unplaced_em_data()
 
-    @cached_property
-    def em_data(self) -> PreparedSequences | Divided:
-        is_divided = self.is_large or self._is_in_stretches
-        return self.unplaced_em_data() if is_divided else self.target.data
+    @property
+    def is_divided(self) -> bool:
+        return self.is_large or self._is_in_stretches
 
     @cached_property
     def target(self) -> Target:

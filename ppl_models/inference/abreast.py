@@ -17,7 +17,7 @@ from ppl_models.execution.progress import Bar
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.workers import Pacer
 from ppl_models.inference import em
-from ppl_models.inference.climb import Climb
+from ppl_models.inference.climb import Climb, Passes, advance_together
 from ppl_models.inference.em.step import Divided, EMStep
 
 _MOST_ABREAST = 8
@@ -49,16 +49,16 @@ def advance(climbs: Sequence[Climb], n_iter: int, bar: Bar) -> None:
     first, pacer = climbs[0], Pacer(em.CHUNK)
     for climb in climbs:
         climb.aim_at(n_iter)
-    while going := [climb for climb in climbs if climb.plain_passes(n_iter)][:width]:
-        spare = width - len(going)
-        counts = np.array([climb.plain_passes(n_iter) for climb in going] + [0] * spare)
-        each = [climb.state for climb in going] + [going[0].state] * spare
-        stacked = jax.tree.map(lambda *parts: np.stack(parts), *each)
 
-        def chunk(n: int) -> tuple[np.ndarray, em.State, np.ndarray]:
-            return _iterate(first.em_step, stacked, first.data, first.controls, counts.clip(max=n))
+    def make_passes(chosen: list[int], states: em.State, counts: np.ndarray) -> Passes:
+        # Spare places repeat the last climb, and make no passes.
+        places = np.arange(width)
+        filled = places.clip(max=len(chosen) - 1)
+        states, counts = take_draws(states, filled), counts[filled] * (places == filled)
 
-        _, (done, states, scores) = pacer.run(chunk, int(counts.max()))
-        for i, climb in enumerate(going):
-            climb.record(take_draws(states, i), scores[i, : done[i]])
-        bar.update(int(done.sum()))
+        def chunk(n: int) -> Passes:
+            return _iterate(first.em_step, states, first.data, first.controls, counts.clip(max=n))
+
+        return take_draws(pacer.run(chunk, int(counts.max()))[1], slice(len(chosen)))
+
+    advance_together(climbs, [n_iter] * len(climbs), make_passes, width, bar)

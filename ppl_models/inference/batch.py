@@ -2,24 +2,25 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jax import Array
+from jaxtyping import Int
 
-from ppl_models.core.arrays import Numbers, ProgramData, Tree, bucket
+from ppl_models.core.arrays import ProgramData, Tree, bucket
 from ppl_models.core.errors import DataError
 from ppl_models.execution import hardware
-from ppl_models.execution.mapping import over_draws, take_draws
+from ppl_models.execution.mapping import as_draws, over_draws, take_draws
 from ppl_models.execution.parts import concatenated
 from ppl_models.execution.progress import Bar
 from ppl_models.execution.runtime import compiled
 from ppl_models.execution.stacks import form_of
 from ppl_models.execution.workers import in_parallel
 from ppl_models.inference import em
-from ppl_models.inference.climb import Climb
+from ppl_models.inference.climb import Climb, Passes, advance_together
 from ppl_models.inference.em.step import Divided, EMStep
 from ppl_models.inference.protocol import Outcome, Problem
 from ppl_models.inference.search import Steps
@@ -32,17 +33,18 @@ _LANES, _WAVE = 64, 2048
 # Climbs side by side wait for the slowest, so they are regrouped after this many passes.
 _PASSES_PER_CALL = 28
 
-# For each climb: how many passes it made, its state, and the two scores of each pass.
-type Passes = tuple[Int[Numbers, " climb"], em.State, Float[Numbers, "climb pass 2"]]
 
-
-def _run(run: tuple[em.State, ProgramData, Any], step: EMStep, controls: em.Controls) -> Passes:
+def _run(
+    run: tuple[em.State, ProgramData, Array], step: EMStep, controls: em.Controls
+) -> tuple[Array, em.State, Array]:
     state, data, count = run
     return em.iterate(step, state, data, controls, count)
 
 
 @compiled
-def _run_side_by_side(step: EMStep, runs: Tree, controls: em.Controls) -> Passes:
+def _run_side_by_side(
+    step: EMStep, runs: Tree, controls: em.Controls
+) -> tuple[Array, em.State, Array]:
     done, states, scores = jax.vmap(lambda run: _run(run, step, controls))(runs)
     return done, states, scores[:, :_PASSES_PER_CALL]
 
@@ -89,11 +91,6 @@ class Placed(NamedTuple):
     position: int = 0
 
 
-def _stacked(trees: Sequence[Tree]) -> Tree:
-    leaves = map(np.array, zip(*map(jax.tree.leaves, trees), strict=True))
-    return jax.tree.unflatten(jax.tree.structure(trees[0]), leaves)
-
-
 def _in_batches[Key](
     stepped: Mapping[Key, tuple[EMStep, ProgramData]], *, side_by_side: bool
 ) -> dict[Key, Placed]:
@@ -108,7 +105,7 @@ def _in_batches[Key](
     for keys in forms.values():
         if len(keys) >= FEWEST_SIDE_BY_SIDE or not side_by_side:
             steps, each = zip(*map(stepped.__getitem__, keys), strict=True)
-            batch = Batch(steps[0], _stacked(each), side_by_side)
+            batch = Batch(steps[0], as_draws(each), side_by_side)
             placed |= {key: Placed(each[i], batch, i) for i, key in enumerate(keys)}
     return placed
 
@@ -134,25 +131,16 @@ class _Request(NamedTuple):
     n_iter: int
     placed: Placed
 
-    @property
-    def plain_passes(self) -> int:
-        return self.climb.plain_passes(self.n_iter)
-
 
 def _advance(batch: Batch, requests: list[_Request], bar: Bar) -> None:
-    """Make, in shared calls, as many of these passes as need no decision by the host."""
-    while requests := [request for request in requests if request.plain_passes]:
-        wave = requests[:_WAVE]
-        done, states, scores = batch.advance(
-            np.array([request.placed.position for request in wave]),
-            _stacked([request.climb.state for request in wave]),
-            np.array([request.plain_passes for request in wave]),
-            wave[0].climb.controls,
-        )
-        leaves, structure = jax.tree.flatten(states)
-        for request, count, rows, *own in zip(wave, done, scores, *leaves, strict=True):
-            request.climb.record(jax.tree.unflatten(structure, own), rows[:count])
-        bar.update(int(done.sum()))
+    """`advance_together`, for climbs whose data is all in one ``batch``."""
+    owners = np.array([request.placed.position for request in requests])
+    climbs, goals = [each.climb for each in requests], [each.n_iter for each in requests]
+
+    def make_passes(chosen: list[int], states: em.State, counts: np.ndarray) -> Passes:
+        return batch.advance(owners[chosen], states, counts, climbs[chosen[0]].controls)
+
+    advance_together(climbs, goals, make_passes, _WAVE, bar)
 
 
 def _finish(request: _Request, bar: Bar) -> None:

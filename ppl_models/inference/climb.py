@@ -6,15 +6,17 @@ only then judge the result.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from ppl_models.core.arrays import ProgramData, Tree
 from ppl_models.core.parameters import Parameter, Values
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
+from ppl_models.execution.mapping import as_draws
 from ppl_models.execution.parts import Parts
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import compiled
@@ -27,6 +29,8 @@ _PATIENCE, _STRIDE = 120, 12
 
 # All that a climb needs in order to carry on: its state, its scores and its last stride.
 type Progress = tuple[tuple[Any, ...], np.ndarray, Values | None, float]
+# For each climb: how many passes it made, its state, and the two scores of each pass.
+type Passes = tuple[Int[np.ndarray, " climb"], em.State, Float[np.ndarray, "climb pass 2"]]
 
 _iterate = compiled(em.iterate)
 
@@ -174,6 +178,31 @@ class Climb:
         if self._momentum < 0.2:
             self._previous = None
         return np.tile(self._scores[-1], (len(scores), 1))
+
+
+def advance_together(
+    climbs: Sequence[Climb],
+    goals: Sequence[int],
+    make_passes: Callable[[list[int], em.State, Int[np.ndarray, " climb"]], Passes],
+    most: int,
+    bar: Bar,
+) -> None:
+    """Make each climb's `plain_passes` towards its goal, up to ``most`` climbs in one call.
+
+    ``make_passes`` takes the positions of some climbs, their stacked states, and the most passes
+    that each may make. It may make fewer.
+    """
+    going = list(range(len(climbs)))
+    while going := [i for i in going if climbs[i].plain_passes(goals[i])]:
+        chosen = going[:most]
+        counts = np.array([climbs[i].plain_passes(goals[i]) for i in chosen])
+        done, states, scores = make_passes(
+            chosen, as_draws([climbs[i].state for i in chosen]), counts
+        )
+        leaves, structure = jax.tree.flatten(states)
+        for i, count, rows, *own in zip(chosen, done, scores, *leaves, strict=True):
+            climbs[i].record(jax.tree.unflatten(structure, own), rows[:count])
+        bar.update(int(done.sum()))
 
 
 def _carried_on(

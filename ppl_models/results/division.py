@@ -43,9 +43,14 @@ class Divisible(ModelProblem):
         parts = self.parts()
         return Divided(parts[0], Parts(on_device(parts)), len(parts))
 
+    @property
+    def is_divided(self) -> bool:
+        """Whether `em_data` is in parts."""
+        return self.is_large
+
     @cached_property
     def em_data(self) -> ProgramData | Divided:
-        return self.unplaced_em_data() if self.is_large else self.target.data
+        return self.unplaced_em_data() if self.is_divided else self.target.data
 
     def release(self) -> None:
         vars(self).pop("em_data", None)

@@ -11,9 +11,9 @@ from ppl_models.execution.parts import Parts
 from ppl_models.execution.progress import Bar
 from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.topics.collapsed.parts import DividedCorpus
-from ppl_models.topics.collapsed.sweeps import WordState
 from ppl_models.topics.collapsed.trace import ObjectiveTrace
 from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState, ObjectiveTerms
+from ppl_models.topics.collapsed.words import WordState
 
 _MOMENTUM = 0.9
 # Sweeps before alpha and beta move, since topics that have not yet separated would inflate them.

@@ -11,7 +11,7 @@ from ppl_models.execution.runtime import on_device
 from ppl_models.execution.workers import in_parallel, n_cores
 from ppl_models.results.partitioned import Partitioned
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.collapsed.sweeps import CorpusPart
+from ppl_models.topics.collapsed.documents import CorpusPart
 from ppl_models.topics.kernel.tiles import Tiler, padded
 
 # Nonzeros x topics: the most in one compiled call, and the least that is worth a core of its own.

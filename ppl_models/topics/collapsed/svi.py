@@ -14,9 +14,10 @@ from ppl_models.inference.protocol import Outcome, Report
 from ppl_models.topics import gibbs
 from ppl_models.topics.bound import BoundTopics
 from ppl_models.topics.collapsed import em
-from ppl_models.topics.collapsed.sweeps import DocumentSums, WordState
+from ppl_models.topics.collapsed.documents import DocumentSums
 from ppl_models.topics.collapsed.trace import ObjectiveTrace
 from ppl_models.topics.collapsed.updates import CollapsedModel, GlobalState
+from ppl_models.topics.collapsed.words import WordState
 
 BATCH_SIZE = 512
 # The nonzeros in the sample of documents on which EM finds the start.

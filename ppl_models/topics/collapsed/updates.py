@@ -12,19 +12,20 @@ from ppl_models.execution.parts import Parts, added
 from ppl_models.execution.runtime import on_device
 from ppl_models.execution.workers import check_stop, n_cores
 from ppl_models.topics.bound import BoundTopics
-from ppl_models.topics.collapsed import prevalence_step, sweeps
-from ppl_models.topics.collapsed.parts import PartLayout
-from ppl_models.topics.collapsed.positive import PositiveUpdate
-from ppl_models.topics.collapsed.regression import RegressionState, ResponseRegression
-from ppl_models.topics.collapsed.sweeps import (
+from ppl_models.topics.collapsed import prevalence_step
+from ppl_models.topics.collapsed.documents import (
     CorpusPart,
     DocumentState,
     DocumentSums,
     SweepInputs,
+    SweepOptions,
     TopicCounts,
-    WordPrior,
-    WordState,
+    document_step,
 )
+from ppl_models.topics.collapsed.parts import PartLayout
+from ppl_models.topics.collapsed.positive import PositiveUpdate
+from ppl_models.topics.collapsed.regression import RegressionState, ResponseRegression
+from ppl_models.topics.collapsed.words import WordPrior, WordState, word_step
 from ppl_models.topics.kernel.tiles import Tiler
 from ppl_models.topics.prevalence import COEF
 from ppl_models.topics.smoothing import PrevalenceSmooths, learns_smoothness
@@ -79,13 +80,13 @@ def _at_prior(part: CorpusPart, share: np.ndarray, n_columns: int) -> DocumentSt
 def _update(
     part: CorpusPart,
     documents: DocumentState,
-    options: sweeps.SweepOptions,
+    options: SweepOptions,
     topics: np.ndarray,
     unit: np.ndarray,
     inputs: SweepInputs,
 ) -> tuple[tuple[np.ndarray, DocumentSums], DocumentState]:
     check_stop()
-    documents, by_word, sums = sweeps.document_step(
+    documents, by_word, sums = document_step(
         options, topics, unit, DocumentState.of(*documents), part, inputs
     )
     return (by_word, sums), documents
@@ -189,7 +190,7 @@ class CollapsedModel:
     ) -> tuple[Parts, list[np.ndarray], DocumentSums]:
         """Update some parts at once. Returns their states, their word counts and their sums."""
         may_leave_out = bool(inputs.leaves_out) or (self.refines and not settles)
-        options = sweeps.SweepOptions(
+        options = SweepOptions(
             settles,
             self.exact_moment,
             may_leave_out,
@@ -225,9 +226,7 @@ class CollapsedModel:
         """Add up ``shares`` of some word counts, and turn them into the next sweep's topics."""
         shares = np.full(len(counts), shares, float)
         beta = np.float64(state.beta)
-        return sweeps.word_step(
-            None, counts, shares, before, self._prior, beta, np.float64(momentum)
-        )
+        return word_step(None, counts, shares, before, self._prior, beta, np.float64(momentum))
 
     def update_regression(self, state: GlobalState, sums: DocumentSums) -> GlobalState:
         if not (self.regression and state.regression):

@@ -1,4 +1,4 @@
-"""The compiled halves of a collapsed update: one over a part's documents, one over the words.
+"""The documents' half of a sweep: one collapsed update of every token in a part of the corpus.
 
 With the topics and proportions integrated out, the zero-order variational update of a token is
 
@@ -17,12 +17,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import digamma
 from jaxtyping import Float
 
 from ppl_models.core.parameters.base import Numbers
 from ppl_models.execution.runtime import compiled
-from ppl_models.topics.collapsed import response_sums
+from ppl_models.topics.collapsed import prevalence_step, response_sums
+from ppl_models.topics.collapsed.arithmetic import column_sums, expected_tables, extrapolate
+from ppl_models.topics.collapsed.prevalence_step import PrevalenceSums
 from ppl_models.topics.collapsed.response_sums import GroupSums, ResponseInputs
 from ppl_models.topics.kernel import sums
 from ppl_models.topics.kernel.tiles import Tiles
@@ -97,19 +98,6 @@ class SweepOptions(NamedTuple):
     groups: Groups
 
 
-class PrevalenceSums(NamedTuple):
-    """Per topic, a quadratic model pull . b - b' curvature b / 2 in its coefficients b.
-
-    The curvature is that of complete data, and so gives safe steps. ``information`` is what the
-    documents really tell. ``alpha`` is the sum of their concentrations.
-    """
-
-    pull: Float[Numbers, "topic term"]
-    curvature: Float[Numbers, "topic term term"]
-    information: Float[Numbers, "topic term term"]
-    alpha: Float[Numbers, " topic"]
-
-
 class DocumentSums(NamedTuple):
     """Sums over documents. ``fit`` is the tokens' expected log-probability plus their entropy.
 
@@ -126,29 +114,6 @@ class DocumentSums(NamedTuple):
     prevalence: PrevalenceSums | None
 
 
-def _extrapolated(counts: Array, before: Array, prior: Array, momentum: Array) -> Array:
-    """Extend the last step by ``momentum``, on the log scale so that counts stay positive."""
-    return counts * jnp.exp(momentum * jnp.log((counts + prior) / (before + prior)))
-
-
-def _digamma_gap(low: Array, high: Array) -> Array:
-    """digamma(high + 1) - digamma(low + 1), by a series that is far cheaper than the function."""
-    low, high = low + 0.5, high + 0.5
-    return jnp.log(high / low) + (1 / (high**2 + 0.11) - 1 / (low**2 + 0.11)) / 24
-
-
-def _expected_tables(counts: Array, certain: Array, alpha: Array) -> Array:
-    """alpha E[digamma(alpha + n) - digamma(alpha)], for expected counts of which some are certain.
-
-    That is the number of tables in the Chinese restaurant process, which Minka's update needs.
-    A topic's weight in a document is close to a Gamma of mean alpha + counts and shape alpha +
-    certain. That is exact both when every token is sure of its topic and when none has any idea.
-    """
-    shape = alpha + certain
-    logs = jnp.log((alpha + counts) / shape) + _digamma_gap(alpha, shape)
-    return alpha * logs + certain / shape
-
-
 def _variance_share(own: TopicCounts, lengths: Array) -> Float[Array, "document topic"]:
     """Each count's variance, as a share of what it would be if words said nothing of topics."""
     blind = own.counts * (1 - own.counts / lengths)
@@ -162,28 +127,6 @@ def _certain_counts(
     shared = own.counts - own.squares
     others = jnp.maximum(totals - alpha - own.counts - shared, 1e-6)
     return jnp.maximum(own.squares - shared**2 / others, 0)
-
-
-def _total(values: Array) -> Array:
-    """The sum down the first axis, as a product, which XLA does far faster."""
-    return (jnp.ones(len(values), values.dtype) @ values).astype(float)
-
-
-def _prevalence_sums(
-    standardised: Array, part: CorpusPart, alpha: Array, tables: Array
-) -> PrevalenceSums:
-    """The slope of the evidence in log alpha is the tables less their expected number."""
-    lengths, terms = part.tiles.lengths[:, None].astype(float), part.terms
-    alpha, tables = jnp.where(lengths > 0, alpha, 0).astype(float), tables.astype(float)
-    total = jnp.where(lengths > 0, alpha.sum(1, keepdims=True), 1)
-    expected = alpha * (digamma(lengths + total) - digamma(total))
-
-    def gram(weights: Array) -> Array:
-        return lax.map(lambda column: (terms.T * column) @ terms, weights.T)
-
-    curvature = gram((tables + expected) / 2)
-    pull = (tables - expected).T @ terms + (curvature * standardised[:, None]).sum(2)
-    return PrevalenceSums(pull, curvature, gram((tables - expected) ** 2), _total(alpha))
 
 
 @compiled
@@ -205,7 +148,7 @@ def document_step(
     own_words = sums.OwnWords(unit, inputs.least.astype(dtype))
 
     def extrapolated(own: TopicCounts, momentum: Numbers) -> Array:
-        guess = _extrapolated(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
+        guess = extrapolate(own.counts, own.before, alpha, jnp.asarray(momentum, dtype))
         return guess * (tiles.lengths[:, None] / jnp.maximum(guess.sum(1, keepdims=True), 1e-20))
 
     def weighted(
@@ -294,65 +237,15 @@ def document_step(
             _certain_counts(TopicCounts(counts, before, squares), alpha, totals),
             squares,
         )
-    tables = _expected_tables(counts, certain, alpha)
+    tables = expected_tables(counts, certain, alpha)
     logs = jnp.where(tiles.lengths[:, None] > 0, jnp.log((guess + alpha) / totals), 0)
     if has_covariates:
-        by_term = _prevalence_sums(inputs.prior, part, alpha, tables)
+        by_term = prevalence_step.sums_of(inputs.prior, part.terms, tiles.lengths, alpha, tables)
         expected = jnp.log(alpha / alpha.sum(1, keepdims=True))
         logs = jnp.where(tiles.lengths[:, None] > 0, alpha * (logs - expected), 0)
     gain = jnp.zeros(())
     if may_leave_out or groups or has_covariates:
         taken = documents.fitted.counts - before
-        gain = _total((counts - guess) * taken / (counts + alpha)).sum()
-    by_topic = _total(counts), _total(logs), _total(tables)
+        gain = column_sums((counts - guess) * taken / (counts + alpha)).sum()
+    by_topic = column_sums(counts), column_sums(logs), column_sums(tables)
     return documents, found.by_word, DocumentSums(fit, gain, *by_topic, by_group, by_term)
-
-
-class WordState(NamedTuple):
-    """Expected counts, the next sweep's topics, two sums for beta, and 1 / (n_k + V beta)."""
-
-    counts: Float[Numbers, "word topic"]
-    topics: Float[Numbers, "word topic"]
-    log_topics: Float[Numbers, ""]
-    tables: Float[Numbers, ""]
-    unit: Float[Numbers, " topic"]
-
-
-class WordPrior(NamedTuple):
-    """The topics' prior is Dirichlet(beta x weights). ``fixed`` is None if every entry is free."""
-
-    weights: Float[Numbers, "#word #topic"]
-    fixed: Float[Numbers, "word topic"] | None
-
-
-@compiled
-def word_step(
-    _: None,
-    parts: list[Array],
-    shares: Array,
-    before: Array,
-    prior: WordPrior,
-    beta: Array,
-    momentum: Array,
-) -> WordState:
-    """Add up ``shares`` of the ``parts``, and turn these counts into topics."""
-    dtype = before.dtype
-    counts = sum(share * part for share, part in zip(shares.astype(dtype), parts, strict=True))
-    assert isinstance(counts, Array)
-    free = True if prior.fixed is None else jnp.isnan(prior.fixed)
-    concentration = beta.astype(dtype) * jnp.where(free, prior.weights, 1)
-    guess = jnp.where(
-        free,
-        _extrapolated(counts, before, concentration, momentum.astype(dtype)) + concentration,
-        0,
-    )
-    unit = 1 / jnp.maximum(_total(guess), 1e-30).astype(dtype)
-    topics = guess * unit
-    log_topics = _total(prior.weights * jnp.log(jnp.where(free, topics, 1))).sum()
-    if prior.fixed is not None:
-        remainder = jnp.where(jnp.any(free, 0), 1 - jnp.nansum(prior.fixed, 0), 0)
-        topics, unit = jnp.where(free, topics * remainder, prior.fixed), unit * remainder
-    # Summing r^2 by word would double a sweep's cost. This is exact for a word that occurs once.
-    squares = counts**2 / jnp.maximum(counts @ jnp.ones(counts.shape[1], dtype), 1e-9)[:, None]
-    tables = _total(jnp.where(free, _expected_tables(counts, squares, concentration), 0)).sum()
-    return WordState(counts, topics, log_topics, tables, unit)
