@@ -29,15 +29,22 @@ class Ascent(NamedTuple):
     steps: Numbers
 
 
-def derivatives(objective: Callable[[Grid], Array], free: Grid, position: Grid) -> Derivatives:
+def derivatives(
+    objective: Callable[[Grid], Array], free: Grid, position: Grid, *, at_once: bool = False
+) -> Derivatives:
     """The value, the gradient and the Hessian's blocks.
 
     The objective should be a sum over blocks, as an M-step's is over states. The Hessian is then
-    block-diagonal, and one derivative pass per coordinate gives that column of every block.
+    block-diagonal, and one derivative pass per coordinate gives that column of every block. Making
+    those passes ``at_once`` is faster for a small objective, and multiplies its memory.
     """
     (value, gradient), along = jax.linearize(jax.value_and_grad(objective), position)
     units = jnp.eye(position.shape[1], dtype=position.dtype)
-    columns = lax.map(lambda unit: along(jnp.where(free, unit, 0))[1], units)
+
+    def column(unit: Array) -> Array:
+        return along(jnp.where(free, unit, 0))[1]
+
+    columns = jax.vmap(column)(units) if at_once else lax.map(column, units)
     return value, gradient, columns.swapaxes(0, 1)
 
 

@@ -26,6 +26,7 @@ from ppl_models.core.arrays import IMPOSSIBLE, namespace, safe_log
 from ppl_models.core.errors import DataError, require_room
 from ppl_models.core.parameters import Choices, Elementwise, Parameter, Values
 from ppl_models.core.parameters.base import Numbers
+from ppl_models.execution import hardware
 from ppl_models.hmm.continuous.exponentials import Stacked, log_exponentials
 from ppl_models.hmm.continuous.spans import Spans
 from ppl_models.regression.formulas import Design
@@ -295,7 +296,10 @@ def _through_its_quadratic(
 ) -> Any:
     anchor, spans, counts = lax.stop_gradient(primals)
     total = functools.partial(_total, rates, spans=spans, counts=counts)
-    value, gradient, hessian = newton.derivatives(total, np.ones(anchor.shape, bool), anchor)
+    is_small = counts.size * len(rates.moves) <= hardware.sizes().part_entries
+    # With shared generators, each move's thin matrix products then join into wide ones.
+    at_once, free = is_small and spans.generator is not None, np.ones(anchor.shape, bool)
+    value, gradient, hessian = newton.derivatives(total, free, anchor, at_once=at_once)
 
     def quadratic(log_rates: LogRates) -> Array:
         move = log_rates - anchor
