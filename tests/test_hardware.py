@@ -12,6 +12,7 @@ from ppl_models.execution import hardware
 from ppl_models.hmm import factors, kernel
 from ppl_models.inference import abreast
 from ppl_models.inference.em.step import Divided
+from ppl_models.inference.nuts import chain as sampler
 from tests.hmm import oracle
 from tests.hmm.test_lanes import PATTERNS, assert_exact, assert_same_em_step, chain, drifting
 
@@ -112,6 +113,26 @@ def test_an_accelerator_climbs_from_its_starts_abreast(monkeypatch):
     monkeypatch.setattr(hardware, "is_accelerator", lambda device: device is not None)
     assert_close(model.fit(panel, **STEPS | {"n_starts": 3}), wanted)
     assert set(widths) == {4}
+
+
+@pytest.mark.slow
+def test_an_accelerator_runs_its_chains_abreast(monkeypatch):
+    y, model = ppl.datasets.simulate_panel(12, 50).data["rt"], ppl.HMM(2, "normal")
+    wanted = model.fit(y, "nuts").summary()
+    widths, transitions = [], sampler._transitions_abreast
+
+    def noting(density, data, states, *others):
+        widths.append(len(states.iteration))
+        return transitions(density, data, states, *others)
+
+    monkeypatch.setattr(sampler, "_transitions_abreast", noting)
+    monkeypatch.setattr(hardware, "sizes", lambda: hardware.ACCELERATOR)
+    monkeypatch.setattr(hardware, "is_accelerator", lambda device: device is not None)
+    fit = model.fit(y, "nuts")
+    assert fit.converged
+    assert set(widths) == {4}
+    assert ((fit.summary()["mean"] - wanted["mean"]).abs() < 0.1 * wanted["sd"]).all()
+    np.testing.assert_allclose(fit.summary()["sd"], wanted["sd"], rtol=0.1)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """One Markov chain: NumPyro's no-U-turn kernel, driven in chunks in whitened coordinates."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,12 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.core.arrays import Numbers, random_key
+from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import Checkpoint
+from ppl_models.execution.mapping import as_draws, take_draws
 from ppl_models.execution.progress import Bar
 from ppl_models.execution.runtime import compiled
-from ppl_models.execution.workers import Pacer
+from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference.curvature import Gaussian
 from ppl_models.inference.nuts.kernel import LONG_STEP, Position, Tuning, no_u_turn
 from ppl_models.inference.target import Density, ProgramData, Target
@@ -53,10 +56,11 @@ class Segment(NamedTuple):
         return self.stats[..., STATS.index(name)]
 
 
-@compiled
-def _transitions(
+def _advance(
     density: Density, data: ProgramData, state: ChainState, settings: Settings, n: Array
 ) -> tuple[ChainState, Segment]:
+    """Make ``n`` transitions, at most `_CHUNK`. The segment has room for that many."""
+
     def potential(w: Array) -> Array:
         offset = (settings.factor * w).sum(-1) if settings.factor.ndim == 2 else settings.factor * w
         return -density.log_density(settings.center + offset, data)
@@ -80,8 +84,20 @@ def _transitions(
     return lax.fori_loop(0, n, transition, (state, empty))
 
 
+_transitions = compiled(_advance)
+
+
+@compiled
+def _transitions_abreast(
+    density: Density, data: ProgramData, states: ChainState, settings: Settings, n: Array
+) -> tuple[ChainState, Segment]:
+    """`_advance` for stacked chains. The segment's axes are ``[draw, chain, ...]``."""
+    each = jax.vmap(lambda state, own: _advance(density, data, state, own, n), out_axes=(0, 1))
+    return each(states, settings)
+
+
 def precompile(target: Target) -> None:
-    """Compile the transitions for this target, by taking none of them."""
+    """Compile one chain's transitions for this target, by taking none of them."""
     zeros = np.zeros(target.size)
     metric = Gaussian.unit(zeros) if target.scales is None else Gaussian(zeros, zeros, zeros)
     settings = Settings(
@@ -109,7 +125,7 @@ class Chain:
     ) -> None:
         self._target, self._max_tree_depth = target, np.int64(max_tree_depth)
         self._seed, self._pacer = rng.integers(2**31), Pacer(_CHUNK)
-        self._iteration, self._checkpoint = np.int64(0), checkpoint
+        self._checkpoint = checkpoint
         offset = 2 * rng.standard_normal(target.size)
         top = target.evaluate(metric.center, jacobian=True).value
         # Twice the sd costs about 2 per coordinate; a far larger fall means that the metric is too
@@ -119,15 +135,15 @@ class Chain:
             >= top - 10 - 6 * target.size
         ):
             offset /= 2
-        self._place(metric, metric.position(offset), target.size**-0.25)
+        self._place(metric, metric.position(offset), target.size**-0.25, np.int64(0))
 
-    def _place(self, metric: Gaussian, z: np.ndarray, step_size: float) -> None:
+    def _place(self, metric: Gaussian, z: np.ndarray, step_size: float, iteration: Numbers) -> None:
         self.metric, self._is_nearly_normal = metric, False
         point = self._target.evaluate(z, jacobian=True)
         start = Position(
             metric.whiten(z), np.float64(-point.value), -metric.pull_back(point.gradient)
         )
-        self._state = ChainState(start, Tuning.from_guess(step_size), self._iteration)
+        self._state = ChainState(start, Tuning.from_guess(step_size), iteration)
 
     @property
     def step_size(self) -> float:
@@ -146,35 +162,65 @@ class Chain:
 
     def update_metric(self, metric: Gaussian) -> None:
         """Change the metric, and tune the step size afresh."""
-        self._place(metric, self.metric.position(self._state.position.w), self.step_size)
+        z = self.metric.position(self._state.position.w)
+        self._place(metric, z, self.step_size, self._state.iteration)
 
     def run(self, n: int, target_accept: float | None, bar: Bar) -> Segment:
         """Take ``n`` draws, tuning the step size towards ``target_accept`` unless that is None."""
-        tune = np.bool_(target_accept is not None)
-        settings = Settings(
+        settings = self._settings(target_accept)
+        self._state, segment = self._in_chunks(_transitions, self._state, settings, n, bar)
+        return segment
+
+    @staticmethod
+    def run_all(
+        chains: Sequence["Chain"], n: int, target_accept: float | None, bar: Bar
+    ) -> list[Segment]:
+        """`run` each chain: on a thread, or on an accelerator abreast, if they share a target."""
+        first = chains[0]
+        is_shared = all(chain._target is first._target for chain in chains)
+        if not (is_shared and hardware.is_accelerator(hardware.THREAD.device)):
+            return in_parallel(lambda chain: chain.run(n, target_accept, bar), chains)
+        states = as_draws([chain._state for chain in chains])
+        settings = as_draws([chain._settings(target_accept) for chain in chains])
+        states, segments = first._in_chunks(_transitions_abreast, states, settings, n, bar)
+        for i, chain in enumerate(chains):
+            chain._state = take_draws(states, i)
+        return [Segment(*(part[:, i] for part in segments)) for i in range(len(chains))]
+
+    def _settings(self, target_accept: float | None) -> Settings:
+        return Settings(
             self.metric.center,
             self.metric.factor,
             self._seed,
-            tune,
+            np.bool_(target_accept is not None),
             np.float64(target_accept or 0),
             self._max_tree_depth,
             np.bool_(self._is_nearly_normal),
         )
-        target, chunks, run = self._target, [], self._checkpoint.within(settings, self._state, n)
 
-        def transitions(size: int) -> tuple[ChainState, Segment]:
-            return _transitions(target.density, target.data, self._state, settings, np.int64(size))
+    def _in_chunks(
+        self,
+        transitions: Callable[..., tuple[ChainState, Segment]],
+        state: ChainState,
+        settings: Settings,
+        n: int,
+        bar: Bar,
+    ) -> tuple[ChainState, Segment]:
+        """Make ``n`` transitions in short calls, each of which a checkpoint keeps."""
+        target, chunks, run = self._target, [], self._checkpoint.within(settings, state, n)
+
+        def chunk_of(size: int) -> tuple[ChainState, Segment]:
+            return transitions(target.density, target.data, state, settings, np.int64(size))
 
         def some() -> tuple[ChainState, list[np.ndarray]]:
-            done, (state, segment) = self._pacer.run(transitions, n)
-            return state, [part[:done].copy() for part in segment]
+            done, (reached, segment) = self._pacer.run(chunk_of, n)
+            return reached, [part[:done].copy() for part in segment]
 
         while n:
             # A checkpoint gives named tuples back as plain ones.
             (position, tuning, iteration), chunk = run.within(n).recall(some)
-            self._state = ChainState(Position(*position), Tuning(*tuning), iteration)
+            state = ChainState(Position(*position), Tuning(*tuning), iteration)
             n -= len(chunk[0])
             chunks.append(chunk)
-            bar.update(len(chunk[0]))
-        self._iteration = self._state.iteration
-        return Segment(*map(np.concatenate, zip(*chunks, strict=True)))
+            bar.update(len(chunk[0]) * np.size(iteration))
+        return state, Segment(*map(np.concatenate, zip(*chunks, strict=True)))

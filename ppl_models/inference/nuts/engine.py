@@ -9,9 +9,10 @@ from jaxtyping import Float
 from ppl_models.core.errors import DataError, require_count
 from ppl_models.core.parameters import Values
 from ppl_models.core.parameters.smoothness import smoothnesses
+from ppl_models.execution import hardware
 from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
-from ppl_models.execution.workers import in_background, in_parallel, results_of
+from ppl_models.execution.workers import in_background, results_of
 from ppl_models.inference import laplace, turns
 from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, Mixing, mixing
 from ppl_models.inference.nuts.chain import STATS, Chain, Segment, precompile
@@ -67,13 +68,13 @@ class _Sampler:
         self.bar.set_description(
             "Sampling" if target_accept is None else "Warming up", refresh=False
         )
-        return in_parallel(lambda chain: chain.run(n, target_accept, self.bar), self.chains)
+        return Chain.run_all(self.chains, n, target_accept, self.bar)
 
     def try_long_steps(self) -> None:
         """Change to long steps, if a trial shows that enough of them are accepted."""
         self.extend(_TRIAL)
         trying = [chain.with_long_steps() for chain in self.chains]
-        trials = in_parallel(lambda chain: chain.run(_TRIAL, None, self.bar), trying)
+        trials = Chain.run_all(trying, _TRIAL, None, self.bar)
         if np.mean([trial.stat("acceptance_rate") for trial in trials]) >= _ACCEPT_LONG:
             self.chains, self.n_iter = trying, self.n_iter + _TRIAL
 
@@ -148,14 +149,15 @@ def fit_nuts(
         }
     )
     stand_in = turns.windowed(problem, np.zeros(problem.target.size))
-    # The coordinates of smooths are not known until a mode is.
-    has_smooths = bool(smoothnesses(problem.parameters))
-    compiling = in_background(lambda: None if has_smooths else precompile(stand_in))
+    # Until the modes are known, neither are the coordinates of smooths, nor if chains go abreast.
+    waits = smoothnesses(problem.parameters) or hardware.is_accelerator(hardware.THREAD.device)
+    compiling = in_background(lambda: None if waits else precompile(stand_in))
     modes, pivot, climbs = laplace.find_modes(problem, rng, n_starts, init, progress, checkpoint)
     chain_modes = _chain_modes([mode.log_mass for mode in modes], chains)
+    targets = [laplace.sampled_target(problem, mode) for mode in modes[:chains]]
     started = [
-        Chain(laplace.sampled_target(problem, mode), mode.gaussian, rng, max_tree_depth, checkpoint)
-        for mode in (modes[number] for number in chain_modes)
+        Chain(targets[number], modes[number].gaussian, rng, max_tree_depth, checkpoint)
+        for number in chain_modes
     ]
     results_of([compiling])
 
