@@ -11,6 +11,8 @@ from ppl_models.core.parameters import Values
 
 R_HAT_LIMIT = 1.01
 ESS_PER_CHAIN = 100
+# Fewer draws in a chain seldom meet the limit on R-hat, so such a run is never lengthened.
+FEWEST_DRAWS = 500
 
 
 class Mixing(NamedTuple):

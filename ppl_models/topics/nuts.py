@@ -16,6 +16,7 @@ from ppl_models.core.errors import require_room
 from ppl_models.core.parameters import Values
 from ppl_models.execution.checkpoints import NOWHERE
 from ppl_models.inference import laplace, nuts
+from ppl_models.inference.convergence import FEWEST_DRAWS
 from ppl_models.inference.protocol import Outcome
 from ppl_models.topics import gibbs, joint
 from ppl_models.topics.bound import BoundTopics
@@ -26,6 +27,8 @@ MAX_DRAWN_NUMBERS = 200_000_000
 MAX_WORK = 20_000_000
 # The most tokens for each nonzero count at which the tokens are sampled.
 _MOST_REPEATS = 3
+# So few tokens are cheap to sample, however often they repeat.
+_FEW_TOKENS = 50_000
 
 
 def _rivals(problem: BoundTopics, race: em.Race) -> list[Values]:
@@ -41,6 +44,27 @@ def _rivals(problem: BoundTopics, race: em.Race) -> list[Values]:
             proportions = point["proportions"][:, order]
             points.append(labels.reorder(point, order) | {"proportions": proportions})
     return points
+
+
+def _sample(
+    problem: BoundTopics,
+    points: list[Values],
+    rng: np.random.Generator,
+    progress: bool | None,
+    options: dict[str, Any],
+) -> Outcome:
+    """Run the sampler that suits the corpus, with chains that start at these ``points``."""
+    corpus = problem.corpus
+    by_gibbs = functools.partial(gibbs.nuts_within_gibbs, problem, points, rng, progress, **options)
+    if corpus.n_tokens <= _MOST_REPEATS * corpus.nnz:
+        return by_gibbs()
+    outcome = joint.joint_nuts(problem, points, rng, progress, **options)
+    is_full_run = options.get("draws", laplace.DRAWS) >= FEWEST_DRAWS and "warmup" not in options
+    if outcome.report.converged or not is_full_run or corpus.n_tokens > _FEW_TOKENS:
+        return outcome
+    # A small learnt alpha makes a funnel with the proportions, which Gibbs integrates out.
+    second = by_gibbs()
+    return second if second.report.converged else outcome
 
 
 @functools.wraps(nuts.fit_nuts, assigned=())
@@ -68,8 +92,6 @@ def fit_nuts(
     search = {name: options.pop(name, None) for name in ("n_starts", "init")}
     checkpoint = options.get("checkpoint", NOWHERE)
     race = em.race_starts(problem, rng, progress, chains, checkpoint=checkpoint, **search)
-    samples_tokens = corpus.n_tokens <= _MOST_REPEATS * corpus.nnz
-    sampler = gibbs.nuts_within_gibbs if samples_tokens else joint.joint_nuts
-    outcome = sampler(problem, _rivals(problem, race), rng, progress, **options)
+    outcome = _sample(problem, _rivals(problem, race), rng, progress, options)
     # The modes' masses are unknown. `TopicFit` names them from where the chains went instead.
     return outcome._replace(report=replace(outcome.report, climbs=race.climbs, mode_scores=()))

@@ -14,7 +14,13 @@ from ppl_models.execution.checkpoints import NOWHERE, Checkpoint
 from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.workers import in_background, results_of
 from ppl_models.inference import laplace, turns
-from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, Mixing, mixing
+from ppl_models.inference.convergence import (
+    ESS_PER_CHAIN,
+    FEWEST_DRAWS,
+    R_HAT_LIMIT,
+    Mixing,
+    mixing,
+)
 from ppl_models.inference.nuts.chain import STATS, Chain, Segment, precompile
 from ppl_models.inference.nuts.kernel import MAX_TREE_DEPTH
 from ppl_models.inference.nuts.metric import disagrees, refined
@@ -177,13 +183,13 @@ def fit_nuts(
         accept = _warm_up(sampler, [modes[number] for number in chain_modes], warmup, target_accept)
         was_brief, found = sampler.n_iter < _FULL, sample()
         diverged = found.stat("diverging").any()
-        stuck = found.mixed.r_hat > 1.05 and draws >= 500 and len(modes) == 1 and was_brief
+        stuck = found.mixed.r_hat > 1.05 and draws >= FEWEST_DRAWS and len(modes) == 1 and was_brief
         if warmup is None and draws >= 30 and (stuck or (diverged and target_accept is None)):
             accept = target_accept or (_ACCEPT_DIVERGED if diverged else _ACCEPT_FULL)
             sampler.extend(_AGAIN + draws)
             sampler.adapt(found.segments, _AGAIN, accept)
             found = sample()
-        if warmup is None and draws >= 500:
+        if warmup is None and draws >= FEWEST_DRAWS:
             found = _remedied(sampler, found, sample, max_tree_depth, target_accept is None)
 
     stats = sample_stats(np.stack([segment.stats for segment in found.segments]))

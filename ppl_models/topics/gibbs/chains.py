@@ -15,7 +15,13 @@ from ppl_models.execution.progress import Bar, progress_bar
 from ppl_models.execution.runtime import on_device, scope
 from ppl_models.execution.workers import Pacer, in_parallel
 from ppl_models.inference import laplace, nuts
-from ppl_models.inference.convergence import ESS_PER_CHAIN, R_HAT_LIMIT, Mixing, mixing
+from ppl_models.inference.convergence import (
+    ESS_PER_CHAIN,
+    FEWEST_DRAWS,
+    R_HAT_LIMIT,
+    Mixing,
+    mixing,
+)
 from ppl_models.inference.nuts.chain import STATS
 from ppl_models.inference.nuts.kernel import Tuning
 from ppl_models.inference.protocol import Outcome, Report
@@ -36,8 +42,6 @@ from ppl_models.topics.simulation import dirichlet_rows
 _WARMUP, _ACCEPT = 200, 0.9
 # The shares of the warm-up after which the curvature is measured again.
 _WINDOWS = (0.1, 0.5)
-# Fewer draws than this cannot meet the limit on R-hat, so their run is never lengthened.
-_FEWEST_DRAWS = 500
 # No run is lengthened beyond this many updates of a token in each chain: about a minute's work.
 _MOST_UPDATES = 1.5e9
 # A transition of NUTS costs as much as this many tokens, and as `_PER_COUNT` more for each count.
@@ -225,7 +229,7 @@ def nuts_within_gibbs(
         while (shortfall := _shortfall(found.slowest_mixing(), chains)) >= 1:
             # Chains in separate modes would use up the allowance, and still not agree.
             is_hopeless = thinning * shortfall > 10 * most_thinning
-            if draws < _FEWEST_DRAWS or thinning + 1 > most_thinning or is_hopeless:
+            if draws < FEWEST_DRAWS or thinning + 1 > most_thinning or is_hopeless:
                 break
             longer = min(math.ceil(thinning * np.clip(shortfall, 1.3, 2)), int(most_thinning))
             n = draws - draws * thinning // longer
