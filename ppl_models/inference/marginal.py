@@ -7,7 +7,7 @@ derivatives that the marginal's own gradient needs come from differences in the 
 
 Where a group's mode is about to merge with another, its curvature tends to zero and Laplace's
 volume grows without bound, which would draw a climb to that very place. So once a group's mode is
-that skewed, its volume is held at the value that it has reached.
+that skewed, its volume may rise no further. It may still fall, as it must when the sds grow.
 """
 
 from typing import ClassVar, NamedTuple
@@ -26,6 +26,9 @@ _NEWTON_STEPS = 50
 _LEAST_CURVATURE = 0.05
 # Laplace's method has failed for a group whose log volume changes by this much per sd.
 _MOST_SKEW = 1.0
+# A log volume counts as its cap until it is _SLACK lower, and so clear of where the method fails.
+# It then begins to fall, smoothly over about _BEND more.
+_SLACK, _BEND = 0.5, 0.3
 
 
 class _Inner(NamedTuple):
@@ -60,8 +63,8 @@ class Marginal:
 
     def _begin_at(self, effects: Float[np.ndarray, "group effect"]) -> None:
         self._effects, self._highest = effects, -np.inf
-        # The log volumes that are held, and NaN for the other groups.
-        self._held = np.full(len(effects), np.nan)
+        # The caps on the groups' log volumes, and NaN where there is none.
+        self._caps = np.full(len(effects), np.nan)
 
     def unconstrain(self, values: Values) -> Float[np.ndarray, " shared"]:
         z = self._joint.unconstrain(values)
@@ -128,6 +131,13 @@ class Marginal:
     def log_likelihood(self, shared: Float[np.ndarray, " shared"]) -> float:
         return self._integrated(self._solve(shared, False))
 
+    def _capped(self, log_volumes: Float[np.ndarray, " group"]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log volumes under their caps, and the slopes of that map."""
+        is_free, fall = np.isnan(self._caps), np.maximum(self._caps - log_volumes - _SLACK, 0)
+        bend = np.tanh(fall / _BEND)
+        capped = np.where(is_free, log_volumes, self._caps - fall + _BEND * bend)
+        return capped, np.where(is_free, 1, bend**2)
+
     def evaluate(self, shared: Float[np.ndarray, " shared"], *, jacobian: float) -> Point:
         inner = self._solve(shared, jacobian)
         z, point, roots = inner
@@ -138,19 +148,19 @@ class Marginal:
             return self._at(z, move, jacobian).gradient, self._at(z, -move, jacobian).gradient
 
         def volume_gradient() -> np.ndarray:
-            """Half the gradient's second derivative along each root of the groups not held."""
-            free = roots * np.isnan(self._held)[:, None, None]
+            """Half the gradient's second derivative along each root, as far as the caps allow."""
+            free = roots * np.sqrt(self._capped(inner.log_volumes)[1])[:, None, None]
             pairs = np.array([pair(step * root) for root in np.moveaxis(free, -1, 0)])
             return (pairs - point.gradient).sum((0, 1)) / (2 * step**2)
 
         step = 0.01
         volume = volume_gradient()
-        value = point.value + np.where(np.isnan(self._held), inner.log_volumes, self._held).sum()
+        value = point.value + self._capped(inner.log_volumes)[0].sum()
         if value > self._highest:
             self._effects, self._roots, self._highest = z[self._local], roots, value
             skew = np.linalg.norm(np.einsum("gij,gi->gj", roots, volume[self._local]), axis=1)
-            if (skew > _MOST_SKEW).any():
-                self._held = np.where(skew > _MOST_SKEW, inner.log_volumes, self._held)
+            if (is_skewed := (skew > _MOST_SKEW) & np.isnan(self._caps)).any():
+                self._caps = np.where(is_skewed, inner.log_volumes, self._caps)
                 volume = volume_gradient()
         # The mode moves with the shared parameters, and the volume with it.
         ahead, behind = pair(step * (roots @ roots.mT @ volume[self._local][..., None])[..., 0])

@@ -147,3 +147,12 @@ def test_subjects_levels_do_not_take_the_place_of_a_rare_state():
     planted = plant(np.random.default_rng((27, 583)), "hmm random means", "large")[1]
     assert planted.model.subject is not None
     assert_reaches(planted.model.fit(planted.data), planted.data, planted.truth)
+
+
+@slow
+def test_subjects_with_skewed_effects_do_not_inflate_the_sds():
+    """One state is rare, so several subjects' effects are close to having a second mode."""
+    planted = plant(np.random.default_rng((51, 28)), "hmm random slopes", "small")[1]
+    fit, from_truth = (planted.model.fit(planted.data, init=init) for init in (None, planted.truth))
+    assert fit.log_likelihood > from_truth.log_likelihood - 1
+    assert fit.values["y0_loc_sd"].max() < 1.5 * planted.truth["y0_loc_sd"].max()
