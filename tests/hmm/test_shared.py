@@ -59,6 +59,17 @@ def test_switching_regressions_of_the_federal_funds_rate(shared, name, formula, 
         assert error == pytest.approx(wanted["standard_errors"][key], rel=2e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("formula", [None, "lag(fedfunds)", "lag(fedfunds) + ogap + inf"])
+def test_nuts_converges_on_the_federal_funds_rate(shared, formula):
+    data = shared.data("fedfunds.csv").iloc[4:]
+    emission = ppl.Emission("normal", {"loc": formula} if formula else {}, shared=["scale"])
+    model = ppl.HMM(2, {"fedfunds": emission}, initial="stationary")
+    posterior, point = model.fit(data, "nuts"), model.fit(data)
+    assert posterior.converged
+    assert posterior.values["fedfunds_scale"] == pytest.approx(point.values["fedfunds_scale"], 0.05)
+
+
 # name: (columns, emission, true values, the number of the emission's parameters)
 CASES = {
     "scale": (
