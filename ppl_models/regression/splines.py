@@ -15,8 +15,8 @@ from ppl_models.execution.blas import one_blas_thread
 
 DEFAULT_SIZE, MAX_SIZE = 20, 100
 _KNOTS_PER_FUNCTION = 4
-# Values closer than this share of the range are one knot.
-_RESOLUTION = 1e-7
+# The range is divided into so many ticks, and the values at one tick are one knot.
+_TICKS = 10**7
 # A component with less than this share of the first one's variance is rounding error.
 _NEGLIGIBLE = 1e-11
 
@@ -37,8 +37,10 @@ class Basis(NamedTuple):
     def learn(cls, x: Float[np.ndarray, " row"], size: int, period: float | None) -> "Basis":
         """Up to ``size`` functions. Values that allow no curve get one function, which is zero."""
         origin, span = (0.0, period) if period else (float(x.min()), float(np.ptp(x)) or 1.0)
-        places = np.round((x - origin) / span / _RESOLUTION) * _RESOLUTION
-        knots, shares = _knots(places % 1 if period else places, _KNOTS_PER_FUNCTION * size)
+        # Whole ticks wrap round exactly, so one time of day is one knot on whichever day it is.
+        ticks = np.round((x - origin) / span * _TICKS)
+        places = (ticks % _TICKS if period else ticks) / _TICKS
+        knots, shares = _knots(places, _KNOTS_PER_FUNCTION * size)
         gaps, roots = np.abs(knots[:, None] - knots), np.sqrt(shares)[:, None]
         # On a circle the covariance is minus the fourth Bernoulli polynomial.
         covariance = -((gaps * (1 - gaps)) ** 2) if period else gaps**3

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from scipy.interpolate import make_smoothing_spline
 
@@ -158,3 +160,15 @@ def test_a_smooth_has_an_sd_wherever_it_has_free_coefficients():
     assert [len(set(column)) for column in sds.T] == [1, 3]
     first = ppl.HMM(3, "normal", initial="s(x)", sequence="id").bind(frame).parameters
     assert first["initial_smooth_sd"].sizes.tolist() == [40]
+
+
+@given(
+    period=st.sampled_from([7, 12, 24, 365.25]),
+    length=st.integers(30, 800),
+    first=st.sampled_from([-100, 0, 20_000]),
+)
+def test_a_cycle_has_one_basis_whether_or_not_its_times_are_wrapped(period, length, first):
+    times = pd.DataFrame({"t": first + np.arange(length)})
+    formula = f"s(t, period={period})"
+    running, wrapped = basis_of(formula, times), basis_of(formula, times % period)
+    np.testing.assert_allclose(running @ running.T, wrapped @ wrapped.T, atol=1e-6)
