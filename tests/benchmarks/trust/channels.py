@@ -108,7 +108,8 @@ def _favouring(rng, count, size, strength):
 
 def categorical(rng, factors, states, count, frame):
     probs = _favouring(rng, count, 2 * count, 1.4 * np.sqrt(factors.distance))
-    y = _column(rng.multinomial(1, probs[states]).argmax(1), rng, factors)
+    # An outlier among categories would be a new category.
+    y = _column(rng.multinomial(1, probs[states]).argmax(1), rng, factors._replace(outliers="none"))
     return "categorical", {"probs": probs}, y
 
 
