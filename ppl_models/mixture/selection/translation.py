@@ -18,7 +18,8 @@ from ppl_models.observations.multivariate_normal.pooled import (
     PooledCovariances,
     PooledVariances,
 )
-from ppl_models.observations.multivariate_normal.structured import StructuredCovariances, along
+from ppl_models.observations.multivariate_normal.spectra import along
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 
 
 class Start:

@@ -6,11 +6,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_models.observations.multivariate_normal import structures
-from ppl_models.observations.multivariate_normal.structured import (
-    Spectrum,
-    StructuredCovariances,
-    along,
-)
+from ppl_models.observations.multivariate_normal.spectra import Spectrum, along
+from ppl_models.observations.multivariate_normal.structured import StructuredCovariances
 
 # The current value counts as so many rows, which keeps it for a label that has no others.
 ANCHOR = 1e-10
