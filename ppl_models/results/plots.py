@@ -126,7 +126,7 @@ def plot_engines(
     axes = canvas.panels(ax, len(entries), 2.5, height, margin=1.6)
     for panel, entry in zip(axes, entries, strict=True):
         low, high = canvas.limits(np.concatenate([table[entry] for table in tables]), 0.995)
-        grid, lines = np.linspace(low, high, 120), []
+        grid, lines, triangles = np.linspace(low, high, 120), [], []
         for i, (each, table) in enumerate(zip(fits, tables, strict=True)):
             density = gaussian_kde(table[entry])(grid)
             lines += panel.plot(
@@ -138,13 +138,13 @@ def plot_engines(
                 name = _parameter_of(entry, names)
                 estimate = turns.near(each.problem, each.values, _pivot(each, fit))[name]
                 marks = _by_entry(each, name, estimate, np.ones(estimate.shape, bool))
-                panel.plot(marks[entry], 0, "k^", clip_on=False)
+                triangles = panel.plot(marks[entry], 0, "k^", clip_on=False)
         panel.set(yticks=[], ylim=(0, None))
         panel.spines["left"].set_visible(False)
         panel.locator_params("x", nbins=3)
         panel.set_title(canvas.text(entry, 22), fontsize="medium")
     engines = [str(each.method).upper() + " (Laplace)" * (each.draws is None) for each in fits]
-    canvas.key(axes, engines, lines)
+    canvas.key(axes, engines + ["point estimate"] * len(triangles), lines + triangles)
     return axes
 
 
