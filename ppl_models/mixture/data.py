@@ -128,8 +128,8 @@ class MixtureEncoding:
         return table_of(frame, self.columns, self.components, weights, labels)
 
     def named(self, data: Any) -> pd.DataFrame:
-        """Return the model's columns of new data: a frame's by name, and an array's by position."""
-        return columns.select_or_take(data, self.columns)
+        """Return new data as a frame. An array's columns get the model's names, by position."""
+        return columns.by_name_or_position(data, self.columns)
 
     def like(self, values: Float[np.ndarray, "row column"], index: pd.Index, container: str) -> Any:
         """Return rows in the kind of container that the user gave."""

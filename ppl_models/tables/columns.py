@@ -61,8 +61,11 @@ def _column(frame: pd.DataFrame, name: Hashable) -> ExtensionArray:
     return column.array
 
 
-def select_or_take(data: Any, names: tuple[Hashable, ...]) -> pd.DataFrame:
-    """A frame's columns by name, or an array's by position. A dict or Series may be one row."""
+def by_name_or_position(data: Any, names: tuple[Hashable, ...]) -> pd.DataFrame:
+    """The data as a frame in which to `select` these ``names``. An array gets them by position.
+
+    A dict or Series may be one row.
+    """
     data = containers.to_pandas(data)
     one_row = isinstance(data, dict) or (
         isinstance(data, pd.Series) and 1 < len(names) <= len(data) and data.index.dtype.kind == "O"
@@ -79,7 +82,7 @@ def select_or_take(data: Any, names: tuple[Hashable, ...]) -> pd.DataFrame:
                 f"({listed(names)}). Give one row per observation, with those columns."
             )
         frame = frame.set_axis(pd.Index(names, tupleize_cols=False), axis=1)
-    return select(frame, names)
+    return frame
 
 
 def is_name(given: object) -> bool:

@@ -87,6 +87,21 @@ def _compact(
     return distinct, grid.to_cells(codes, missing)
 
 
+def _padded_design[Rows: MoveRows](
+    own: Covariates[Rows], others: list[Covariates[Rows] | None], room: Room
+) -> Rows:
+    """The distinct covariate rows, padded to a size that the ``others`` share."""
+    size = room(max(1, *(other.n_distinct for other in others if other)))
+    if isinstance(own.distinct, Spans):
+        # Exponentials are slow to compile, so their tables take only two sizes to a doubling.
+        doubled = 2 ** (max(size, 64) - 1).bit_length()
+        size = doubled if size > 0.75 * doubled else doubled * 3 // 4
+        # A span of no length has zeros in its matrix, which would call for slower arithmetic.
+        if own.n_distinct:
+            return cast(Rows, own.distinct.take(padded(np.arange(own.n_distinct), size)))
+    return jax.tree.map(lambda part: padded(part, size), own.distinct)
+
+
 def lay_out(
     model: MarkovSpecification,
     parameters: dict[str, Parameter],
@@ -98,26 +113,15 @@ def lay_out(
     """Lay ``rows`` out on the planned grid, in shapes that all the rows in ``like`` share."""
     (grid, lanes), peers = plan, like or [rows]
 
-    def padded_design[Rows: MoveRows](
-        own: Covariates[Rows], others: list[Covariates[Rows] | None]
-    ) -> Rows:
-        size = room(max(1, *(other.n_distinct for other in others if other)))
-        if isinstance(own.distinct, Spans):
-            # Exponentials are slow to compile, so their tables take only two sizes to a doubling.
-            doubled = 2 ** (max(size, 64) - 1).bit_length()
-            size = doubled if size > 0.75 * doubled else doubled * 3 // 4
-            # A span of no length has zeros in its matrix, which would call for slower arithmetic.
-            if own.n_distinct:
-                return cast(Rows, own.distinct.take(padded(np.arange(own.n_distinct), size)))
-        return jax.tree.map(lambda part: padded(part, size), own.distinct)
-
-    initial_design = rows.initial and padded_design(rows.initial, [peer.initial for peer in peers])
+    initial_design = rows.initial and _padded_design(
+        rows.initial, [peer.initial for peer in peers], room
+    )
     no_start = 1 if initial_design is None else len(initial_design.terms)
     starts = grid.empty(np.int8 if initial_design is None else np.int32)
     starts[:] = no_start
     starts[grid.cells_of(rows.firsts)] = 0 if rows.initial is None else rows.initial.codes
     moves = rows.moves and Covariates(
-        padded_design(rows.moves, [peer.moves for peer in peers]),
+        _padded_design(rows.moves, [peer.moves for peer in peers], room),
         grid.to_cells(rows.arriving(rows.moves), 0),
     )
     most_rows = max((peer.n_rows + 1 for peer in like), default=0)

@@ -97,7 +97,7 @@ def with_names(data: Any, names: Sequence[Hashable]) -> pd.DataFrame:
     frame, container = containers.read(data)
     if container == "frame" or all(name in frame.columns for name in names):
         return frame
-    return columns.select_or_take(data, tuple(names))
+    return columns.select(columns.by_name_or_position(data, tuple(names)), names)
 
 
 def read_frame(model: GeneralSpecification, data: Any, *, training: bool) -> pd.DataFrame:
