@@ -163,8 +163,11 @@ def test_a_random_frame(seed):
 
 
 def test_a_zone_of_another_library_keeps_its_rules():
-    found = round_trip(DAYS.tz_localize(dateutil.tz.gettz("Europe/Paris")))
-    pd.testing.assert_index_equal(found, DAYS.tz_localize(PARIS))
+    try:
+        days = DAYS.tz_localize(dateutil.tz.gettz("Europe/Paris"))
+    except AttributeError:
+        pytest.skip("this pandas cannot read this dateutil's zones")
+    pd.testing.assert_index_equal(round_trip(days), DAYS.tz_localize(PARIS))
 
 
 def test_labelled_and_foreign_arrays():

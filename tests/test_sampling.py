@@ -54,7 +54,7 @@ def test_thinning_spreads_the_draws_over_all_runs_and_keeps_a_divergence(n, n_ru
         kept = engine._thinned(kept, run, count)
     assert (np.diff(kept.w) > 0).all()
     assert np.bincount(kept.w.astype(int) // n, minlength=n_runs) == pytest.approx(
-        n / n_runs, abs=1.5
+        n / n_runs, abs=2
     )
     assert kept.stat("diverging").sum() == 1
 

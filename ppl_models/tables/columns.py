@@ -13,7 +13,8 @@ from ppl_models.core.errors import DataError, listed, plain, require_known
 from ppl_models.tables import containers
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
-_SPELT_NUMBER = r"\s*[-+\u2212($€£]?\s*[\d.,][\d.,'\s]*([eE][-+]?\d+)?\s*[%)€]?\s*"
+_OPENINGS = "-+\N{MINUS SIGN}($€£"
+_SPELT_NUMBER = rf"\s*[{_OPENINGS}]?\s*[\d.,][\d.,'\s]*([eE][-+]?\d+)?\s*[%)€]?\s*"
 # A file's real header is looked for in so many of the first rows.
 _TOP_ROWS = 6
 

@@ -37,7 +37,7 @@ def cell_shapes(structure: CovarianceCode, n_labels: int, n_columns: int) -> lis
     ]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class StructuredCoordinates(StructuredMatrices):
     """The map between `StructuredCovariances` and its coordinates.
 

@@ -45,7 +45,7 @@ class RestrictedPrior(JointPrior):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class StructuredCovariances(StructuredCoordinates):
     """Matrices ``[label, column, column]`` with a structure, or the diagonals of diagonal ones.
 
