@@ -40,6 +40,11 @@ def _coefficients(
 AR = Kind(_coefficients, "Normal(0, 1), then (0, 0.5), favouring a stable series", None, None, 1)
 
 
+def histories(n_states: int, order: int) -> Int[np.ndarray, "order+1 history"]:
+    """The states in each history: the present one, then that at each lag."""
+    return np.indices([n_states] * (order + 1)).reshape(order + 1, -1)
+
+
 def can_autoregress(family: Family) -> bool:
     """Whether the family is one of single real numbers that ``loc`` shifts."""
     if family.arguments.get("loc") is not LOCATION:
@@ -92,8 +97,7 @@ class Autoregressive(Family):
         self, arguments: Values, past_locs: Sequence[Float[Array, "#row state"]], past: Array
     ) -> Values:
         """The arguments ``[row or 1, history]``. A NaN in ``past`` is no deviation."""
-        n_states = arguments["ar"].shape[1]
-        now, *before = np.indices([n_states] * (self.order + 1)).reshape(self.order + 1, -1)
+        now, *before = histories(arguments["ar"].shape[1], self.order)
         own = {name: arguments[name][:, now] for name in self.base.arguments}
         for lag, (loc, state) in enumerate(zip(past_locs, before, strict=True)):
             y = past[:, lag, None]

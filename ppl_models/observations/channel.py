@@ -21,6 +21,7 @@ from ppl_models.observations.categorical import Categorical
 from ppl_models.observations.components import WEIGHTS
 from ppl_models.observations.emission import FamilyName, SharedName, Variant, varied
 from ppl_models.observations.family import Family, Observations
+from ppl_models.observations.lagged_squares import LaggedSquares
 from ppl_models.observations.normal import LeastSquares, Normal
 from ppl_models.observations.rounding import Rounded, limited
 from ppl_models.regression.directions import AngleSlopes
@@ -105,8 +106,12 @@ class Channel(NamedTuple):
     @property
     def has_closed_form(self) -> bool:
         """Whether its M-step needs only sufficient statistics."""
-        is_least_squares = isinstance(self.family, Normal) and self.regressed == ("loc",)
-        return is_least_squares or (self.family.has_closed_form and not self.regressed)
+        family = self.family
+        if isinstance(family, Autoregressive):
+            is_linear = set(self.regressed) <= {"loc"} and not self.with_effects
+            return isinstance(family.base, Normal) and is_linear
+        is_least_squares = isinstance(family, Normal) and self.regressed == ("loc",)
+        return is_least_squares or (family.has_closed_form and not self.regressed)
 
     @property
     def is_fused(self) -> bool:
@@ -298,6 +303,10 @@ class Channel(NamedTuple):
         weights: Float[Array, "row label"],
     ) -> Tree:
         """The E-step's sums, which add up over parts of the rows. Only if it `has_closed_form`."""
+        if self.variant.ar:
+            residuals = rows.y - self.arguments_given_past(values, parameters, rows)["loc"]
+            own = self.pick(values), self.pick(parameters)
+            return LaggedSquares.of(*own, rows.designs.get("loc"), rows.given, residuals, weights)
         if self.regressed:
             residuals = rows.y - self.arguments(values, parameters, rows)["loc"]
             return LeastSquares.of(rows.designs["loc"], residuals, weights)
@@ -309,7 +318,7 @@ class Channel(NamedTuple):
     ) -> Values:
         """The M-step from the `statistics` at ``values``."""
         own, chosen = self.pick(values), self.pick(conditioned(parameters, values))
-        if isinstance(statistics, LeastSquares):
+        if isinstance(statistics, LeastSquares | LaggedSquares):
             return self.named(statistics.maximum(own, chosen, newton_steps))
         return self.named(self.family.maximum(own, statistics, chosen, newton_steps))
 

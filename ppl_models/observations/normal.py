@@ -136,6 +136,11 @@ class LeastSquares(NamedTuple):
         blocks = tuple(map(in_blocks, (design, residuals, weights)))
         return jax.tree.map(lambda sums: sums.sum(-1), jax.lax.scan(add, zero, blocks)[0])
 
+    def squares_after(self, shift: Float[Array, "label term"]) -> ByLabel:
+        """The sums of squared residuals once ``shift`` is added to the coefficients."""
+        explained = 2 * self.cross - (self.gram * shift[:, None]).sum(-1)
+        return self.squares - (shift * explained).sum(-1)
+
     def maximum(
         self, values: Values, parameters: Mapping[str, Parameter], newton_steps: Array
     ) -> Values:
@@ -145,9 +150,7 @@ class LeastSquares(NamedTuple):
         before = slopes.standardised(values["loc"])
 
         def squares_about(new: Array) -> ByLabel:
-            shift = slopes.standardised(new) - before
-            explained = 2 * self.cross - (self.gram * shift[:, None]).sum(-1)
-            return self.squares - (shift * explained).sum(-1)
+            return self.squares_after(slopes.standardised(new) - before)
 
         if type(slopes) is Slopes and slopes.size == before.size:
             best = slopes.reported(before + _solve(self.gram, self.cross))

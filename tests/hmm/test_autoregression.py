@@ -1,5 +1,6 @@
 """Hamilton's switching autoregression, against enumeration and his published fit."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppl_models as ppl
+from ppl_models.core.newton import Joined
+from ppl_models.core.parameters import conditioned
 from ppl_models.observations.autoregressive import has_whole_past
 from tests.hmm import oracle
 
@@ -82,6 +85,44 @@ def test_ragged_sequences_with_gaps_equal_brute_force(seed, lengths, spread):
 def test_what_an_autoregression_cannot_mean_is_refused(family, options, message):
     with pytest.raises(ppl.DataError, match=message):
         ppl.HMM(2, ppl.Emission(family, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("options", "offset"),
+    [
+        ({"ar": 2}, 0),
+        ({"ar": 3, "shared": ["scale", "ar"]}, 1e7),
+        ({"ar": 2, "loc": "x + group", "shared": ["x"]}, 1e4),
+        ({"ar": 1, "loc": "s(x)"}, 0),
+    ],
+)
+def test_the_m_step_from_sums_equals_newtons_on_the_rows(x64, options, offset):
+    rng = np.random.default_rng(options["ar"])
+    y = np.where(rng.random(120) < 0.05, np.nan, offset + rng.normal(size=120))
+    frame = pd.DataFrame({"y": y, "x": rng.normal(size=120), "group": rng.choice(["a", "b"], 120)})
+    bound = ppl.HMM(2, {"y": ppl.Emission("normal", **options)}).bind(frame)
+    (channel,), (rows,), parameters = bound.channels, bound.rows.tables, bound.parameters
+    values = bound.target.constrain(rng.normal(0, 0.3, bound.target.size))
+    weights = rng.dirichlet(np.ones(2 ** (options["ar"] + 1)), len(rows.y))
+
+    def gain(changed):
+        return (weights * channel.log_density(values | changed, parameters, rows)).sum()
+
+    @jax.jit
+    def both(values):
+        own = Joined(channel.named(channel.pick(conditioned(parameters, values))))
+        sums = channel.statistics(values, parameters, rows, weights)
+        return channel.maximum(values, sums, parameters, 2), own.improve(gain, values, 2)[0]
+
+    assert channel.has_closed_form
+    found, wanted = both(values)
+    for name in wanted:
+        np.testing.assert_allclose(
+            found[name] - values[name], wanted[name] - values[name], rtol=1e-5, atol=1e-6
+        )
+        assert np.abs(found[name] - values[name]).max() > 0.01
 
 
 @pytest.mark.slow
